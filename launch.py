@@ -9,13 +9,17 @@ import shlex
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from rollouts.errors import InputError, RunError
 from rollouts.report.status import status_json, status_text
 from rollouts.report.wording import printable
-from rollouts.store.run_dir import RunDir, claim
+from rollouts.store.claims import claim_existing, claim_new
+from rollouts.store.run_dir import RunDir
+
+_REPLAY_OPTIONS = {"out": ["rescore"], "run_dir": ["train"], "set": ["train", "episode"]}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,7 +51,8 @@ def _demo(arguments: argparse.Namespace) -> None:
     from cluster.demo import demo
 
     path = arguments.run_dir or Path("runs", time.strftime("demo-%Y%m%d-%H%M%S"))
-    _start(path, demo)
+    with claim_new(path) as run_dir, _reporting(path):
+        demo(run_dir)
     _suggest(
         "run",
         RunDir(path).demo_config,
@@ -62,20 +67,39 @@ def _run(arguments: argparse.Namespace) -> None:
     from rollouts.config_file import load_config
 
     config = load_config(arguments.config, arguments.set)
+    with claim_new(arguments.run_dir) as run_dir, _reporting(arguments.run_dir, arguments.address):
+        from cluster.run import Runner
 
-    from cluster.run import run
-
-    _start(arguments.run_dir, lambda run_dir: run(config, run_dir, arguments.address))
+        Runner(run_dir, arguments.address).start(config, arguments.config.resolve().parent)
 
 
-def _start(path: Path, work: Callable[[RunDir], None]) -> None:
-    with claim(path) as run_dir:
-        try:
-            work(run_dir)
-        finally:
-            if run_dir.checkpoint(0).exists():
-                print(f"\n{status_text(RunDir(path))}\n")
-    print("Try next:")
+def _resume(arguments: argparse.Namespace) -> None:
+    from rollouts.resumption import prepare_resumption
+
+    with claim_existing(arguments.dir) as run_dir:
+        if (found := prepare_resumption(run_dir, arguments.set)) is None:
+            print(f"{status_text(run_dir)}\n\nIt has finished. To extend it, add --set updates=N.")
+            return
+
+        from cluster.demo import crawl_library
+        from cluster.run import Runner
+
+        with _reporting(arguments.dir, arguments.address):
+            Runner(run_dir, arguments.address, crawl_library).resume(found)
+
+
+@contextmanager
+def _reporting(path: Path, address: str | None = None) -> Iterator[None]:
+    """Says how the run stands when the block ends, and what can be done with it."""
+    run_dir = RunDir(path)
+    try:
+        yield
+    except BaseException:
+        if run_dir.checkpoint(0).exists():
+            print(f"\n{status_text(run_dir)}\n\nTo go on from here:")
+            _suggest("resume", path, *(["--address", address] if address else []))
+        raise
+    print(f"\n{status_text(run_dir)}\n\nTry next:")
     _suggest("replay", path)
     _suggest("export", path, "--out", path / "all.parquet")
 
@@ -96,12 +120,53 @@ def _export(arguments: argparse.Namespace) -> None:
 
 
 def _replay(arguments: argparse.Namespace) -> None:
-    from rollouts.report.story import story
-    from rollouts.store.replay import replay
+    given = {name for name, value in vars(arguments).items() if value not in (None, False, [])}
+    for option, modes in _REPLAY_OPTIONS.items():
+        if option in given and not given & set(modes):
+            raise InputError(f"--{option.replace('_', '-')} goes with --{' or --'.join(modes)}.")
+    ways = {"show": _show, "episode": _episode, "rescore": _rescore, "train": _train}
+    next((way for name, way in ways.items() if name in given), _decisions)(arguments)
 
-    if arguments.show is not None:
-        print(story(RunDir(arguments.dir), arguments.show))
-        return
+
+def _show(arguments: argparse.Namespace) -> None:
+    from rollouts.replay.story import story
+
+    print(story(RunDir(arguments.dir), arguments.show))
+
+
+def _episode(arguments: argparse.Namespace) -> None:
+    from rollouts.replay.episode import replay_episode
+
+    turns = replay_episode(RunDir(arguments.dir), arguments.episode, arguments.set)
+    print(f"A fresh environment gave the same observations and rewards, over {turns:,} turns.")
+
+
+def _rescore(arguments: argparse.Namespace) -> None:
+    from rollouts.replay.rescore import rescore
+
+    tallies = rescore(RunDir(arguments.dir), arguments.rescore, arguments.out)
+    for source, tally in tallies.items():
+        print(printable(f"{source}: {tally.line()}"))
+    if not any(tally.graded for tally in tallies.values()):
+        raise RunError(
+            "no trajectory could be graded." if tallies else "no trajectory has finished."
+        )
+    if arguments.out:
+        print(f"Wrote each trajectory's two rewards to {arguments.out}")
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    if arguments.run_dir is None:
+        raise InputError("--train needs --run-dir, a new directory for its checkpoints.")
+    with claim_new(arguments.run_dir) as new:
+        from rollouts.replay.training import train_again
+
+        train_again(RunDir(arguments.dir), new, arguments.set, print)
+
+
+def _decisions(arguments: argparse.Namespace) -> None:
+    from rollouts.replay.decisions import replay
+
     replayed = replay(RunDir(arguments.dir))
     if replayed.decisions is None:
         print("Another scheduler revision wrote this journal, so decisions were not compared.")
@@ -140,7 +205,8 @@ def _parser() -> argparse.ArgumentParser:
     run = add("run", _run, "Start a run.")
     run.add_argument("config", type=Path, metavar="CONFIG.toml")
     run.add_argument("--run-dir", type=Path, required=True, metavar="DIR", help="new or empty")
-    run.add_argument("--address", help="of a Ray cluster; by default a private local Ray starts")
+
+    resume = add("resume", _resume, "Go on with a run that has stopped, crashed or finished.")
 
     status = add("status", _status, "Show where a run stands, during it or after.")
 
@@ -152,7 +218,13 @@ def _parser() -> argparse.ArgumentParser:
     replay = add(
         "replay", _replay, "Feed the journal to the scheduler, and compare every decision."
     )
-    replay.add_argument("--show", metavar="ID", help="instead, tell one trajectory's story")
+    way = replay.add_argument_group("instead").add_mutually_exclusive_group()
+    way.add_argument("--show", metavar="ID", help="tell one trajectory's story")
+    way.add_argument("--episode", metavar="ID", help="repeat its actions in a fresh environment")
+    way.add_argument("--rescore", metavar="FILE.py:FUNC", help="grade every finished one again")
+    way.add_argument("--train", action="store_true", help="make the updates again, with no engine")
+    replay.add_argument("--out", type=Path, metavar="FILE", help="for --rescore's new rewards")
+    replay.add_argument("--run-dir", type=Path, metavar="NEW", help="for --train's checkpoints")
 
     simulate = add("simulate", _simulate, "Run the scheduler against a cost model of a cluster.")
     simulate.add_argument(
@@ -169,13 +241,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     simulate.add_argument("--config", type=Path, metavar="FILE.toml", help="settings and hardware")
 
-    for configured in (run, simulate):
+    for driver in (run, resume):
+        driver.add_argument("--address", help="of a Ray cluster; by default a private one starts")
+    for configured in (run, resume, replay, simulate):
         configured.add_argument(
             "--set", action="append", default=[], metavar="KEY=VALUE", help="override a config key"
         )
     for printer in (status, simulate):
         printer.add_argument("--json", action="store_true", help="print one JSON object")
-    for reader in (status, export, replay):
+    for reader in (resume, status, export, replay):
         reader.add_argument("dir", type=Path, metavar="DIR", help="a run's directory")
     return parser
 

@@ -5,7 +5,6 @@ import os
 import secrets
 import signal
 import socket
-import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -16,42 +15,60 @@ import ray
 from ray.exceptions import RayError
 
 from rollouts.errors import InputError
+from rollouts.scratch import scratch_folder
 
 OBJECT_STORE_BYTES = 512 * 2**20
 """Only batches and KV in transit pass through it. Ray's default is a third of the machine."""
 JOIN_TIMEOUT_S = 10.0
 
 _TOKEN = secrets.token_hex(32)  # one for the process, because Ray reads it only once
+_FEW_THREADS = {
+    # Ray would start an idle worker, and some threads in each process, for every core of the host.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_num_server_call_thread": "1",
+    "RAY_gcs_server_rpc_server_thread_num": "1",
+    "RAY_gcs_server_rpc_client_thread_num": "1",
+}
+_IN_A_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 
 def connect(address: str | None) -> AbstractContextManager[object]:
+    """Under `ray job submit`, the job's own cluster is the default."""
+    if _IN_A_JOB in os.environ:
+        address = address or os.environ.get("RAY_ADDRESS", "auto")
     return _joined_ray(address) if address else private_ray()
 
 
+def check_outlives_job(run_dir: Path) -> None:
+    if "working_dir_files" in run_dir.parts and _IN_A_JOB in os.environ:
+        raise InputError(
+            f"--run-dir {run_dir}: Ray deletes a job's working directory. Name a directory outside "
+            "it, by its absolute path."
+        )
+
+
 @contextmanager
-def private_ray() -> Iterator[str]:
+def private_ray(**options: Any) -> Iterator[str]:
     """Starts a Ray that listens on loopback alone, and yields its address.
 
-    None of its processes or files outlives the block.
+    None of its processes or files outlives the block. `options` go to `ray.init`.
     """
     ours_before = set(psutil.Process().children(recursive=True))
     secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}
     # Under /tmp whatever TMPDIR says: Ray puts sockets there, and their paths must be short.
-    with (
-        tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as home,
-        _environment(secret),
-    ):
+    with scratch_folder("/tmp") as home, _environment(secret | _FEW_THREADS):
         # Without this file in its home, Ray asks cloud metadata addresses which cloud it is on.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
         real_home = str(Path.home())
         try:
-            with _environment({"HOME": home}):
+            with _environment({"HOME": str(home)}):
                 _init(
                     address="local",
-                    include_dashboard=False,
                     object_store_memory=OBJECT_STORE_BYTES,
                     runtime_env={"env_vars": {"HOME": real_home}},
-                    _temp_dir=home,
+                    _temp_dir=str(home),
+                    **{"include_dashboard": False} | options,
                 )
             yield ray.get_runtime_context().gcs_address
         finally:

@@ -1,81 +1,81 @@
-"""Starts a run's actors, and brings the weights to version 0."""
+"""Keeps actors on every node that the run can use, as nodes come and go."""
 
 import asyncio
-from pathlib import Path
+import time
+from collections.abc import Awaitable, Callable
 
-import ray
+from cluster.context import Context
+from cluster.nodes import Actor, Seat, reservation, survey
+from cluster.placement import Node, Site, episode_workers, lay_out
+from cluster.supervisor import cancel, first_of
+from rollouts.errors import RunError
 
-from cluster.actors.engine import EngineActor, EngineFacts
-from cluster.actors.episodes import EpisodeActor
-from cluster.actors.trainer import TrainerActor
-from cluster.feed import TaskFeed
-from cluster.placement import plan_here, spawn
-from rollouts.config import Config
-from rollouts.kv.external import TieredPool
-from rollouts.report.progress import Progress
-from rollouts.store.run_dir import RunDir
+SURVEY_INTERVAL_S = 1.0
+
+Work = Callable[[Actor, Seat], Awaitable[None]]
 
 
 class Crew:
-    def __init__(self, config: Config, run_dir: RunDir, progress: Progress) -> None:
-        self._config = config
-        self._run_dir = run_dir
-        self._progress = progress
-        self._plan = plan_here(config)
-        self.pool = spawn(TieredPool, config.kv.host_bytes, config.kv.disk_bytes, run_dir.kv)
-        self.engines = [
-            spawn(EngineActor, share=self._plan.engine) for _ in range(config.engine.count)
-        ]
-        self.trainer = spawn(TrainerActor, share=self._plan.trainer)
-        self.workers = [spawn(EpisodeActor) for _ in range(self._plan.episode_workers)]
+    def __init__(self, context: Context, engine: Work, trainer: Work, episodes: Work) -> None:
+        self._context = context
+        self._engine, self._trainer, self._episodes = engine, trainer, episodes
+        self._nodes: dict[str, Node] = {}
+        self._workers: dict[Node, asyncio.Task[None]] = {}
+        self._sites: dict[tuple[str, Site], asyncio.Task[None]] = {}
 
-    async def start(self, model: Path, feed: TaskFeed) -> EngineFacts:
-        config, plan = self._config, self._plan
-        self._progress.activity = f"loading {config.model.name}"
-        started = await asyncio.gather(
-            *(
-                each.start.remote(model, config, self.pool, plan.engine.threads)
-                for each in self.engines
-            ),
-            self.trainer.start.remote(model, config, plan.trainer.threads),
-            *(
-                each.start.remote(model, self.engines, place)
-                for place, each in enumerate(self.workers)
-            ),
-        )
-        facts: EngineFacts = started[0]
-        self._progress.say(
-            f"loaded {config.model.name} on {facts.device}, with {facts.threads} threads"
-        )
-        limit = self._max_context(facts)
-        for worker in self.workers:
-            await worker.configure.remote(config, limit, self._run_dir.bundles)
-        if config.cold_start.steps:
-            await self._cold_start(feed)
-        await self.trainer.publish.remote(self._run_dir.checkpoint(0))
-        return facts
+    def size(self) -> tuple[int, int]:
+        """The engines and the episode workers that there are seats for."""
+        engines = sum(len(site.engines) for _, site in self._sites)
+        return engines, sum(map(episode_workers, self._workers))
 
-    def dismiss(self) -> None:
-        for actor in (self.trainer, *self.engines, self.pool, *self.workers):
-            ray.kill(actor)
+    async def keep(self) -> None:
+        wait_s, progress = self._context.config.cluster.wait_s, self._context.progress
+        seen_at = time.monotonic()
+        while True:
+            self._nodes = survey(self._nodes)
+            await self._follow(list(self._nodes.values()))
+            if self._nodes:
+                seen_at = time.monotonic()
+            elif time.monotonic() - seen_at > wait_s:
+                raise RunError(
+                    f"no node of the cluster has had a free CPU (and a free GPU, if it has any) "
+                    f"for {wait_s:g} s. Add a node, or raise cluster.wait_s."
+                )
+            elif time.monotonic() - seen_at > 3 * SURVEY_INTERVAL_S:
+                progress.warn(f"waiting up to {wait_s:g} s for a node that has room")
+            await asyncio.sleep(SURVEY_INTERVAL_S)
 
-    def _max_context(self, facts: EngineFacts) -> int:
-        wanted = self._config.sampling.max_context or facts.model_context or facts.capacity_tokens
-        limit, cause = facts.capacity_tokens, "kv.device_bytes holds no more"
-        if facts.model_context and facts.model_context <= limit:
-            limit, cause = facts.model_context, "the model reads no more"
-        if limit < wanted:
-            self._progress.say(f"contexts end at {limit:,} tokens, not {wanted:,}: {cause}")
-        return min(wanted, limit)
+    async def _follow(self, nodes: list[Node]) -> None:
+        start, say = self._context.supervisor.start, self._context.progress.say
+        sites = lay_out(self._context.config, nodes).items()
+        for node in self._workers.keys() - nodes:
+            say(f"node {node.id:.8} has gone, and its work moves to the others")
+            await cancel(self._workers.pop(node))
+        for place, task in list(self._sites.items()):
+            if task.done() or place not in sites:
+                await cancel(self._sites.pop(place))
+        for node in nodes:
+            if node not in self._workers:
+                if self._workers or len(nodes) > 1:
+                    say(f"node {node.id:.8} joins, with {node.cpus} CPUs and {node.gpus} GPUs")
+                self._workers[node] = start(self._keep_workers(node))
+        for place in sites - self._sites.keys():
+            self._sites[place] = start(self._keep_models(*place))
 
-    async def _cold_start(self, feed: TaskFeed) -> None:
-        cold = self._config.cold_start
-        count = cold.steps * cold.batch_size
-        self._progress.activity = f"cold start on {count} solved tasks"
-        solved = await asyncio.gather(*map(feed.solved_task, range(count)))
-        batches = [solved[step :: cold.steps] for step in range(cold.steps)]
-        losses = await self.trainer.cold_start.remote(batches, cold.learning_rate)
-        self._progress.say(
-            f"cold start: {cold.steps} steps on {count} solved tasks, "
-            f"loss {losses[0]:.2f} to {losses[-1]:.2f}"
-        )
+    async def _keep_workers(self, node: Node) -> None:
+        hold, kind = self._context.supervisor.hold, self._context.cast.episodes
+        seats = [Seat(node.id)] * episode_workers(node)
+        await first_of(*(hold("episode worker", kind, seat, self._episodes) for seat in seats))
+
+    async def _keep_models(self, node: str, site: Site) -> None:
+        hold, cast = self._context.supervisor.hold, self._context.cast
+        async with reservation(node, site) as group:
+            if group is None:
+                self._nodes.pop(node, None)  # so that the next survey looks at it afresh
+                return
+            seats = [Seat(node, share, group) for share in site.engines]
+            held = [hold("engine", cast.engine, seat, self._engine) for seat in seats]
+            if site.trainer:
+                seat = Seat(node, site.trainer, group)
+                held.append(hold("trainer", cast.trainer, seat, self._trainer))
+            await first_of(*held)

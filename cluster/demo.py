@@ -1,7 +1,7 @@
 """The whole loop on embedded defaults: from a web site to a trained checkpoint."""
 
 from cluster.feed import TaskFeed
-from cluster.run import run
+from cluster.run import Runner
 from rollouts.config_file import load_config
 from rollouts.report.progress import Progress
 from rollouts.store.run_dir import RunDir
@@ -36,11 +36,14 @@ name = "library"
 
 
 def demo(run_dir: RunDir) -> None:
-    async def build_graph(feed: TaskFeed, progress: Progress) -> None:
+    run_dir.demo_config.write_text(CONFIG)
+    Runner(run_dir, prepare=crawl_library).start(load_config(run_dir.demo_config), run_dir.path)
+
+
+async def crawl_library(run_dir: RunDir, feed: TaskFeed, progress: Progress) -> None:
+    """Does nothing in another run's directory, or where the demo has its graph already."""
+    if run_dir.demo_config.exists() and not run_dir.demo_graph.exists():
         async with serve_site() as url:
             progress.activity = f"crawling {url}"
             pages = await feed.explore(url, run_dir.demo_graph)
         progress.say(f"crawled {pages:,} pages of {url} into a concept graph")
-
-    run_dir.demo_config.write_text(CONFIG)
-    run(load_config(run_dir.demo_config), run_dir, prepare=build_graph)

@@ -1,190 +1,184 @@
 """Carries out the scheduler's commands on Ray actors, and brings back what happened.
 
-It decides nothing. Commands for the engines and the trainer run one after another, in the order
-given; each worker's orders keep theirs.
+It decides nothing. Commands for the engines run in the order given, and an update begins only
+after those before it. Each worker's orders keep their order too.
 """
 
 import asyncio
-import time
-from collections.abc import Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from itertools import groupby
+from typing import cast
 
-from ray.exceptions import RayError
-
+from cluster.actors.pool import PoolActor
+from cluster.context import Context
 from cluster.crew import Crew
+from cluster.engines import Engines
+from cluster.episodes import Episodes
 from cluster.feed import TaskFeed
-from cluster.placement import Actor
-from rollouts.agent.worker import Order
-from rollouts.config import Config
-from rollouts.coordinator import Coordinator
+from cluster.nodes import Seat, home_node
+from cluster.training import Training
+from rollouts.agent.reports import Report
 from rollouts.mailbox import Mailbox
-from rollouts.report.progress import Progress
-from rollouts.report.wording import evaluation_line, update_line
+from rollouts.report.wording import evaluation_line
 from rollouts.scheduler import commands, events
-from rollouts.store.run_dir import RunDir
 
 WATCH_INTERVAL_S = 1.0
-STOP_TIMEOUT_S = 5.0
+STOP_TIMEOUT_S = 3.0
 
 _Control = commands.PauseEngines | commands.StartUpdate | commands.LoadWeights
 _Order = commands.RankTrajectory | commands.MoveTrajectory | commands.CancelTrajectory
 
 
 class Driver:
-    def __init__(
-        self,
-        config: Config,
-        run_dir: RunDir,
-        coordinator: Coordinator,
-        crew: Crew,
-        feed: TaskFeed,
-        progress: Progress,
-    ) -> None:
-        self._config = config
-        self._run_dir = run_dir
-        self._coordinator = coordinator
-        self._crew = crew
+    def __init__(self, context: Context, feed: TaskFeed) -> None:
+        self._context = context
+        self._coordinator, self._progress = context.coordinator, context.progress
         self._feed = feed
-        self._progress = progress
+        self._episodes = Episodes(context, self._hear, lambda n: self._engines.drop_client(n))
+        self._engines: Engines = Engines(context, self._dispatch, self._episodes.add_engine)
+        self._training = Training(context, self._dispatch)
+        self._crew = Crew(
+            context, self._engines.run_engine, self._training.run_trainer, self._episodes.run_worker
+        )
         self._controls: Mailbox[_Control] = Mailbox()
         self._draws: Mailbox[commands.DrawTask] = Mailbox()
-        self._orders: list[Mailbox[Order]] = [Mailbox() for _ in crew.workers]
+        self._settled = asyncio.Event()
         self._end: asyncio.Future[commands.EndRun] = asyncio.get_running_loop().create_future()
 
-    async def run(self) -> commands.EndRun:
-        """Until the scheduler ends the run, something fails, or this is cancelled."""
-        engines, workers = self._crew.engines, self._crew.workers
-        listeners = [self._start(self._listen(worker)) for worker in workers]
-        others = [
-            *(self._start(self._keep_alive(actor)) for actor in (*engines, *workers)),
-            *(self._start(self._order(*pair)) for pair in zip(workers, self._orders, strict=True)),
-            *map(self._start, (self._control(), self._draw(), self._watch())),
-        ]
+    async def run(
+        self, prepare: Callable[[], Awaitable[None]], owed: list[commands.Command]
+    ) -> commands.EndRun:
+        """Until the scheduler ends the run, something fails, or this is cancelled.
+
+        `owed` has the commands that a driver before this one left unanswered.
+        """
+        supervisor = self._context.supervisor
         try:
-            self._dispatch(self._coordinator.start(len(engines)))
-            return await self._end
+            return await supervisor.watch(self._work(prepare, owed))
         finally:
-            for task in others:
-                task.cancel()
-            await self._wind_down(listeners)
+            supervisor.is_stopping = True
+            await self._wind_down()
+            await supervisor.close()
+
+    async def _work(
+        self, prepare: Callable[[], Awaitable[None]], owed: list[commands.Command]
+    ) -> commands.EndRun:
+        supervisor, coordinator = self._context.supervisor, self._coordinator
+        supervisor.start(self._crew.keep())
+        home = Seat(home_node())
+        supervisor.start(supervisor.hold("KV pool", PoolActor, home, self._engines.run_pool))
+        self._feed.staff(supervisor)
+        await prepare()
+        await self._feed.check_graphs()
+        self._progress.activity = f"loading {self._context.config.model.name}"
+        await self._learn_from_first_engine()
+        if not coordinator.has_checkpoint:
+            await self._training.make_first_version(self._feed)
+        # All begin together, or the first to be ready would get all the work.
+        while (len(self._engines.live), len(self._episodes.live)) != self._crew.size():
+            await asyncio.sleep(0.02)
+        for trajectory in coordinator.scheduler.running():
+            self._episodes.begin(trajectory)
+        self._dispatch([*owed, *coordinator.start(self._engines.open())])
+        for loop in (self._control, self._draw, self._watch, self._archive):
+            supervisor.start(loop())
+        return await self._end
+
+    async def _learn_from_first_engine(self) -> None:
+        config, status = self._context.config, self._coordinator.status
+        facts = await asyncio.shield(self._engines.facts)
+        self._progress.say(
+            f"loaded {config.model.name} on {facts.device}, with {facts.threads} threads"
+        )
+        status.max_context, notice = facts.max_context(config, at_least=status.max_context)
+        if notice:
+            self._progress.say(notice)
+        self._coordinator.timings.token_bytes = facts.token_bytes
+        self._episodes.max_context.set_result(status.max_context)
+
+    def _hear(self, reports: list[Report]) -> None:
+        decided = self._coordinator.submit(reports)
+        for report in reports:
+            if isinstance(report, events.TrajectoryFinished):
+                self._episodes.release(report.trajectory)
+            elif isinstance(report, events.AttemptFailed):
+                self._progress.warn(f"an attempt failed: {report.reason}")
+            elif isinstance(report, events.EngineLost):
+                self._episodes.remove_engine(report.engine)
+                self._engines.retire(report.engine)
+        self._dispatch(decided)
 
     def _dispatch(self, decided: Iterable[commands.Command]) -> None:
+        if self._context.supervisor.is_stopping:
+            return  # they are committed, and a resumed run takes them up
         for command in decided:
             match command:
                 case commands.DrawTask():
                     self._draws.put(command)
                 case commands.StartTrajectory():
-                    self._orders_for(command.trajectory).put(self._coordinator.episode(command))
+                    self._episodes.begin(command.trajectory)
+                case commands.SettleTrajectory():
+                    self._episodes.release(command.trajectory)
                 case _ if isinstance(command, _Order):
-                    self._orders_for(command.trajectory).put(command)
+                    self._episodes.forward(command)
                 case _ if isinstance(command, _Control):
                     self._controls.put(command)
                 case commands.RecordEvaluation():
-                    name = self._config.tasks[command.source].name
+                    name = self._context.config.tasks[command.source].name
                     self._progress.say(evaluation_line(command, name))
                 case commands.EndRun() if not self._end.done():
                     self._end.set_result(command)
-
-    def _orders_for(self, trajectory: int) -> Mailbox[Order]:
-        return self._orders[trajectory % len(self._orders)]
-
-    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        def end_on_error(task: asyncio.Task[None]) -> None:
-            if not task.cancelled() and (error := task.exception()) and not self._end.done():
-                self._end.set_exception(error)
-
-        task = asyncio.create_task(work)
-        task.add_done_callback(end_on_error)
-        return task
-
-    async def _keep_alive(self, actor: Actor) -> None:
-        await actor.serve.remote()
-
-    async def _listen(self, worker: Actor) -> None:
-        while reports := await worker.collect.remote():
-            self._dispatch(self._coordinator.submit(reports))
-            for report in reports:
-                if isinstance(report, events.AttemptFailed):
-                    self._progress.warn(f"an attempt failed: {report.reason}")
-
-    async def _order(self, worker: Actor, orders: Mailbox[Order]) -> None:
-        while True:
-            await worker.obey.remote(await orders.take())
+        self._episodes.assign()
 
     async def _draw(self) -> None:
         while True:
-            draws, bundles = await self._draws.take(), self._run_dir.bundles
-            tasks = await asyncio.gather(
-                *(self._feed.task(draw.source, draw.index, bundles) for draw in draws)
-            )
+            draws = await self._draws.take()
+            tasks = await asyncio.gather(*(self._feed.task(e.source, e.index) for e in draws))
             self._dispatch(self._coordinator.tasks_drawn(zip(draws, tasks, strict=True)))
 
     async def _control(self) -> None:
+        def kind(command: _Control) -> object:
+            return command.version if isinstance(command, commands.LoadWeights) else id(command)
+
         while True:
-            loads = []
-            for command in await self._controls.take():
-                match command:
+            for _, alike in groupby(await self._controls.take(), key=kind):
+                first, *others = alike
+                match first:
                     case commands.PauseEngines():
-                        await self._pause(command.free_memory)
+                        await self._engines.pause(first.free_memory)
                     case commands.StartUpdate():
-                        await self._update(command)
-                    case commands.LoadWeights():  # the scheduler awaits these, so they come last
-                        loads.append(command)
-            if loads:
-                await self._load(loads)
-
-    async def _pause(self, free_memory: bool) -> None:
-        await asyncio.gather(*(each.pause.remote(free_memory) for each in self._crew.engines))
-
-    async def _update(self, command: commands.StartUpdate) -> None:
-        self._progress.activity = f"training on {len(command.members)} trajectories"
-        began, trainer = time.monotonic(), self._crew.trainer
-        examples = self._coordinator.examples(command)
-        metrics = await trainer.update.remote(examples, command.sampled_tokens)
-        await trainer.publish.remote(self._run_dir.checkpoint(command.version + 1))
-        update, decided = self._coordinator.update_finished(
-            command, metrics, time.monotonic() - began
-        )
-        self._progress.say(update_line(update, self._config.updates))
-        self._dispatch(decided)
+                        self._context.supervisor.start(self._training.update(first))
+                    case commands.LoadWeights():
+                        await self._load(cast("list[commands.LoadWeights]", [first, *others]))
 
     async def _load(self, loads: list[commands.LoadWeights]) -> None:
-        began, version, engines = time.monotonic(), loads[0].version, self._crew.engines
-        # All stop first, or a trajectory on its way between two could meet the older weights last.
-        await asyncio.gather(*(engines[each.engine].pause.remote(False) for each in loads))
-        folder = self._run_dir.checkpoint(version)
-        await asyncio.gather(*(engines[each.engine].load.remote(folder, version) for each in loads))
+        context, version = self._context, loads[0].version
+        await self._engines.load(loads)
         self._progress.activity = f"sampling with version {version}"
-        loaded = [events.WeightsLoaded(each.engine, version) for each in loads]
-        self._dispatch(self._coordinator.submit(loaded))
-        self._coordinator.archive()
-        self._run_dir.prune_checkpoints(version, self._config.train.keep_checkpoints)
-        self._coordinator.timings.loads += 1
-        self._coordinator.timings.load_s += time.monotonic() - began
+        # Here, because no engine can still be reading an older version.
+        context.run_dir.prune(version, context.config.train.keep_checkpoints)
+        self._settled.set()
+
+    async def _archive(self) -> None:
+        while await self._settled.wait():
+            self._settled.clear()
+            while self._coordinator.archive():
+                await asyncio.sleep(0.01)
 
     async def _watch(self) -> None:
         while True:
-            self._dispatch(self._coordinator.submit(await self._measure()))
+            await self._engines.measure()
             self._progress.show(self._coordinator.status)
             await asyncio.sleep(WATCH_INTERVAL_S)
 
-    async def _measure(self) -> Sequence[events.EngineReported]:
-        calls = (each.measure.remote(number) for number, each in enumerate(self._crew.engines))
-        reports, counters, steps = zip(*await asyncio.gather(*calls), strict=True)
-        self._coordinator.record_engines(counters, steps)
-        return reports
-
-    async def _wind_down(self, listeners: list[asyncio.Task[None]]) -> None:
-        """Store what has been sampled, as far as the actors still answer."""
+    async def _wind_down(self) -> None:
+        """Store what has been sampled, as far as the actors and the store still answer."""
         self._progress.activity = "stopping"
-        with suppress(RayError, TimeoutError):
+        with suppress(Exception):
             async with asyncio.timeout(STOP_TIMEOUT_S):
-                await self._pause(free_memory=False)
-                await self._measure()
-        with suppress(RayError, TimeoutError):
+                await self._engines.pause(free_memory=False)
+                await self._engines.measure()
+        with suppress(TimeoutError):
             async with asyncio.timeout(STOP_TIMEOUT_S):
-                await asyncio.gather(*(worker.stop.remote() for worker in self._crew.workers))
-                await asyncio.wait(listeners)
-        for listener in listeners:
-            listener.cancel()
+                await self._episodes.stop()

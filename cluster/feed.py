@@ -1,79 +1,66 @@
-"""A run's tasks, from files and from synthesis workers. A source's nth task is always the same."""
+"""A run's tasks, from files and from synthesis workers. A source's nth task is always the same.
 
-import asyncio
-from itertools import permutations
+The workers run on the driver's node, where the graphs are.
+"""
+
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cluster.actors.synthesis import SynthesisActor
-from cluster.placement import Actor, spawn
+from cluster.nodes import Seat, home_node
+from cluster.supervisor import Desk, Supervisor
 from rollouts.config import Config
-from rollouts.envs.protocol import EnvError, Exchange, Task
-from rollouts.envs.task_file import TaskFile, first_shared
-from rollouts.envs.user.environment import Hosts
-from rollouts.errors import InputError
+from rollouts.envs.protocol import Exchange, Task
+from rollouts.envs.task_file import TaskFile
 from rollouts.seeds import derive_seed
+from synth.crawl import Fetcher, crawl
 
 SYNTHESIS_WORKERS = 2
 
 
 class TaskFeed:
-    def __init__(self, config: Config) -> None:
-        """Reads the task files and tries the environment classes, before Ray is needed."""
+    def __init__(self, config: Config, files: Mapping[int, Sequence[Task]], bundles: Path) -> None:
         self._config = config
+        self._bundles = bundles
         self._files = {
-            number: TaskFile(Path(source.file), derive_seed(config.seed, "order", number))
-            for number, source in enumerate(config.tasks)
-            if source.file
+            number: TaskFile(tasks, derive_seed(config.seed, "order", number))
+            for number, tasks in files.items()
         }
-        self.task_counts = {number: len(file.tasks) for number, file in self._files.items()}
-        self._workers: list[Actor] = []
-        self._check_held_out()
-        for number, source in enumerate(config.tasks):
-            try:
-                if source.env:
-                    asyncio.run(Hosts(source.env, config.env.timeout_s).check())
-            except EnvError as error:
-                raise InputError(f"tasks[{number}].env: {error}.") from error
+        has_graph = any(source.graph for source in config.tasks)
+        self._desks = [Desk() for _ in range(SYNTHESIS_WORKERS * has_graph)]
+
+    def staff(self, supervisor: Supervisor) -> None:
+        for desk in self._desks:
+            seat = Seat(home_node())
+            supervisor.start(supervisor.hold("synthesis worker", SynthesisActor, seat, desk.staff))
 
     async def explore(self, url: str, graph: Path) -> int:
         """Have the workers crawl a site into a new graph. Returns the number of its concepts."""
-        leader, *helpers = map(self._worker, range(SYNTHESIS_WORKERS))
-        concepts: int = await leader.explore.remote(url, graph, helpers)
+
+        def fetcher(desk: Desk) -> Fetcher:
+            return lambda urls: desk.do(lambda actor, _: actor.fetch.remote(urls))
+
+        pages = await crawl(url, list(map(fetcher, self._desks)))
+        concepts: int = await self._desks[0].do(lambda actor, _: actor.build.remote(pages, graph))
         return concepts
 
-    async def check_graphs(self, bundles: Path) -> None:
+    async def check_graphs(self) -> None:
         """Raise `InputError` now if a graph cannot give a task."""
         for source in range(len(self._config.tasks)):
-            await self.task(source, 0, bundles)
+            await self.task(source, 0)
 
-    async def task(self, source: int, index: int, bundles: Path) -> Task:
+    async def task(self, source: int, index: int) -> Task:
         if source in self._files:
             return self._files[source].task(index)
         seed = derive_seed(self._config.seed, "task", source, index)
-        graph = self._config.tasks[source].graph
-        task: Task = await self._worker(index).task.remote(graph, seed, bundles)
+        graph, desk = self._config.tasks[source].graph, self._desks[index % SYNTHESIS_WORKERS]
+        task: Task = await desk.do(lambda actor, _: actor.task.remote(graph, seed, self._bundles))
         return task
 
     async def solved_task(self, index: int) -> list[Exchange]:
         """An episode of the scripted solver. The graphs take turns."""
         graphs = [source.graph for source in self._config.tasks if source.graph]
         seed = derive_seed(self._config.seed, "solved", index)
-        worker, graph = self._worker(index), graphs[index % len(graphs)]
-        exchanges: list[Exchange] = await worker.solved_task.remote(graph, seed)
-        return exchanges
-
-    def _check_held_out(self) -> None:
-        sources = self._config.tasks
-        for held_out, trained in permutations(self._files, 2):
-            if sources[held_out].eval and not sources[trained].eval:
-                task = first_shared(self._files[held_out].tasks, self._files[trained].tasks)
-                if task:
-                    raise InputError(
-                        f"tasks[{held_out}] is for evaluation, but its task {task.id} is also in "
-                        f"{sources[trained].file}, which is trained. Remove it from one of them."
-                    )
-
-    def _worker(self, number: int) -> Actor:
-        if not self._workers:
-            self._workers = [spawn(SynthesisActor) for _ in range(SYNTHESIS_WORKERS)]
-        return self._workers[number % SYNTHESIS_WORKERS]
+        graph, desk = graphs[index % len(graphs)], self._desks[index % SYNTHESIS_WORKERS]
+        played: list[Exchange] = await desk.do(lambda each, _: each.solved_task.remote(graph, seed))
+        return played

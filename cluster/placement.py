@@ -1,16 +1,15 @@
-"""Where actors run, and with how many threads and GPUs.
+"""Which nodes the engines and the trainer run on, and with how many threads and GPUs.
 
-Every actor is on the driver's node, beside the run directory. None reserves a CPU from Ray, so
-all of them start on any machine. They share it by their thread counts instead: the engines and the
-trainer have all cores where they take turns, and half each where they overlap.
+Where any node has GPUs, only such nodes run models. Threads follow the config, and never pass
+`MAX_DEFAULT_THREADS` unless it says so. The engines and the trainer of a node each have all its
+cores where they take turns, and half where they overlap.
 """
 
-import os
+from collections import Counter
+from collections.abc import Sequence
+from itertools import cycle, islice
 from math import ceil, floor
-from typing import Any, NamedTuple
-
-import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from typing import NamedTuple
 
 from rollouts.config import Config
 from rollouts.scheduler.policies import choose_policy
@@ -20,8 +19,13 @@ MAX_DEFAULT_THREADS = 16
 CORES_PER_EPISODE_WORKER = 8
 MAX_EPISODE_WORKERS = 4
 
-Actor = Any
-"""A Ray actor handle. Its methods are made at run time, so they have no types."""
+
+class Node(NamedTuple):
+    """With what was free on it as the run first saw it."""
+
+    id: str
+    cpus: int
+    gpus: int
 
 
 class Share(NamedTuple):
@@ -29,51 +33,56 @@ class Share(NamedTuple):
     gpus: float = 0.0
 
 
-class Plan(NamedTuple):
-    engine: Share
-    trainer: Share
-    episode_workers: int
+class Site(NamedTuple):
+    """The models of one node, and what a placement group reserves for them."""
+
+    engines: tuple[Share, ...]
+    trainer: Share | None
+    cpus: int
+    gpus: int
 
 
-def plan(config: Config, cores: int, gpus: int) -> Plan:
-    count = config.engine.count
-    side = cores // 2 if choose_policy(config.schedule).samples_while_training() else cores
-    engine_gpus = trainer_gpus = 0.0
-    if config.schedule.placement == "disaggregated" and gpus > count:
-        engine_gpus = trainer_gpus = 1.0
-    elif gpus:
+def lay_out(config: Config, nodes: Sequence[Node]) -> dict[str, Site]:
+    """`nodes` are in order of arrival, so the trainer stays where it is while that node lives."""
+    hosts = [node for node in nodes if node.gpus] or list(nodes)
+    if not hosts:
+        return {}
+    first, count = hosts[0], config.engine.count
+    is_apart = config.schedule.placement == "disaggregated"
+    has_own_gpu = is_apart and sum(node.gpus for node in hosts) > (count or 1)
+    room = {node: max(1, node.gpus) - (has_own_gpu and node is first) for node in hosts}
+    order = [*hosts[1:], first] if is_apart else hosts
+    places = [node for turn in range(max(room.values())) for node in order if turn < room[node]]
+    engines = Counter(islice(cycle(places), count or len(places)))
+    return {
+        node.id: _site(config, node, engines[node], node is first, has_own_gpu and node is first)
+        for node in hosts
+        if engines[node] or node is first
+    }
+
+
+def episode_workers(node: Node) -> int:
+    return min(MAX_EPISODE_WORKERS, max(1, node.cpus // CORES_PER_EPISODE_WORKER))
+
+
+def _site(config: Config, node: Node, engines: int, trains: bool, has_own_gpu: bool) -> Site:
+    overlap = trains and engines and choose_policy(config.schedule).samples_while_training()
+    side = node.cpus // 2 if overlap else node.cpus
+    engine_threads = config.engine.threads or _threads(side // max(1, engines))
+    trainer_threads = config.train.threads or _threads(side)
+    gpus, engine_gpus = min(engines, node.gpus - has_own_gpu), 0.0
+    if gpus:
         # Ray packs fractions, so each is large enough that the engines spread over all GPUs.
-        engine_gpus = floor(1000 / (ceil(count / gpus) + 0.5)) / 1000
-        trainer_gpus = engine_gpus / 2
-    return Plan(
-        engine=Share(config.engine.threads or _threads(side // count), engine_gpus),
-        trainer=Share(config.train.threads or _threads(side), trainer_gpus),
-        episode_workers=min(MAX_EPISODE_WORKERS, max(1, cores // CORES_PER_EPISODE_WORKER)),
+        parts = ceil(engines / gpus) + (0.5 if trains and not has_own_gpu else 0)
+        engine_gpus = floor(1000 / parts) / 1000
+    threads = (engines * engine_threads, trains * trainer_threads)
+    return Site(
+        engines=(Share(engine_threads, engine_gpus),) * engines,
+        trainer=Share(trainer_threads, 1.0 if has_own_gpu else engine_gpus / 2) if trains else None,
+        cpus=min(node.cpus, sum(threads) if overlap else max(threads)),
+        gpus=gpus + has_own_gpu,
     )
 
 
 def _threads(cores: int) -> int:
     return min(MAX_DEFAULT_THREADS, max(1, cores))
-
-
-def plan_here(config: Config) -> Plan:
-    node = ray.get_runtime_context().get_node_id()
-    [resources] = [each["Resources"] for each in ray.nodes() if each["NodeID"] == node]
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = min(int(count) for count in (allowed or 1, resources.get("CPU")) if count)
-    return plan(config, cores, int(resources.get("GPU", 0)))
-
-
-def spawn(kind: type, *arguments: object, share: Share | None = None) -> Actor:
-    threads, gpus = share or Share()
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    variables = {
-        "OMP_NUM_THREADS": str(threads),
-        "TOKENIZERS_PARALLELISM": "false",
-        # The engine waits for the KV pool on a thread of its own, which Ray takes for its loop.
-        "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
-    }
-    actor_class: Any = ray.remote(kind)
-    return actor_class.options(
-        num_cpus=0, num_gpus=gpus, scheduling_strategy=here, runtime_env={"env_vars": variables}
-    ).remote(*arguments)

@@ -53,7 +53,7 @@ class EnvConfig(Struct, frozen=True, kw_only=True):
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
     kind: Literal["embedded"] = "embedded"
-    count: Positive = 1
+    count: Positive | None = None
     max_batch: Positive = 64
     threads: Positive | None = None
 
@@ -73,6 +73,14 @@ class ColdStartConfig(Struct, frozen=True, kw_only=True):
     steps: Count = 0
     batch_size: Positive = 8
     learning_rate: PositiveFloat = 1e-4
+
+
+class ClusterConfig(Struct, frozen=True, kw_only=True):
+    wait_s: PositiveFloat = 600.0
+
+
+class StoreConfig(Struct, frozen=True, kw_only=True):
+    journal_dir: Text | None = None
 
 
 class SourceConfig(Struct, frozen=True, kw_only=True):
@@ -98,6 +106,8 @@ class Config(Struct, frozen=True, kw_only=True):
     engine: EngineConfig = EngineConfig()
     train: TrainConfig = TrainConfig()
     cold_start: ColdStartConfig = ColdStartConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    store: StoreConfig = StoreConfig()
     tasks: tuple[SourceConfig, ...] = ()
 
     @property

@@ -14,7 +14,7 @@ from rollouts.settings import convert, read_table
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     table = read_table(path, overrides)
     try:
-        return _anchor(convert(table, Config), path.resolve().parent)
+        return anchor(convert(table, Config), path.resolve().parent)
     except InputError as error:
         origin = f"{path} (with --set)" if overrides else path
         raise InputError(f"{origin}: {error}") from error
@@ -29,7 +29,7 @@ def anchor_schedule(schedule: ScheduleConfig, folder: Path) -> ScheduleConfig:
     return replace(schedule, ranking=f"{_absolute(module, folder)}:{attribute}")
 
 
-def _anchor(config: Config, folder: Path) -> Config:
+def anchor(config: Config, folder: Path) -> Config:
     if not config.tasks:
         raise InputError('has no tasks. Add a [[tasks]] entry with file = "..." and env = "...".')
     if all(source.eval for source in config.tasks):
@@ -49,7 +49,10 @@ def _anchor(config: Config, folder: Path) -> Config:
     if Path(local := _absolute(model.name, folder)).exists() or model.name[0] in "./~":
         model = replace(model, name=local)
     schedule = anchor_schedule(config.schedule, folder)
-    return replace(config, model=model, schedule=schedule, tasks=tuple(sources))
+    store = config.store
+    if store.journal_dir:
+        store = replace(store, journal_dir=_absolute(store.journal_dir, folder))
+    return replace(config, model=model, schedule=schedule, store=store, tasks=tuple(sources))
 
 
 def _absolute(path: str, folder: Path) -> str:

@@ -4,17 +4,20 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
+from functools import cache
 from statistics import fmean
 
 import msgspec
 from msgspec import Raw
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from rollouts.agent.episode import StartEpisode
 from rollouts.agent.reports import PieceAdded, Report
 from rollouts.config import Config
-from rollouts.engines.step_times import StepTimes
+from rollouts.engines.protocol import Measurement
+from rollouts.envs.catalog import bundle_of
 from rollouts.envs.protocol import Task
+from rollouts.errors import RunError
 from rollouts.kv.counters import KvCounters
 from rollouts.learn.examples import Example, StepMetrics
 from rollouts.scheduler import events
@@ -22,11 +25,9 @@ from rollouts.scheduler.commands import (
     Command,
     DrawTask,
     Member,
-    StartTrajectory,
     StartUpdate,
 )
 from rollouts.scheduler.config import SchedulerSpec
-from rollouts.scheduler.core import Scheduler
 from rollouts.scheduler.ranking import Ranking
 from rollouts.seeds import derive_seed
 from rollouts.store.recorder import record_command, record_finish, record_piece
@@ -35,26 +36,48 @@ from rollouts.store.records import (
     JournalEntry,
     RunState,
     Sampled,
+    SchedulerSnapshot,
     Timings,
     UpdateRecord,
 )
+from rollouts.store.recovery import restore_scheduler
 from rollouts.store.tables import Edit, View, key
 from rollouts.store.writer import StoreWriter
+
+SNAPSHOT_EVENTS = 10_000
+"""The fewest between two snapshots. With more pending work, they are further apart."""
 
 
 class Coordinator:
     def __init__(self, config: Config, store: StoreWriter, ranking: Ranking | None = None) -> None:
         self._config = config
         self._store = store
-        self._started_at = time.monotonic()
         with store.view() as view:
             self.status = view.status()
             self.timings = view.meta("timings", Timings)
-            self._scheduler = Scheduler(view.meta("scheduler_spec", SchedulerSpec), ranking)
+            self.has_checkpoint = bool(view.checkpoint())
+            self.scheduler = restore_scheduler(view, ranking)
+            self._spec = view.meta("scheduler_spec", SchedulerSpec)
+            self._snapshot_events = view.meta("snapshot", SchedulerSnapshot).events
+        self._opened_at = time.monotonic()
+        self._started_at = self._opened_at - self.status.elapsed_s  # time while stopped is left out
+        self._kv = {-1: self.status.kv}  # by engine, with those of earlier drivers as one
+        self._is_ahead = False
 
-    def start(self, engines: int) -> list[Command]:
-        self.status.setup_s = time.monotonic() - self._started_at
-        return self.submit([*map(events.EngineJoined, range(engines)), events.RunStarted()])
+    def resume(self, config: Config) -> list[Command]:
+        """`config` is stored as the run's own. The commands ask again for what was on its way."""
+        counts = {n: each.tasks for n, each in enumerate(self._spec.sources) if each.tasks}
+        with self._committing() as edit:
+            status = self.status
+            status.state, status.reason, status.updates = RunState.RUNNING, None, config.updates
+            status.resumes += 1
+            edit.put("meta", b"config", config)
+            resumed = events.RunResumed(status.resumes, config.scheduler_spec(counts))
+            return self._decide(edit, resumed)
+
+    def start(self, engines: Iterable[int]) -> list[Command]:
+        self.status.setup_s += time.monotonic() - self._opened_at
+        return self.submit([*map(events.EngineJoined, engines), events.RunStarted()])
 
     def submit(self, reports: Sequence[Report | events.Event]) -> list[Command]:
         commands: list[Command] = []
@@ -62,7 +85,7 @@ class Coordinator:
             for report in reports:
                 if not isinstance(report, PieceAdded):
                     commands += self._decide(edit, report)
-                elif self._scheduler.is_current(report.trajectory, report.attempt):
+                elif self.scheduler.is_current(report.trajectory, report.attempt):
                     record_piece(edit, report, self.status)
         return commands
 
@@ -83,10 +106,15 @@ class Coordinator:
                 commands += self._decide(edit, events.TaskDrawn(draw.group, draw.index, task.id))
         return commands
 
+    def first_version_saved(self) -> None:
+        with self._committing() as edit:
+            edit.put("meta", b"checkpoint", self._store.run_dir.describe_version(0))
+        self.has_checkpoint = True
+
     def update_finished(
-        self, command: StartUpdate, metrics: StepMetrics, train_s: float
+        self, command: StartUpdate, metrics: StepMetrics, train_s: float, threads: int
     ) -> tuple[UpdateRecord, list[Command]]:
-        """Commit a checkpoint, which is on disk, with the trajectories that it used."""
+        """Commit weights and an optimizer, which are on disk, with the trajectories they used."""
         update = UpdateRecord(
             version=command.version + 1,
             trajectories=tuple(member.trajectory for member in command.members),
@@ -96,44 +124,64 @@ class Coordinator:
             elapsed_s=time.monotonic() - self._started_at,
             train_s=train_s,
             metrics=metrics,
+            train=replace(self._config.train, threads=threads),
         )
-        status = self.status
-        status.timely_tokens += update.timely_tokens
-        status.goodput = status.timely_tokens / (update.elapsed_s - status.setup_s)
-        with self._committing() as edit:
+        with self._committing(snapshot=True) as edit:
+            status = self.status
+            status.timely_tokens += update.timely_tokens
+            status.goodput = status.timely_tokens / (update.elapsed_s - status.setup_s)
             edit.put("updates", key(update.version), update)
+            edit.put("meta", b"checkpoint", self._store.run_dir.describe_version(update.version))
             return update, self._decide(edit, events.UpdateFinished(update.version))
 
-    def record_engines(self, counters: Sequence[KvCounters], steps: Sequence[StepTimes]) -> None:
-        self.timings.steps = dict(enumerate(steps))
+    def record_engines(self, measured: Sequence[Measurement]) -> list[Command]:
+        for each in measured:
+            self._kv[each.report.engine] = each.counters
+            self.timings.steps[each.report.engine] = each.step_times
+        self._store.reclaim_readers()
         with self._committing() as edit:
-            self.status.kv = KvCounters(*map(sum, zip(*map(astuple, counters), strict=True)))
+            totals = zip(*map(astuple, self._kv.values()), strict=True)
+            self.status.kv = KvCounters(*map(sum, totals))
             edit.put("meta", b"timings", self.timings)
+            return [command for each in measured for command in self._decide(edit, each.report)]
 
-    def archive(self) -> None:
-        self._store.archive()
+    def archive(self) -> bool:
+        return self._store.archive()
 
     def end(self, state: RunState, reason: str) -> None:
-        # From the store, because a commit that failed has left this object ahead of it.
         with self._store.edit() as edit:
-            self.status = edit.status()
+            if self._is_ahead:
+                self.status = edit.status()
+            else:
+                self._take_snapshot(edit)
             self.status.state, self.status.reason = state, reason
             edit.put("meta", b"status", self.status)
-        self._store.archive()
 
-    def episode(self, command: StartTrajectory) -> StartEpisode:
+    def episodes(self, trajectories: Iterable[int]) -> Iterator[StartEpisode]:
+        """Orders that take up the running ones among them, from as far as each is stored."""
+        running, config = self.scheduler.running(), self._config
         with self._store.view() as view:
-            group = view.group(command.group)
-        return StartEpisode(
-            trajectory=command.trajectory,
-            attempt=command.attempt,
-            engine=command.engine,
-            rank=command.rank,
-            source=group.source,
-            task=group.task,
-            env_seed=group.env_seed,
-            sampling_seed=derive_seed(self._config.seed, command.trajectory, command.attempt),
-        )
+
+            @cache
+            def group_and_bundle(number: int) -> tuple[GroupRecord, bytes]:
+                group, bundles = view.group(number), self._store.run_dir.bundles
+                return group, bundle_of(config.tasks[group.source], group.task, bundles)
+
+            for each in filter(None, map(running.get, trajectories)):
+                (group, bundle), pieces = group_and_bundle(each.group), view.pieces(each.id)
+                yield StartEpisode(
+                    trajectory=each.id,
+                    attempt=each.attempt,
+                    engine=each.engine,
+                    rank=each.rank,
+                    source=group.source,
+                    task=group.task,
+                    env_seed=group.env_seed,
+                    sampling_seed=derive_seed(config.seed, each.id, each.attempt),
+                    bundle=bundle,
+                    pieces=pieces,
+                    env_snapshot=view.env_snapshot(each.id) if pieces else None,
+                )
 
     def examples(self, command: StartUpdate) -> list[Example]:
         oldest = command.oldest_version
@@ -141,24 +189,34 @@ class Coordinator:
             return [_example(view, member, oldest) for member in command.members if member.in_loss]
 
     @contextmanager
-    def _committing(self) -> Iterator[Edit]:
+    def _committing(self, snapshot: bool = False) -> Iterator[Edit]:
+        if self._is_ahead:
+            raise RunError("a commit has failed, so the scheduler is ahead of the store.")
+        self._is_ahead = True
         with self._store.edit() as edit:
             yield edit
-            self.status.version = self._scheduler.version
-            self.status.ledger = copy(self._scheduler.ledger)
-            self.status.carried = self._scheduler.carried
-            self.status.concurrency = self._scheduler.concurrency
-            self.status.elapsed_s = time.monotonic() - self._started_at
-            edit.put("meta", b"status", self.status)
+            status, scheduler = self.status, self.scheduler
+            status.version, status.ledger = scheduler.version, copy(scheduler.ledger)
+            status.carried, status.concurrency = scheduler.carried, scheduler.concurrency
+            status.elapsed_s = time.monotonic() - self._started_at
+            edit.put("meta", b"status", status)
+            since = edit.count("journal") - self._snapshot_events
+            if snapshot or since > max(SNAPSHOT_EVENTS, 2 * status.ledger.pending):
+                self._take_snapshot(edit)
+        self._is_ahead = False
+
+    def _take_snapshot(self, edit: Edit) -> None:
+        count = self._snapshot_events = edit.count("journal")
+        edit.put("meta", b"snapshot", SchedulerSnapshot(count, self.scheduler.snapshot()))
 
     def _decide(self, edit: Edit, event: events.Event) -> list[Command]:
         if isinstance(event, events.AttemptFailed):
             self.status.last_failure = event.reason
-        if isinstance(event, events.TrajectoryFinished) and self._scheduler.is_current(
+        if isinstance(event, events.TrajectoryFinished) and self.scheduler.is_current(
             event.trajectory, event.attempt
         ):
             record_finish(edit, event)
-        commands = self._scheduler.handle(event)
+        commands = self.scheduler.handle(event)
         encode = msgspec.msgpack.encode
         edit.append("journal", JournalEntry(time.time(), Raw(encode(event)), Raw(encode(commands))))
         for command in commands:

@@ -3,11 +3,15 @@
 import os
 import secrets
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 PARTIAL_PATTERN = ".*.partial"
+FINGERPRINT_BYTES = 2**18
+
+Fingerprint = tuple[int, int]
 
 
 @contextmanager
@@ -17,22 +21,35 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         yield partial
-        for written in [*partial.rglob("*"), partial]:
-            _sync(written)
+        sync_tree(partial)
         partial.replace(path)
-        _sync(path.parent)
+        sync(path.parent)
     finally:
         remove(partial)
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)  # a process that is being ended may still write
     else:
         path.unlink(missing_ok=True)
 
 
-def _sync(path: Path) -> None:
+def fingerprint(path: Path) -> Fingerprint:
+    """A file's size, and a checksum of its two ends: all of a model is too much to read."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        checksum = zlib.crc32(file.read(FINGERPRINT_BYTES))
+        file.seek(max(file.tell(), size - FINGERPRINT_BYTES))
+        return size, zlib.crc32(file.read(), checksum)
+
+
+def sync_tree(path: Path) -> None:
+    for each in [*path.rglob("*"), path]:
+        sync(each)
+
+
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -36,6 +36,10 @@ def read_table(path: Path | None, overrides: Sequence[str]) -> dict[str, Any]:
         number = re.search(r"at line (\d+)", str(error))
         line = ": " + repr(text.split("\n")[int(number[1]) - 1][:80]) if number else ""
         raise InputError(f"{path}: is not valid TOML: {error}{line}") from error
+    return overridden(table, overrides)
+
+
+def overridden(table: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     for override in overrides:
         _override(table, override)
     return table

@@ -4,8 +4,12 @@ import importlib
 import importlib.util
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+
+from rollouts.errors import InputError
 
 _NOT_THE_USER_S = (sys.prefix + "/lib", sys.base_prefix + "/lib", str(Path(__file__).parent), "<")
 
@@ -18,11 +22,34 @@ def describe(what: str, error: BaseException) -> str:
     return f"{what} raised {type(error).__name__}: {error!s:.2000}{place}"
 
 
-def import_file(path: Path) -> ModuleType:
-    """Under the name that Python would give it, so that its neighbours and pickle find it."""
+def import_root(path: Path) -> Path:
+    """The folder that holds the file, or the outermost package that it lies in."""
     root = path.parent
     while (root / "__init__.py").is_file() and root != root.parent:
         root = root.parent
+    return root
+
+
+def load_function(name: str, key: str) -> Callable[..., Any]:
+    """The one that "path/to/file.py:name" names. `key` is where the user wrote that."""
+    file, _, attribute = name.rpartition(":")
+    path = Path(file).resolve()
+    if not (file and attribute.isidentifier()):
+        raise InputError(f'{key}: name a file and a function, as in "my_file.py:my_function".')
+    if not (path.is_file() and path.suffix == ".py"):
+        raise InputError(f"{key}: there is no Python file {path}. Check the path.")
+    try:
+        function: Callable[..., Any] | None = getattr(import_file(path), attribute, None)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{key}: {describe(f'importing {path}', error)}.") from error
+    if not callable(function):
+        raise InputError(f"{key}: {path} has no function {attribute}. Check the name.")
+    return function
+
+
+def import_file(path: Path) -> ModuleType:
+    """Under the name that Python would give it, so that its neighbours and pickle find it."""
+    root = import_root(path)
     sys.path.insert(0, str(root))
     parts = path.relative_to(root).with_suffix("").parts
     if len(parts) > 1 and parts[0] not in sys.modules:

@@ -2,29 +2,16 @@
 
 from math import isfinite
 from numbers import Real
-from pathlib import Path
 
 from rollouts.errors import InputError
 from rollouts.scheduler.commands import Rank
 from rollouts.scheduler.ranking import Ranking, Standing
-from rollouts.user_code import describe, import_file
+from rollouts.user_code import describe, load_function
 
 
 def load_ranking(name: str | None) -> Ranking | None:
     """The function that "path/to/file.py:name" names."""
-    if name is None:
-        return None
-    file, _, attribute = name.rpartition(":")
-    path = Path(file)
-    if not (path.is_file() and path.suffix == ".py"):
-        raise InputError(f"schedule.ranking: there is no Python file {path}. Check the path.")
-    try:
-        function = getattr(import_file(path), attribute, None)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"schedule.ranking: {describe(f'importing {path}', error)}.") from error
-    if not callable(function):
-        raise InputError(f"schedule.ranking: {path} has no function {attribute}. Check the name.")
-    return checked(function)
+    return None if name is None else checked(load_function(name, "schedule.ranking"))
 
 
 def checked(ranking: Ranking) -> Ranking:

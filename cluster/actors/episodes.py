@@ -1,42 +1,87 @@
 """An episode worker's process. It talks to the engines directly."""
 
 import asyncio
+from collections import defaultdict
+from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from cluster.placement import Actor
+from msgspec.structs import replace
+
+from cluster.nodes import Actor
+from cluster.supervisor import is_death
+from cluster.transfer import Parcel, fetched
 from rollouts.agent.chat import ChatFormat
 from rollouts.agent.episode import Harness
 from rollouts.agent.reports import Report, Reporter
 from rollouts.agent.worker import EpisodeWorker, Order
 from rollouts.config import Config
 from rollouts.engines.client import EngineClient
+from rollouts.envs.catalog import Catalog
+from rollouts.scheduler.events import EngineLost
+
+
+class Connect(NamedTuple):
+    engine: int
+    actor: Actor
 
 
 class EpisodeActor:
-    async def start(self, model: Path, engines: list[Actor], number: int) -> None:
+    async def start(self, config: Config, tokenizer: Parcel, code: dict[int, Parcel]) -> None:
+        """`code` has the folder of each source's environment."""
+        self._files = AsyncExitStack()
+        sources = list(config.tasks)
+        for number, parcel in code.items():
+            folder = await self._files.enter_async_context(fetched(parcel))
+            env = folder / Path(str(sources[number].env)).relative_to(parcel.folder)
+            sources[number] = replace(sources[number], env=str(env))
+        self._config = replace(config, tasks=tuple(sources))
+        async with fetched(tokenizer) as folder:
+            self._chat = self.chat_format(folder)
+
+    def chat_format(self, model: Path) -> ChatFormat:
         from rollouts.models.loading import end_token_ids, load_tokenizer
 
-        self._chat = ChatFormat(load_tokenizer(model), end_token_ids(model))
-        self._clients = [
-            EngineClient(partial(each.send.remote, number), partial(each.receive.remote, number))
-            for each in engines
-        ]
-        self._reporter = Reporter()
+        return ChatFormat(load_tokenizer(model), end_token_ids(model))
 
-    async def configure(self, config: Config, max_context: int, bundles: Path) -> None:
-        harness = Harness(self._clients, self._chat, self._reporter, config.sampling, max_context)
-        self._worker = EpisodeWorker(config, harness, bundles)
+    async def configure(self, number: int, max_context: int) -> None:
+        self._number, self._reporter = number, Reporter()
+        # An episode that names an engine which is lost gets a client that never connects.
+        self._clients: dict[int, EngineClient] = defaultdict(EngineClient)
+        self._channels: set[asyncio.Task[None]] = set()
+        sampling = self._config.sampling
+        harness = Harness(self._clients, self._chat, self._reporter, sampling, max_context, number)
+        self._worker = EpisodeWorker(Catalog(self._config), harness)
 
     async def serve(self) -> None:
-        await asyncio.gather(*(client.serve() for client in self._clients), self._worker.serve())
+        await self._worker.serve()
 
-    async def obey(self, orders: list[Order]) -> None:
+    async def obey(self, orders: list[Order | Connect]) -> None:
         for order in orders:
-            self._worker.obey(order)
+            if isinstance(order, Connect):
+                self._connect(*order)
+            else:
+                self._worker.obey(order)
 
     async def collect(self) -> list[Report]:
         return await self._reporter.collect()
 
     async def stop(self) -> None:
         await self._worker.stop()
+        await self._files.aclose()
+        self._reporter.close()
+
+    def _connect(self, engine: int, actor: Actor) -> None:
+        def report(channel: asyncio.Task[None]) -> None:
+            self._channels.remove(channel)
+            if error := None if channel.cancelled() else channel.exception():
+                if is_death(error):
+                    self._reporter.send(EngineLost(engine))
+                else:
+                    self._worker.fail(error)
+
+        calls = (partial(each.remote, self._number) for each in (actor.send, actor.receive))
+        channel = self._clients[engine].connect(*calls)
+        channel.add_done_callback(report)
+        self._channels.add(channel)

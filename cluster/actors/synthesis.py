@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from cluster.placement import Actor
+from rollouts.durable import replacing
 from rollouts.envs.protocol import Exchange, Task
-from synth.crawl import crawl
 from synth.graph import build_graph, read_graph, write_graph
 from synth.navigation import NavigationWriter
 from synth.pages import Page, fetch_pages
@@ -14,14 +13,15 @@ class SynthesisActor:
     def __init__(self) -> None:
         self._writers: dict[str, NavigationWriter] = {}
 
-    async def explore(self, url: str, graph: Path, helpers: list[Actor]) -> int:
-        fetchers = [fetch_pages, *(helper.fetch.remote for helper in helpers)]
-        concepts = build_graph(await crawl(url, fetchers))
-        write_graph(graph, concepts)
-        return len(concepts)
-
     async def fetch(self, urls: list[str]) -> list[Page | None]:
         return await fetch_pages(urls)
+
+    async def build(self, pages: list[Page], graph: Path) -> int:
+        concepts = build_graph(pages)
+        if not graph.exists():  # it does if a worker died just after this
+            with replacing(graph) as partial:
+                write_graph(partial, concepts)
+        return len(concepts)
 
     async def task(self, graph: str, seed: int, bundles: Path) -> Task:
         return await self._writer(graph).task(seed, bundles)

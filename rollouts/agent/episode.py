@@ -6,17 +6,18 @@ before the environment acts on them. At any limit the reward so far stands.
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rollouts.agent.chat import ChatFormat
 from rollouts.agent.reports import PieceAdded, Reporter
 from rollouts.config import SamplingConfig
 from rollouts.engines.protocol import Engine, Forget, HandOver, Reply, Request, Rerank
-from rollouts.envs.protocol import EnvError, Environment, Step, Task
+from rollouts.envs.protocol import EnvError, Environment, Past, Step, Task
 from rollouts.scheduler.commands import Rank
 from rollouts.scheduler.events import AttemptFailed, TokensSampled, TrajectoryFinished
 from rollouts.store.records import Piece, Prompted, Sampled, Stepped
@@ -39,17 +40,23 @@ class StartEpisode(Struct, frozen=True, kw_only=True):
     task: Task
     env_seed: int
     sampling_seed: int
+    bundle: bytes = b""
+    pieces: Sequence[Piece] = ()
+    """What is stored of this attempt, where another process began it."""
+    env_snapshot: bytes | None = None
 
 
 @dataclass(frozen=True)
 class Harness:
     """What the episodes of one worker share."""
 
-    engines: Sequence[Engine]
+    engines: Mapping[int, Engine]
     chat: ChatFormat
     reporter: Reporter
     sampling: SamplingConfig
     max_context: int
+    worker: int = 0
+    """Part of each stream's name, as an engine may still hold the stream of a dead worker."""
 
 
 class Episode:
@@ -57,14 +64,15 @@ class Episode:
         self._start = start
         self._env = env
         self._harness = harness
-        self._stream = f"{start.trajectory}.{start.attempt}"
+        self._stream = f"{harness.worker}.{start.trajectory}.{start.attempt}"
         self._engine = harness.engines[start.engine]
         self._rank = start.rank
         self._context: list[int] = []
         self._kv_version: int | None = None
-        self._pieces = 0
-        self._turns = 0
-        self._sampled_tokens = 0
+        self._committed: asyncio.Event | None = None  # set once the last piece is
+        self._pieces = self._turns = self._sampled_tokens = 0
+        self._turn_start = self._turn_end = 0
+        self._reward = 0.0
 
     def rerank(self, rank: Rank) -> None:
         self._rank = rank
@@ -85,49 +93,60 @@ class Episode:
             await self._env.close()
 
     async def _play(self) -> TrajectoryFinished | AttemptFailed:
+        """The result leaves with the last piece, so a stored, running attempt has a turn to go."""
         start, chat, limit = self._start, self._harness.chat, self._harness.max_context
-        began = time.monotonic()
-        step = await self._env.reset(start.env_seed)
-        ids = chat.prompt(step.observation)
-        self._add(Prompted(step.observation, tuple(ids), time.monotonic() - began))
-        if len(self._context) >= limit:
+        await (self._recall() if start.pieces else self._reset())
+        if self._turn_start >= limit:
             reason = f"its prompt has {len(self._context)} tokens, and max_context is {limit}"
             return AttemptFailed(start.trajectory, start.attempt, reason, retryable=False)
-        reward = 0.0
         while True:
-            turn_start = len(self._context)
-            committed = await self._sample_turn(step.max_turn_tokens)
+            await self._sample_turn()
             began = time.monotonic()
-            await committed.wait()
-            action = chat.action(self._context[turn_start:])
+            if self._committed:
+                await self._committed.wait()
+            action = chat.action(self._context[self._turn_start :])
             step = await self._env.step(action)
-            self._turns += 1
-            reward += step.reward
             stop = self._stop_reason(step)
-            ids = [] if stop else chat.follow_up(step.observation, self._context[-1])
+            ids = () if stop else tuple(chat.follow_up(step.observation, self._context[-1]))
             if not stop and len(self._context) + len(ids) >= limit:
-                stop, ids = StopReason.MAX_CONTEXT, []
-            waited_s = time.monotonic() - began
-            self._add(Stepped(action, step.observation, step.reward, tuple(ids), waited_s))
+                stop, ids = StopReason.MAX_CONTEXT, ()
+            waited_s, tokens = time.monotonic() - began, step.max_turn_tokens
+            stepped = Stepped(action, step.observation, step.reward, ids, waited_s, tokens)
+            self._add(stepped, step.snapshot)
             if stop:
-                return TrajectoryFinished(start.trajectory, start.attempt, reward, stop.value)
+                return TrajectoryFinished(start.trajectory, start.attempt, self._reward, stop.value)
 
-    async def _sample_turn(self, env_limit: int | None) -> asyncio.Event:
-        """Returns an event that is set once the turn's tokens are committed."""
-        start, harness, sampling = self._start, self._harness, self._harness.sampling
-        tokens = min(
-            env_limit or sampling.max_turn_tokens,
-            sampling.max_turn_tokens,
-            sampling.max_tokens - self._sampled_tokens,
-        )
-        end, finished = min(len(self._context) + tokens, harness.max_context), False
+    async def _reset(self) -> None:
+        began = time.monotonic()
+        step = await self._env.reset(self._start.env_seed)
+        ids, waited_s = self._harness.chat.prompt(step.observation), time.monotonic() - began
+        prompted = Prompted(step.observation, tuple(ids), waited_s, step.max_turn_tokens)
+        self._add(prompted, step.snapshot)
+
+    async def _recall(self) -> None:
+        start = self._start
+        past = Past(start.env_seed, [], [], start.env_snapshot)
+        for piece in start.pieces:
+            self._take_in(piece)
+            if isinstance(piece, Prompted):
+                past.observations.append(piece.text)
+            elif isinstance(piece, Stepped):
+                past.actions.append(piece.action)
+                past.observations.append(piece.observation)
+        self._start = replace(start, pieces=(), env_snapshot=None)
+        await self._env.resume(past)
+
+    async def _sample_turn(self) -> None:
+        start, harness, context = self._start, self._harness, self._context
+        has_stopped = len(context) > self._turn_start and context[-1] in harness.chat.stop_ids
+        finished = has_stopped or len(context) >= self._turn_end
         while not finished:  # again after each hand-over
             request = Request(
                 stream=self._stream,
                 trajectory=start.trajectory,
-                token_ids=tuple(self._context),
-                max_tokens=end - len(self._context),
-                temperature=sampling.temperature,
+                token_ids=tuple(context),
+                max_tokens=self._turn_end - len(context),
+                temperature=harness.sampling.temperature,
                 stop_ids=harness.chat.stop_ids,
                 seed=start.sampling_seed,
                 rank=self._rank,
@@ -136,19 +155,16 @@ class Episode:
             async for reply in self._engine.generate(request):
                 finished = reply.finished
                 if reply.token_ids:
-                    committed = self._receive(reply)
-        return committed
+                    self._receive(reply)
 
-    def _receive(self, reply: Reply) -> asyncio.Event:
+    def _receive(self, reply: Reply) -> None:
         start = self._start
         self._kv_version = reply.kv_version
-        self._sampled_tokens += len(reply.token_ids)
-        committed = self._add(Sampled(reply.token_ids, reply.logprobs, reply.version))
+        self._add(Sampled(reply.token_ids, reply.logprobs, reply.version))
         counts = (self._sampled_tokens, len(self._context))
         self._harness.reporter.send(
             TokensSampled(start.trajectory, start.attempt, reply.version, *counts)
         )
-        return committed
 
     def _stop_reason(self, step: Step) -> StopReason | None:
         if step.terminated:
@@ -157,12 +173,31 @@ class Episode:
             return StopReason.TRUNCATED
         if self._sampled_tokens >= self._harness.sampling.max_tokens:
             return StopReason.MAX_TOKENS
-        if self._turns >= self._harness.sampling.max_turns:
+        if self._turns + 1 >= self._harness.sampling.max_turns:
             return StopReason.MAX_TURNS
         return None
 
-    def _add(self, piece: Piece) -> asyncio.Event:
+    def _add(self, piece: Piece, env_snapshot: bytes | None = None) -> None:
+        start = self._start
+        report = PieceAdded(start.trajectory, start.attempt, self._pieces, piece, env_snapshot)
+        self._committed = self._harness.reporter.send(report)
+        self._take_in(piece)
+
+    def _take_in(self, piece: Piece) -> None:
+        """All that an episode knows comes from its pieces, so stored ones bring it back whole."""
         self._context += piece.token_ids
-        report = PieceAdded(self._start.trajectory, self._start.attempt, self._pieces, piece)
         self._pieces += 1
-        return self._harness.reporter.send(report)
+        if isinstance(piece, Sampled):
+            self._sampled_tokens += len(piece.token_ids)
+            return
+        if isinstance(piece, Stepped):
+            self._turns += 1
+            self._reward += piece.reward
+        sampling = self._harness.sampling
+        tokens = min(
+            piece.max_turn_tokens or sampling.max_turn_tokens,
+            sampling.max_turn_tokens,
+            sampling.max_tokens - self._sampled_tokens,
+        )
+        self._turn_start = len(self._context)
+        self._turn_end = min(self._turn_start + tokens, self._harness.max_context)

@@ -5,7 +5,7 @@ import asyncio
 from msgspec import Struct
 
 from rollouts.mailbox import Mailbox
-from rollouts.scheduler.events import AttemptFailed, TokensSampled, TrajectoryFinished
+from rollouts.scheduler.events import AttemptFailed, EngineLost, TokensSampled, TrajectoryFinished
 from rollouts.store.records import Piece
 
 
@@ -14,9 +14,11 @@ class PieceAdded(Struct, frozen=True):
     attempt: int
     index: int
     piece: Piece
+    env_snapshot: bytes | None = None
+    """The environment as the piece leaves it. The two are committed together."""
 
 
-Report = PieceAdded | TokensSampled | TrajectoryFinished | AttemptFailed
+Report = PieceAdded | TokensSampled | TrajectoryFinished | AttemptFailed | EngineLost
 
 
 class Reporter:

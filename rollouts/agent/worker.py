@@ -2,16 +2,9 @@
 
 import asyncio
 from functools import partial
-from pathlib import Path
-
-import msgspec
 
 from rollouts.agent.episode import Episode, Harness, StartEpisode
-from rollouts.config import Config
-from rollouts.envs.bundles import read_bundle
-from rollouts.envs.navigation import NavigationEnv, NavigationRow
-from rollouts.envs.protocol import Environment
-from rollouts.envs.user.environment import Hosts, UserEnvironment
+from rollouts.envs.catalog import Catalog
 from rollouts.scheduler.commands import CancelTrajectory, MoveTrajectory, RankTrajectory
 
 CLOSE_TIMEOUT_S = 2.0
@@ -21,14 +14,9 @@ Order = StartEpisode | RankTrajectory | MoveTrajectory | CancelTrajectory
 
 
 class EpisodeWorker:
-    def __init__(self, config: Config, harness: Harness, bundles: Path) -> None:
-        self._hosts = {
-            number: Hosts(source.env, config.env.timeout_s, source.isolate)
-            for number, source in enumerate(config.tasks)
-            if source.env
-        }
+    def __init__(self, catalog: Catalog, harness: Harness) -> None:
+        self._catalog = catalog
         self._harness = harness
-        self._bundles = bundles
         self._current: dict[int, tuple[Episode, asyncio.Task[None]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()  # superseded attempts too, while they close
         self._fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -37,9 +25,14 @@ class EpisodeWorker:
         """Raises if an episode meets a fault of ours. An environment's fault is only reported."""
         await self._fault
 
+    def fail(self, error: BaseException) -> None:
+        if not self._fault.done():
+            self._fault.set_exception(error)
+
     def obey(self, order: Order) -> None:
         if isinstance(order, StartEpisode):
-            episode = Episode(order, self._environment(order), self._harness)
+            env = self._catalog.environment(order.source, order.task, order.bundle)
+            episode = Episode(order, env, self._harness)
             task = asyncio.create_task(episode.run())
             task.add_done_callback(partial(self._retire, order.trajectory))
             self._tasks.add(task)
@@ -59,19 +52,11 @@ class EpisodeWorker:
             task.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=CLOSE_TIMEOUT_S)
-        for hosts in self._hosts.values():
-            await hosts.close()
-        self._harness.reporter.close()
-
-    def _environment(self, start: StartEpisode) -> Environment:
-        if start.source in self._hosts:
-            return UserEnvironment(self._hosts[start.source], start.task.row)
-        row = msgspec.json.decode(start.task.row, type=NavigationRow)
-        return NavigationEnv(row, read_bundle(self._bundles, row.bundle))
+        await self._catalog.close()
 
     def _retire(self, trajectory: int, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)
         if trajectory in self._current and self._current[trajectory][1] is task:
             del self._current[trajectory]
-        if not task.cancelled() and (error := task.exception()) and not self._fault.done():
-            self._fault.set_exception(error)
+        if not task.cancelled() and (error := task.exception()):
+            self.fail(error)

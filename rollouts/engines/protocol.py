@@ -8,7 +8,10 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from rollouts.engines.step_times import StepTimes
+from rollouts.kv.counters import KvCounters
 from rollouts.scheduler.commands import Rank
+from rollouts.scheduler.events import EngineReported
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -59,6 +62,14 @@ class HandOver(Struct, frozen=True):
 
 Notice = Rerank | Forget | HandOver
 Message = Request | Notice
+
+
+class Measurement(Struct, frozen=True):
+    """What an engine says of itself. All three count from its start."""
+
+    report: EngineReported
+    counters: KvCounters
+    step_times: StepTimes
 
 
 class Engine(Protocol):

@@ -9,7 +9,7 @@ import re
 from msgspec import Struct
 
 from rollouts.envs.bundles import Bundle
-from rollouts.envs.protocol import Exchange, Step
+from rollouts.envs.protocol import Exchange, Past, Step
 
 SPARE_TURNS = 2
 """Turns beyond the route's length, so that a slip in the tool format is not the end."""
@@ -40,6 +40,11 @@ class NavigationEnv:
     async def reset(self, seed: int) -> Step:
         self._page, self._followed, self._turns = self._pages[0], (), 0
         return Step(f"{self._row.prompt}\n{self._view()}", 0.0)
+
+    async def resume(self, past: Past) -> None:
+        await self.reset(past.seed)
+        for action in past.actions:
+            await self.step(action)
 
     async def step(self, action: str) -> Step:
         route = self._row.route

@@ -18,6 +18,18 @@ class Step(Struct, frozen=True):
     truncated: bool = False
     max_turn_tokens: int | None = None
     """The environment's own limit on the turn that follows."""
+    snapshot: bytes | None = None
+    """Its state after this step, if it can give that and the episode goes on."""
+
+
+class Past(Struct, frozen=True):
+    """The calls that an environment had answered when it was lost."""
+
+    seed: int
+    actions: list[str]
+    observations: list[str]
+    """The first is from `reset`."""
+    snapshot: bytes | None
 
 
 class Exchange(Struct, frozen=True):
@@ -33,6 +45,9 @@ class EnvError(Exception):
 
 class Environment(Protocol):
     async def reset(self, seed: int) -> Step: ...
+
+    async def resume(self, past: Past) -> None:
+        """In place of `reset`: the next step follows these."""
 
     async def step(self, action: str) -> Step: ...
 

@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from rollouts.envs.protocol import Task
@@ -14,8 +15,8 @@ _FORMAT = "A task file is JSONL: one JSON object on each line."
 
 
 class TaskFile:
-    def __init__(self, path: Path, seed: int) -> None:
-        self.tasks = read_tasks(path)
+    def __init__(self, tasks: Sequence[Task], seed: int) -> None:
+        self.tasks = tasks
         self._seed = seed
         self._epoch = -1
         self._order: list[Task] = []
@@ -44,7 +45,7 @@ def read_tasks(path: Path) -> list[Task]:
     ]
 
 
-def first_shared(some: list[Task], others: list[Task]) -> Task | None:
+def first_shared(some: Sequence[Task], others: Sequence[Task]) -> Task | None:
     """The first of `some` whose row is among `others`, whatever its `id` and its keys' order."""
 
     def content(task: Task) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 from rollouts.config import TrainConfig
 from rollouts.errors import RunError
@@ -11,6 +13,8 @@ from rollouts.learn.examples import Example, StepMetrics
 from rollouts.learn.loss import policy_loss, ratio_gate
 from rollouts.learn.packing import pack, target_logprobs
 from rollouts.models.loading import load_checked_model, load_tokenizer
+
+OPTIMIZER_FILE = "adamw.safetensors"
 
 
 class Trainer:
@@ -61,6 +65,28 @@ class Trainer:
     def save(self, folder: Path) -> None:
         self._model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
+
+    def save_optimizer(self, folder: Path) -> None:
+        state = {
+            f"{name}/{key}": value
+            for name, parameter in self._model.named_parameters()
+            for key, value in self._optimizer.state.get(parameter, {}).items()
+        }
+        folder.mkdir(exist_ok=True)
+        save_file(state, folder / OPTIMIZER_FILE)
+
+    def load_optimizer(self, folder: Path) -> None:
+        parameters = dict(self._model.named_parameters())
+        with safe_open(folder / OPTIMIZER_FILE, "pt") as file:
+            for label in file.offset_keys():
+                name, _, key = label.rpartition("/")
+                value = file.get_tensor(label).to(parameters[name].device, copy=True)
+                self._optimizer.state[parameters[name]][key] = value
+
+    def configure(self, config: TrainConfig) -> None:
+        self._config = config
+        for group in self._optimizer.param_groups:
+            group["lr"] = config.learning_rate
 
     def _new_optimizer(self, learning_rate: float) -> torch.optim.Optimizer:
         return torch.optim.AdamW(

@@ -6,22 +6,24 @@ from statistics import fmean
 import msgspec
 
 from rollouts.report.wording import duration, evaluation_line, kv_line, ledger_line, printable
+from rollouts.store.claims import has_driver
 from rollouts.store.reader import read_run
-from rollouts.store.records import RunState, Status, UpdateRecord
+from rollouts.store.records import EngineRecord, RunState, Status, Timings, UpdateRecord
 from rollouts.store.run_dir import RunDir
 
 
 def status_json(run_dir: RunDir) -> str:
-    status, updates = _read(run_dir)
+    status, updates, engines = _read(run_dir)
     history = [
         msgspec.to_builtins(update) | {"trajectories": len(update.trajectories)}
         for update in updates
     ]
-    return msgspec.json.encode(msgspec.to_builtins(status) | {"history": history}).decode()
+    lists = {"history": history, "engines": engines}
+    return msgspec.json.encode(msgspec.to_builtins(status) | lists).decode()
 
 
 def status_text(run_dir: RunDir) -> str:
-    status, updates = _read(run_dir)
+    status, updates, _ = _read(run_dir)
     state = f"{status.state} at version {status.version} of {status.updates}"
     state += f", after {duration(status.elapsed_s)}"
     if status.state is RunState.FAILED:
@@ -52,19 +54,23 @@ def figures(status: Status) -> dict[str, str]:
             f"siblings got different prompts in {status.unlike_groups:,} groups. If reset seeds a "
             "global generator, use random.Random(seed), or set isolate = true in [[tasks]]."
         )
+    if status.resumes or status.replaced:
+        deaths = [f"{kind} replaced {count:,}x" for kind, count in status.replaced.items()]
+        lines["Recoveries"] = ", ".join([f"resumed {status.resumes:,}x"][: status.resumes] + deaths)
     if status.last_failure:
         lines["Last failure"] = status.last_failure
     return lines
 
 
-def _read(run_dir: RunDir) -> tuple[Status, list[UpdateRecord]]:
+def _read(run_dir: RunDir) -> tuple[Status, list[UpdateRecord], list[EngineRecord]]:
     # Asked first: a driver that has gone since then stored its last state before it went.
-    alive = run_dir.has_driver()
+    alive = has_driver(run_dir)
     with read_run(run_dir) as view:
         status, updates = view.status(), view.updates()
+        engines = view.meta("timings", Timings).engines
     if status.state is RunState.RUNNING and not alive:
         status.state = RunState.KILLED
-    return status, updates
+    return status, updates, engines
 
 
 def _reward(updates: Sequence[UpdateRecord]) -> str:

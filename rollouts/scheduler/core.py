@@ -5,12 +5,14 @@ trajectory is settled at most once. An event that is repeated, late, or from a s
 changes nothing.
 """
 
+from collections.abc import Mapping
 from enum import StrEnum, auto
 from math import isfinite
 from typing import assert_never
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from rollouts.scheduler import commands, events
 from rollouts.scheduler.batches import Batch
@@ -22,7 +24,7 @@ from rollouts.scheduler.policies import Policy, choose_policy
 from rollouts.scheduler.ranking import Ranking
 from rollouts.scheduler.work import Trajectory, Work
 
-REVISION = 2
+REVISION = 3
 """Raise this with any change that gives other commands for the same events."""
 
 MAX_BATCHES_WITHOUT_SIGNAL = 20
@@ -38,11 +40,15 @@ class _Phase(StrEnum):
 
 
 class _State(Struct):
+    spec: SchedulerSpec
     intake: Intake
     work: Work = field(default_factory=Work)
     phase: _Phase = _Phase.NEW
     version: int = 0
     carried: int = 0
+    resumes: int = 0
+    evaluated: int = -1
+    """The newest version whose evaluation has begun."""
     batch: Batch | None = None
     batches_without_signal: int = 0
     failures_in_a_row: int = 0
@@ -58,12 +64,12 @@ class Scheduler:
         snapshot: bytes | None = None,
     ) -> None:
         """`ranking` and `policy` take the place of those that `spec` implies."""
-        self._spec = spec
         self._policy = policy or choose_policy(spec.schedule)
-        self._state = _State(Intake.of(spec))
+        self._state = _State(spec, Intake.of(spec))
         if snapshot is not None:
             state, kept = msgspec.msgpack.decode(snapshot, type=tuple[_State, msgspec.Raw])
             self._state, self._policy = state, msgspec.msgpack.decode(kept, type=type(self._policy))
+        self._spec = self._state.spec
         self._work, self._intake = self._state.work, self._state.intake
         self._commands: list[commands.Command] = []
         self._emit = self._commands.append
@@ -74,6 +80,10 @@ class Scheduler:
     @property
     def version(self) -> int:
         return self._state.version
+
+    @property
+    def is_training(self) -> bool:
+        return self._state.batch is not None
 
     @property
     def carried(self) -> int:
@@ -91,6 +101,15 @@ class Scheduler:
 
     def snapshot(self) -> bytes:
         return msgspec.msgpack.encode((self._state, self._policy))
+
+    def running(self) -> Mapping[int, Trajectory]:
+        """To be read, never changed."""
+        return self._work.running
+
+    def unused_engine(self) -> int:
+        """A number that no engine has had, and past which none has."""
+        fleet = self._work.fleet
+        return max((*fleet.engines, *fleet.lost), default=-1) + 1
 
     def is_current(self, trajectory: int, attempt: int) -> bool:
         """Whether this attempt is running. Whatever any other attempt reports is discarded."""
@@ -144,14 +163,33 @@ class Scheduler:
             case events.RunStarted():
                 if state.phase is _Phase.NEW:
                     self._load_weights()
+            case events.RunResumed():
+                if event.number > state.resumes:
+                    self._resume(event)
             case _:
                 assert_never(event)
+
+    def _resume(self, event: events.RunResumed) -> None:
+        state, fleet = self._state, self._work.fleet
+        state.resumes = event.number
+        state.spec = self._spec = event.spec
+        for engine in list(fleet.engines):
+            fleet.lose(engine)
+        self._intake.draw_again(self._emit)
+        if state.phase is _Phase.ENDED:
+            state.batches_without_signal = state.failures_in_a_row = 0
+        if state.batch:
+            reason = "it had not been committed as the run stopped"
+            self._emit(replace(state.batch.update(self._spec), reason=reason))
+        else:
+            state.phase = _Phase.NEW
 
     def _decide(self) -> None:
         state = self._state
         if state.phase is _Phase.LOADING and not self._work.fleet.loading:
             state.phase = _Phase.SAMPLING
             if self._evaluation_is_due():
+                state.evaluated = state.version
                 self._intake.begin_evaluation(self._spec, state.version)
         if self._intake.evaluation:
             limit = self._policy.concurrency()
@@ -169,7 +207,7 @@ class Scheduler:
             self._admit()
             if self._intake.drawn:
                 self._dispatch.start_groups(self._intake.drawn)
-            if self._work.fleet.stranded:
+            if self._work.fleet.stranded and not self._work.fleet.loading:
                 self._dispatch.rescue()
 
     def _engines_sample(self) -> bool:
@@ -234,7 +272,8 @@ class Scheduler:
 
     def _load_weights(self) -> None:
         state, fleet = self._state, self._work.fleet
-        if state.version >= self._spec.updates and not self._evaluation_is_due():
+        evaluates = self._intake.evaluation or self._evaluation_is_due()
+        if state.version >= self._spec.updates and not evaluates:
             self._end(True, f"reached version {state.version}")
             return
         state.phase = _Phase.LOADING
@@ -244,7 +283,8 @@ class Scheduler:
     def _evaluation_is_due(self) -> bool:
         spec, version = self._spec, self._state.version
         is_time = version % spec.eval.every == 0 or version == spec.updates
-        return is_time and any(source.eval for source in spec.sources)
+        is_new = version > self._state.evaluated
+        return is_time and is_new and any(source.eval for source in spec.sources)
 
     def _end(self, complete: bool, reason: str) -> None:
         self._state.phase = _Phase.ENDED

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from rollouts.scheduler.config import SchedulerSpec
+
 REPORTED_QUEUE = 8
 """How many of its waiting trajectories an engine names in a report."""
 
@@ -12,6 +14,18 @@ class _Event(Struct, frozen=True, tag=True):
 
 class RunStarted(_Event, frozen=True):
     pass
+
+
+class RunResumed(_Event, frozen=True):
+    """The run goes on in new processes. Every engine is lost, and so is every answer on its way.
+
+    New engines join after it, and then `RunStarted` comes again.
+    """
+
+    number: int
+    """From 1."""
+    spec: SchedulerSpec
+    """From here on. Its schedule and its sources are the ones that the run began with."""
 
 
 class TaskDrawn(_Event, frozen=True):
@@ -87,6 +101,7 @@ class EngineReported(_Event, frozen=True, kw_only=True):
 
 RunEvent = (
     RunStarted
+    | RunResumed
     | TaskDrawn
     | UpdateFinished
     | EngineJoined

@@ -59,6 +59,10 @@ class Intake(Struct):
                 evaluation.report(emit)
                 self.evaluation = None
 
+    def draw_again(self, emit: Emit) -> None:
+        for group, draw in self.draws.items():
+            emit(DrawTask(group, draw.source, draw.index, "it had not arrived as the run stopped"))
+
     def receive(self, event: TaskDrawn, emit: Emit) -> None:
         draw = self.draws.get(event.group)
         if draw is None or draw.index != event.index:

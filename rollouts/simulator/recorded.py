@@ -12,10 +12,10 @@ from rollouts.engines.step_times import COLUMNS
 from rollouts.errors import InputError
 from rollouts.simulator.costs import Costs, training_work
 from rollouts.simulator.workload import Episode, Turn, Workload
-from rollouts.store.export import all_batches
-from rollouts.store.reader import read_run
+from rollouts.store.reader import open_run
 from rollouts.store.records import Timings, UpdateRecord
 from rollouts.store.run_dir import RunDir
+from rollouts.store.scan import all_batches
 
 _COLUMNS = ["trajectory_id", "group_id", "source", "stop_reason", "versions", "wait_seconds"]
 
@@ -39,10 +39,11 @@ class _Member(NamedTuple):
 
 
 def read_recording(run_dir: RunDir) -> Recording:
-    with read_run(run_dir) as view:
-        config, timings = view.meta("config", Config), view.meta("timings", Timings)
-        updates = view.updates()
-        batches = (batch.select(_COLUMNS).to_pylist() for batch in all_batches(run_dir, view))
+    with open_run(run_dir) as database:
+        with database.view() as view:
+            config, timings = view.meta("config", Config), view.meta("timings", Timings)
+            updates = view.updates()
+        batches = (batch.to_pylist() for batch in all_batches(run_dir, database, _COLUMNS))
         members = sorted(filter(None, map(_member, chain.from_iterable(batches))))
     if not (updates and timings.steps and timings.loads):
         raise InputError(f"{run_dir.path}: has no update to calibrate on. Let the run make one.")
@@ -58,7 +59,7 @@ def read_recording(run_dir: RunDir) -> Recording:
         "seed": config.seed,
         "updates": len(updates),
         "schedule": to_builtins(config.schedule),
-        "engine": {"count": config.engine.count, "max_batch": config.engine.max_batch},
+        "engine": {"count": len(timings.engines) or 1, "max_batch": config.engine.max_batch},
         "kv": to_builtins(config.kv),
     }
     costs = _calibrate(timings, updates, {each.trajectory: each.episode for each in members})

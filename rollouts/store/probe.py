@@ -1,35 +1,49 @@
-"""Finds out whether a journal has been cut short.
+"""Finds out whether a journal is damaged, in a child process.
 
-LMDB maps its file, so reading past the end of a cut one kills the process. Yet a sound file can be
-shorter than its last page, because pages that a transaction frees again are never written. So a
-short file is read through in a child process first.
+LMDB maps its file and trusts its pages, so reading a damaged one can kill the reader.
 """
 
 import subprocess
 import sys
 from pathlib import Path
 
-from rollouts.store.tables import Database
+import lmdb
+
+from rollouts.store.database import Database, open_database
+from rollouts.store.records import FORMAT
+from rollouts.store.tables import TABLES
+
+CHECKED_EVENTS = 2_000_000
+"""The newest are checked, so that a long run is not slow to open. Only replay reads the rest."""
 
 
-def is_cut_short(database: Database, folder: Path) -> bool:
-    pages, page_bytes = database.lmdb.info()["last_pgno"] + 1, database.lmdb.stat()["psize"]
-    whole_pages, rest = divmod((folder / "data.mdb").stat().st_size, page_bytes)
-    if whole_pages >= pages:
-        return False
-    command = [sys.executable, "-m", __spec__.name, str(folder.resolve())]
-    root = Path(__file__).parents[2]
-    return bool(rest or subprocess.run(command, cwd=root, capture_output=True).returncode)
+def may_be_cut_short(database: Database, folder: Path) -> bool:
+    """A sound file can be this short too: pages that a transaction frees are never written."""
+    return (folder / "data.mdb").stat().st_size < database.used_bytes
 
 
-def _read_through(folder: Path) -> None:
-    database = Database(folder, writable=False)
-    tables = database.tables(create=False)
-    with database.lmdb.begin() as transaction:
-        for table in tables.values():
-            for _ in transaction.cursor(table):
-                pass
+def find_damage(folder: Path, locking: bool) -> str | None:
+    command = [sys.executable, "-m", __spec__.name, str(folder.resolve()), str(int(locking))]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    if done.returncode:
+        return done.stdout.strip() or "it is cut short, or its pages are overwritten"
+    return None
+
+
+def _read_through(folder: Path, locking: bool) -> None:
+    with open_database(folder, writable=False, locking=locking) as database:
+        if (folder / "data.mdb").stat().st_size % database.page_bytes:
+            raise lmdb.CorruptedError("it is cut short")
+        if database.format() <= FORMAT:
+            with database.view() as view:
+                skipped = max(0, view.count("journal") - CHECKED_EVENTS)
+                for table in TABLES:
+                    view.verify(table, skipped if table == "journal" else 0)
 
 
 if __name__ == "__main__":
-    _read_through(Path(sys.argv[1]))
+    try:
+        _read_through(Path(sys.argv[1]), bool(int(sys.argv[2])))
+    except lmdb.Error as error:
+        print(error)
+        sys.exit(1)

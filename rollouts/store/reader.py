@@ -1,36 +1,50 @@
-"""Opens a run for reading, during it or after. All that a reader sees is of one moment."""
+"""Opens a run for reading, during it or after. All that a view shows is of one moment."""
 
+import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import lmdb
 import msgspec
 
 from rollouts.errors import InputError
-from rollouts.store.probe import is_cut_short
+from rollouts.store.database import Database, open_database
+from rollouts.store.probe import find_damage, may_be_cut_short
 from rollouts.store.records import FORMAT
 from rollouts.store.run_dir import RunDir
-from rollouts.store.tables import Database, View
+from rollouts.store.tables import View
 
 
 @contextmanager
-def read_run(run_dir: RunDir) -> Iterator[View]:
-    data = run_dir.journal / "data.mdb"
-    if not data.is_file():
-        raise InputError(f"{run_dir.path}: holds no run. Name a directory that was a --run-dir.")
+def open_run(run_dir: RunDir, verify: bool = False, claimed: bool = False) -> Iterator[Database]:
+    """With `verify`, every record is checked first. With `claimed`, nothing else may write."""
+    journal = run_dir.find_journal()
+    locking = not claimed and os.access(journal, os.W_OK)
     try:
-        database = Database(run_dir.journal, writable=False)
-        with closing(database.lmdb):
-            if is_cut_short(database, run_dir.journal):
-                raise lmdb.CorruptedError("the file is cut short")
-            tables = database.tables(create=False)
-            with database.lmdb.begin() as transaction:
-                view = View(transaction, tables)
-                if (found := view.meta("format", int)) > FORMAT:
-                    raise InputError(
-                        f"{run_dir.path}: has store format {found}, and this Rollover reads up "
-                        f"to {FORMAT}. Upgrade Rollover."
-                    )
-                yield view
+        with open_database(journal, writable=False, locking=locking) as database:
+            suspect = verify or may_be_cut_short(database, journal)
+            damage = find_damage(journal, locking) if suspect else None
+            if not damage:
+                _check_format(run_dir, database)
+                yield database
+                return
     except (lmdb.Error, msgspec.DecodeError) as error:
-        raise InputError(f"{data}: cannot be read as a run's journal: {error}") from error
+        damage = str(error).removeprefix(f"{journal}: ")
+    raise InputError(
+        f"{journal / 'data.mdb'}: is damaged ({damage}), and has been left as it is. Restore it "
+        "from a copy. The checkpoints and the Parquet files can be read without it."
+    )
+
+
+@contextmanager
+def read_run(run_dir: RunDir, verify: bool = False, claimed: bool = False) -> Iterator[View]:
+    with open_run(run_dir, verify, claimed) as database, database.view() as view:
+        yield view
+
+
+def _check_format(run_dir: RunDir, database: Database) -> None:
+    if (found := database.format()) > FORMAT:
+        raise InputError(
+            f"{run_dir.path}: has store format {found}, and this Rollover reads up to {FORMAT}. "
+            "Upgrade Rollover."
+        )

@@ -16,6 +16,8 @@ from rollouts.store.tables import Edit, key
 def record_piece(edit: Edit, report: PieceAdded, status: Status) -> None:
     piece = report.piece
     edit.put("pieces", key(report.trajectory, report.index), piece)
+    if report.env_snapshot is not None:
+        edit.put("env_snapshots", key(report.trajectory), report.env_snapshot)
     if isinstance(piece, Sampled):
         status.sampled_tokens += len(piece.token_ids)
     elif isinstance(piece, Prompted):
@@ -70,7 +72,7 @@ def _start(edit: Edit, command: commands.StartTrajectory) -> None:
         group.members.append(command.trajectory)
         edit.put("groups", key(command.group), group)
     else:
-        edit.delete_pieces(command.trajectory)
+        edit.delete_attempt(command.trajectory)
     record = TrajectoryRecord(group=command.group, attempt=command.attempt)
     edit.put("trajectories", key(command.trajectory), record)
 

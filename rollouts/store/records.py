@@ -7,6 +7,8 @@ from enum import StrEnum
 
 from msgspec import Raw, Struct, field
 
+from rollouts.config import TrainConfig
+from rollouts.durable import Fingerprint
 from rollouts.engines.step_times import StepTimes
 from rollouts.envs.protocol import Task
 from rollouts.kv.counters import KvCounters
@@ -20,6 +22,8 @@ class Prompted(Struct, frozen=True, tag=True):
     text: str
     token_ids: tuple[int, ...]
     waited_s: float = 0.0
+    max_turn_tokens: int | None = None
+    """The environment's own limit on the turn that follows."""
 
 
 class Sampled(Struct, frozen=True, tag=True):
@@ -38,6 +42,7 @@ class Stepped(Struct, frozen=True, tag=True):
     """The observation as the model saw it. Empty after the last turn."""
     waited_s: float = 0.0
     """From the turn's last token."""
+    max_turn_tokens: int | None = None
 
 
 Piece = Prompted | Sampled | Stepped
@@ -76,6 +81,18 @@ class JournalEntry(Struct, frozen=True):
     commands: Raw
 
 
+class SchedulerSnapshot(Struct, frozen=True):
+    events: int
+    """How many of the journal's it has behind it."""
+    state: bytes
+
+
+class StoredFile(Struct, frozen=True):
+    path: str
+    """Within the run's directory."""
+    fingerprint: Fingerprint
+
+
 class UpdateRecord(Struct, frozen=True, kw_only=True):
     version: int
     """The version that it made."""
@@ -86,6 +103,8 @@ class UpdateRecord(Struct, frozen=True, kw_only=True):
     elapsed_s: float
     train_s: float
     metrics: StepMetrics
+    train: TrainConfig
+    """As it was for this update, with the number of threads, on which the last bit depends."""
 
 
 class EvaluationRecord(Struct, frozen=True, kw_only=True):
@@ -96,6 +115,13 @@ class EvaluationRecord(Struct, frozen=True, kw_only=True):
     failed: int
 
 
+class EngineRecord(Struct, frozen=True, kw_only=True):
+    engine: int
+    node: str
+    threads: int
+    sampled_tokens: int
+
+
 class Timings(Struct, kw_only=True):
     """What the simulator is calibrated on."""
 
@@ -103,6 +129,8 @@ class Timings(Struct, kw_only=True):
     """Of one token's KV."""
     steps: dict[int, StepTimes] = {}
     """By engine."""
+    engines: list[EngineRecord] = []
+    """Those that were last seen alive."""
     loads: int = 0
     load_s: float = 0.0
     """Summed: from an update's end until every engine samples again."""
@@ -138,4 +166,8 @@ class Status(Struct, kw_only=True):
     goodput: float = 0.0
     """Those tokens, for each second from the start of sampling to the latest update's end."""
     concurrency: int = 0
+    max_context: int = 0
+    resumes: int = 0
+    replaced: dict[str, int] = {}
+    """How many actors of each kind have died, and been replaced."""
     evaluations: list[EvaluationRecord] = []

@@ -10,6 +10,8 @@ from rollouts.store.tables import View
 
 BATCH_TOKENS = 500_000
 """Rows are converted this many tokens at a time, which bounds the memory that it takes."""
+ROW_TOKENS = 200
+"""What the rest of a row costs, as a number of tokens."""
 
 SCHEMA = pa.schema(
     {
@@ -45,7 +47,7 @@ def row_batches(view: View, trajectories: Iterable[int]) -> Iterator[pa.RecordBa
     rows, tokens = [], 0
     for trajectory in trajectories:
         rows.append(_row(view, trajectory))
-        tokens += 1 + len(rows[-1]["token_ids"])
+        tokens += ROW_TOKENS + len(rows[-1]["token_ids"])
         if tokens >= BATCH_TOKENS:
             yield pa.RecordBatch.from_pylist(rows, SCHEMA)
             rows, tokens = [], 0

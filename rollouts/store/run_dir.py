@@ -1,13 +1,12 @@
-"""Where things lie in a run's directory, and who may write there."""
+"""Where things lie in a run's directory."""
 
-import fcntl
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from rollouts.durable import PARTIAL_PATTERN, remove
+from rollouts.durable import PARTIAL_PATTERN, fingerprint, remove
 from rollouts.errors import InputError
+from rollouts.store.records import StoredFile
 
 
 @dataclass(frozen=True)
@@ -16,7 +15,16 @@ class RunDir:
 
     @property
     def journal(self) -> Path:
+        return self.journal_link if self.journal_link.is_symlink() else self.resting_journal
+
+    @property
+    def resting_journal(self) -> Path:
         return self.path / "journal"
+
+    @property
+    def journal_link(self) -> Path:
+        """While it exists, the journal is on a local disk, and the resting one is out of date."""
+        return self.path / "journal.local"
 
     @property
     def trajectories(self) -> Path:
@@ -25,6 +33,10 @@ class RunDir:
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def optimizers(self) -> Path:
+        return self.path / "optimizer"
 
     @property
     def bundles(self) -> Path:
@@ -46,60 +58,74 @@ class RunDir:
     def lock(self) -> Path:
         return self.path / ".lock"
 
+    @property
+    def reserve(self) -> Path:
+        """Holds room for recording that the disk is full."""
+        return self.path / ".reserve"
+
     def checkpoint(self, version: int) -> Path:
         return self.checkpoints / f"v{version}"
 
-    def prune_checkpoints(self, version: int, keep: int | str) -> None:
-        """Keep v0, and the `keep` newest up to `version`. One past it was never committed."""
+    def optimizer(self, version: int) -> Path:
+        return self.optimizers / f"v{version}"
+
+    def part(self, number: int) -> Path:
+        return self.trajectories / f"part-{number:06d}.parquet"
+
+    def find_journal(self) -> Path:
+        if (self.journal / "data.mdb").is_file():
+            return self.journal
+        if self.journal_link.is_symlink():
+            raise InputError(
+                f"{self.path}: its journal is in {self.journal_link.readlink()}, on the machine "
+                "that runs it or was running it. Use it there, or copy that folder to this one."
+            )
+        raise InputError(f"{self.path}: holds no run. Name a directory that was a --run-dir.")
+
+    def describe(self, file: Path) -> StoredFile:
+        return StoredFile(str(file.relative_to(self.path)), fingerprint(file))
+
+    def describe_version(self, version: int) -> list[StoredFile]:
+        folders = (self.checkpoint(version), self.optimizer(version))
+        files = (file for folder in folders for file in sorted(folder.rglob("*")))
+        return [self.describe(file) for file in files if file.is_file()]
+
+    def check(self, stored: StoredFile) -> Path:
+        file = self.path / stored.path
+        if not (file.is_file() and fingerprint(file) == stored.fingerprint):
+            raise InputError(f"{file}: is missing or damaged. Restore it from a copy.")
+        return file
+
+    def prune(self, version: int, keep: int | str) -> None:
+        """Of what came before `version`, leave v0 and as many checkpoints as make `keep`."""
         oldest = version - keep + 1 if isinstance(keep, int) else 0
-        for folder in self.checkpoints.glob("v*"):
-            number = folder.name[1:]
-            if number.isdecimal() and int(number) and not oldest <= int(number) <= version:
+        for number, folder in _versions(self.checkpoints):
+            if 0 < number < oldest:
+                remove(folder)
+        for number, folder in _versions(self.optimizers):
+            if number < version:
                 remove(folder)
 
-    def remove_scratch(self) -> None:
-        for leftover in [self.kv, *self.path.glob(f"*/{PARTIAL_PATTERN}")]:
+    def remove_uncommitted(self, version: int, parts: int) -> None:
+        for number, folder in [*_versions(self.checkpoints), *_versions(self.optimizers)]:
+            if number > version:
+                remove(folder)
+        for leftover in (self.part(parts), self.kv, self.reserve, *self.partials()):
             remove(leftover)
+
+    def partials(self) -> list[Path]:
+        folders = (self.resting_journal, self.trajectories, self.checkpoints, self.optimizers)
+        everywhere = (self.path, *folders, self.bundles)
+        return [each for folder in everywhere for each in folder.glob(PARTIAL_PATTERN)]
 
     def remove_unstarted_run(self) -> None:
         """By name, so that whatever someone else has put here since stays."""
-        parts = (self.journal, self.checkpoints, self.bundles, self.demo_config, self.demo_graph)
-        for part in (*parts, self.lock):
+        stored = (self.resting_journal, self.checkpoints, self.bundles, self.reserve)
+        for part in (*stored, self.demo_config, self.demo_graph, self.lock):
             remove(part)
 
-    def has_driver(self) -> bool:
-        if not self.lock.exists():
-            return False
-        with self.lock.open() as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
-        return False
 
-
-@contextmanager
-def claim(path: Path) -> Iterator[RunDir]:
-    """A new or empty directory, locked for one driver.
-
-    If the block fails before there is a checkpoint, nothing has been trained or sampled, and the
-    directory is left as it was found, so that the same command can be tried again.
-    """
-    run_dir, existed = RunDir(path.resolve()), path.exists()
-    try:
-        run_dir.path.mkdir(parents=True, exist_ok=True)
-        if any(path.iterdir()):
-            raise InputError(f"--run-dir {path}: is not empty. Name a new or empty directory.")
-        lock = run_dir.lock.open("x")
-    except OSError as error:
-        raise InputError(f"--run-dir {path}: {error.strerror}. Name another directory.") from error
-    with lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        try:
-            yield run_dir
-        except BaseException:
-            if not run_dir.checkpoint(0).exists():
-                run_dir.remove_unstarted_run()
-                if not existed and not any(path.iterdir()):
-                    run_dir.path.rmdir()
-            raise
+def _versions(parent: Path) -> Iterator[tuple[int, Path]]:
+    for folder in sorted(parent.glob("v*")):
+        if folder.name[1:].isdecimal():
+            yield int(folder.name[1:]), folder

@@ -1,28 +1,35 @@
-"""The LMDB tables of a run, and how to read them within one transaction."""
+"""The LMDB tables of a run, and how to read them within one transaction.
+
+A value is a MessagePack record, followed by a CRC-32 of its key and that record.
+"""
 
 import struct
 from collections.abc import Iterator
-from pathlib import Path
+from itertools import takewhile
 from typing import Any, TypeVar
+from zlib import crc32
 
 import lmdb
 import msgspec
 
+from rollouts.envs.protocol import Task
 from rollouts.store.records import (
     GroupRecord,
     JournalEntry,
     Piece,
     Status,
+    StoredFile,
     TrajectoryRecord,
     UpdateRecord,
 )
 
 T = TypeVar("T")
 
-MAP_BYTES = 2**40
-"""Address space only: the file grows as it is used, so the map never has to."""
-
-_NAMES = ("meta", "journal", "groups", "trajectories", "pieces", "updates", "files")
+TABLES = (
+    *("meta", "journal", "updates", "files", "tasks"),
+    *("groups", "trajectories", "pieces", "env_snapshots"),
+)
+_ENCODE = msgspec.msgpack.Encoder().encode
 _PIECE = msgspec.msgpack.Decoder(Piece)
 
 
@@ -31,15 +38,16 @@ def key(*numbers: int) -> bytes:
     return struct.pack(f">{len(numbers)}Q", *numbers)
 
 
-class Database:
-    def __init__(self, folder: Path, writable: bool) -> None:
-        self.lmdb = lmdb.open(
-            str(folder), map_size=MAP_BYTES, max_dbs=32, readonly=not writable, create=writable
-        )
-        self.lmdb.reader_check()  # frees the slots of readers that were killed
+def _seal(name: bytes, record: object) -> bytes:
+    body = _ENCODE(record)
+    return body + crc32(body, crc32(name)).to_bytes(4)
 
-    def tables(self, create: bool) -> dict[str, Any]:
-        return {name: self.lmdb.open_db(name.encode(), create=create) for name in _NAMES}
+
+def _unseal(name: bytes, value: bytes) -> bytes:
+    body = value[:-4]
+    if crc32(body, crc32(name)).to_bytes(4) != value[-4:]:
+        raise lmdb.CorruptedError("a record fails its checksum")
+    return body
 
 
 class View:
@@ -66,51 +74,77 @@ class View:
         return self._scan("trajectories", TrajectoryRecord)
 
     def pieces(self, trajectory: int) -> list[Piece]:
-        return [_PIECE.decode(value) for _, value in self._piece_items(trajectory)]
+        return [_PIECE.decode(_unseal(*item)) for item in self._items_of("pieces", trajectory)]
 
-    def journal(self) -> Iterator[tuple[int, JournalEntry]]:
-        return self._scan("journal", JournalEntry)
+    def env_snapshot(self, trajectory: int) -> bytes | None:
+        """From after its environment's last committed call."""
+        items = self._items_of("env_snapshots", trajectory)
+        return next((msgspec.msgpack.decode(_unseal(*item), type=bytes) for item in items), None)
+
+    def tasks(self, source: int) -> list[Task]:
+        items = self._items_of("tasks", source)
+        return [msgspec.msgpack.decode(_unseal(*item), type=Task) for item in items]
+
+    def journal(self, start: int = 0) -> Iterator[tuple[int, JournalEntry]]:
+        return self._scan("journal", JournalEntry, start)
 
     def updates(self) -> list[UpdateRecord]:
         return [record for _, record in self._scan("updates", UpdateRecord)]
 
-    def files(self) -> list[str]:
-        """The names of the committed Parquet files."""
-        return [name for _, name in self._scan("files", str)]
+    def files(self, start: int = 0) -> list[StoredFile]:
+        """The committed Parquet files."""
+        return [file for _, file in self._scan("files", StoredFile, start)]
+
+    def checkpoint(self) -> list[StoredFile]:
+        """The files of the newest version's weights and optimizer. None before version 0."""
+        return self.meta("checkpoint", list[StoredFile])
+
+    def verify(self, table: str, start: int = 0) -> None:
+        """Raise `lmdb.CorruptedError` unless its records from `start` on are all there."""
+        found = 0
+        for name, value in self._items_from(table, key(start) if start else b""):
+            _unseal(name, value)
+            found += 1
+        if start + found != self.count(table):
+            raise lmdb.CorruptedError(f"the table {table} has lost records")
 
     def count(self, table: str) -> int:
         return self._transaction.stat(self._tables[table])["entries"]
 
     def _get(self, table: str, name: bytes, kind: type[T]) -> T:
-        value = self._transaction.get(name, db=self._tables[table])
+        value: Any = self._transaction.get(name, db=self._tables[table])
         if value is None:
             raise lmdb.CorruptedError(f"the table {table} lacks {name!r}")
-        return msgspec.msgpack.decode(value, type=kind)
+        return msgspec.msgpack.decode(_unseal(name, value), type=kind)
 
-    def _scan(self, table: str, kind: type[T]) -> Iterator[tuple[int, T]]:
-        for name, value in self._transaction.cursor(self._tables[table]):
-            yield int.from_bytes(name), msgspec.msgpack.decode(value, type=kind)
+    def _scan(self, table: str, kind: type[T], start: int = 0) -> Iterator[tuple[int, T]]:
+        decode = msgspec.msgpack.Decoder(kind).decode
+        for name, value in self._items_from(table, key(start)):
+            yield int.from_bytes(name), decode(_unseal(name, value))
 
-    def _piece_items(self, trajectory: int) -> Iterator[tuple[bytes, bytes]]:
-        cursor, start = self._transaction.cursor(self._tables["pieces"]), key(trajectory)
-        found = cursor.set_range(start)
-        while found and cursor.key()[: len(start)] == start:
-            yield bytes(cursor.key()), bytes(cursor.value())
-            found = cursor.next()
+    def _items_of(self, table: str, number: int) -> Iterator[tuple[bytes, bytes]]:
+        start = key(number)
+        return takewhile(lambda item: item[0].startswith(start), self._items_from(table, start))
+
+    def _items_from(self, table: str, start: bytes) -> Iterator[tuple[bytes, bytes]]:
+        cursor: Any = self._transaction.cursor(self._tables[table])
+        return iter(cursor if cursor.set_range(start) else ())
 
 
 class Edit(View):
     """A transaction that writes. All of it is committed, or none."""
 
     def put(self, table: str, name: bytes, record: object) -> None:
-        self._transaction.put(name, msgspec.msgpack.encode(record), db=self._tables[table])
+        self._transaction.put(name, _seal(name, record), db=self._tables[table])
 
     def append(self, table: str, record: object) -> None:
-        self.put(table, key(self.count(table)), record)
+        name = key(self.count(table))
+        self._transaction.put(name, _seal(name, record), append=True, db=self._tables[table])
 
     def delete(self, table: str, name: bytes) -> None:
         self._transaction.delete(name, db=self._tables[table])
 
-    def delete_pieces(self, trajectory: int) -> None:
-        for name, _ in list(self._piece_items(trajectory)):
+    def delete_attempt(self, trajectory: int) -> None:
+        self.delete("env_snapshots", key(trajectory))
+        for name, _ in list(self._items_of("pieces", trajectory)):
             self.delete("pieces", name)

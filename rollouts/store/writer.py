@@ -4,50 +4,63 @@ A trajectory is always in exactly one place: its rows leave LMDB in the transact
 their Parquet file, and only after that file is on disk.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
 
 import pyarrow.parquet as pq
 
 from rollouts.config import Config
 from rollouts.durable import replacing
-from rollouts.scheduler.config import SchedulerSpec
-from rollouts.scheduler.core import REVISION
+from rollouts.envs.protocol import Task
+from rollouts.scheduler.core import REVISION, Scheduler
 from rollouts.scheduler.ledger import Outcome
-from rollouts.store.records import FORMAT, Status, Timings
+from rollouts.store.database import Database, open_database
+from rollouts.store.records import FORMAT, SchedulerSnapshot, Status, Timings
 from rollouts.store.rows import SCHEMA, row_batches
 from rollouts.store.run_dir import RunDir
-from rollouts.store.tables import Database, Edit, View, key
+from rollouts.store.tables import Edit, key
+
+BATCHES_PER_FILE = 2
+"""The coordinator commits nothing else while it writes a file, so each is kept small."""
+
+
+def create_store(
+    run_dir: RunDir, config: Config, config_folder: Path, tasks: Mapping[int, Sequence[Task]]
+) -> None:
+    """`tasks` are those of each file. They are kept, so that a task's number never changes."""
+    spec = config.scheduler_spec({source: len(each) for source, each in tasks.items()})
+    # Made aside and moved into place, so that a reader never meets half a store.
+    with replacing(run_dir.resting_journal) as partial:
+        partial.mkdir()
+        with open_database(partial, writable=True) as database, database.edit() as edit:
+            meta = {
+                "format": FORMAT,
+                "scheduler_revision": REVISION,
+                "config": config,
+                "config_folder": str(config_folder),
+                "scheduler_spec": spec,
+                "snapshot": SchedulerSnapshot(0, Scheduler(spec).snapshot()),
+                "checkpoint": [],
+                "timings": Timings(),
+                "status": Status(updates=config.updates),
+            }
+            for name, record in meta.items():
+                edit.put("meta", name.encode(), record)
+            for source, each in tasks.items():
+                for number, task in enumerate(each):
+                    edit.put("tasks", key(source, number), task)
 
 
 class StoreWriter:
-    def __init__(self, run_dir: RunDir, config: Config, spec: SchedulerSpec) -> None:
-        self._run_dir = run_dir
-        # Made aside and moved into place, so that a reader never meets half a store.
-        with replacing(run_dir.journal) as partial:
-            self._open(Database(partial, writable=True))
-            with self.edit() as edit:
-                edit.put("meta", b"format", FORMAT)
-                edit.put("meta", b"scheduler_revision", REVISION)
-                edit.put("meta", b"config", config)
-                edit.put("meta", b"scheduler_spec", spec)
-                edit.put("meta", b"timings", Timings())
-                edit.put("meta", b"status", Status(updates=config.updates))
-            self.close()
-        self._open(Database(run_dir.journal, writable=True))
+    def __init__(self, run_dir: RunDir, database: Database) -> None:
+        self.run_dir = run_dir
+        self.view, self.edit = database.view, database.edit
+        self.reclaim_readers = database.reclaim_readers
 
-    @contextmanager
-    def view(self) -> Iterator[View]:
-        with self._database.lmdb.begin() as transaction:
-            yield View(transaction, self._tables)
-
-    @contextmanager
-    def edit(self) -> Iterator[Edit]:
-        with self._database.lmdb.begin(write=True) as transaction:
-            yield Edit(transaction, self._tables)
-
-    def archive(self) -> None:
-        """Move every trajectory that has an outcome to a new Parquet file."""
+    def archive(self) -> bool:
+        """Move trajectories that have an outcome to a new Parquet file. True if more are left."""
         with self.edit() as edit:
             settled = {
                 number: record.group
@@ -55,28 +68,42 @@ class StoreWriter:
                 if record.outcome is not Outcome.PENDING
             }
             if not settled:
-                return
-            name = f"part-{edit.count('files'):06d}.parquet"
+                return False
+            path, moved = self.run_dir.part(edit.count("files")), 0
             with (
-                replacing(self._run_dir.trajectories / name) as partial,
-                pq.ParquetWriter(partial, SCHEMA, compression="zstd") as writer,
+                replacing(path) as partial,
+                pq.ParquetWriter(
+                    partial, SCHEMA, compression="zstd", write_page_checksum=True
+                ) as writer,
             ):
-                for batch in row_batches(edit, settled):
+                for batch in islice(row_batches(edit, settled), BATCHES_PER_FILE):
                     writer.write_batch(batch)
-            edit.append("files", name)
-            for number, group in settled.items():
+                    moved += batch.num_rows
+            edit.append("files", self.run_dir.describe(path))
+            for number, group in islice(settled.items(), moved):
                 _delete(edit, number, group)
+        return moved < len(settled)
 
-    def close(self) -> None:
-        self._database.lmdb.close()
 
-    def _open(self, database: Database) -> None:
-        self._database, self._tables = database, database.tables(create=True)
+@contextmanager
+def write_run(run_dir: RunDir) -> Iterator[StoreWriter]:
+    """For the driver that has claimed the directory. Files that were never committed go first."""
+    with open_database(run_dir.journal, writable=True) as database:
+        database.reclaim_readers()
+        store = StoreWriter(run_dir, database)
+        remove_uncommitted(store)
+        yield store
+
+
+def remove_uncommitted(store: StoreWriter) -> None:
+    with store.view() as view:
+        version = view.status().version if view.checkpoint() else -1
+        store.run_dir.remove_uncommitted(version, view.count("files"))
 
 
 def _delete(edit: Edit, trajectory: int, group: int) -> None:
     edit.delete("trajectories", key(trajectory))
-    edit.delete_pieces(trajectory)
+    edit.delete_attempt(trajectory)
     record = edit.group(group)
     record.members.remove(trajectory)
     if record.members:

@@ -39,6 +39,8 @@ class Audit:
         """`event` is news: neither a repeat, nor from an attempt that is over."""
         finished_update = self._training if isinstance(event, saw.UpdateFinished) else None
         self._hear(event)
+        if isinstance(event, saw.RunResumed):
+            decided = self._without_repeated_update(decided)
         if self._is_rollover and any(_takes_batch(each, finished_update) for each in decided):
             self._resolve_overdue()
         for command in decided:
@@ -74,8 +76,17 @@ class Audit:
                 self.engines[event.engine] = None
             case saw.EngineLost():
                 del self.engines[event.engine]
+            case saw.RunResumed():
+                self.engines.clear()
             case saw.WeightsLoaded():
                 self.engines[event.engine] = max(event.version, self.engines[event.engine] or 0)
+
+    def _without_repeated_update(self, decided: list[do.Command]) -> list[do.Command]:
+        updates = [each for each in decided if isinstance(each, do.StartUpdate)]
+        batches = [{member.trajectory for member in each.members} for each in updates]
+        expected = [] if self._training is None else [self._training]
+        require(batches == expected, "an update that a crash cut short is made again")
+        return [each for each in decided if each not in updates]
 
     def _count_token(self, book: TrajectoryBook, version: int) -> None:
         require(version >= max(book.versions, default=0), "a trajectory's versions never go back")
@@ -122,7 +133,9 @@ class Audit:
                 tasks = self._spec.sources[command.source].tasks or 0
                 is_whole = command.finished + command.failed == tasks * self._spec.eval.samples
                 require(is_whole, "an evaluation covers each of its tasks")
-                self._evaluated.add((command.version, command.source))
+                evaluation = (command.version, command.source)
+                require(evaluation not in self._evaluated, "a version is evaluated once")
+                self._evaluated.add(evaluation)
             case do.EndRun():
                 if command.complete:
                     require(self.version == self._spec.updates, "a run ends at its last version")

@@ -79,6 +79,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     lose_an_engine = _rule(World.lose_an_engine)
     add_an_engine = _rule(World.add_an_engine)
     restart = _rule(World.restart)
+    crash = _rule(World.crash)
 
     def teardown(self) -> None:
         if not self._broken:

@@ -31,7 +31,7 @@ class World:
         self._restored = Scheduler(spec, ranking)
         self._heard: list[saw.Event] = []
         self._replies: list[saw.Event] = []
-        self._joined = 0
+        self._joined = self._resumes = 0
         for _ in range(engines):
             self.add_an_engine(Random(0))
         self._tell(saw.RunStarted())
@@ -123,6 +123,16 @@ class World:
 
     def restart(self, chance: Random) -> None:
         self._restored = Scheduler(self._spec, self._ranking, snapshot=self._restored.snapshot())
+
+    def crash(self, chance: Random) -> None:
+        """Every process dies, with all that was on its way, and the run is resumed."""
+        self._replies.clear()
+        self._resumes += 1
+        self.restart(chance)
+        self._tell(saw.RunResumed(self._resumes, self._spec))
+        for _ in range(chance.randint(1, 2)):
+            self.add_an_engine(chance)
+        self._tell(saw.RunStarted())
 
     def drain(self) -> None:
         """With no more faults, and room for one trajectory at a time: the best ranked."""

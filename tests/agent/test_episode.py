@@ -55,7 +55,11 @@ def play(model, env, max_context=1000, moves=False, **sampling):
         pool, reporter = TieredPool(10**8, 0, model), Reporter()
         env.engines = [EmbeddedEngine(model, Config(), pool, torch.device("cpu")) for _ in "ab"]
         services = list(map(EngineService, env.engines))
-        clients = [EngineClient(partial(s.send, 0), partial(s.receive, 0)) for s in services]
+        clients = {0: EngineClient(), 1: EngineClient()}
+        env.channels = [
+            client.connect(partial(service.send, 0), partial(service.receive, 0))
+            for client, service in zip(clients.values(), services, strict=True)
+        ]
         limits = SamplingConfig(**{"max_turn_tokens": 4} | sampling)
         harness = Harness(clients, ChatFormat(tiny.tokenizer()), reporter, limits, max_context)
         start = StartEpisode(
@@ -69,7 +73,7 @@ def play(model, env, max_context=1000, moves=False, **sampling):
             sampling_seed=0,
         )
         episode = Episode(start, env, harness)
-        work = (*(each.serve() for each in services + clients), keep_moving(episode), episode.run())
+        work = (*(each.serve() for each in services), keep_moving(episode), episode.run())
         tasks = [asyncio.create_task(each) for each in work]
         tasks[-1].add_done_callback(lambda _: reporter.close())
         while batch := await reporter.collect():

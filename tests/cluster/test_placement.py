@@ -1,22 +1,47 @@
 import pytest
 
-from cluster.placement import Share, plan
+from cluster.placement import Node, Share, Site, lay_out
 from rollouts.config import Config, EngineConfig
 from rollouts.scheduler.config import ScheduleConfig
 
-APART = Config(schedule=ScheduleConfig(placement="disaggregated"))
+
+def sites(*nodes, apart=False, **engine):
+    schedule = ScheduleConfig(placement="disaggregated" if apart else "colocated")
+    config = Config(schedule=schedule, engine=EngineConfig(**engine))
+    return lay_out(config, [Node(name, *node) for name, node in zip("abc", nodes, strict=False)])
 
 
 @pytest.mark.parametrize(
-    ("config", "cores", "gpus", "engine", "trainer"),
+    ("node", "settings", "site"),
     [
-        (Config(), 2, 0, Share(2, 0), Share(2, 0)),
-        (APART, 2, 0, Share(1, 0), Share(1, 0)),
-        (APART, 1, 1, Share(1, 0.666), Share(1, 0.333)),
-        (APART, 8, 2, Share(4, 1), Share(4, 1)),
-        (Config(engine=EngineConfig(threads=3)), 384, 8, Share(3, 0.666), Share(16, 0.333)),
-        (Config(engine=EngineConfig(count=4)), 8, 2, Share(2, 0.4), Share(8, 0.2)),
+        ((2, 0), {}, Site((Share(2, 0),), Share(2, 0), 2, 0)),
+        ((2, 0), {"apart": True}, Site((Share(1, 0),), Share(1, 0), 2, 0)),
+        ((1, 1), {"apart": True}, Site((Share(1, 0.666),), Share(1, 0.333), 1, 1)),
+        ((8, 2), {"apart": True}, Site((Share(4, 1),), Share(4, 1), 8, 2)),
+        ((8, 2), {}, Site((Share(4, 0.666),) * 2, Share(8, 0.333), 8, 2)),
+        ((8, 2), {"count": 4}, Site((Share(2, 0.4),) * 4, Share(8, 0.2), 8, 2)),
+        ((384, 8), {"count": 1, "threads": 3}, Site((Share(3, 0.666),), Share(16, 0.333), 16, 1)),
     ],
 )
-def test_threads_and_gpus_follow_the_placement_and_the_config(config, cores, gpus, engine, trainer):
-    assert plan(config, cores, gpus)[:2] == (engine, trainer)
+def test_threads_and_gpus_follow_the_placement_and_the_config(node, settings, site):
+    assert sites(node, **settings) == {"a": site}
+
+
+def test_where_there_are_gpus_each_gets_a_model_and_other_nodes_get_none():
+    assert sites((4, 0), (16, 2), (16, 2), apart=True) == {
+        "b": Site((Share(8, 1),), Share(8, 1), 16, 2),
+        "c": Site((Share(8, 1),) * 2, None, 16, 2),
+    }
+
+
+def test_a_node_that_joins_gets_an_engine_and_disturbs_no_other():
+    before, after = sites((4, 0), (2, 0)), sites((4, 0), (2, 0), (8, 0))
+    assert after == before | {"c": Site((Share(8, 0),), None, 8, 0)}
+
+
+def test_a_fixed_count_is_spread_over_the_nodes_and_off_a_busy_trainer_s():
+    assert [len(each.engines) for each in sites((4, 0), (4, 0), count=3).values()] == [2, 1]
+    assert sites((4, 0), (4, 0), apart=True, count=1) == {
+        "a": Site((), Share(4, 0), 4, 0),
+        "b": Site((Share(4, 0),), None, 4, 0),
+    }

@@ -44,7 +44,7 @@ def driver(project):
         process.wait(60)
 
 
-@pytest.mark.parametrize("stop", ["Ctrl-C", "SIGTERM", "dead engine"])
+@pytest.mark.parametrize("stop", ["Ctrl-C", "SIGTERM"])
 def test_a_run_that_is_cut_short_keeps_its_work_and_leaves_no_process(project, driver, stop):
     until(lambda: (project.status() or {}).get("version"), driver)
     assert project.status()["state"] == "running"
@@ -58,14 +58,12 @@ def test_a_run_that_is_cut_short_keeps_its_work_and_leaves_no_process(project, d
 
     if stop == "Ctrl-C":
         os.killpg(driver.pid, signal.SIGINT)
-    elif stop == "SIGTERM":
-        driver.terminate()
     else:
-        next(each for each in family if "EngineActor" in " ".join(each.cmdline())).kill()
+        driver.terminate()
 
     assert driver.wait(60) == 1
     assert not survivors(family)
-    assert project.status()["state"] == ("failed" if stop == "dead engine" else "stopped")
+    assert project.status()["state"] == "stopped"
     assert any(row["outcome"] == "pending" and row["turns"] for row in project.rows())
     assert (project.run_dir / f"checkpoints/v{project.status()['version']}").is_dir()
 

@@ -57,7 +57,7 @@ def test_a_bad_row_is_named(path, data, message):
 
 def test_each_pass_has_every_task_in_a_new_order_that_the_seed_decides(path):
     path.write_text("{}\n" * 20)
-    drawn = [TaskFile(path, seed=0).task(index).id for index in range(40)]
+    drawn = [TaskFile(read_tasks(path), seed=0).task(index).id for index in range(40)]
     assert len(set(drawn[:20])) == len(set(drawn[20:])) == 20
     assert drawn[:20] != drawn[20:]
-    assert drawn != [TaskFile(path, seed=1).task(index).id for index in range(40)]
+    assert drawn != [TaskFile(read_tasks(path), seed=1).task(index).id for index in range(40)]

@@ -103,6 +103,16 @@ MUTANTS = {
         (" and not self._intake.evaluation:", ":"),
         "evaluated when that is due",
     ),
+    "a resumed run forgets the tasks that it had asked for": (
+        Scheduler._resume,
+        ("self._intake.draw_again(self._emit)", "pass"),
+        "never waits|all admitted work ends",
+    ),
+    "a resumed run forgets the update that it had begun": (
+        Scheduler._resume,
+        ("if state.batch:", "if False:"),
+        "is made again",
+    ),
     "a snapshot leaves out the policy": (
         Scheduler.snapshot,
         ("self._policy", "choose_policy(self._spec.schedule)"),

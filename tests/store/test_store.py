@@ -4,105 +4,27 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import closing, contextmanager
 
 import msgspec
 import pyarrow.parquet as pq
 import pytest
 
-from rollouts.agent.reports import PieceAdded
-from rollouts.config import Config, SourceConfig
-from rollouts.coordinator import Coordinator
 from rollouts.engines.step_times import StepTimes, StepWork
-from rollouts.envs.protocol import Task
 from rollouts.errors import InputError, RunError
-from rollouts.learn.examples import Example, StepMetrics
+from rollouts.learn.examples import Example
+from rollouts.replay.decisions import replay
+from rollouts.replay.story import story
 from rollouts.report.status import status_json, status_text
-from rollouts.report.story import story
-from rollouts.scheduler import commands, events
-from rollouts.scheduler.config import ScheduleConfig
+from rollouts.scheduler import commands
 from rollouts.simulator.recorded import read_recording
+from rollouts.store.claims import claim_new, has_driver
+from rollouts.store.database import open_database
 from rollouts.store.export import export
-from rollouts.store.records import JournalEntry, Prompted, RunState, Sampled, Stepped, Timings
-from rollouts.store.replay import replay
-from rollouts.store.run_dir import RunDir, claim
-from rollouts.store.tables import Database, Edit, key
-from rollouts.store.writer import StoreWriter
-
-CONFIG = Config(
-    schedule=ScheduleConfig(groups_per_update=1, group_size=2, max_staleness=1),
-    tasks=(SourceConfig(name="source"),),
-)
-SPEC = CONFIG.scheduler_spec({})
-METRICS = StepMetrics(loss=0, grad_norm=0, loss_tokens=0, gated_tokens=0, mean_abs_log_ratio=0)
-
-
-class Feeder:
-    def __init__(self, store):
-        self.coordinator, self.pieces, self.examples = Coordinator(CONFIG, store), {}, []
-        self.obey(self.coordinator.start(engines=1))
-
-    def obey(self, decided):
-        for command in decided:
-            if isinstance(command, commands.DrawTask):
-                self.obey(self.coordinator.tasks_drawn([(command, Task("task", '{"a": 1}'))]))
-            elif isinstance(command, commands.LoadWeights):
-                self.tell(events.WeightsLoaded(command.engine, command.version))
-                self.coordinator.archive()
-            elif isinstance(command, commands.StartUpdate):
-                self.examples = self.coordinator.examples(command)
-                self.obey(self.coordinator.update_finished(command, METRICS, 0.0)[1])
-
-    def tell(self, *reports):
-        self.obey(self.coordinator.submit(reports))
-
-    def add(self, trajectory, piece, attempt=1):
-        index = self.pieces[trajectory, attempt] = self.pieces.get((trajectory, attempt), -1) + 1
-        self.tell(PieceAdded(trajectory, attempt, index, piece))
-
-    def sample(self, trajectory, attempt=1):
-        if (trajectory, attempt) not in self.pieces:
-            self.add(trajectory, Prompted("hi", (5, 6)), attempt)
-        version = self.coordinator.status.version
-        self.add(trajectory, Sampled((10 + version,), (-0.5,), version), attempt)
-        self.tell(
-            events.TokensSampled(trajectory, attempt, version, self.pieces[trajectory, attempt])
-        )
-
-    def finish(self, trajectory, reward):
-        self.sample(trajectory)
-        self.add(trajectory, Stepped("act", "bye", reward, ()))
-        self.tell(events.TrajectoryFinished(trajectory, 1, reward, "terminated"))
-
-
-@pytest.fixture
-def feeder(tmp_path):
-    """Trajectories 0 and 1 are trained from version 2; 6 is on its second attempt."""
-    with closing(StoreWriter(RunDir(tmp_path), CONFIG, SPEC)) as store:
-        feeder = Feeder(store)
-        feeder.sample(0)
-        for trajectory in (2, 3, 4, 5, 0, 1):
-            feeder.finish(trajectory, 1.0 if trajectory % 2 else -1.0)
-        feeder.sample(6)
-        feeder.tell(events.AttemptFailed(6, 1, "boom\x1b[2J"))
-        feeder.sample(6, attempt=2)
-        feeder.sample(6)  # late, from the attempt that failed
-        feeder.tell(events.TrajectoryFinished(6, 1, 1.0, "terminated"))
-        feeder.tell(events.AttemptFailed(7, 1, "for good\x1b[2J", retryable=False))
-    return feeder
-
-
-@pytest.fixture
-def run_dir(feeder, tmp_path):
-    return RunDir(tmp_path)
-
-
-@contextmanager
-def tampering(run_dir):
-    database = Database(run_dir.journal, writable=True)
-    tables = database.tables(create=False)
-    with closing(database.lmdb), database.lmdb.begin(write=True) as transaction:
-        yield Edit(transaction, tables)
+from rollouts.store.records import JournalEntry, Prompted, RunState, Timings
+from rollouts.store.run_dir import RunDir
+from rollouts.store.tables import key
+from rollouts.store.writer import create_store
+from tests.store.feeding import CONFIG, Feeder, new_store, tampering
 
 
 def exported(run_dir):
@@ -152,7 +74,7 @@ def test_status_tells_of_a_driver_that_has_gone_and_prints_failures_as_text(run_
 
 
 def test_status_warns_of_siblings_that_got_different_prompts(tmp_path):
-    with closing(StoreWriter(RunDir(tmp_path), CONFIG, SPEC)) as store:
+    with new_store(tmp_path) as store:
         feeder = Feeder(store)
         for trajectory, text in enumerate("aabc"):
             feeder.add(trajectory, Prompted(text, ()))
@@ -179,7 +101,9 @@ def test_a_story_gives_each_decision_about_one_trajectory_with_its_reason(run_di
     lines = [line.partition(" s  ")[2] for line in story(run_dir, "t0").splitlines()]
     assert [line for line in lines[4:] if not line.startswith("ranked")] == [
         "sampling with version 0, at 1 tokens",
+        *["paused, though a tool call goes on: an update starts"] * 2,
         "sampling with version 2, at 2 tokens",
+        "turn 1: 'act' got 'bye' after 0.0 s, and reward -1",
         "attempt 1 ended with reward -1: terminated",
         "released with baseline 0 and advantage -1: it finished after its group was split",
         "in the update from version 2: a batch is ready",
@@ -240,10 +164,10 @@ def test_a_journal_whose_last_pages_were_never_written_opens_and_one_cut_at_a_pa
             "pieces", key(98), Prompted("", ())
         )  # so that LMDB has read its list of free pages
         edit.put("pieces", key(99), "x" * 10**6)
-        edit.delete_pieces(99)
-    with closing(Database(run_dir.journal, writable=False).lmdb) as raw:
-        page_bytes = raw.stat()["psize"]
-        assert data.stat().st_size <= raw.info()["last_pgno"] * page_bytes
+        edit.delete_attempt(99)
+    with open_database(run_dir.journal, writable=False) as database:
+        page_bytes = database.page_bytes
+        assert data.stat().st_size < database.used_bytes
     assert exported(run_dir) == rows
     os.truncate(data, 4 * page_bytes)
     with pytest.raises(InputError, match="cut short"):
@@ -251,17 +175,17 @@ def test_a_journal_whose_last_pages_were_never_written_opens_and_one_cut_at_a_pa
 
 
 def test_a_directory_in_use_is_refused_and_left_alone(tmp_path):
-    with claim(tmp_path) as run_dir:
-        assert run_dir.has_driver()
-        with pytest.raises(InputError, match="not empty"), claim(tmp_path):
+    with claim_new(tmp_path) as run_dir:
+        assert has_driver(run_dir)
+        with pytest.raises(InputError, match="another driver"), claim_new(tmp_path):
             pass
         assert run_dir.lock.exists()
-    assert not run_dir.has_driver()
+    assert not has_driver(run_dir)
 
 
 def test_a_start_that_fails_takes_back_its_own_files_and_no_others(tmp_path):
-    with pytest.raises(RunError), claim(tmp_path) as run_dir:
-        StoreWriter(run_dir, CONFIG, SPEC).close()
+    with pytest.raises(RunError), claim_new(tmp_path) as run_dir:
+        create_store(run_dir, CONFIG, tmp_path, {})
         (tmp_path / "log").touch()
         raise RunError
     assert [path.name for path in tmp_path.iterdir()] == ["log"]
@@ -271,5 +195,6 @@ def test_pruning_keeps_the_first_checkpoint_and_the_newest_committed_ones(tmp_pa
     run_dir = RunDir(tmp_path)
     for version in range(7):
         run_dir.checkpoint(version).mkdir(parents=True)
-    run_dir.prune_checkpoints(5, keep=2)
+    run_dir.prune(5, keep=2)
+    run_dir.remove_uncommitted(5, parts=0)
     assert sorted(path.name for path in run_dir.checkpoints.iterdir()) == ["v0", "v4", "v5"]

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from rollouts.engines.embedded.engine import EmbeddedEngine
-from rollouts.engines.protocol import Forget, Message, Reply, Request
+from rollouts.engines.protocol import Forget, HandOver, Message, Reply, Request
 from rollouts.mailbox import Mailbox
 from rollouts.scheduler.events import EngineReported
 
@@ -26,7 +26,9 @@ class EngineService:
         self._engine = engine
         self._thread = ThreadPoolExecutor(1, "engine")
         self._wake = asyncio.Event()
-        self._client_of: dict[str, int] = {}
+        self._client_of: dict[str, int] = {}  # of the turns that are being sampled
+        self._streams: dict[int, set[str]] = defaultdict(set)  # by client; those with KV here
+        self._gone: set[int] = set()
         self._replies: dict[int, Mailbox[Reply]] = defaultdict(Mailbox)
 
     async def serve(self) -> None:
@@ -41,12 +43,25 @@ class EngineService:
                     flushed_at = time.monotonic()
 
     async def send(self, client: int, messages: list[Message]) -> None:
+        if client in self._gone:
+            return
         for message in messages:
             if isinstance(message, Request):
                 self._client_of[message.stream] = client
-            elif isinstance(message, Forget):
+                self._streams[client].add(message.stream)
+            elif isinstance(message, Forget | HandOver):
+                self._streams[client].discard(message.stream)
+            if isinstance(message, Forget):
                 self._client_of.pop(message.stream, None)
         await self._run(partial(self._accept, messages))
+
+    async def drop_client(self, client: int) -> None:
+        """It has died, so nothing that it asked for is wanted any more."""
+        forgotten: list[Message] = list(map(Forget, self._streams.pop(client, ())))
+        self._gone.add(client)
+        self._client_of = {name: own for name, own in self._client_of.items() if own != client}
+        self._replies.pop(client, Mailbox()).close()
+        await self._run(partial(self._accept, forgotten))
 
     async def receive(self, client: int) -> list[Reply]:
         return await self._replies[client].take()

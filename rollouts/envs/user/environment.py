@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from itertools import count
 
-from rollouts.envs.protocol import EnvError, Step
+from rollouts.envs.protocol import EnvError, Past, Step
 from rollouts.envs.user.process import HostLostError, HostProcess
 from rollouts.envs.user.wire import Act, Close, Open
 
@@ -71,6 +71,11 @@ class UserEnvironment:
         self._seed = seed
         return await self._call(Open(self._row, seed))
 
+    async def resume(self, past: Past) -> None:
+        """It is rebuilt at its next step, as it is after losing its host."""
+        self._seed, self._snapshot = past.seed, past.snapshot
+        self._actions, self._observations = list(past.actions), list(past.observations)
+
     async def step(self, action: str) -> Step:
         step = await self._call(Act(action))
         self._actions.append(action)
@@ -104,7 +109,7 @@ class UserEnvironment:
         if moved and isinstance(request, Act):
             await self._rebuild(host)
         result = await host.call(self._id, request)
-        self._snapshot = result.snapshot
+        self._snapshot = result.step.snapshot
         self._observations.append(result.step.observation)
         return result.step
 

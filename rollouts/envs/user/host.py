@@ -16,6 +16,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from msgspec.structs import replace
+
 from rollouts.envs.protocol import EnvError
 from rollouts.envs.user.classes import load_class
 from rollouts.envs.user.instance import Instance
@@ -55,8 +57,9 @@ class _Host:
         else:
             instance = self._instances[call.instance]
             step = await instance.step(call.request.action)
-        over = step.terminated or step.truncated
-        return Result(call.id, step, None if over else await instance.snapshot())
+        if not (step.terminated or step.truncated):
+            step = replace(step, snapshot=await instance.snapshot())
+        return Result(call.id, step)
 
 
 class _MainThread(Executor):

@@ -41,7 +41,6 @@ class Result(Struct, frozen=True):
 
     id: int
     step: Step = Step("", 0.0)
-    snapshot: bytes | None = None
     error: str | None = None
 
 

@@ -7,15 +7,17 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from rollouts.config import Config
 from rollouts.errors import RunError
 from rollouts.scheduler.commands import Command
 from rollouts.scheduler.config import SchedulerSpec
 from rollouts.scheduler.core import REVISION, Scheduler
 from rollouts.scheduler.events import Event
-from rollouts.store.export import archived_batches
 from rollouts.store.reader import read_run
 from rollouts.store.run_dir import RunDir
+from rollouts.store.scan import file_batches
 from rollouts.store.tables import View
+from rollouts.stored_config import located
 from rollouts.user_ranking import load_ranking
 
 
@@ -28,16 +30,17 @@ class Replayed(Struct, frozen=True):
 
 def replay(run_dir: RunDir) -> Replayed:
     """Raises `RunError` at the first difference."""
-    with read_run(run_dir) as view:
+    with read_run(run_dir, verify=True) as view:
         comparable = view.meta("scheduler_revision", int) == REVISION
-        decisions = _compare_decisions(view) if comparable else None
+        decisions = _compare_decisions(run_dir, view) if comparable else None
         _compare_rows(run_dir, view)
         return Replayed(view.status().ledger.admitted, view.count("journal"), decisions)
 
 
-def _compare_decisions(view: View) -> int:
+def _compare_decisions(run_dir: RunDir, view: View) -> int:
     spec = view.meta("scheduler_spec", SchedulerSpec)
-    scheduler = Scheduler(spec, load_ranking(spec.schedule.ranking))
+    config = located(view.meta("config", Config), view, run_dir)
+    scheduler = Scheduler(spec, load_ranking(config.schedule.ranking))
     events, commands = msgspec.msgpack.Decoder(Event), msgspec.msgpack.Decoder(list[Command])
     decisions = 0
     for number, entry in view.journal():
@@ -56,8 +59,9 @@ def _compare_decisions(view: View) -> int:
 
 def _compare_rows(run_dir: RunDir, view: View) -> None:
     found = Counter(record.outcome.value for _, record in view.trajectories())
-    for batch in archived_batches(run_dir, view, ["outcome"]):
-        found.update(batch["outcome"].to_pylist())
+    for file in view.files():
+        for batch in file_batches(run_dir.check(file), ["outcome"]):
+            found.update(batch["outcome"].to_pylist())
     found["admitted"] = found.total()
     ledger = view.status().ledger
     if found != Counter(asdict(ledger)):

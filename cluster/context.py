@@ -1,0 +1,40 @@
+"""What the parts of a running driver share."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from cluster.actors.engine import EngineActor
+from cluster.actors.episodes import EpisodeActor
+from cluster.actors.trainer import TrainerActor
+from cluster.supervisor import Supervisor
+from cluster.transfer import Courier
+from rollouts.config import Config
+from rollouts.coordinator import Coordinator
+from rollouts.report.progress import Progress
+from rollouts.scheduler.commands import Command
+from rollouts.store.run_dir import RunDir
+
+Dispatch = Callable[[Iterable[Command]], None]
+
+
+class Cast(NamedTuple):
+    """The classes of the actors. A benchmark puts ones that cost nothing in their place."""
+
+    engine: type = EngineActor
+    trainer: type = TrainerActor
+    episodes: type = EpisodeActor
+
+
+@dataclass(frozen=True)
+class Context:
+    config: Config
+    run_dir: RunDir
+    model: Path
+    """What actors start from: version 0 if the run has it, and else the config's model."""
+    coordinator: Coordinator
+    supervisor: Supervisor
+    progress: Progress
+    cast: Cast
+    courier: Courier = field(default_factory=Courier)

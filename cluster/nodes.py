@@ -1,0 +1,88 @@
+"""Asks Ray which nodes there are, reserves room on them, and starts actors there."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.util import placement_group, placement_group_table, remove_placement_group
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
+
+from cluster.placement import Node, Share, Site
+
+RESERVE_TIMEOUT_S = 15.0
+
+Actor = Any
+"""A Ray actor handle. Its methods are made at run time, so they have no types."""
+
+
+class Seat(NamedTuple):
+    """Where an actor runs. Outside a placement group, it has one thread and reserves nothing."""
+
+    node: str
+    share: Share = Share()
+    group: PlacementGroup | None = None
+
+
+def home_node() -> str:
+    """The driver's, which holds the run's directory."""
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def survey(known: dict[str, Node]) -> dict[str, Node]:
+    """The `known` nodes that are still alive, and after them any others that have room."""
+    home, free = home_node(), available_resources_per_node()
+    alive = {each["NodeID"]: each["Resources"] for each in ray.nodes() if each["Alive"]}
+    nodes = {name: node for name, node in known.items() if name in alive}
+    for name in sorted(alive.keys() - known.keys(), key=lambda name: (name != home, name)):
+        cpus, gpus = (int(free.get(name, {}).get(kind, 0)) for kind in ("CPU", "GPU"))
+        if name == home and hasattr(os, "sched_getaffinity"):
+            cpus = min(cpus, len(os.sched_getaffinity(0)))
+        if cpus and (gpus or not alive[name].get("GPU")):
+            nodes[name] = Node(name, cpus, gpus)
+    return nodes
+
+
+@asynccontextmanager
+async def reservation(node: str, site: Site) -> AsyncIterator[PlacementGroup | None]:
+    """None if something else has taken the room first."""
+    bundle = {"CPU": float(site.cpus)} | ({"GPU": float(site.gpus)} if site.gpus else {})
+    group = placement_group([bundle], bundle_label_selector=[{"ray.io/node-id": node}])
+    try:
+        deadline = time.monotonic() + RESERVE_TIMEOUT_S
+        while placement_group_table(group)["state"] != "CREATED" and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        yield group if time.monotonic() < deadline else None
+    finally:
+        remove_placement_group(group)
+
+
+def spawn(kind: type, seat: Seat, *arguments: object, **options: object) -> Actor:
+    """A group's CPUs are shared by thread counts, as actors that take turns use the same ones."""
+    variables = {
+        "OMP_NUM_THREADS": str(seat.share.threads),
+        "TOKENIZERS_PARALLELISM": "false",
+        # The engine waits for the KV pool on a thread of its own, which Ray takes for its loop.
+        "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
+    }
+    strategy = (
+        PlacementGroupSchedulingStrategy(seat.group, 0)
+        if seat.group
+        else NodeAffinitySchedulingStrategy(seat.node, soft=False)
+    )
+    actor_class: Any = ray.remote(kind)
+    return actor_class.options(
+        num_cpus=0,
+        num_gpus=seat.share.gpus,
+        scheduling_strategy=strategy,
+        runtime_env={"env_vars": variables},
+        **options,
+    ).remote(*arguments)

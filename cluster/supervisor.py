@@ -1,0 +1,159 @@
+"""Runs the driver's tasks, and replaces the actors that die under them.
+
+Whoever finds an actor unreachable kills it, so one that was only cut off never comes back to work
+beside its successor. An exception that an actor raises is no death: it ends the run.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from cluster.nodes import Actor, Seat, spawn
+from rollouts.errors import RunError
+from rollouts.report.progress import Progress
+
+T = TypeVar("T")
+
+MAX_DEATHS = 10
+"""In one seat, with no update between them."""
+PING_INTERVAL_S = 1.0
+RETRY_INTERVAL_S = 0.2
+
+
+def is_death(error: BaseException) -> bool:
+    return isinstance(error, RayError) and not isinstance(error, RayTaskError)
+
+
+@contextmanager
+def unless_dead(actor: Actor) -> Iterator[None]:
+    """Leave the block if the actor has died. Whatever holds its seat will notice that too."""
+    try:
+        yield
+    except RayError as error:
+        if not is_death(error):
+            raise
+        ray.kill(actor)
+
+
+class Supervisor:
+    def __init__(self, progress: Progress, replaced: dict[str, int]) -> None:
+        """`replaced` gets a count for each kind of actor."""
+        self.is_stopping = False
+        self._progress = progress
+        self._replaced = replaced
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._failure: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._deaths: Counter[object] = Counter()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        task.add_done_callback(self._retire)
+        self._tasks.add(task)
+        return task
+
+    async def watch(self, work: Coroutine[Any, Any, T]) -> T:
+        """The result of `work`, unless it or any other task raises first."""
+        task = self.start(work)
+        try:
+            await asyncio.wait([task, self._failure], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            task.cancel()
+        if self._failure.done():
+            raise self._failure.result()
+        return task.result()
+
+    async def close(self) -> None:
+        self.is_stopping = True
+        await cancel(*self._tasks)
+
+    def note_progress(self) -> None:
+        self._deaths.clear()
+
+    async def hold(
+        self, name: str, kind: type, seat: Seat, work: Callable[[Actor, Seat], Awaitable[None]]
+    ) -> None:
+        """Keep an actor in a seat, each at `work` for as long as it lives."""
+        while not self.is_stopping:
+            actor = spawn(kind, seat)
+            try:
+                await work(actor, seat)
+            except RayError as error:
+                if not is_death(error):
+                    raise
+                self._count_death(name, seat, error)
+            finally:
+                ray.kill(actor)
+            await asyncio.sleep(RETRY_INTERVAL_S)
+
+    def _count_death(self, name: str, seat: Seat, error: RayError) -> None:
+        if self.is_stopping:
+            return
+        holder = asyncio.current_task()
+        self._deaths[holder] += 1
+        if self._deaths[holder] == MAX_DEATHS:
+            raise RunError(
+                f"the {name} on node {seat.node:.8} died {MAX_DEATHS} times with no update "
+                f"between, perhaps for lack of memory. Ray says: {error}"
+            )
+        self._replaced[name] = self._replaced.get(name, 0) + 1
+        cause = " for lack of memory" if isinstance(error, ray.exceptions.OutOfMemoryError) else ""
+        self._progress.say(f"the {name} on node {seat.node:.8} died{cause}, and is being replaced")
+
+    def _retire(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.remove(task)
+        if not task.cancelled() and (error := task.exception()) and not self._failure.done():
+            self._failure.set_result(error)
+
+
+class Desk:
+    """Takes jobs for whichever actor holds a seat. A job that a death cuts short is done again."""
+
+    def __init__(self) -> None:
+        self._holder: tuple[Actor, Seat] | None = None
+        self._is_held = asyncio.Event()
+
+    async def staff(self, actor: Actor, seat: Seat) -> None:
+        self._holder = (actor, seat)
+        self._is_held.set()
+        try:
+            await until_death(actor)
+        finally:
+            if self._holder[0] is actor:
+                self._is_held.clear()
+
+    async def do(self, job: Callable[[Actor, Seat], Awaitable[T]]) -> T:
+        while True:
+            await self._is_held.wait()
+            assert self._holder
+            actor, seat = self._holder
+            with unless_dead(actor):
+                return await job(actor, seat)
+            await asyncio.sleep(RETRY_INTERVAL_S)
+
+
+async def until_death(actor: Actor) -> None:
+    while True:
+        await actor.__ray_ready__.remote()
+        await asyncio.sleep(PING_INTERVAL_S)
+
+
+async def first_of(*work: Awaitable[None]) -> None:
+    """Until one returns or raises. The others are cancelled."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await cancel(*tasks)
+    for task in done:
+        task.result()
+
+
+async def cancel(*tasks: asyncio.Future[Any]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,125 @@
+"""One trajectory's story: its turns, and all that the scheduler heard or decided, and why."""
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import msgspec
+
+from rollouts.errors import InputError
+from rollouts.replay.lookup import find_row
+from rollouts.report.wording import printable
+from rollouts.scheduler import commands, events
+from rollouts.store.reader import open_run
+from rollouts.store.run_dir import RunDir
+from rollouts.store.tables import View
+
+QUOTED_CHARACTERS = 60
+
+_Entry = events.Event | commands.Command
+
+
+def story(run_dir: RunDir, name: str) -> str:
+    with open_run(run_dir, verify=True) as database:
+        row = find_row(run_dir, database, name, "--show")
+        with database.view() as view:
+            teller = _Teller(row)
+            lines = [
+                f"{seconds:9.1f} s  {line}"
+                for seconds, entry in _entries(view)
+                for line in teller.lines(entry)
+            ]
+    title = f"{row['trajectory_id']}, of group {row['group_id']}: {row['outcome']}"
+    return printable("\n".join([title, *lines]))
+
+
+def _entries(view: View) -> Iterator[tuple[float, _Entry]]:
+    """With the seconds since the first."""
+    event, decided = map(msgspec.msgpack.Decoder, (events.Event, list[commands.Command]))
+    began = None
+    for number, entry in view.journal():
+        began = began or entry.time
+        try:
+            decoded = (event.decode(entry.event), *decided.decode(entry.commands))
+        except msgspec.ValidationError as error:
+            raise InputError(f"event {number} is in another scheduler revision's terms.") from error
+        for each in decoded:
+            yield entry.time - began, each
+
+
+class _Teller:
+    def __init__(self, row: dict[str, Any]) -> None:
+        self._trajectory, self._group = int(row["trajectory_id"][1:]), int(row["group_id"][1:])
+        self._last_attempt = row["attempts"]
+        self._turns = deque(_turns(row))
+        self._is_running = False
+        self._sampling_with: tuple[int, int] | None = None
+
+    def lines(self, each: _Entry) -> Iterator[str]:
+        match each:
+            case commands.DrawTask(group=self._group):
+                yield f"task {each.index} of source {each.source} asked for: {each.reason}"
+            case events.TaskDrawn(group=self._group):
+                yield f"task {each.task_id} drawn"
+            case commands.PauseEngines() if self._is_running:
+                yield f"paused, though a tool call goes on: {each.reason}"
+            case events.RunResumed() if self._is_running:
+                yield "the run had stopped, and is resumed"
+            case commands.StartUpdate():
+                if any(member.trajectory == self._trajectory for member in each.members):
+                    yield f"in the update from version {each.version}: {each.reason}"
+            case events.TokensSampled(trajectory=self._trajectory):
+                yield from self._sampled(each)
+            case _ if getattr(each, "trajectory", None) == self._trajectory:
+                if isinstance(each, commands.StartTrajectory):
+                    self._is_running = True
+                elif isinstance(each, events.AttemptEvent | commands.CancelTrajectory):
+                    self._is_running = False
+                yield _line(each)
+
+    def _sampled(self, event: events.TokensSampled) -> Iterator[str]:
+        if self._sampling_with != (event.attempt, event.version):
+            self._sampling_with = (event.attempt, event.version)
+            yield f"sampling with version {event.version}, at {event.total_tokens:,} tokens"
+        turns = self._turns
+        while event.attempt == self._last_attempt and turns and turns[0][0] <= event.total_tokens:
+            yield turns.popleft()[1]
+
+
+def _turns(row: dict[str, Any]) -> Iterator[tuple[int, str]]:
+    """Each completed one, with the number of tokens that had been sampled at its end."""
+    runs = groupby(row["versions"], key=lambda version: version is not None)
+    lengths = (len(list(run)) for is_sampled, run in runs if is_sampled)
+    total, texts = 0, [_quoted(message["content"]) for message in row["messages"]]
+    for turn, (reward, tokens) in enumerate(zip(row["turn_rewards"], lengths, strict=False), 1):
+        total += tokens
+        answer = f"{texts[2 * turn]} after {row['wait_seconds'][turn]:.1f} s"
+        yield total, f"turn {turn}: {texts[2 * turn - 1]} got {answer}, and reward {reward:.4g}"
+
+
+def _quoted(text: str) -> str:
+    return repr(text[:QUOTED_CHARACTERS]) + "..." * (len(text) > QUOTED_CHARACTERS)
+
+
+def _line(each: _Entry) -> str:
+    match each:
+        case commands.StartTrajectory():
+            where = f"on engine {each.engine} with rank {each.rank}"
+            return f"attempt {each.attempt} started {where}: {each.reason}"
+        case commands.RankTrajectory():
+            return f"ranked {each.rank}: {each.reason}"
+        case commands.MoveTrajectory():
+            return f"moved to engine {each.engine}: {each.reason}"
+        case commands.CancelTrajectory():
+            return f"cancelled: {each.reason}"
+        case commands.ReleaseTrajectory():
+            figures = f"baseline {each.baseline:.4g} and advantage {each.advantage:.4g}"
+            return f"released with {figures}: {each.reason}"
+        case commands.SettleTrajectory():
+            return f"{each.outcome}: {each.reason}"
+        case events.TrajectoryFinished():
+            return f"attempt {each.attempt} ended with reward {each.reward:.4g}: {each.stop_reason}"
+        case events.AttemptFailed():
+            return f"attempt {each.attempt} failed: {each.reason}"
+    return str(each)

@@ -1,0 +1,94 @@
+"""Makes a run's updates again from its stored batches, with no engine and no Ray.
+
+On the same kind of CPU, with the same settings, it gives the same weights.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+from safetensors import safe_open
+
+from rollouts.config import Config, TrainConfig
+from rollouts.durable import replacing
+from rollouts.errors import InputError
+from rollouts.learn.advantages import MIN_ADVANTAGE
+from rollouts.learn.examples import Example
+from rollouts.learn.trainer import Trainer
+from rollouts.models.loading import best_device
+from rollouts.runs import Batch, read_batches
+from rollouts.store.reader import read_run
+from rollouts.store.run_dir import RunDir
+from rollouts.stored_config import stored_config
+
+CHANGEABLE = ("train.*", "updates")
+
+
+def train_again(
+    run_dir: RunDir, new: RunDir, overrides: Sequence[str], say: Callable[[str], None]
+) -> None:
+    with read_run(run_dir, verify=True) as view:
+        config = stored_config(view, overrides, CHANGEABLE)
+        updates = view.updates()[: config.updates]
+    if not updates:
+        raise InputError(f"{run_dir.path}: has made no update yet.")
+    if not run_dir.checkpoint(0).is_dir():
+        raise InputError(f"{run_dir.checkpoint(0)}: is missing. Restore it from a copy.")
+    trainer = Trainer(
+        run_dir.checkpoint(0), config.train, config.sampling.temperature, best_device()
+    )
+    _save(trainer, new, 0)
+    for update, batch in zip(
+        updates, islice(read_batches(run_dir.path), len(updates)), strict=True
+    ):
+        train = _settings(update.train, config.train, overrides)
+        trainer.configure(train)
+        torch.set_num_threads(train.threads or 1)
+        metrics = trainer.update(list(_examples(batch, config, train)), batch.sampled_tokens)
+        _save(trainer, new, update.version)
+        new.prune(update.version, config.train.keep_checkpoints)
+        line = f"update {update.version}/{len(updates)}: loss {metrics.loss:.4g}"
+        line += f" ({update.metrics.loss:.4g} in the run)"
+        if run_dir.checkpoint(update.version).is_dir():
+            gap = _largest_gap(run_dir.checkpoint(update.version), new.checkpoint(update.version))
+            line += f"; weights differ by up to {gap:.3g}" if gap else "; the same weights"
+        say(line)
+    say(f"the last checkpoint is {new.checkpoint(len(updates))}")
+
+
+def _settings(then: TrainConfig, now: TrainConfig, overrides: Sequence[str]) -> TrainConfig:
+    """An update's own, since a resumed run may have changed them, with what the user has set."""
+    keys = (override.partition("=")[0].strip().partition(".") for override in overrides)
+    names = [name for table, _, name in keys if table == "train"]
+    if "" in names:
+        return replace(now, threads=now.threads or then.threads)
+    return replace(then, **{name: getattr(now, name) for name in names})
+
+
+def _examples(batch: Batch, config: Config, train: TrainConfig) -> Iterator[Example]:
+    oldest = config.schedule.oldest_trainable(batch.version)
+    for each in batch.trajectories:
+        places = enumerate(each.versions)
+        targets = [place for place, version in places if version is not None and version >= oldest]
+        advantage = each.advantage or 0.0
+        if targets and (train.beta > 0 or abs(advantage) >= MIN_ADVANTAGE):
+            logprobs = [each.logprobs[place] or 0.0 for place in targets]
+            yield Example(
+                token_ids=each.token_ids, targets=targets, logprobs=logprobs, advantage=advantage
+            )
+
+
+def _save(trainer: Trainer, new: RunDir, version: int) -> None:
+    with replacing(new.checkpoint(version)) as partial:
+        trainer.save(partial)
+
+
+def _largest_gap(one: Path, other: Path) -> float:
+    gap = 0.0
+    for file in one.glob("*.safetensors"):
+        with safe_open(file, "pt") as ours, safe_open(other / file.name, "pt") as theirs:
+            for name in ours.offset_keys():
+                gap = max(gap, (ours.get_tensor(name) - theirs.get_tensor(name)).abs().max().item())
+    return gap

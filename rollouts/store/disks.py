@@ -1,0 +1,81 @@
+"""The disk under a run: one that is on the network, and one that is full."""
+
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from rollouts.durable import remove, replacing, sync
+from rollouts.errors import InputError
+from rollouts.store.run_dir import RunDir
+
+RESERVE_BYTES = 2**20
+NETWORK_FILE_SYSTEMS = (
+    *("nfs", "nfs4", "cifs", "smb3", "smbfs", "lustre", "gpfs", "ceph", "beegfs", "wekafs"),
+    *("fuse.sshfs", "fuse.glusterfs", "fuse.ceph-fuse", "fuse.s3fs", "fuse.gcsfuse"),
+)
+_NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))
+
+
+def check_journal_disk(run_dir: RunDir, journal_dir: str | None) -> None:
+    path = Path(journal_dir) if journal_dir else run_dir.path
+    mounts = [e for e in psutil.disk_partitions(all=True) if path.is_relative_to(e.mountpoint)]
+    kind = max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype if mounts else ""
+    if kind in NETWORK_FILE_SYSTEMS:
+        raise InputError(
+            f"{path}: is on a network file system ({kind}), where LMDB can damage the journal. "
+            "Keep the journal on a local disk while the run lasts, with "
+            "--set store.journal_dir=/local/folder."
+        )
+
+
+@contextmanager
+def journal_kept_in(run_dir: RunDir, journal_dir: str | None) -> Iterator[None]:
+    """For the length of the block. At every moment `run_dir.journal` is the newest whole copy."""
+    if run_dir.journal_link.is_symlink():  # the driver before this one was killed
+        _bring_back(run_dir)
+    if journal_dir is None:
+        yield
+        return
+    local = Path(journal_dir, f"{run_dir.path.name}-{secrets.token_hex(4)}")
+    try:
+        _copy(run_dir.resting_journal, local)
+    except OSError as error:
+        raise InputError(f"store.journal_dir: {journal_dir}: {error.strerror}.") from error
+    run_dir.journal_link.symlink_to(local)
+    sync(run_dir.path)
+    try:
+        yield
+    finally:
+        _bring_back(run_dir)
+
+
+def reserve_room(run_dir: RunDir) -> None:
+    run_dir.reserve.write_bytes(os.urandom(RESERVE_BYTES))  # random, as a disk may compress
+
+
+def is_out_of_room(error: BaseException, run_dir: RunDir) -> bool:
+    """Libraries wrap the system's error, and LMDB reports a write that fell short as EIO."""
+    if any(text in str(error) for text in _NO_ROOM):
+        return True
+    places = [each for each in (run_dir.path, run_dir.journal) if each.exists()]
+    return any(shutil.disk_usage(each).free < RESERVE_BYTES // 16 for each in places)
+
+
+def _bring_back(run_dir: RunDir) -> None:
+    local = run_dir.journal_link.readlink()
+    _copy(local, run_dir.resting_journal)
+    remove(run_dir.journal_link)
+    sync(run_dir.path)
+    remove(local)
+
+
+def _copy(source: Path, target: Path) -> None:
+    with replacing(target / "data.mdb") as partial:
+        shutil.copyfile(source / "data.mdb", partial)
+    remove(target / "lock.mdb")

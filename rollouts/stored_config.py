@@ -1,0 +1,81 @@
+"""The config of a stored run: what may change in it, and where its files are now."""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from rollouts.config import Config
+from rollouts.config_file import anchor
+from rollouts.errors import InputError
+from rollouts.settings import convert, overridden
+from rollouts.store.run_dir import RunDir
+from rollouts.store.tables import View
+
+CHANGEABLE_ON_RESUME = (
+    *("updates", "train.*", "engine.*", "kv.*", "env.*", "cluster.*", "store.*", "eval.every"),
+    *("tasks.*.env", "tasks.*.isolate"),
+)
+
+
+def stored_config(view: View, overrides: Sequence[str], changeable: Sequence[str]) -> Config:
+    """The run's config with `overrides`, which may change only keys that match `changeable`."""
+    stored, folder = view.meta("config", Config), Path(view.meta("config_folder", str))
+    if not overrides:
+        return stored
+    table = overridden(_table(stored), overrides)
+    try:
+        config = anchor(convert(table, Config), folder)
+    except InputError as error:
+        raise InputError(f"--set: {error}") from error
+    before = dict(_leaves(_table(anchor(stored, folder))))
+    for key, value in _leaves(_table(config)):
+        if value != before.get(key) and not any(fnmatch(key, each) for each in changeable):
+            was = "unset" if before.get(key) is None else before[key]
+            raise InputError(
+                f"--set: {key} cannot change, because the stored work depends on it. It is {was}. "
+                f"What can change: {', '.join(changeable)}."
+            )
+    return config
+
+
+def located(config: Config, view: View, run_dir: RunDir) -> Config:
+    """With each file that has gone from beside the config looked for here, and then in the run.
+
+    A Ray job's files, for one, are in another folder every time.
+    """
+    folder = Path(view.meta("config_folder", str))
+
+    def find(name: str | None, has_attribute: bool = False) -> Any:
+        if name is None:
+            return None
+        file, colon, attribute = name.rpartition(":") if has_attribute else (name, "", "")
+        if Path(file).exists() or not Path(file).is_relative_to(folder):
+            return name
+        places = (root / Path(file).relative_to(folder) for root in (Path.cwd(), run_dir.path))
+        return next((f"{each}{colon}{attribute}" for each in places if each.exists()), name)
+
+    return replace(
+        config,
+        model=replace(config.model, name=find(config.model.name)),
+        schedule=replace(config.schedule, ranking=find(config.schedule.ranking, True)),
+        tasks=tuple(
+            replace(each, file=find(each.file), graph=find(each.graph), env=find(each.env, True))
+            for each in config.tasks
+        ),
+    )
+
+
+def _table(config: Config) -> dict[str, Any]:
+    return msgspec.json.decode(msgspec.json.encode(config), type=dict)
+
+
+def _leaves(node: object, prefix: str = "") -> Iterator[tuple[str, object]]:
+    if isinstance(node, dict | list):
+        for name, value in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _leaves(value, f"{prefix}{name}.")
+    else:
+        yield prefix[:-1], node
