@@ -12,10 +12,11 @@ from typing import Any
 
 import psutil
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import AuthenticationError, RayError
 
 from rollouts.errors import InputError
 from rollouts.scratch import scratch_folder
+from rollouts.stored_config import JOB_FOLDER
 
 OBJECT_STORE_BYTES = 512 * 2**20
 """Only batches and KV in transit pass through it. Ray's default is a third of the machine."""
@@ -41,7 +42,7 @@ def connect(address: str | None) -> AbstractContextManager[object]:
 
 
 def check_outlives_job(run_dir: Path) -> None:
-    if "working_dir_files" in run_dir.parts and _IN_A_JOB in os.environ:
+    if JOB_FOLDER in run_dir.parts and _IN_A_JOB in os.environ:
         raise InputError(
             f"--run-dir {run_dir}: Ray deletes a job's working directory. Name a directory outside "
             "it, by its absolute path."
@@ -66,7 +67,10 @@ def private_ray(**options: Any) -> Iterator[str]:
                 _init(
                     address="local",
                     object_store_memory=OBJECT_STORE_BYTES,
-                    runtime_env={"env_vars": {"HOME": real_home}},
+                    runtime_env={
+                        "env_vars": {"HOME": real_home},
+                        "worker_process_setup_hook": "cluster.orphans.die_with_parent",
+                    },
                     _temp_dir=str(home),
                     **{"include_dashboard": False} | options,
                 )
@@ -86,7 +90,10 @@ def _joined_ray(address: str) -> Iterator[None]:
                 socket.create_connection((host.strip("[]"), int(port)), JOIN_TIMEOUT_S).close()
             _init(address=address)
         except (OSError, OverflowError, RuntimeError, ValueError, RayError) as error:
-            raise InputError(f"--address {address}: cannot join Ray there: {error}") from error
+            problem = str(error)
+            if isinstance(error, AuthenticationError) or "uthenticat" in problem:
+                problem = "it wants its token. Set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN."
+            raise InputError(f"--address {address}: cannot join Ray there: {problem}") from error
         yield
     finally:
         ray.shutdown()

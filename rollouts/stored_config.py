@@ -15,6 +15,8 @@ from rollouts.settings import convert, overridden
 from rollouts.store.run_dir import RunDir
 from rollouts.store.tables import View
 
+JOB_FOLDER = "working_dir_files"
+"""Where Ray unpacks the working directory of a job."""
 CHANGEABLE_ON_RESUME = (
     *("updates", "train.*", "engine.*", "kv.*", "env.*", "cluster.*", "store.*", "eval.every"),
     *("tasks.*.env", "tasks.*.isolate"),
@@ -45,7 +47,7 @@ def stored_config(view: View, overrides: Sequence[str], changeable: Sequence[str
 def located(config: Config, view: View, run_dir: RunDir) -> Config:
     """With each file that has gone from beside the config looked for here, and then in the run.
 
-    A Ray job's files, for one, are in another folder every time.
+    A Ray job's files count as gone: the next job has its own, and Ray may delete the old ones.
     """
     folder = Path(view.meta("config_folder", str))
 
@@ -53,7 +55,8 @@ def located(config: Config, view: View, run_dir: RunDir) -> Config:
         if name is None:
             return None
         file, colon, attribute = name.rpartition(":") if has_attribute else (name, "", "")
-        if Path(file).exists() or not Path(file).is_relative_to(folder):
+        is_there = Path(file).exists() and JOB_FOLDER not in folder.parts
+        if is_there or not Path(file).is_relative_to(folder):
             return name
         places = (root / Path(file).relative_to(folder) for root in (Path.cwd(), run_dir.path))
         return next((f"{each}{colon}{attribute}" for each in places if each.exists()), name)

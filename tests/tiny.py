@@ -4,6 +4,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from synth.graph import build_graph, write_graph
+from synth.pages import parse_page
+from synth.pydoc_site import render_site
+
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -54,6 +58,11 @@ def save_model(folder, family="llama", seed=0, **changes):
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
+
+
+def save_graph(folder):
+    pages = [parse_page(f"http://127.0.0.1{path}", html) for path, html in render_site().items()]
+    write_graph(folder, build_graph(sorted(pages, key=lambda page: len(page.url))))
 
 
 def load(folder):

@@ -3,11 +3,11 @@
 import os
 import signal
 import time
-from contextlib import suppress
-from ipaddress import ip_address
 
 import psutil
 import pytest
+
+from tests.cluster.nodes import addresses_off_loopback
 
 pytestmark = pytest.mark.slow
 
@@ -19,11 +19,6 @@ def until(condition, process):
         assert process.poll() is None, "the run ended by itself"
         time.sleep(0.1)
     pytest.fail("the run made no progress")
-
-
-def is_loopback(text):
-    address = ip_address(text)
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def survivors(family):
@@ -49,12 +44,7 @@ def test_a_run_that_is_cut_short_keeps_its_work_and_leaves_no_process(project, d
     until(lambda: (project.status() or {}).get("version"), driver)
     assert project.status()["state"] == "running"
     family = [driver, *driver.children(recursive=True)]
-    addresses = set()
-    for process in family:
-        with suppress(psutil.NoSuchProcess):
-            ends = [end for each in process.net_connections() for end in (each.laddr, each.raddr)]
-            addresses |= {end.ip for end in ends if end}
-    assert addresses and all(map(is_loopback, addresses)), addresses
+    assert not addresses_off_loopback(family)
 
     if stop == "Ctrl-C":
         os.killpg(driver.pid, signal.SIGINT)

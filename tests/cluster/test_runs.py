@@ -7,9 +7,6 @@ from statistics import fmean
 
 import pytest
 
-from synth.graph import build_graph, write_graph
-from synth.pages import parse_page
-from synth.pydoc_site import render_site
 from tests import tiny
 
 
@@ -125,8 +122,7 @@ def test_the_example_runs(project, address, model):
 
 
 def test_a_graph_feeds_a_cold_start_and_a_run_beside_a_file(project, address, tmp_path):
-    pages = [parse_page(f"http://127.0.0.1{path}", html) for path, html in render_site().items()]
-    write_graph(tmp_path / "graph", build_graph(sorted(pages, key=lambda page: len(page.url))))
+    tiny.save_graph(tmp_path / "graph")
     project.config.write_text(project.config.read_text().replace("}]", '}, { graph = "graph" }]'))
     done = project.run(
         "cold_start.steps=2", "cold_start.batch_size=2", "updates=2", address=address

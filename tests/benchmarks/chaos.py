@@ -1,0 +1,232 @@
+"""Kills a real run's actors and its whole process tree at random, and then audits what it stored.
+
+    python -m tests.benchmarks.chaos FOLDER [--kills 64] [--seed 0]
+
+The seed decides what is killed and how long after what; the machine decides what that interrupts.
+It exits with 1 if anything is lost, trained twice or left running. Only its own descendants die.
+"""
+
+import argparse
+import ctypes
+import json
+import random
+import subprocess
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import psutil
+from transformers.utils import logging
+
+from rollouts.envs.task_file import TaskFile, read_tasks
+from rollouts.errors import InputError
+from rollouts.report.status import status_json
+from rollouts.runs import read_batches, read_trajectories
+from rollouts.seeds import derive_seed
+from rollouts.store.run_dir import RunDir
+from tests import tiny
+from tests.benchmarks.chain_env import chain_of
+
+HERE = Path(__file__).parent
+ROLLOVER = [sys.executable, str(HERE.parents[1] / "launch.py")]
+CONFIG = """
+updates = 1000000
+model.name = "./model"
+sampling.max_turn_tokens = 16
+schedule = {{ groups_per_update = 2, group_size = 3, release_age = 2, placement = "{placement}" }}
+kv = {{ across_updates = "recompute", device_bytes = {device_bytes} }}
+train = {{ learning_rate = 1e-4, keep_checkpoints = "all" }}
+tasks = [
+    {{ file = "tasks.jsonl", env = "{here}/chain_env.py:Chain" }},
+    {{ file = "tasks.jsonl", env = "{here}/chain_env.py:SavedChain" }},
+    {{ graph = "graph", weight = 0.5 }},
+]
+"""
+ACTORS = {
+    "engine": "ray::EngineActor",
+    "episode worker": "ray::EpisodeActor",
+    "environment host": "rollouts.envs.user.host",
+    "synthesis worker": "ray::SynthesisActor",
+    "KV pool": "ray::PoolActor",
+    "trainer": "ray::TrainerActor",
+}
+EVERYTHING, DRIVER, STARTING = "whole tree", "driver alone", "whole tree, while it starts"
+DECK = [*ACTORS, EVERYTHING, DRIVER, STARTING]
+PATIENCE_S = 120
+PR_SET_CHILD_SUBREAPER = 36
+
+
+def descendants():
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def titled(text):
+    found = []
+    for process in descendants():
+        with suppress(psutil.NoSuchProcess):
+            if text in " ".join(process.cmdline()):
+                found.append(process)
+    return found
+
+
+def kill(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+class Chaos:
+    def __init__(self, folder, seed):
+        self.folder, self.run_dir, self.chance = folder, folder / "run", random.Random(seed)
+        self.driver, self.seen, self.kills = None, {}, Counter()
+        tiny.save_model(folder / "model")
+        tiny.save_graph(folder / "graph")
+        witness = str(folder / "witness.jsonl")
+        rows = [
+            {"id": f"task-{turns}", "turns": turns, "wait_s": 0.15, "witness": witness}
+            for turns in (1, 2, 3, 5, 12)
+        ]
+        (folder / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        placement = ("colocated", "disaggregated")[seed % 2]
+        text = CONFIG.format(here=HERE, placement=placement, device_bytes=1024 * tiny.TOKEN_BYTES)
+        (folder / "run.toml").write_text(text)
+
+    def status(self):
+        with suppress(InputError):
+            return json.loads(status_json(RunDir(self.run_dir)))
+        return None
+
+    def launch(self, *options):
+        words = ["run", self.folder / "run.toml", "--run-dir"] if not self.status() else ["resume"]
+        with (self.folder / "log").open("a") as log:
+            command = [*ROLLOVER, *words, self.run_dir, *options]
+            self.driver = subprocess.Popen(command, stdout=log, stderr=log)
+
+    def until(self, condition, what):
+        deadline = time.monotonic() + PATIENCE_S
+        while not (found := condition()):
+            assert self.driver is None or self.driver.poll() is None, f"the run ended before {what}"
+            assert time.monotonic() < deadline, (
+                f"waited in vain for {what}: {[e.name() for e in descendants()]}"
+            )
+            time.sleep(0.2)
+        return found
+
+    def strike(self, victim):
+        if victim == STARTING:
+            self.end(EVERYTHING if self.driver else None)
+            self.launch()
+            time.sleep(self.chance.uniform(0, 12))
+            self.end(victim)
+            return
+        if self.driver is None:
+            self.launch()
+        version = (self.status() or {"version": 0})["version"]
+        self.until(lambda: (self.status() or {"version": 0})["version"] > version, "an update")
+        self.remember()
+        time.sleep(self.chance.uniform(0, 1.5))
+        if victim in ACTORS:
+            found = self.until(lambda: titled(ACTORS[victim]), f"a live {victim}")
+            before = self.status()["replaced"].get(victim, 0)
+            kill([self.chance.choice(found)])
+            if victim != "environment host":  # an episode worker replaces that one, unseen
+                self.until(lambda: self.status()["replaced"].get(victim, 0) > before, "the news")
+            self.kills[victim] += 1
+        else:
+            self.end(victim)
+
+    def end(self, how):
+        if how:
+            assert self.driver.poll() is None, "the run ended by itself"
+            kill([self.driver] if how == DRIVER else descendants())
+            self.driver.wait()
+            self.driver = None
+            self.until(lambda: not descendants(), "the last orphan to go")
+            self.kills[how] += 1
+            self.remember()
+
+    def remember(self):
+        """Whatever was once in the store must still be there."""
+        rows = (
+            {e.trajectory_id: e for e in read_trajectories(self.run_dir)} if self.status() else {}
+        )
+        for name, then in self.seen.items():
+            now, count = rows[name], len(then.token_ids)
+            for column in ("token_ids", "versions", "logprobs"):
+                assert getattr(now, column)[:count] == getattr(then, column), f"{name} lost tokens"
+            assert then.outcome == "pending" or now == then, f"{name} changed after its outcome"
+        self.seen = rows
+
+    def finish(self):
+        if self.driver:
+            self.end(EVERYTHING)
+        self.launch("--set", f"updates={self.status()['version'] + 3}")
+        assert self.driver.wait(PATIENCE_S) == 0
+        assert not descendants(), "the finished run left a process"
+        self.remember()
+
+
+def audit(chaos):
+    folder, run_dir, rows = chaos.folder, chaos.run_dir, list(chaos.seen.values())
+    assert "Traceback" not in (folder / "log").read_text()
+    assert len(rows) == chaos.status()["ledger"]["admitted"]
+    assert {row.attempts for row in rows} == {1}, "an episode began again from its prompt"
+    assert {row.outcome for row in rows} <= {"trained", "no_signal", "pending"}
+
+    batches = list(read_batches(run_dir))
+    used = Counter(row.trajectory_id for batch in batches for row in batch.trajectories)
+    assert set(used.values()) == {1}, "a trajectory was trained twice"
+    assert all(row.trajectory_id in used for row in rows if row.outcome == "trained")
+
+    chains = [(row, chain_of(row)) for row in rows if row.source != "graph"]
+    stored = {link for _, chain in chains for link in chain}
+    tips = {chain[-1] for row, chain in chains if chain and row.outcome == "pending"}
+    steps = [json.loads(line) for line in (folder / "witness.jsonl").read_text().splitlines()]
+    assert all(after in stored or before in tips for before, after in steps), "a turn was lost"
+
+    for number, source in enumerate(("tasks.jsonl", "tasks.jsonl#1")):
+        order = TaskFile(read_tasks(folder / "tasks.jsonl"), derive_seed(0, "order", number))
+        groups = {int(row.group_id[1:]): row.task_id for row in rows if row.source == source}
+        drawn = [groups[group] for group in sorted(groups)]
+        assert drawn == [order.task(n).id for n in range(len(drawn))], "a task was skipped"
+
+    assert max(tiny.logprob_gaps(run_dir, list(map(msgspec.structs.asdict, rows)), 1.0)) < 1e-3
+    subprocess.run([*ROLLOVER, "replay", run_dir], check=True)
+    command = [*ROLLOVER, "replay", run_dir, "--train", "--run-dir", folder / "again"]
+    same = subprocess.check_output(command, text=True).count("the same weights")
+    assert same == len(batches), "weights, optimizer and ledger disagree"
+    print(f"{chaos.kills.total()} kills: {dict(chaos.kills)}")
+    print(f"{len(rows)} trajectories and {len(batches)} updates: none lost, none trained twice")
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--kills", type=int, default=64, help="at least this many")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay our descendants
+    logging.disable_progress_bar()
+    options.folder.mkdir(parents=True)
+    chaos, deck = Chaos(options.folder.resolve(), options.seed), []
+    try:
+        for _ in range(options.kills):
+            deck = deck or chaos.chance.sample(DECK, len(DECK))
+            print(f"next to die: {deck[-1]}", flush=True)
+            chaos.strike(deck.pop())
+        chaos.finish()
+    finally:
+        kill(descendants())
+    audit(chaos)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""Stand-ins that cost nothing, for measuring everything else: an engine, a trainer, a tokenizer."""
+
+import random
+import time
+from collections import defaultdict
+
+from cluster.actors.engine import EngineFacts
+from cluster.actors.episodes import EpisodeActor
+from cluster.context import Cast
+from rollouts.engines.protocol import Measurement, Reply, Request
+from rollouts.engines.step_times import StepTimes
+from rollouts.kv.counters import KvCounters
+from rollouts.learn.examples import StepMetrics
+from rollouts.mailbox import Mailbox
+from rollouts.scheduler.events import EngineReported
+
+TURN_TOKENS, OBSERVATION_TOKENS, END = 32, 96, 1
+LINKS = "abcd"
+_CHANCE = random.Random(0)
+_TOKENS = [_CHANCE.randrange(10, 50_000) for _ in range(2**16)]
+_LOGPROBS = [-_CHANCE.expovariate(1) for _ in range(2**16)]
+
+
+def some(values, count):
+    start = _CHANCE.randrange(len(values) - count)
+    return values[start : start + count]
+
+
+class FreeEngine:
+    """It answers each turn at once, with random tokens."""
+
+    async def start(self, model, config, threads):
+        self.replies, self.version, self.began = defaultdict(Mailbox), 0, time.monotonic()
+        self.tokens = 0
+        return EngineFacts("nothing", threads, 10**7, None, 1)
+
+    async def serve(self):
+        await Mailbox().take()
+
+    async def send(self, client, messages):
+        for message in messages:
+            if isinstance(message, Request):
+                self.tokens += TURN_TOKENS
+                reply = Reply(
+                    stream=message.stream,
+                    token_ids=(*some(_TOKENS, TURN_TOKENS - 1), END),
+                    logprobs=tuple(some(_LOGPROBS, TURN_TOKENS)),
+                    version=self.version,
+                    kv_version=self.version,
+                    finished=True,
+                )
+                self.replies[client].put(reply)
+
+    async def receive(self, client):
+        return await self.replies[client].take()
+
+    async def load(self, weights, version):
+        self.version = version
+
+    async def measure(self, number):
+        uptime_s = time.monotonic() - self.began
+        report = EngineReported(engine=number, uptime_s=uptime_s, sampled_tokens=self.tokens)
+        return Measurement(report, KvCounters(), StepTimes())
+
+    async def ignore(self, _):
+        pass
+
+    use_pool = drop_client = pause = ignore
+
+
+class FreeTrainer:
+    """It is sent every batch, and writes a checkpoint of one byte."""
+
+    async def start(self, *_):
+        pass
+
+    take_up = start
+
+    async def update(self, examples, sampled_tokens):
+        tokens = sum(len(each.targets) for each in examples)
+        return StepMetrics(
+            loss=0, grad_norm=0, loss_tokens=tokens, gated_tokens=0, mean_abs_log_ratio=0
+        )
+
+    async def publish(self, *parcels):
+        for parcel in parcels:
+            parcel.folder.mkdir()
+            (parcel.folder / "nothing").write_text("0")
+
+
+class Tokenized:
+    stop_ids = frozenset({END})
+
+    def prompt(self, observation, last_sampled=None):
+        return some(_TOKENS, OBSERVATION_TOKENS)
+
+    follow_up = prompt
+
+    def action(self, sampled):
+        return f"open {LINKS[sampled[0] % len(LINKS)]}"
+
+
+class TokenizedEpisodes(EpisodeActor):
+    def chat_format(self, model):
+        return Tokenized()
+
+
+FREE = Cast(FreeEngine, FreeTrainer, TokenizedEpisodes)

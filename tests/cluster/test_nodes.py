@@ -1,0 +1,113 @@
+"""Runs on several real Ray nodes, none of which can see the driver's files."""
+
+import os
+import socket
+import subprocess
+from contextlib import ExitStack
+
+import psutil
+import pytest
+from ray.util import placement_group_table
+
+from cluster.connection import private_ray
+from tests.cluster.nodes import RAY, actor_process, addresses_off_loopback, extra_node
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+NEIGHBOURLY = """
+from pathlib import Path
+
+import chain_env
+
+assert (Path(__file__).parent / "data/words.txt").read_text() == "beside the code"
+
+
+class Neighbourly(chain_env.SavedChain):
+    pass
+"""
+
+
+@pytest.fixture
+def project(project):
+    """Its environment needs a module and a data file that lie beside it."""
+    project.use_chains()
+    (project.folder / "data").mkdir()
+    (project.folder / "data/words.txt").write_text("beside the code")
+    (project.folder / "mine.py").write_text(NEIGHBOURLY)
+    text = project.config.read_text()
+    project.config.write_text(text.replace("chain_env.py:Chain", "mine.py:Neighbourly"))
+    return project
+
+
+def sampling_on(status):
+    return {each["node"] for each in status["engines"] if each["sampled_tokens"]}
+
+
+def reserved():
+    groups = [each for each in placement_group_table().values() if each["state"] == "CREATED"]
+    return {each["bundles_to_node_id"][0]: each["bundles"][0] for each in groups}
+
+
+def test_a_node_that_joins_gets_work_and_one_that_dies_loses_none(
+    project, background, tmp_path_factory
+):
+    hidden = tmp_path_factory.getbasetemp()
+    with private_ray(num_cpus=0) as address, ExitStack() as doomed:
+        first = doomed.enter_context(extra_node(address, hidden, cpus=256, gpus=1))
+        settings = ["updates=100000", "engine.threads=1", "train.threads=1"]
+        driver = background(project.run_command(*settings, address=address))
+        project.until(driver, lambda status: status["version"])
+        assert actor_process("EngineActor").num_threads() < 100, "threads follow the host"
+        with extra_node(address, hidden, cpus=2, gpus=1) as second:
+            project.until(driver, lambda status: sampling_on(status) == {first, second})
+            assert reserved() == {node: {"CPU": 1, "GPU": 1} for node in (first, second)}
+            assert not addresses_off_loopback(psutil.Process().children(recursive=True))
+            doomed.close()  # it has the trainer, an engine and most episodes
+            status = project.until(driver, lambda status: sampling_on(status) == {second})
+            project.until(driver, lambda now: now["version"] > status["version"] + 3)
+            driver.terminate()
+            assert driver.wait(60) == 1
+            assert not reserved()
+    project.check_whole()
+
+
+def test_a_job_runs_and_another_resumes_it_on_a_cluster_that_wants_its_token(
+    project, tmp_path_factory
+):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    project.run_dir = tmp_path_factory.mktemp("kept") / "run"
+
+    def submit(*words):
+        options = ["--address", f"http://127.0.0.1:{port}", "--working-dir", project.folder]
+        command = [RAY, "job", "submit", *options, "--", *project.command(*words)]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    with (
+        private_ray(num_cpus=0, include_dashboard=True, dashboard_port=port) as address,
+        extra_node(address, tmp_path_factory.getbasetemp()),
+    ):
+        assert (
+            "deletes a job's working directory" in submit("run", "run.toml", "--run-dir=r").stdout
+        )
+        done = submit("run", "run.toml", "--run-dir", project.run_dir)
+        assert done.returncode == 0, done.stdout + done.stderr
+        (project.folder / "mine.py").write_text(NEIGHBOURLY + "print('the edited class')")
+        done = submit("resume", project.run_dir, "--set", "updates=8")
+        assert "the edited class" in done.stdout, done.stdout + done.stderr
+        assert not addresses_off_loopback(psutil.Process().children(recursive=True))
+
+        command = project.resume_command("updates=9", address=address)
+        variables = os.environ | {"RAY_AUTH_TOKEN": "0" * 64}
+        refused = subprocess.run(
+            command, env=variables, cwd=project.folder, capture_output=True, text=True
+        )
+        assert (refused.returncode, "RAY_AUTH_TOKEN" in refused.stderr) == (2, True)
+    assert project.status()["version"] == 8
+    project.check_whole()
+
+
+def test_a_run_that_gets_no_node_says_so(project):
+    with private_ray(num_cpus=0) as address:
+        assert "no node" in project.run("cluster.wait_s=1", address=address, code=1).stderr

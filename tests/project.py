@@ -1,0 +1,110 @@
+"""A user's project, driven through the command line."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from rollouts.report.status import status_json
+from rollouts.runs import InputError, read_trajectories
+from rollouts.store.run_dir import RunDir
+from tests.benchmarks.chain_env import chain_of
+
+ROOT = Path(__file__).parents[1]
+ROWS = [{"id": f"task-{turns}", "turns": turns} for turns in (1, 1, 2, 3, 8)]
+
+
+class Project:
+    """A user's folder, with a config and a task file, and the command line."""
+
+    def __init__(self, folder, model):
+        self.folder, self.run_dir = folder, folder / "run"
+        self.config = folder / "run.toml"
+        self.config.write_text(
+            f"""
+            updates = 4
+            model.name = "{model}"
+            sampling.max_turn_tokens = 12
+            schedule = {{ groups_per_update = 2, group_size = 3, release_age = 1 }}
+            train = {{ learning_rate = 3e-3, keep_checkpoints = "all" }}
+            tasks = [{{ file = "tasks.jsonl", env = "{ROOT}/tests/cluster/envs.py:Letters" }}]
+            """
+        )
+        self.write_tasks(ROWS)
+
+    def write_tasks(self, rows):
+        (self.folder / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    def command(self, *words):
+        return [sys.executable, str(ROOT / "launch.py"), *map(str, words)]
+
+    def run_command(self, *settings, address=None):
+        options = [word for setting in settings for word in ("--set", setting)]
+        options += ["--address", address] if address else []
+        return self.command("run", self.config, "--run-dir", self.run_dir, *options)
+
+    def resume_command(self, *settings, address=None):
+        return self.command("resume", *self.run_command(*settings, address=address)[5:])
+
+    def run(self, *settings, address=None, code=0):
+        return self.finish(self.run_command(*settings, address=address), code)
+
+    def resume(self, *settings, address=None, code=0):
+        return self.finish(self.resume_command(*settings, address=address), code)
+
+    def finish(self, command, code=0):
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == code, done.stdout + done.stderr
+        assert "Traceback" not in done.stdout + done.stderr
+        return done
+
+    def output(self, *words):
+        return subprocess.check_output(self.command(*words), text=True)
+
+    def status(self):
+        done = subprocess.run(self.command("status", self.run_dir, "--json"), capture_output=True)
+        return json.loads(done.stdout) if done.returncode == 0 else None
+
+    def use_chains(self, kind="Chain"):
+        """Episodes that take a while, and that show any step that was lost or made twice."""
+        shutil.copy(ROOT / "tests/benchmarks/chain_env.py", self.folder)
+        text = self.config.read_text()
+        self.config.write_text(re.sub(r'env = ".*"', f'env = "chain_env.py:{kind}"', text))
+        self.write_tasks([row | {"wait_s": 0.05} for row in ROWS])
+
+    def until(self, driver, condition):
+        """Until `condition` holds of the run's status, which is returned."""
+        for _ in range(1800):
+            with suppress(InputError):
+                if condition(status := json.loads(status_json(RunDir(self.run_dir)))):
+                    return status
+            assert driver.poll() is None, "the run ended by itself"
+            time.sleep(0.1)
+        pytest.fail("the run made no progress")
+
+    def check_whole(self):
+        """Nothing began again, skipped a step, or disagrees with the weights."""
+        assert {row["attempts"] for row in self.rows()} == {1}
+        assert max(len(chain_of(row)) for row in read_trajectories(self.run_dir)) > 3
+        again = self.output("replay", self.run_dir, "--train", "--run-dir", self.folder / "again")
+        assert "the same weights" in again.splitlines()[-2]
+
+    def rows(self):
+        """Every trajectory, once the run has replayed and its ledger has matched them."""
+        out = self.folder / "out.jsonl"
+        subprocess.run(self.command("replay", self.run_dir), check=True)
+        subprocess.run(self.command("export", self.run_dir, "--out", out), check=True)
+        rows = [json.loads(line) for line in out.read_bytes().splitlines()]
+        assert len({row["trajectory_id"] for row in rows}) == self.status()["ledger"]["admitted"]
+        return rows
+
+
+def contents(folder):
+    """Every byte under a folder, to show that nothing there has changed."""
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
