@@ -131,7 +131,11 @@ class Coordinator:
             status.timely_tokens += update.timely_tokens
             status.goodput = status.timely_tokens / (update.elapsed_s - status.setup_s)
             edit.put("updates", key(update.version), update)
-            edit.put("meta", b"checkpoint", self._store.run_dir.describe_version(update.version))
+            run_dir, first = self._store.run_dir, self._store.run_dir.checkpoint(0)
+            kept = [
+                each for each in edit.checkpoint() if first in (run_dir.path / each.path).parents
+            ]
+            edit.put("meta", b"checkpoint", kept + run_dir.describe_version(update.version))
             return update, self._decide(edit, events.UpdateFinished(update.version))
 
     def record_engines(self, measured: Sequence[Measurement]) -> list[Command]:

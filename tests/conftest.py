@@ -1,10 +1,13 @@
 import os
+import tarfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test talks to anything but loopback
 
+STORED_RUNS = Path(__file__).with_name("stored_runs")
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", derandomize=True, max_examples=100, **_COMMON)
 settings.register_profile("long", derandomize=False, max_examples=5000, **_COMMON)
@@ -16,3 +19,15 @@ def model(tmp_path_factory):
     from tests import tiny
 
     return tiny.save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(params=sorted(STORED_RUNS.glob("*.tar.xz")), ids=lambda e: e.name)
+def stored(request, tmp_path, monkeypatch):
+    """A project with a killed run that an earlier release wrote, in the current directory."""
+    from tests.project import Project
+
+    project = Project(tmp_path, "gone")
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return project

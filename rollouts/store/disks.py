@@ -56,7 +56,7 @@ def journal_kept_in(run_dir: RunDir, journal_dir: str | None) -> Iterator[None]:
 
 
 def reserve_room(run_dir: RunDir) -> None:
-    run_dir.reserve.write_bytes(os.urandom(RESERVE_BYTES))  # random, as a disk may compress
+    run_dir.reserve.write_bytes(bytes(RESERVE_BYTES))
 
 
 def is_out_of_room(error: BaseException, run_dir: RunDir) -> bool:

@@ -96,7 +96,7 @@ class View:
         return [file for _, file in self._scan("files", StoredFile, start)]
 
     def checkpoint(self) -> list[StoredFile]:
-        """The files of the newest version's weights and optimizer. None before version 0."""
+        """The files of version 0, and of the newest version with its optimizer. At first none."""
         return self.meta("checkpoint", list[StoredFile])
 
     def verify(self, table: str, start: int = 0) -> None:

@@ -17,7 +17,7 @@ from rollouts.engines.embedded.service import EngineService
 from rollouts.envs.protocol import Step, Task
 from rollouts.kv.external import TieredPool
 from rollouts.scheduler.events import AttemptFailed, TrajectoryFinished
-from rollouts.store.records import Sampled
+from rollouts.store.records import Prompted, Sampled
 from tests import tiny
 
 PROMPT_TOKENS = 21
@@ -29,6 +29,9 @@ class Endless:
 
     async def reset(self, seed):
         return Step("go", 0.0)
+
+    async def resume(self, past):
+        self.past = past
 
     async def step(self, action):
         self.sampled_at_step.append(len(tokens(self.committed, Sampled)))
@@ -43,7 +46,7 @@ def tokens(reports, kind=object):
     return [token for piece in pieces if isinstance(piece, kind) for token in piece.token_ids]
 
 
-def play(model, env, max_context=1000, moves=False, **sampling):
+def play(model, env, max_context=1000, moves=False, pieces=(), **sampling):
     """With `moves`, the episode is sent to the other of two engines every few milliseconds."""
 
     async def keep_moving(episode):
@@ -71,6 +74,7 @@ def play(model, env, max_context=1000, moves=False, **sampling):
             task=Task("a", "{}"),
             env_seed=0,
             sampling_seed=0,
+            pieces=pieces,
         )
         episode = Episode(start, env, harness)
         work = (*(each.serve() for each in services), keep_moving(episode), episode.run())
@@ -116,6 +120,31 @@ def test_moves_between_engines_at_any_moment_change_no_token(model):
         play(model, Endless(), **limits)
     )
     assert all(engine.counters.restored_bytes for engine in env.engines)
+
+
+def test_an_episode_that_is_cut_at_any_token_goes_on_to_the_same_tokens_and_reward(model):
+    def limited():
+        env = Endless()
+        env.step = lambda action: asyncio.sleep(0, Step("ok", 0.5, max_turn_tokens=2))
+        return env
+
+    limits = {"max_turn_tokens": 3, "max_tokens": 6}
+    whole, pieces = play(model, limited(), **limits), []
+    for piece in (each.piece for each in whole if isinstance(each, PieceAdded)):
+        if isinstance(piece, Sampled):
+            pieces += [Sampled((token,), (0.0,), 0) for token in piece.token_ids]
+        else:
+            pieces.append(piece)
+    for cut in range(1, len(pieces)):
+        env, kept = limited(), [token for piece in pieces[:cut] for token in piece.token_ids]
+        rest = play(model, env, pieces=pieces[:cut], **limits)
+        assert (kept + tokens(rest), rest[0].index, rest[-1]) == (tokens(whole), cut, whole[-1])
+    assert (len(env.past.actions), env.past.observations) == (2, ["go", "ok", "ok"])
+
+
+def test_a_turn_that_had_reached_its_end_token_is_not_sampled_further(model):
+    pieces = [Prompted("go", (5, 6)), Sampled((7, tiny.END), (0.0, 0.0), 0)]
+    assert not tokens(play(model, Endless(), pieces=pieces, max_turns=1))
 
 
 def test_an_environment_can_shorten_the_next_turn_but_not_lengthen_it(model):

@@ -49,6 +49,16 @@ def test_a_killed_run_goes_on_mid_episode_and_a_finished_one_can_be_extended(
     project.check_whole()
 
 
+def test_a_run_that_an_earlier_release_stored_opens_exports_and_resumes(stored, address):
+    expected = list(map(json.loads, (stored.folder / "expected.jsonl").read_bytes().splitlines()))
+    for row, then in zip(stored.rows(), expected, strict=True):
+        assert row.items() >= then.items()
+    stored.resume(f"updates={stored.status()['version'] + 4}", address=address)
+    turns = {row["trajectory_id"]: row["turns"] for row in stored.rows()}
+    assert any(0 < row["turns"] < turns[row["trajectory_id"]] for row in expected)
+    stored.check_whole()
+
+
 @pytest.mark.slow
 def test_a_signal_stops_a_run_which_says_how_to_go_on(project, address, background):
     project.use_chains("SavedChain")

@@ -1,8 +1,11 @@
 """Which engine a trajectory is on."""
 
+from msgspec.structs import replace
+
 from rollouts.scheduler import commands as do
 from rollouts.scheduler import events as saw
-from tests.scheduler.driving import Run, only
+from rollouts.scheduler.config import SourceSpec
+from tests.scheduler.driving import Run, batch, only
 
 
 def engines_of(commands):
@@ -65,3 +68,20 @@ def test_max_staleness_0_goes_on_on_policy_however_slowly_weights_load():
         run.tell(saw.UpdateFinished(version + 1))
         assert run.tell(saw.WeightsLoaded(1, version + 1)) == []
         assert len(engines_of(run.tell(saw.WeightsLoaded(0, version + 1)))) == 4
+
+
+def test_a_resumed_run_spreads_its_work_over_all_its_engines_however_they_load():
+    run = Run(placement="disaggregated")
+    run.finish_group(0)
+    assert batch(run.tell(saw.RunResumed(1, run.spec))).keys() == {0, 1, 2, 3}
+    loads = run.tell(saw.EngineJoined(1)) + run.tell(saw.EngineJoined(2))
+    assert sorted(moves(run.load(loads)).values()) == [1] * 4 + [2] * 4
+
+
+def test_an_extended_run_goes_on_and_does_not_evaluate_its_last_version_again():
+    sources = (SourceSpec(), SourceSpec(tasks=1, eval=True))
+    run = Run(spec={"updates": 0, "sources": sources})
+    assert only(do.EndRun, run.finish({0: 1.0}))
+    run.tell(saw.RunResumed(1, replace(run.spec, updates=5)))
+    run.tell(saw.EngineJoined(1))
+    assert {each.source for each in only(do.DrawTask, run.load(run.tell(saw.RunStarted())))} == {0}
