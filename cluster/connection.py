@@ -23,13 +23,15 @@ OBJECT_STORE_BYTES = 512 * 2**20
 JOIN_TIMEOUT_S = 10.0
 
 _TOKEN = secrets.token_hex(32)  # one for the process, because Ray reads it only once
-_FEW_THREADS = {
+_PRIVATE_SETTINGS = {
     # Ray would start an idle worker, and some threads in each process, for every core of the host.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_num_server_call_thread": "1",
     "RAY_gcs_server_rpc_server_thread_num": "1",
     "RAY_gcs_server_rpc_client_thread_num": "1",
+    # Its head never comes back. After a kill, the agents would wait a minute for that.
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "5",
 }
 _IN_A_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
@@ -58,7 +60,7 @@ def private_ray(**options: Any) -> Iterator[str]:
     ours_before = set(psutil.Process().children(recursive=True))
     secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}
     # Under /tmp whatever TMPDIR says: Ray puts sockets there, and their paths must be short.
-    with scratch_folder("/tmp") as home, _environment(secret | _FEW_THREADS):
+    with scratch_folder("/tmp") as home, _environment(secret | _PRIVATE_SETTINGS):
         # Without this file in its home, Ray asks cloud metadata addresses which cloud it is on.
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         real_home = str(Path.home())

@@ -17,8 +17,8 @@ from rollouts.scheduler.events import EngineReported
 TURN_TOKENS, OBSERVATION_TOKENS, END = 32, 96, 1
 LINKS = "abcd"
 _CHANCE = random.Random(0)
-_TOKENS = [_CHANCE.randrange(10, 50_000) for _ in range(2**16)]
-_LOGPROBS = [-_CHANCE.expovariate(1) for _ in range(2**16)]
+TOKENS = [_CHANCE.randrange(10, 50_000) for _ in range(2**16)]
+LOGPROBS = [-_CHANCE.expovariate(1) for _ in range(2**16)]
 
 
 def some(values, count):
@@ -43,8 +43,8 @@ class FreeEngine:
                 self.tokens += TURN_TOKENS
                 reply = Reply(
                     stream=message.stream,
-                    token_ids=(*some(_TOKENS, TURN_TOKENS - 1), END),
-                    logprobs=tuple(some(_LOGPROBS, TURN_TOKENS)),
+                    token_ids=(*some(TOKENS, TURN_TOKENS - 1), END),
+                    logprobs=tuple(some(LOGPROBS, TURN_TOKENS)),
                     version=self.version,
                     kv_version=self.version,
                     finished=True,
@@ -92,7 +92,7 @@ class Tokenized:
     stop_ids = frozenset({END})
 
     def prompt(self, observation, last_sampled=None):
-        return some(_TOKENS, OBSERVATION_TOKENS)
+        return some(TOKENS, OBSERVATION_TOKENS)
 
     follow_up = prompt
 
