@@ -14,6 +14,7 @@ import psutil
 import ray
 from ray.exceptions import AuthenticationError, RayError
 
+from cluster.orphans import killed_if_we_are
 from rollouts.errors import InputError
 from rollouts.scratch import scratch_folder
 from rollouts.stored_config import JOB_FOLDER
@@ -30,7 +31,7 @@ _PRIVATE_SETTINGS = {
     "RAY_num_server_call_thread": "1",
     "RAY_gcs_server_rpc_server_thread_num": "1",
     "RAY_gcs_server_rpc_client_thread_num": "1",
-    # Its head never comes back. After a kill, the agents would wait a minute for that.
+    # Its head never comes back. If it dies, the driver would wait a minute for that.
     "RAY_gcs_rpc_server_reconnect_timeout_s": "5",
 }
 _IN_A_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
@@ -76,7 +77,9 @@ def private_ray(**options: Any) -> Iterator[str]:
                     _temp_dir=str(home),
                     **{"include_dashboard": False} | options,
                 )
-            yield ray.get_runtime_context().gcs_address
+            started = set(psutil.Process().children(recursive=True)) - ours_before
+            with killed_if_we_are(each.pid for each in started):
+                yield ray.get_runtime_context().gcs_address
         finally:
             _shut_down(ours_before)
 

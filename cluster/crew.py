@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from cluster.context import Context
-from cluster.nodes import Actor, Seat, reservation, survey
+from cluster.nodes import Actor, Seat, has_had_gpus, reservation, survey
 from cluster.placement import Node, Site, episode_workers, lay_out
 from cluster.supervisor import cancel, first_of
 from rollouts.errors import RunError
@@ -34,11 +34,11 @@ class Crew:
         while True:
             self._nodes = survey(self._nodes)
             await self._follow(list(self._nodes.values()))
-            if self._nodes:
+            if self._sites:
                 seen_at = time.monotonic()
             elif time.monotonic() - seen_at > wait_s:
                 raise RunError(
-                    f"no node of the cluster has had a free CPU (and a free GPU, if it has any) "
+                    f"no node of the cluster has had a free CPU (and GPU, if any has had one) "
                     f"for {wait_s:g} s. Add a node, or raise cluster.wait_s."
                 )
             elif time.monotonic() - seen_at > 3 * SURVEY_INTERVAL_S:
@@ -47,7 +47,7 @@ class Crew:
 
     async def _follow(self, nodes: list[Node]) -> None:
         start, say = self._context.supervisor.start, self._context.progress.say
-        sites = lay_out(self._context.config, nodes).items()
+        sites = lay_out(self._context.config, nodes, has_had_gpus()).items()
         for node in self._workers.keys() - nodes:
             say(f"node {node.id:.8} has gone, and its work moves to the others")
             await cancel(self._workers.pop(node))

@@ -14,9 +14,10 @@ from cluster.actors.episodes import Connect
 from cluster.context import Context
 from cluster.nodes import Actor, Seat
 from cluster.supervisor import first_of, unless_dead
-from cluster.transfer import Parcel, code_files
+from cluster.transfer import Parcel
 from rollouts.agent.reports import Report
 from rollouts.agent.worker import Order
+from rollouts.envs.user.files import code_files
 from rollouts.mailbox import Mailbox
 from rollouts.scheduler.commands import CancelTrajectory, MoveTrajectory, RankTrajectory
 from rollouts.user_code import import_root
@@ -114,8 +115,10 @@ class Episodes:
         parcels = {}
         for number, source in enumerate(self._context.config.tasks):
             if source.env:
-                root = import_root(Path(source.env.rpartition(":")[0]))
-                parcels[number] = self._context.courier.parcel(seat, root, code_files(root))
+                file = Path(source.env.rpartition(":")[0])
+                parcels[number] = self._context.courier.parcel(
+                    seat, import_root(file), code_files(file)
+                )
         return parcels
 
     async def _listen(self, actor: Actor) -> None:

@@ -37,6 +37,11 @@ def home_node() -> str:
     return str(ray.get_runtime_context().get_node_id())
 
 
+def has_had_gpus() -> bool:
+    """Dead nodes count: a model that was on a GPU must wait for one, not fall on a head's CPU."""
+    return any(each["Resources"].get("GPU") for each in ray.nodes())
+
+
 def survey(known: dict[str, Node]) -> dict[str, Node]:
     """The `known` nodes that are still alive, and after them any others that have room."""
     home, free = home_node(), available_resources_per_node()

@@ -1,8 +1,7 @@
 """Which nodes the engines and the trainer run on, and with how many threads and GPUs.
 
-Where any node has GPUs, only such nodes run models. Threads follow the config, and never pass
-`MAX_DEFAULT_THREADS` unless it says so. The engines and the trainer of a node each have all its
-cores where they take turns, and half where they overlap.
+Threads follow the config, and never pass `MAX_DEFAULT_THREADS` unless it says so. The engines and
+the trainer of a node each have all its cores where they take turns, and half where they overlap.
 """
 
 from collections import Counter
@@ -42,9 +41,9 @@ class Site(NamedTuple):
     gpus: int
 
 
-def lay_out(config: Config, nodes: Sequence[Node]) -> dict[str, Site]:
+def lay_out(config: Config, nodes: Sequence[Node], needs_gpus: bool) -> dict[str, Site]:
     """`nodes` are in order of arrival, so the trainer stays where it is while that node lives."""
-    hosts = [node for node in nodes if node.gpus] or list(nodes)
+    hosts = [node for node in nodes if node.gpus or not needs_gpus]
     if not hosts:
         return {}
     first, count = hosts[0], config.engine.count

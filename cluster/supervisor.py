@@ -89,6 +89,7 @@ class Supervisor:
             finally:
                 ray.kill(actor)
             await asyncio.sleep(RETRY_INTERVAL_S)
+        await asyncio.Event().wait()  # until `close`, so that its neighbours can finish stopping
 
     def _count_death(self, name: str, seat: Seat, error: RayError) -> None:
         if self.is_stopping:

@@ -4,7 +4,6 @@ On the driver's node nothing is copied.
 """
 
 import os
-from collections import deque
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from functools import cached_property
@@ -16,11 +15,6 @@ from cluster.nodes import Actor, Seat, home_node, spawn
 from rollouts.scratch import scratch_folder
 
 CHUNK_BYTES = 2**24
-MAX_CODE_ENTRIES = 10_000
-MAX_CODE_BYTES = 100 * 2**20
-MAX_DATA_FILE_BYTES = 10 * 2**20
-_FOREIGN = ("pyvenv.cfg", "conda-meta", "journal/data.mdb")
-"""What marks a folder as an installation or a run."""
 
 
 class Depot:
@@ -66,26 +60,6 @@ class Courier:
     @cached_property
     def _depot(self) -> Actor:
         return spawn(Depot, Seat(home_node()), max_restarts=-1, max_task_retries=10)
-
-
-def code_files(root: Path) -> Iterable[Path]:
-    """A user's code, and the small files beside it: the nearest first, up to a limit."""
-    folders, entries, size = deque([root]), 0, 0
-    while folders:
-        for path in sorted(folders.popleft().glob("[!.]*"), key=lambda each: each.suffix != ".py"):
-            entries += 1
-            if entries > MAX_CODE_ENTRIES:
-                return
-            if not os.access(path, os.R_OK):
-                continue
-            if path.is_dir():
-                if path.name != "__pycache__" and not any((path / e).exists() for e in _FOREIGN):
-                    folders.append(path)
-            elif path.is_file():
-                own = path.stat().st_size
-                if path.suffix == ".py" or own <= min(MAX_DATA_FILE_BYTES, MAX_CODE_BYTES - size):
-                    size += own
-                    yield path
 
 
 @asynccontextmanager

@@ -17,7 +17,6 @@ from rollouts.config import Config
 from rollouts.engines.protocol import Measurement
 from rollouts.envs.catalog import bundle_of
 from rollouts.envs.protocol import Task
-from rollouts.errors import RunError
 from rollouts.kv.counters import KvCounters
 from rollouts.learn.examples import Example, StepMetrics
 from rollouts.scheduler import events
@@ -62,7 +61,7 @@ class Coordinator:
         self._opened_at = time.monotonic()
         self._started_at = self._opened_at - self.status.elapsed_s  # time while stopped is left out
         self._kv = {-1: self.status.kv}  # by engine, with those of earlier drivers as one
-        self._is_ahead = False
+        self._failure: BaseException | None = None  # of a commit, which leaves this object ahead
 
     def resume(self, config: Config) -> list[Command]:
         """`config` is stored as the run's own. The commands ask again for what was on its way."""
@@ -154,7 +153,7 @@ class Coordinator:
 
     def end(self, state: RunState, reason: str) -> None:
         with self._store.edit() as edit:
-            if self._is_ahead:
+            if self._failure:
                 self.status = edit.status()
             else:
                 self._take_snapshot(edit)
@@ -194,20 +193,25 @@ class Coordinator:
 
     @contextmanager
     def _committing(self, snapshot: bool = False) -> Iterator[Edit]:
-        if self._is_ahead:
-            raise RunError("a commit has failed, so the scheduler is ahead of the store.")
-        self._is_ahead = True
-        with self._store.edit() as edit:
-            yield edit
-            status, scheduler = self.status, self.scheduler
-            status.version, status.ledger = scheduler.version, copy(scheduler.ledger)
-            status.carried, status.concurrency = scheduler.carried, scheduler.concurrency
-            status.elapsed_s = time.monotonic() - self._started_at
-            edit.put("meta", b"status", status)
-            since = edit.count("journal") - self._snapshot_events
-            if snapshot or since > max(SNAPSHOT_EVENTS, 2 * status.ledger.pending):
-                self._take_snapshot(edit)
-        self._is_ahead = False
+        if self._failure:
+            raise self._failure
+        try:
+            with self._store.edit() as edit:
+                yield edit
+                self._store_status(edit)
+                since = edit.count("journal") - self._snapshot_events
+                if snapshot or since > max(SNAPSHOT_EVENTS, 2 * self.status.ledger.pending):
+                    self._take_snapshot(edit)
+        except BaseException as error:
+            self._failure = error
+            raise
+
+    def _store_status(self, edit: Edit) -> None:
+        status, scheduler = self.status, self.scheduler
+        status.version, status.ledger = scheduler.version, copy(scheduler.ledger)
+        status.carried, status.concurrency = scheduler.carried, scheduler.concurrency
+        status.elapsed_s = time.monotonic() - self._started_at
+        edit.put("meta", b"status", status)
 
     def _take_snapshot(self, edit: Edit) -> None:
         count = self._snapshot_events = edit.count("journal")

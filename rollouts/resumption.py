@@ -12,6 +12,7 @@ from rollouts.store.reader import read_run
 from rollouts.store.records import RunState
 from rollouts.store.recovery import restore_scheduler
 from rollouts.store.run_dir import RunDir
+from rollouts.store.tables import View
 from rollouts.stored_config import CHANGEABLE_ON_RESUME, located, stored_config
 from rollouts.user_ranking import load_ranking
 
@@ -30,8 +31,7 @@ def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Resumption 
     with read_run(run_dir, verify=True, claimed=True) as view:
         to_store = stored_config(view, overrides, CHANGEABLE_ON_RESUME)
         config, status = located(to_store, view, run_dir), view.status()
-        for file in (*view.checkpoint(), *view.files()):
-            run_dir.check(file)
+        _check_files(run_dir, view)
         is_at_rest = status.state is RunState.FINISHED and not run_dir.journal_link.is_symlink()
         if is_at_rest and config.updates == status.version:
             return None
@@ -51,3 +51,14 @@ def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Resumption 
         ),
     ]
     return Resumption(config, to_store, files, ranking, notices)
+
+
+def _check_files(run_dir: RunDir, view: View) -> None:
+    version = view.status().version if view.checkpoint() else -1
+    if newer := run_dir.newer_than(version, view.count("files")):
+        raise InputError(
+            f"{run_dir.journal}: is older than {newer}, which going on from it would delete. Put "
+            "the newest journal back, or start a new run from a checkpoint, with model.name."
+        )
+    for file in (*view.checkpoint(), *view.files()):
+        run_dir.check(file)

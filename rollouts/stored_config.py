@@ -34,8 +34,9 @@ def stored_config(view: View, overrides: Sequence[str], changeable: Sequence[str
     except InputError as error:
         raise InputError(f"--set: {error}") from error
     before = dict(_leaves(_table(anchor(stored, folder))))
-    for key, value in _leaves(_table(config)):
-        if value != before.get(key) and not any(fnmatch(key, each) for each in changeable):
+    after = dict(_leaves(_table(config)))
+    for key in before | after:
+        if after.get(key) != before.get(key) and not any(fnmatch(key, e) for e in changeable):
             was = "unset" if before.get(key) is None else before[key]
             raise InputError(
                 f"--set: {key} cannot change, because the stored work depends on it. It is {was}. "

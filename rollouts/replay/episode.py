@@ -59,5 +59,7 @@ async def _compare(env: Environment, row: dict[str, Any]) -> None:
             )
         if turn and step.reward != (reward := row["turn_rewards"][turn - 1]):
             raise RunError(f"turn {turn} earned {reward} in the run, and earns {step.reward} now.")
-        if (step.terminated or step.truncated) and turn < row["turns"]:
-            raise RunError(f"the episode now ends at turn {turn}, of {row['turns']} in the run.")
+        ended = turn == row["turns"] and row["stop_reason"] in ("terminated", "truncated")
+        if (step.terminated or step.truncated) != ended:
+            now, then = ("goes on", "ended") if ended else ("ends", "went on")
+            raise RunError(f"the environment now {now} after turn {turn}; in the run it {then}.")

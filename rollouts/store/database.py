@@ -10,7 +10,7 @@ import lmdb
 
 from rollouts.store.tables import TABLES, Edit, View
 
-HEADROOM_BYTES = 2**36
+HEADROOM_BYTES = 2**34
 """How far the map reaches past the data. It is address space only, and bounds one transaction."""
 MAX_READERS = 126
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -62,6 +63,9 @@ def reserve_room(run_dir: RunDir) -> None:
 def is_out_of_room(error: BaseException, run_dir: RunDir) -> bool:
     """Libraries wrap the system's error, and LMDB reports a write that fell short as EIO."""
     if any(text in str(error) for text in _NO_ROOM):
+        return True
+    data, (limit, _) = run_dir.journal / "data.mdb", resource.getrlimit(resource.RLIMIT_FSIZE)
+    if data.exists() and data.stat().st_size == limit:
         return True
     places = [each for each in (run_dir.path, run_dir.journal) if each.exists()]
     return any(shutil.disk_usage(each).free < RESERVE_BYTES // 16 for each in places)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import lmdb
 import msgspec
 
-from rollouts.errors import InputError
+from rollouts.errors import InputError, RunError
 from rollouts.store.database import Database, open_database
 from rollouts.store.probe import find_damage, may_be_cut_short
 from rollouts.store.records import FORMAT
@@ -28,6 +28,8 @@ def open_run(run_dir: RunDir, verify: bool = False, claimed: bool = False) -> It
                 _check_format(run_dir, database)
                 yield database
                 return
+    except (lmdb.MemoryError, lmdb.LockError, lmdb.ReadonlyError, lmdb.ReadersFullError) as error:
+        raise RunError(f"the journal cannot be opened: {error}") from error
     except (lmdb.Error, msgspec.DecodeError) as error:
         damage = str(error).removeprefix(f"{journal}: ")
     raise InputError(

@@ -106,6 +106,11 @@ class RunDir:
             if number < version:
                 remove(folder)
 
+    def newer_than(self, version: int, parts: int) -> Path | None:
+        """A file that no crash could have left, were that the last version and count of parts."""
+        later = [folder for number, folder in _versions(self.checkpoints) if number > version + 1]
+        return next((each for each in (*later, self.part(parts + 1)) if each.exists()), None)
+
     def remove_uncommitted(self, version: int, parts: int) -> None:
         for number, folder in [*_versions(self.checkpoints), *_versions(self.optimizers)]:
             if number > version:

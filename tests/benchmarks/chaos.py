@@ -56,6 +56,7 @@ ACTORS = {
 EVERYTHING, DRIVER, STARTING = "whole tree", "driver alone", "whole tree, while it starts"
 DECK = [*ACTORS, EVERYTHING, DRIVER, STARTING]
 PATIENCE_S = 120
+ORPHAN_PATIENCE_S = 20
 PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -110,8 +111,8 @@ class Chaos:
             command = [*ROLLOVER, *words, self.run_dir, *options]
             self.driver = subprocess.Popen(command, stdout=log, stderr=log)
 
-    def until(self, condition, what):
-        deadline = time.monotonic() + PATIENCE_S
+    def until(self, condition, what, patience_s=PATIENCE_S):
+        deadline = time.monotonic() + patience_s
         while not (found := condition()):
             assert self.driver is None or self.driver.poll() is None, f"the run ended before {what}"
             assert time.monotonic() < deadline, (
@@ -149,7 +150,7 @@ class Chaos:
             kill([self.driver] if how == DRIVER else descendants())
             self.driver.wait()
             self.driver = None
-            self.until(lambda: not descendants(), "the last orphan to go")
+            self.until(lambda: not descendants(), "the last orphan to go", ORPHAN_PATIENCE_S)
             self.kills[how] += 1
             self.remember()
 

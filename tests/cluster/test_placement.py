@@ -8,7 +8,8 @@ from rollouts.scheduler.config import ScheduleConfig
 def sites(*nodes, apart=False, **engine):
     schedule = ScheduleConfig(placement="disaggregated" if apart else "colocated")
     config = Config(schedule=schedule, engine=EngineConfig(**engine))
-    return lay_out(config, [Node(name, *node) for name, node in zip("abc", nodes, strict=False)])
+    named = [Node(name, *node) for name, node in zip("abc", nodes, strict=False)]
+    return lay_out(config, named, needs_gpus=any(node.gpus for node in named))
 
 
 @pytest.mark.parametrize(
@@ -32,6 +33,10 @@ def test_where_there_are_gpus_each_gets_a_model_and_other_nodes_get_none():
         "b": Site((Share(8, 1),), Share(8, 1), 16, 2),
         "c": Site((Share(8, 1),) * 2, None, 16, 2),
     }
+
+
+def test_a_cluster_that_has_lost_its_gpus_runs_no_model():
+    assert lay_out(Config(), [Node("head", 8, 0)], needs_gpus=True) == {}
 
 
 def test_a_node_that_joins_gets_an_engine_and_disturbs_no_other():

@@ -110,6 +110,19 @@ def test_a_lost_environment_comes_back_from_its_snapshot_or_says_why_it_cannot()
         with_envs(step_after_a_crash, "Random", "Random")
 
 
+def test_an_isolated_environment_whose_process_dies_between_calls_comes_back():
+    async def scenario(env):
+        host = await env.step("result = (str(os.getpid()), 0, False, False, {})")
+        psutil.Process(int(host.observation)).kill()
+        while psutil.pid_exists(int(host.observation)):
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.1)
+        return await env.step("pass")
+
+    [first], step = with_envs(scenario, "Saved", isolate=True)
+    assert int(step.observation) == int(first) + 2
+
+
 def test_isolated_environments_have_their_own_globals_and_a_main_thread():
     async def scenario(*envs):
         for env in envs:

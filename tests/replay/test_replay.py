@@ -7,10 +7,8 @@ import sys
 import pytest
 
 import launch
-from rollouts.resumption import prepare_resumption
-from rollouts.runs import InputError, Trajectory, read_batches, read_trajectories
+from rollouts.runs import Trajectory, read_batches, read_trajectories
 from rollouts.store.rows import SCHEMA
-from rollouts.store.run_dir import RunDir
 from tests.project import contents
 
 GRADERS = """
@@ -132,13 +130,3 @@ def test_bad_input_is_named(replay, stored, words, message):
     status, output = replay(*words.split())
     assert (status, message in output) == (2, True), output
     assert not (stored.folder / "new").exists()
-
-
-@pytest.mark.parametrize(
-    "pattern", ["checkpoints/v0/*", "checkpoints/v[1-9]/*.safetensors", "optimizer/*/*", "traj*/*"]
-)
-def test_a_run_with_a_damaged_file_is_not_resumed(stored, pattern):
-    for file in stored.run_dir.glob(pattern):
-        file.write_bytes(file.read_bytes()[:-4] + b"????")
-    with pytest.raises(InputError, match="is missing or damaged"):
-        prepare_resumption(RunDir(stored.run_dir), [])

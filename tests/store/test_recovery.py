@@ -6,7 +6,7 @@ import pytest
 from rollouts import coordinator
 from rollouts.agent.reports import PieceAdded
 from rollouts.coordinator import Coordinator
-from rollouts.errors import InputError, RunError
+from rollouts.errors import InputError
 from rollouts.replay.decisions import replay
 from rollouts.scheduler import commands, events
 from rollouts.store.records import JournalEntry, Prompted, RunState, Sampled
@@ -76,7 +76,7 @@ def test_after_a_commit_fails_nothing_more_is_committed(feeder, run_dir):
         unstorable = PieceAdded(6, 2, 9, Prompted("", (2**70,)))
         with pytest.raises(OverflowError):
             again.submit([events.EngineLost(0), unstorable])
-        with pytest.raises(RunError, match="a commit has failed"):
+        with pytest.raises(OverflowError):
             again.submit([events.EngineJoined(5)])
         again.end(RunState.FAILED, "why")
         assert state(Coordinator(CONFIG, store).scheduler) == before

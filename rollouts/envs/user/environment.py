@@ -94,7 +94,8 @@ class UserEnvironment:
 
     async def _call(self, request: Open | Act) -> Step:
         if self._hosts.isolate:
-            return await self._call_in(self._host or self._hosts.private(), request)
+            own = self._host if self._host and self._host.alive else self._hosts.private()
+            return await self._call_in(own, request)
         try:
             return await self._call_in(self._hosts.shared(), request)
         except HostLostError:

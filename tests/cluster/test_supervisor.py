@@ -1,0 +1,40 @@
+"""Real actors that die."""
+
+import asyncio
+import os
+
+import pytest
+
+from cluster import supervisor
+from cluster.nodes import Seat, home_node
+from rollouts.errors import RunError
+from rollouts.report.progress import Progress
+
+
+def outcome(job, replaced):
+    class Mortal:  # local, so that Ray sends the class itself
+        def run(self, dies):
+            return os._exit(1) if dies else 1 / 0
+
+    async def main():
+        boss, desk = supervisor.Supervisor(Progress(), replaced), supervisor.Desk()
+        boss.start(boss.hold("mortal", Mortal, Seat(home_node()), desk.staff))
+        try:
+            return await boss.watch(desk.do(job))
+        finally:
+            await boss.close()
+
+    return asyncio.run(main())
+
+
+def test_a_job_is_done_again_after_a_death_but_not_after_an_exception(address):
+    deaths, replaced = iter([True, False]), {}
+    with pytest.raises(ZeroDivisionError):
+        outcome(lambda actor, _: actor.run.remote(next(deaths)), replaced)
+    assert replaced == {"mortal": 1}
+
+
+def test_a_job_that_kills_every_actor_ends_the_run_with_the_reason(address, monkeypatch):
+    monkeypatch.setattr(supervisor, "MAX_DEATHS", 2)
+    with pytest.raises(RunError, match=r"the mortal .* died 2 times"):
+        outcome(lambda actor, _: actor.run.remote(True), {})
