@@ -124,8 +124,7 @@ class Desk:
         try:
             await until_death(actor)
         finally:
-            if self._holder[0] is actor:
-                self._is_held.clear()
+            self._vacate(actor)
 
     async def do(self, job: Callable[[Actor, Seat], Awaitable[T]]) -> T:
         while True:
@@ -134,7 +133,11 @@ class Desk:
             actor, seat = self._holder
             with unless_dead(actor):
                 return await job(actor, seat)
-            await asyncio.sleep(RETRY_INTERVAL_S)
+            self._vacate(actor)
+
+    def _vacate(self, actor: Actor) -> None:
+        if self._holder and self._holder[0] is actor:
+            self._is_held.clear()
 
 
 async def until_death(actor: Actor) -> None:
