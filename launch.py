@@ -94,10 +94,12 @@ def _reporting(path: Path, address: str | None = None) -> Iterator[None]:
     run_dir = RunDir(path)
     try:
         yield
-    except BaseException:
+    except BaseException as error:
         if run_dir.checkpoint(0).exists():
             print(f"\n{status_text(run_dir)}\n\nTo go on from here:")
             _suggest("resume", path, *(["--address", address] if address else []))
+        elif isinstance(error, KeyboardInterrupt):
+            print("Nothing had been sampled yet. To go on, give the same command again.")
         raise
     print(f"\n{status_text(run_dir)}\n\nTry next:")
     _suggest("replay", path)

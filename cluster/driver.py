@@ -16,7 +16,7 @@ from cluster.crew import Crew
 from cluster.engines import Engines
 from cluster.episodes import Episodes
 from cluster.feed import TaskFeed
-from cluster.nodes import Seat, home_node
+from cluster.nodes import Seat, this_node
 from cluster.training import Training
 from rollouts.agent.reports import Report
 from rollouts.mailbox import Mailbox
@@ -66,7 +66,7 @@ class Driver:
     ) -> commands.EndRun:
         supervisor, coordinator = self._context.supervisor, self._coordinator
         supervisor.start(self._crew.keep())
-        home = Seat(home_node())
+        home = Seat(this_node())
         supervisor.start(supervisor.hold("KV pool", PoolActor, home, self._engines.run_pool))
         self._feed.staff(supervisor)
         await prepare()

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cluster.actors.synthesis import SynthesisActor
-from cluster.nodes import Seat, home_node
+from cluster.nodes import Seat, this_node
 from cluster.supervisor import Desk, Supervisor
 from rollouts.config import Config
 from rollouts.envs.protocol import Exchange, Task
@@ -31,7 +31,7 @@ class TaskFeed:
 
     def staff(self, supervisor: Supervisor) -> None:
         for desk in self._desks:
-            seat = Seat(home_node())
+            seat = Seat(this_node())
             supervisor.start(supervisor.hold("synthesis worker", SynthesisActor, seat, desk.staff))
 
     async def explore(self, url: str, graph: Path) -> int:

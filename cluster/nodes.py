@@ -32,8 +32,8 @@ class Seat(NamedTuple):
     group: PlacementGroup | None = None
 
 
-def home_node() -> str:
-    """The driver's, which holds the run's directory."""
+def this_node() -> str:
+    """In the driver, the one that holds the run's directory."""
     return str(ray.get_runtime_context().get_node_id())
 
 
@@ -44,7 +44,7 @@ def has_had_gpus() -> bool:
 
 def survey(known: dict[str, Node]) -> dict[str, Node]:
     """The `known` nodes that are still alive, and after them any others that have room."""
-    home, free = home_node(), available_resources_per_node()
+    home, free = this_node(), available_resources_per_node()
     alive = {each["NodeID"]: each["Resources"] for each in ray.nodes() if each["Alive"]}
     nodes = {name: node for name, node in known.items() if name in alive}
     for name in sorted(alive.keys() - known.keys(), key=lambda name: (name != home, name)):

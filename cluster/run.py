@@ -55,7 +55,7 @@ class Runner:
             create_store(self.run_dir, config, config_folder, files)
         except (OSError, lmdb.Error) as error:
             raise self._explain(error) from None
-        check_classes(config)
+        asyncio.run(check_classes(config))
         self._run(config, files, ranking, lambda _: [], [])
 
     def resume(self, found: Resumption) -> None:

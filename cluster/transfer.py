@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from cluster.nodes import Actor, Seat, home_node, spawn
+from cluster.nodes import Actor, Seat, spawn, this_node
 from rollouts.scratch import scratch_folder
 
 CHUNK_BYTES = 2**24
@@ -48,7 +48,7 @@ class Courier:
     """Makes parcels, in the driver."""
 
     def parcel(self, seat: Seat, folder: Path, files: Iterable[Path] = ()) -> Parcel:
-        if seat.node == home_node():
+        if seat.node == this_node():
             return Parcel(folder)
         return Parcel(folder, tuple(file.relative_to(folder) for file in files), self._depot)
 
@@ -59,7 +59,7 @@ class Courier:
 
     @cached_property
     def _depot(self) -> Actor:
-        return spawn(Depot, Seat(home_node()), max_restarts=-1, max_task_retries=10)
+        return spawn(Depot, Seat(this_node()), max_restarts=-1, max_task_retries=10)
 
 
 @asynccontextmanager

@@ -1,5 +1,6 @@
 """Checks, without changing a byte, that a stored run can go on, and gathers what that takes."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -41,7 +42,7 @@ def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Resumption 
     if config.updates < (begun := scheduler.version + scheduler.is_training):
         raise InputError(f"--set: updates cannot be under {begun}, as the run has got that far.")
     check_journal_disk(run_dir, config.store.journal_dir)
-    check_classes(config)
+    asyncio.run(check_classes(config))
     running = len(scheduler.running())
     notices = [
         f"resuming at version {scheduler.version}, with {running:,} trajectories under way",

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from cluster.nodes import Actor
+from cluster.nodes import Actor, this_node
 from cluster.supervisor import is_death
 from cluster.transfer import Parcel, fetched
 from rollouts.agent.chat import ChatFormat
@@ -19,6 +19,7 @@ from rollouts.agent.worker import EpisodeWorker, Order
 from rollouts.config import Config
 from rollouts.engines.client import EngineClient
 from rollouts.envs.catalog import Catalog
+from rollouts.envs.sources import check_classes
 from rollouts.scheduler.events import EngineLost
 
 
@@ -37,6 +38,8 @@ class EpisodeActor:
             env = folder / Path(str(sources[number].env)).relative_to(parcel.folder)
             sources[number] = replace(sources[number], env=str(env))
         self._config = replace(config, tasks=tuple(sources))
+        if tokenizer.depot:  # or a node that lacks a package would fail every attempt that it got
+            await check_classes(self._config, f", on node {this_node():.8}")
         async with fetched(tokenizer) as folder:
             self._chat = self.chat_format(folder)
 

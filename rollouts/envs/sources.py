@@ -1,6 +1,5 @@
 """Reads a config's task files and tries its environment classes, with no Ray and no model."""
 
-import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import permutations
@@ -40,10 +39,10 @@ def changed_files(config: Config, stored: TaskFiles) -> list[str]:
     return changed
 
 
-def check_classes(config: Config) -> None:
+async def check_classes(config: Config, where: str = "") -> None:
     for number, source in enumerate(config.tasks):
         try:
             if source.env:
-                asyncio.run(Hosts(source.env, config.env.timeout_s).check())
+                await Hosts(source.env, config.env.timeout_s).check()
         except EnvError as error:
-            raise InputError(f"tasks[{number}].env: {error}.") from error
+            raise InputError(f"tasks[{number}].env{where}: {error}.") from error

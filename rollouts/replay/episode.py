@@ -25,12 +25,12 @@ def replay_episode(run_dir: RunDir, name: str, overrides: list[str]) -> int:
             config = located(stored_config(view, overrides, CHANGEABLE), view, run_dir)
     if not row["messages"]:
         raise InputError(f"--episode {name}: it has no observation yet. Name another.")
-    check_classes(config)
     asyncio.run(_play(config, run_dir, row))
     return int(row["turns"])
 
 
 async def _play(config: Config, run_dir: RunDir, row: dict[str, Any]) -> None:
+    await check_classes(config)
     source = [each.name for each in config.tasks].index(row["source"])
     catalog, task = Catalog(config), Task(row["task_id"], row["task"])
     env = catalog.environment(source, task, bundle_of(config.tasks[source], task, run_dir.bundles))

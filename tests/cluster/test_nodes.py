@@ -108,6 +108,9 @@ def test_a_job_runs_and_another_resumes_it_on_a_cluster_that_wants_its_token(
     project.check_whole()
 
 
-def test_a_run_that_gets_no_node_says_so(project):
+def test_a_run_says_that_it_has_no_node_or_that_a_node_cannot_load_its_environment(project):
+    (project.folder / "mine.py").write_text(f"open({str(project.config)!r})\n{NEIGHBOURLY}")
     with private_ray(num_cpus=0) as address:
         assert "no node" in project.run("cluster.wait_s=1", address=address, code=1).stderr
+        with extra_node(address, project.folder) as node:
+            assert f"on node {node[:8]}: importing" in project.run(address=address, code=2).stderr

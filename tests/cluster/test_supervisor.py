@@ -6,7 +6,7 @@ import os
 import pytest
 
 from cluster import supervisor
-from cluster.nodes import Seat, home_node
+from cluster.nodes import Seat, this_node
 from rollouts.errors import RunError
 from rollouts.report.progress import Progress
 
@@ -18,7 +18,7 @@ def outcome(job, replaced):
 
     async def main():
         boss, desk = supervisor.Supervisor(Progress(), replaced), supervisor.Desk()
-        boss.start(boss.hold("mortal", Mortal, Seat(home_node()), desk.staff))
+        boss.start(boss.hold("mortal", Mortal, Seat(this_node()), desk.staff))
         try:
             return await boss.watch(desk.do(job))
         finally:
