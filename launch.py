@@ -25,6 +25,7 @@ _REPLAY_OPTIONS = {"out": ["rescore"], "run_dir": ["train"], "set": ["train", "e
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     _stop_on_signals()
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # or NumPy and Arrow start one for every core
     try:
         arguments.command(arguments)
     except (InputError, RunError) as error:
@@ -65,27 +66,31 @@ def _demo(arguments: argparse.Namespace) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     from rollouts.config_file import load_config
+    from rollouts.preparation import prepare_start
 
     config = load_config(arguments.config, arguments.set)
     with claim_new(arguments.run_dir) as run_dir, _reporting(arguments.run_dir, arguments.address):
+        prepared = prepare_start(run_dir, config, arguments.config.resolve().parent)
+
         from cluster.run import Runner
 
-        Runner(run_dir, arguments.address).start(config, arguments.config.resolve().parent)
+        Runner(run_dir, prepared, arguments.address).run()
 
 
 def _resume(arguments: argparse.Namespace) -> None:
-    from rollouts.resumption import prepare_resumption
+    from rollouts.preparation import prepare_resumption
 
     with claim_existing(arguments.dir) as run_dir:
-        if (found := prepare_resumption(run_dir, arguments.set)) is None:
-            print(f"{status_text(run_dir)}\n\nIt has finished. To extend it, add --set updates=N.")
+        if (prepared := prepare_resumption(run_dir, arguments.set)) is None:
+            print(status_text(run_dir))
+            print("\nIt has finished, so nothing has changed. To extend it, add --set updates=N.")
             return
 
         from cluster.demo import crawl_library
         from cluster.run import Runner
 
         with _reporting(arguments.dir, arguments.address):
-            Runner(run_dir, arguments.address, crawl_library).resume(found)
+            Runner(run_dir, prepared, arguments.address, crawl_library).run()
 
 
 @contextmanager

@@ -6,5 +6,4 @@ import os
 # second makes a Ray that this process starts take the loopback address, on every system.
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-os.environ.setdefault("OMP_NUM_THREADS", "1")  # or NumPy and Arrow start one for every core
 os.environ.setdefault("RAY_COLOR_PREFIX", "0")  # what environments print may go to a file

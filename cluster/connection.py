@@ -14,10 +14,9 @@ import psutil
 import ray
 from ray.exceptions import AuthenticationError, RayError
 
-from cluster.orphans import killed_if_we_are
+from cluster.orphans import watchdog
 from rollouts.errors import InputError
 from rollouts.scratch import scratch_folder
-from rollouts.stored_config import JOB_FOLDER
 
 OBJECT_STORE_BYTES = 512 * 2**20
 """Only batches and KV in transit pass through it. Ray's default is a third of the machine."""
@@ -44,44 +43,43 @@ def connect(address: str | None) -> AbstractContextManager[object]:
     return _joined_ray(address) if address else private_ray()
 
 
-def check_outlives_job(run_dir: Path) -> None:
-    if JOB_FOLDER in run_dir.parts and _IN_A_JOB in os.environ:
-        raise InputError(
-            f"--run-dir {run_dir}: Ray deletes a job's working directory. Name a directory outside "
-            "it, by its absolute path."
-        )
-
-
 @contextmanager
 def private_ray(**options: Any) -> Iterator[str]:
     """Starts a Ray that listens on loopback alone, and yields its address.
 
     None of its processes or files outlives the block. `options` go to `ray.init`.
     """
-    ours_before = set(psutil.Process().children(recursive=True))
     secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}
     # Under /tmp whatever TMPDIR says: Ray puts sockets there, and their paths must be short.
-    with scratch_folder("/tmp") as home, _environment(secret | _PRIVATE_SETTINGS):
+    with scratch_folder("/tmp") as home, _environment(secret), watchdog() as mark:
         # Without this file in its home, Ray asks cloud metadata addresses which cloud it is on.
         (home / "ray_bootstrap_config.yaml").write_text("{}")
-        real_home = str(Path.home())
+        real_home, ours_before = str(Path.home()), set(psutil.Process().children(recursive=True))
         try:
-            with _environment({"HOME": str(home)}):
+            with _environment({"HOME": str(home)} | mark | _PRIVATE_SETTINGS), _shielded():
                 _init(
                     address="local",
                     object_store_memory=OBJECT_STORE_BYTES,
-                    runtime_env={
-                        "env_vars": {"HOME": real_home},
-                        "worker_process_setup_hook": "cluster.orphans.die_with_parent",
-                    },
+                    runtime_env={"env_vars": {"HOME": real_home}},
                     _temp_dir=str(home),
                     **{"include_dashboard": False} | options,
                 )
-            started = set(psutil.Process().children(recursive=True)) - ours_before
-            with killed_if_we_are(each.pid for each in started):
-                yield ray.get_runtime_context().gcs_address
+            yield ray.get_runtime_context().gcs_address
         finally:
             _shut_down(ours_before)
+
+
+@contextmanager
+def _shielded() -> Iterator[None]:
+    """What starts in the block is deaf to signals for our whole group, so it is there as we stop.
+
+    Ray does this for SIGINT alone. A closed terminal, `timeout` and systemd send the other two.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager
@@ -122,7 +120,6 @@ def _shut_down(spared: set[psutil.Process]) -> None:
     try:
         ray.shutdown()
     finally:
-        started |= set(psutil.Process().children(recursive=True)) - spared
         for process in started:
             with suppress(psutil.NoSuchProcess):
                 process.kill()

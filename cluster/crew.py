@@ -49,7 +49,7 @@ class Crew:
         start, say = self._context.supervisor.start, self._context.progress.say
         sites = lay_out(self._context.config, nodes, has_had_gpus()).items()
         for node in self._workers.keys() - nodes:
-            say(f"node {node.id:.8} has gone, and its work moves to the others")
+            say(f"node {node.id:.8} has gone, and its work goes on where there is room")
             await cancel(self._workers.pop(node))
         for place, task in list(self._sites.items()):
             if task.done() or place not in sites:

@@ -3,6 +3,7 @@
 from cluster.feed import TaskFeed
 from cluster.run import Runner
 from rollouts.config_file import load_config
+from rollouts.preparation import prepare_start
 from rollouts.report.progress import Progress
 from rollouts.store.run_dir import RunDir
 from synth.pydoc_site import serve_site
@@ -37,7 +38,8 @@ name = "library"
 
 def demo(run_dir: RunDir) -> None:
     run_dir.demo_config.write_text(CONFIG)
-    Runner(run_dir, prepare=crawl_library).start(load_config(run_dir.demo_config), run_dir.path)
+    prepared = prepare_start(run_dir, load_config(run_dir.demo_config), run_dir.path)
+    Runner(run_dir, prepared, prelude=crawl_library).run()
 
 
 async def crawl_library(run_dir: RunDir, feed: TaskFeed, progress: Progress) -> None:

@@ -47,7 +47,7 @@ class Driver:
         self._end: asyncio.Future[commands.EndRun] = asyncio.get_running_loop().create_future()
 
     async def run(
-        self, prepare: Callable[[], Awaitable[None]], owed: list[commands.Command]
+        self, prelude: Callable[[], Awaitable[None]], owed: list[commands.Command]
     ) -> commands.EndRun:
         """Until the scheduler ends the run, something fails, or this is cancelled.
 
@@ -55,23 +55,23 @@ class Driver:
         """
         supervisor = self._context.supervisor
         try:
-            return await supervisor.watch(self._work(prepare, owed))
+            return await supervisor.watch(self._work(prelude, owed))
         finally:
             supervisor.is_stopping = True
             await self._wind_down()
             await supervisor.close()
 
     async def _work(
-        self, prepare: Callable[[], Awaitable[None]], owed: list[commands.Command]
+        self, prelude: Callable[[], Awaitable[None]], owed: list[commands.Command]
     ) -> commands.EndRun:
         supervisor, coordinator = self._context.supervisor, self._coordinator
         supervisor.start(self._crew.keep())
         home = Seat(this_node())
         supervisor.start(supervisor.hold("KV pool", PoolActor, home, self._engines.run_pool))
         self._feed.staff(supervisor)
-        await prepare()
+        await prelude()
         await self._feed.check_graphs()
-        self._progress.activity = f"loading {self._context.config.model.name}"
+        self._progress.activity = f"loading {self._model_name()}"
         await self._learn_from_first_engine()
         if not coordinator.has_checkpoint:
             await self._training.make_first_version(self._feed)
@@ -89,7 +89,7 @@ class Driver:
         config, status = self._context.config, self._coordinator.status
         facts = await asyncio.shield(self._engines.facts)
         self._progress.say(
-            f"loaded {config.model.name} on {facts.device}, with {facts.threads} threads"
+            f"loaded {self._model_name()} on {facts.device}, with {facts.threads} threads"
         )
         status.max_context, notice = facts.max_context(config, at_least=status.max_context)
         if notice:
@@ -97,13 +97,19 @@ class Driver:
         self._coordinator.timings.token_bytes = facts.token_bytes
         self._episodes.max_context.set_result(status.max_context)
 
+    def _model_name(self) -> str:
+        context = self._context
+        return (
+            "the run's weights" if self._coordinator.has_checkpoint else context.config.model.name
+        )
+
     def _hear(self, reports: list[Report]) -> None:
         decided = self._coordinator.submit(reports)
         for report in reports:
             if isinstance(report, events.TrajectoryFinished):
                 self._episodes.release(report.trajectory)
             elif isinstance(report, events.AttemptFailed):
-                self._progress.warn(f"an attempt failed: {report.reason}")
+                self._progress.warn(f"an attempt failed: {report.reason}", f"t{report.trajectory}")
             elif isinstance(report, events.EngineLost):
                 self._episodes.remove_engine(report.engine)
                 self._engines.retire(report.engine)

@@ -17,6 +17,7 @@ from ray.util.scheduling_strategies import (
 )
 
 from cluster.placement import Node, Share, Site
+from rollouts.errors import RunError
 
 RESERVE_TIMEOUT_S = 15.0
 
@@ -46,6 +47,8 @@ def survey(known: dict[str, Node]) -> dict[str, Node]:
     """The `known` nodes that are still alive, and after them any others that have room."""
     home, free = this_node(), available_resources_per_node()
     alive = {each["NodeID"]: each["Resources"] for each in ray.nodes() if each["Alive"]}
+    if home not in alive:
+        raise RunError("Ray has died on this node, which holds the run.")
     nodes = {name: node for name, node in known.items() if name in alive}
     for name in sorted(alive.keys() - known.keys(), key=lambda name: (name != home, name)):
         cpus, gpus = (int(free.get(name, {}).get(kind, 0)) for kind in ("CPU", "GPU"))

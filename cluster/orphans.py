@@ -1,48 +1,42 @@
 """Keeps a private Ray's processes from outliving a driver that is killed.
 
-Ray's own ways fall short twice. Its agents spend a minute trying to report the death. Its workers
-leave only once their node's process has been reaped, which in a container with no init is never.
+Ray's own ways fall short. Its agents, and workers that are starting, look for their head for a
+minute. Other workers leave only once their node's process has been reaped, which in a container
+with no init is never. So a watchdog knows them all by a mark in their environment.
 """
 
-import ctypes
 import os
-import signal
+import secrets
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-_PR_SET_PDEATHSIG = 1
-_WATCHDOG = """
-import contextlib, signal, sys
-sys.stdin.read()
-for handle in sys.argv[1:]:
-    with contextlib.suppress(OSError):
-        signal.pidfd_send_signal(int(handle), signal.SIGKILL)
-"""
+import psutil
 
-
-def die_with_parent() -> None:
-    """Each worker calls this as it starts."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+_MARK = "ROLLOVER_PRIVATE_RAY"
 
 
 @contextmanager
-def killed_if_we_are(process_ids: Iterable[int]) -> Iterator[None]:
-    """By handles, which unlike ids never come to mean another process."""
-    with ExitStack() as opened:
-        handles = []
-        for each in process_ids:
-            with suppress(OSError, AttributeError):  # it has ended, or this system has no handles
-                handles.append(os.pidfd_open(each))
-                opened.callback(os.close, handles[-1])
-        command = [sys.executable, "-I", "-S", "-c", _WATCHDOG, *map(str, handles)]
-        watchdog = subprocess.Popen(
-            command, stdin=subprocess.PIPE, pass_fds=handles, start_new_session=True
-        )
-    with watchdog:
-        try:
-            yield
-        finally:
-            watchdog.kill()
+def watchdog() -> Iterator[dict[str, str]]:
+    """Yields variables. Whatever inherits them is killed when the block ends, or we do."""
+    mark = secrets.token_hex(16)
+    command = [sys.executable, "-P", __file__, mark]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+        yield {_MARK: mark, "SPT_NOENV": "1"}  # or a process's title overwrites its environment
+
+
+def _kill_marked(mark: str) -> int:
+    killed = 0
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get(_MARK) == mark:
+                process.kill()
+                killed += 1
+    return killed
+
+
+if __name__ == "__main__":
+    os.read(0, 1)  # until the driver's end of the pipe closes
+    while _kill_marked(sys.argv[1]):  # again, as one may have been starting another
+        pass

@@ -1,111 +1,85 @@
 """A run, from its start or from its store. However it ends, what it has stored is whole."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 import lmdb
 from ray.exceptions import RayError, RayTaskError
 
-from cluster.connection import check_outlives_job, connect
+from cluster.connection import connect
 from cluster.context import Cast, Context
 from cluster.driver import Driver
 from cluster.feed import TaskFeed
 from cluster.supervisor import Supervisor
 from rollouts.config import Config
 from rollouts.coordinator import Coordinator
-from rollouts.envs.sources import TaskFiles, check_classes, read_task_files
 from rollouts.errors import InputError, RunError
 from rollouts.models.files import model_folder
+from rollouts.preparation import Prepared
 from rollouts.report.progress import Progress
-from rollouts.resumption import Resumption
 from rollouts.scheduler.commands import Command
-from rollouts.scheduler.ranking import Ranking
-from rollouts.store.disks import check_journal_disk, is_out_of_room, journal_kept_in, reserve_room
+from rollouts.store.disks import is_out_of_room, journal_kept_in, reserve_room
 from rollouts.store.records import RunState
 from rollouts.store.run_dir import RunDir
-from rollouts.store.writer import StoreWriter, create_store, remove_uncommitted, write_run
-from rollouts.user_ranking import load_ranking
+from rollouts.store.writer import StoreWriter, remove_uncommitted, write_run
 
-Preparation = Callable[[RunDir, TaskFeed, Progress], Awaitable[None]]
+Prelude = Callable[[RunDir, TaskFeed, Progress], Awaitable[None]]
 
 
 async def _nothing(run_dir: RunDir, feed: TaskFeed, progress: Progress) -> None:
-    """Most runs need no preparation."""
+    """Most runs need no prelude."""
 
 
 @dataclass(frozen=True)
 class Runner:
-    """Both of its ways to run return only if the run has reached its last update."""
-
     run_dir: RunDir
+    prepared: Prepared
     address: str | None = None
-    prepare: Preparation = _nothing
+    prelude: Prelude = _nothing
     """It runs once Ray is up, and before any task is drawn."""
     cast: Cast = field(default_factory=Cast)
 
-    def start(self, config: Config, config_folder: Path) -> None:
-        check_outlives_job(self.run_dir.path)
-        check_journal_disk(self.run_dir, config.store.journal_dir)
-        files, ranking = read_task_files(config), load_ranking(config.schedule.ranking)
-        try:
-            create_store(self.run_dir, config, config_folder, files)
-        except (OSError, lmdb.Error) as error:
-            raise self._explain(error) from None
-        asyncio.run(check_classes(config))
-        self._run(config, files, ranking, lambda _: [], [])
-
-    def resume(self, found: Resumption) -> None:
-        def take_up(coordinator: Coordinator) -> list[Command]:
-            return coordinator.resume(found.config_to_store)
-
-        self._run(found.config, found.files, found.ranking, take_up, found.notices)
-
-    def _run(
-        self,
-        config: Config,
-        files: TaskFiles,
-        ranking: Ranking | None,
-        take_up: Callable[[Coordinator], list[Command]],
-        notices: Sequence[str],
-    ) -> None:
-        run_dir = self.run_dir
+    def run(self) -> None:
+        """Returns only if the run has reached its last update."""
         try:
             with (
                 Progress() as progress,
-                journal_kept_in(run_dir, config.store.journal_dir),
-                write_run(run_dir) as store,
+                journal_kept_in(self.run_dir, self.prepared.config.store.journal_dir),
+                write_run(self.run_dir) as store,
             ):
-                for notice in notices:
-                    progress.say(notice)
-                reserve_room(run_dir)
-                coordinator = Coordinator(config, store, ranking)
-                state, reason = RunState.STOPPED, "interrupted"
-                try:
-                    owed = take_up(coordinator)
-                    reason = self._on_ray(config, files, coordinator, progress, owed)
-                    state = RunState.FINISHED
-                except Exception as error:
-                    explained = self._explain(error)
-                    state, reason = RunState.FAILED, str(explained)
-                    raise explained from None
-                finally:
-                    _close(store, coordinator, config, state, reason)
+                self._on_store(store, progress)
         except (OSError, lmdb.Error) as error:
             raise self._explain(error) from None
 
-    def _on_ray(
-        self,
-        config: Config,
-        files: TaskFiles,
-        coordinator: Coordinator,
-        progress: Progress,
-        owed: list[Command],
-    ) -> str:
-        run_dir, feed = self.run_dir, TaskFeed(config, files, self.run_dir.bundles)
+    def _on_store(self, store: StoreWriter, progress: Progress) -> None:
+        config, resumed = self.prepared.config, self.prepared.resumed_config
+        for notice in self.prepared.notices:
+            progress.say(notice)
+        reserve_room(self.run_dir)
+        coordinator = Coordinator(config, store, self.prepared.ranking)
+        with store.view() as view:
+            old_config, old = view.meta("config", Config), view.status()
+        state, reason = RunState.STOPPED, "interrupted"
+        try:
+            owed = coordinator.resume(resumed) if resumed else []
+            state, reason = RunState.FINISHED, self._on_ray(coordinator, progress, owed)
+        except Exception as error:
+            explained = self._explain(error)
+            state, reason = RunState.FAILED, str(explained)
+            if resumed and isinstance(explained, InputError) and not coordinator.has_started:
+                coordinator.put_back(old_config)
+                if old.state is RunState.FINISHED:
+                    state, reason = old.state, old.reason or ""
+            raise explained from None
+        finally:
+            _close(store, coordinator, config, state, reason)
+
+    def _on_ray(self, coordinator: Coordinator, progress: Progress, owed: list[Command]) -> str:
+        run_dir, config = self.run_dir, self.prepared.config
+        feed = TaskFeed(config, self.prepared.files, run_dir.bundles)
         progress.activity = f"fetching {config.model.name}"
         has_own = coordinator.has_checkpoint
         model = run_dir.checkpoint(0) if has_own else model_folder(config.model.name)
@@ -113,8 +87,8 @@ class Runner:
         async def drive() -> str:
             supervisor = Supervisor(progress, coordinator.status.replaced)
             context = Context(config, run_dir, model, coordinator, supervisor, progress, self.cast)
-            prepare = partial(self.prepare, run_dir, feed, progress)
-            end = await Driver(context, feed).run(prepare, owed)
+            prelude = partial(self.prelude, run_dir, feed, progress)
+            end = await Driver(context, feed).run(prelude, owed)
             if not end.complete:
                 raise RunError(end.reason)
             return end.reason
@@ -131,7 +105,10 @@ class Runner:
         if isinstance(cause, InputError | RunError):
             return cause
         if is_out_of_room(cause, self.run_dir):
-            return RunError(f"the disk is full ({cause}). Nothing stored is lost: make room.")
+            return RunError(
+                f"the disk is full, or a limit on it is reached ({cause}). Nothing stored is lost: "
+                "make room, and resume."
+            )
         if isinstance(cause, RayError | OSError | lmdb.Error):
             return RunError(str(cause))
         return error

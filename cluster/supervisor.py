@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayError, RayTaskError
 
 from cluster.nodes import Actor, Seat, spawn
 from rollouts.errors import RunError
@@ -101,8 +101,10 @@ class Supervisor:
                 f"the {name} on node {seat.node:.8} died {MAX_DEATHS} times with no update "
                 f"between, perhaps for lack of memory. Ray says: {error}"
             )
+        if isinstance(error, ActorUnschedulableError):  # it never lived: its node has gone
+            return
         self._replaced[name] = self._replaced.get(name, 0) + 1
-        cause = " for lack of memory" if isinstance(error, ray.exceptions.OutOfMemoryError) else ""
+        cause = " for lack of memory" if isinstance(error, OutOfMemoryError) else ""
         self._progress.say(f"the {name} on node {seat.node:.8} died{cause}, and is being replaced")
 
     def _retire(self, task: asyncio.Task[Any]) -> None:

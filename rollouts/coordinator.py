@@ -58,6 +58,7 @@ class Coordinator:
             self.scheduler = restore_scheduler(view, ranking)
             self._spec = view.meta("scheduler_spec", SchedulerSpec)
             self._snapshot_events = view.meta("snapshot", SchedulerSnapshot).events
+        self.has_started = False
         self._opened_at = time.monotonic()
         self._started_at = self._opened_at - self.status.elapsed_s  # time while stopped is left out
         self._kv = {-1: self.status.kv}  # by engine, with those of earlier drivers as one
@@ -74,7 +75,14 @@ class Coordinator:
             resumed = events.RunResumed(status.resumes, config.scheduler_spec(counts))
             return self._decide(edit, resumed)
 
+    def put_back(self, config: Config) -> None:
+        """Undo a resume whose settings have been refused. The scheduler hears at the next one."""
+        with self._committing() as edit:
+            edit.put("meta", b"config", config)
+            self.status.updates = config.updates
+
     def start(self, engines: Iterable[int]) -> list[Command]:
+        self.has_started = True
         self.status.setup_s += time.monotonic() - self._opened_at
         return self.submit([*map(events.EngineJoined, engines), events.RunStarted()])
 

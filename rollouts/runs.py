@@ -66,14 +66,14 @@ class Batch(Struct, frozen=True, kw_only=True):
 def read_trajectories(run_dir: str | PathLike[str]) -> Iterator[Trajectory]:
     """Every trajectory once, pending ones too. Raises `InputError` if the run cannot be read."""
     place = RunDir(Path(run_dir))
-    with open_run(place, verify=True) as database:
+    with open_run(place) as database:
         yield from _trajectories(place, database)
 
 
 def read_batches(run_dir: str | PathLike[str]) -> Iterator[Batch]:
     """The batch of each update that had been made as reading began, in order."""
     place = RunDir(Path(run_dir))
-    with open_run(place, verify=True) as database:
+    with open_run(place) as database:
         with database.view() as view:
             updates = view.updates()
         wanted = {f"t{number}" for update in updates for number in update.trajectories}

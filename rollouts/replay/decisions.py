@@ -30,7 +30,7 @@ class Replayed(Struct, frozen=True):
 
 def replay(run_dir: RunDir) -> Replayed:
     """Raises `RunError` at the first difference."""
-    with read_run(run_dir, verify=True) as view:
+    with read_run(run_dir) as view:
         comparable = view.meta("scheduler_revision", int) == REVISION
         decisions = _compare_decisions(run_dir, view) if comparable else None
         _compare_rows(run_dir, view)

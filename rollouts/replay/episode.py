@@ -19,7 +19,7 @@ CHANGEABLE = ("tasks.*.env", "tasks.*.isolate", "env.timeout_s")
 
 def replay_episode(run_dir: RunDir, name: str, overrides: list[str]) -> int:
     """Returns its number of turns, or raises `RunError` at the first thing that differs."""
-    with open_run(run_dir, verify=True) as database:
+    with open_run(run_dir) as database:
         row = find_row(run_dir, database, name, "--episode")
         with database.view() as view:
             config = located(stored_config(view, overrides, CHANGEABLE), view, run_dir)

@@ -21,7 +21,7 @@ _Entry = events.Event | commands.Command
 
 
 def story(run_dir: RunDir, name: str) -> str:
-    with open_run(run_dir, verify=True) as database:
+    with open_run(run_dir) as database:
         row = find_row(run_dir, database, name, "--show")
         with database.view() as view:
             teller = _Teller(row)
@@ -51,7 +51,7 @@ def _entries(view: View) -> Iterator[tuple[float, _Entry]]:
 class _Teller:
     def __init__(self, row: dict[str, Any]) -> None:
         self._trajectory, self._group = int(row["trajectory_id"][1:]), int(row["group_id"][1:])
-        self._last_attempt = row["attempts"]
+        self._source, self._last_attempt = row["source"], row["attempts"]
         self._turns = deque(_turns(row))
         self._is_running = False
         self._sampling_with: tuple[int, int] | None = None
@@ -59,7 +59,7 @@ class _Teller:
     def lines(self, each: _Entry) -> Iterator[str]:
         match each:
             case commands.DrawTask(group=self._group):
-                yield f"task {each.index} of source {each.source} asked for: {each.reason}"
+                yield f"task {each.index} of {self._source} asked for: {each.reason}"
             case events.TaskDrawn(group=self._group):
                 yield f"task {each.task_id} drawn"
             case commands.PauseEngines() if self._is_running:

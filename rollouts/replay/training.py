@@ -29,13 +29,14 @@ CHANGEABLE = ("train.*", "updates")
 def train_again(
     run_dir: RunDir, new: RunDir, overrides: Sequence[str], say: Callable[[str], None]
 ) -> None:
-    with read_run(run_dir, verify=True) as view:
+    with read_run(run_dir) as view:
         config = stored_config(view, overrides, CHANGEABLE)
         updates = view.updates()[: config.updates]
+        for file in view.checkpoint():
+            if (run_dir.path / file.path).parent == run_dir.checkpoint(0):
+                run_dir.check(file)
     if not updates:
         raise InputError(f"{run_dir.path}: has made no update yet.")
-    if not run_dir.checkpoint(0).is_dir():
-        raise InputError(f"{run_dir.checkpoint(0)}: is missing. Restore it from a copy.")
     trainer = Trainer(
         run_dir.checkpoint(0), config.train, config.sampling.temperature, best_device()
     )

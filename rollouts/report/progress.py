@@ -48,11 +48,11 @@ class Progress:
         text = Text.assemble((f"{stamp:>5}  ", "dim"), printable(line))
         self._console.print(text, soft_wrap=True)
 
-    def warn(self, line: str) -> None:
-        """Each warning once, up to a limit."""
+    def warn(self, line: str, example: str = "") -> None:
+        """Each warning once, up to a limit, with the first case of it."""
         if line not in self._warnings and len(self._warnings) < MAX_WARNINGS:
             self._warnings.add(line)
-            self.say(line)
+            self.say(f"{line} (first in {example})" if example else line)
 
     def show(self, status: Status) -> None:
         self._status = status

@@ -26,7 +26,9 @@ def status_text(run_dir: RunDir) -> str:
     status, updates, _ = _read(run_dir)
     state = f"{status.state} at version {status.version} of {status.updates}"
     state += f", after {duration(status.elapsed_s)}"
-    if status.state is RunState.FAILED:
+    if status.state is RunState.KILLED:
+        state += ": `rollover resume` goes on with it"
+    elif status.state is RunState.FAILED:
         state += f": {status.reason}"
     lines = {"Run": state, "Reward": _reward(updates), **figures(status)}
     if run_dir.checkpoint(status.version).exists():
@@ -65,7 +67,7 @@ def figures(status: Status) -> dict[str, str]:
 def _read(run_dir: RunDir) -> tuple[Status, list[UpdateRecord], list[EngineRecord]]:
     # Asked first: a driver that has gone since then stored its last state before it went.
     alive = has_driver(run_dir)
-    with read_run(run_dir) as view:
+    with read_run(run_dir, verify=() if alive else ("meta", "updates")) as view:
         status, updates = view.status(), view.updates()
         engines = view.meta("timings", Timings).engines
     if status.state is RunState.RUNNING and not alive:

@@ -16,7 +16,7 @@ from rollouts.store.scan import all_batches
 
 
 def export(run_dir: RunDir, out: Path) -> int:
-    with open_run(run_dir, verify=True) as database:
+    with open_run(run_dir) as database:
         return write_table(run_dir, out, SCHEMA, all_batches(run_dir, database))
 
 

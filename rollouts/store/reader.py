@@ -1,7 +1,7 @@
 """Opens a run for reading, during it or after. All that a view shows is of one moment."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import lmdb
@@ -9,21 +9,24 @@ import msgspec
 
 from rollouts.errors import InputError, RunError
 from rollouts.store.database import Database, open_database
-from rollouts.store.probe import find_damage, may_be_cut_short
+from rollouts.store.probe import find_damage
 from rollouts.store.records import FORMAT
 from rollouts.store.run_dir import RunDir
-from rollouts.store.tables import View
+from rollouts.store.tables import TABLES, View
 
 
 @contextmanager
-def open_run(run_dir: RunDir, verify: bool = False, claimed: bool = False) -> Iterator[Database]:
-    """With `verify`, every record is checked first. With `claimed`, nothing else may write."""
+def open_run(
+    run_dir: RunDir, verify: Sequence[str] = TABLES, claimed: bool = False
+) -> Iterator[Database]:
+    """The tables in `verify` are checked first. With `claimed`, nothing else may write."""
     journal = run_dir.find_journal()
     locking = not claimed and os.access(journal, os.W_OK)
     try:
+        if not (journal / "data.mdb").stat().st_size:
+            raise lmdb.CorruptedError("it is empty")
         with open_database(journal, writable=False, locking=locking) as database:
-            suspect = verify or may_be_cut_short(database, journal)
-            damage = find_damage(journal, locking) if suspect else None
+            damage = find_damage(journal, locking, verify) if verify else None
             if not damage:
                 _check_format(run_dir, database)
                 yield database
@@ -39,7 +42,9 @@ def open_run(run_dir: RunDir, verify: bool = False, claimed: bool = False) -> It
 
 
 @contextmanager
-def read_run(run_dir: RunDir, verify: bool = False, claimed: bool = False) -> Iterator[View]:
+def read_run(
+    run_dir: RunDir, verify: Sequence[str] = TABLES, claimed: bool = False
+) -> Iterator[View]:
     with open_run(run_dir, verify, claimed) as database, database.view() as view:
         yield view
 

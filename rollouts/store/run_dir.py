@@ -80,6 +80,13 @@ class RunDir:
                 f"{self.path}: its journal is in {self.journal_link.readlink()}, on the machine "
                 "that runs it or was running it. Use it there, or copy that folder to this one."
             )
+        if self.checkpoints.exists():
+            raise InputError(f"{self.path}: has checkpoints, but no {self.journal / 'data.mdb'}.")
+        if self.lock.exists():
+            raise InputError(
+                f"{self.path}: holds no run yet. If its driver was killed, that was before it had "
+                "stored anything: give the command that began it again."
+            )
         raise InputError(f"{self.path}: holds no run. Name a directory that was a --run-dir.")
 
     def describe(self, file: Path) -> StoredFile:

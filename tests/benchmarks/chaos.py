@@ -53,7 +53,7 @@ ACTORS = {
     "KV pool": "ray::PoolActor",
     "trainer": "ray::TrainerActor",
 }
-EVERYTHING, DRIVER, STARTING = "whole tree", "driver alone", "whole tree, while it starts"
+EVERYTHING, DRIVER, STARTING = "whole tree", "driver alone", "driver alone, while it starts"
 DECK = [*ACTORS, EVERYTHING, DRIVER, STARTING]
 PATIENCE_S = 120
 ORPHAN_PATIENCE_S = 20
@@ -123,7 +123,8 @@ class Chaos:
 
     def strike(self, victim):
         if victim == STARTING:
-            self.end(EVERYTHING if self.driver else None)
+            if self.driver:
+                self.end(EVERYTHING)
             self.launch()
             time.sleep(self.chance.uniform(0, 12))
             self.end(victim)
@@ -145,14 +146,16 @@ class Chaos:
             self.end(victim)
 
     def end(self, how):
-        if how:
-            assert self.driver.poll() is None, "the run ended by itself"
-            kill([self.driver] if how == DRIVER else descendants())
-            self.driver.wait()
-            self.driver = None
-            self.until(lambda: not descendants(), "the last orphan to go", ORPHAN_PATIENCE_S)
-            self.kills[how] += 1
-            self.remember()
+        assert self.driver.poll() is None, "the run ended by itself"
+        if how in (DRIVER, STARTING):
+            self.driver.kill()
+        while how == EVERYTHING and (alive := descendants()):  # one may be starting another
+            kill(alive)
+        self.driver.wait()
+        self.driver = None
+        self.until(lambda: not descendants(), "the last orphan to go", ORPHAN_PATIENCE_S)
+        self.kills[how] += 1
+        self.remember()
 
     def remember(self):
         """Whatever was once in the store must still be there."""

@@ -19,7 +19,7 @@ import msgspec
 
 from cluster.run import Runner
 from rollouts.config_file import load_config
-from rollouts.resumption import prepare_resumption
+from rollouts.preparation import prepare_resumption, prepare_start
 from rollouts.scheduler import commands, events
 from rollouts.store.claims import claim_new
 from rollouts.store.reader import read_run
@@ -93,7 +93,8 @@ def main():
     write_graph(folder / "graph", site())
     (folder / "run.toml").write_text(CONFIG.format(**vars(options)))
     with claim_new(folder / "run") as run_dir:
-        Runner(run_dir, cast=FREE).start(load_config(folder / "run.toml"), folder)
+        prepared = prepare_start(run_dir, load_config(folder / "run.toml"), folder)
+        Runner(run_dir, prepared, cast=FREE).run()
         report_turns(run_dir)
         report_store(run_dir, folder)
 

@@ -39,23 +39,29 @@ def driver(project):
         process.wait(60)
 
 
-@pytest.mark.parametrize("stop", ["Ctrl-C", "SIGTERM"])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_run_that_is_cut_short_keeps_its_work_and_leaves_no_process(project, driver, stop):
     until(lambda: (project.status() or {}).get("version"), driver)
     assert project.status()["state"] == "running"
     family = [driver, *driver.children(recursive=True)]
     assert not addresses_off_loopback(family)
 
-    if stop == "Ctrl-C":
-        os.killpg(driver.pid, signal.SIGINT)
-    else:
-        driver.terminate()
+    os.killpg(driver.pid, stop)  # as a terminal does, to Ray's processes too
 
     assert driver.wait(60) == 1
     assert not survivors(family)
     assert project.status()["state"] == "stopped"
     assert any(row["outcome"] == "pending" and row["turns"] for row in project.rows())
     assert (project.run_dir / f"checkpoints/v{project.status()['version']}").is_dir()
+
+
+def test_a_run_whose_own_node_dies_stops_and_says_so(project, driver):
+    until(lambda: (project.status() or {}).get("version"), driver)
+    family = driver.children(recursive=True)
+    next(each for each in family if each.name() == "raylet").kill()
+    assert driver.wait(120) == 1
+    assert not survivors(family)
+    assert "Ray has died on this node" in project.status()["reason"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])

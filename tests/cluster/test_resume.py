@@ -43,6 +43,8 @@ def test_a_killed_run_goes_on_mid_episode_and_a_finished_one_can_be_extended(
     del stored[project.run_dir / "journal/lock.mdb"]  # which readers write to
     assert contents(project.run_dir).items() >= stored.items()
 
+    refused = project.resume("updates=99", "kv.device_bytes=25000", address=address, code=2)
+    assert "kv.device_bytes" in refused.stderr and project.status()["state"] == "finished"
     project.resume(f"updates={last + 2}", address=address)
     assert (project.status()["state"], project.status()["version"]) == ("finished", last + 2)
     assert "new" not in {row["task_id"] for row in project.rows()}

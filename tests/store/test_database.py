@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from rollouts.errors import InputError
-from rollouts.resumption import prepare_resumption
+from rollouts.preparation import prepare_resumption
 from rollouts.runs import read_trajectories
 from rollouts.scratch import scratch_folder
 from rollouts.store import database

@@ -183,6 +183,15 @@ def test_a_directory_in_use_is_refused_and_left_alone(tmp_path):
     assert not has_driver(run_dir)
 
 
+def test_a_directory_whose_driver_was_killed_before_it_stored_anything_can_be_used_again(tmp_path):
+    with claim_new(tmp_path):
+        (tmp_path / ".journal.0a.partial").mkdir()
+    with pytest.raises(InputError, match="give the command that began it again"):
+        status_json(RunDir(tmp_path))
+    with claim_new(tmp_path) as run_dir:
+        assert has_driver(run_dir)
+
+
 def test_a_start_that_fails_takes_back_its_own_files_and_no_others(tmp_path):
     with pytest.raises(RunError), claim_new(tmp_path) as run_dir:
         create_store(run_dir, CONFIG, tmp_path, {})

@@ -6,6 +6,7 @@ alone runs them on its main thread, where signals work.
 
 import asyncio
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -99,6 +100,7 @@ def main() -> None:
     del sys.argv[1:]  # users' modules may parse it
     channel = socket.socket(fileno=int(descriptor))
     channel.set_inheritable(False)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's would pass to whatever a hook starts
     _end_with_parent()
     try:
         kind = load_class(env)

@@ -1,12 +1,15 @@
-"""Checks, without changing a byte, that a stored run can go on, and gathers what that takes."""
+"""What a driver does before Ray is needed: it makes a run's store, or checks the one it finds."""
 
 import asyncio
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+import lmdb
+
 from rollouts.config import Config
-from rollouts.envs.sources import TaskFiles, changed_files, check_classes
-from rollouts.errors import InputError
+from rollouts.envs.sources import TaskFiles, changed_files, check_classes, read_task_files
+from rollouts.errors import InputError, RunError
 from rollouts.scheduler.ranking import Ranking
 from rollouts.store.disks import check_journal_disk
 from rollouts.store.reader import read_run
@@ -14,22 +17,39 @@ from rollouts.store.records import RunState
 from rollouts.store.recovery import restore_scheduler
 from rollouts.store.run_dir import RunDir
 from rollouts.store.tables import View
-from rollouts.stored_config import CHANGEABLE_ON_RESUME, located, stored_config
+from rollouts.store.writer import create_store
+from rollouts.stored_config import CHANGEABLE_ON_RESUME, JOB_FOLDER, located, stored_config
 from rollouts.user_ranking import load_ranking
 
 
-class Resumption(NamedTuple):
+class Prepared(NamedTuple):
     config: Config
-    config_to_store: Config
-    """The same, with its paths as they were given, so that they can be looked for again."""
     files: TaskFiles
     ranking: Ranking | None
-    notices: list[str]
+    notices: Sequence[str] = ()
+    resumed_config: Config | None = None
+    """Of a resumed run, to store: with its paths as given, so that they can be looked for again."""
 
 
-def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Resumption | None:
-    """For the driver that has claimed the directory. None if the run has nothing left to do."""
-    with read_run(run_dir, verify=True, claimed=True) as view:
+def prepare_start(run_dir: RunDir, config: Config, config_folder: Path) -> Prepared:
+    if JOB_FOLDER in run_dir.path.parts:
+        raise InputError(
+            f"--run-dir {run_dir.path}: Ray deletes a job's working directory. Name a directory "
+            "outside it, by its absolute path."
+        )
+    check_journal_disk(run_dir, config.store.journal_dir)
+    files = read_task_files(config)
+    try:
+        create_store(run_dir, config, config_folder, files)
+    except (OSError, lmdb.Error) as error:
+        raise RunError(f"{run_dir.path}: the store cannot be made: {error}") from error
+    asyncio.run(check_classes(config))
+    return Prepared(config, files, load_ranking(config.schedule.ranking))
+
+
+def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | None:
+    """It changes no byte. None if the run has nothing left to do."""
+    with read_run(run_dir, claimed=True) as view:
         to_store = stored_config(view, overrides, CHANGEABLE_ON_RESUME)
         config, status = located(to_store, view, run_dir), view.status()
         _check_files(run_dir, view)
@@ -42,7 +62,11 @@ def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Resumption 
     if config.updates < (begun := scheduler.version + scheduler.is_training):
         raise InputError(f"--set: updates cannot be under {begun}, as the run has got that far.")
     check_journal_disk(run_dir, config.store.journal_dir)
-    asyncio.run(check_classes(config))
+    try:
+        asyncio.run(check_classes(config))
+    except InputError as error:
+        advice = "If it has moved, resume from the config's new folder, or --set tasks.N.env."
+        raise InputError(f"{error} {advice}") from error
     running = len(scheduler.running())
     notices = [
         f"resuming at version {scheduler.version}, with {running:,} trajectories under way",
@@ -51,7 +75,7 @@ def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Resumption 
             for file in changed_files(config, files)
         ),
     ]
-    return Resumption(config, to_store, files, ranking, notices)
+    return Prepared(config, files, ranking, notices, to_store)
 
 
 def _check_files(run_dir: RunDir, view: View) -> None:

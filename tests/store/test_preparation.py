@@ -3,7 +3,7 @@
 import pytest
 
 from rollouts.errors import InputError
-from rollouts.resumption import prepare_resumption
+from rollouts.preparation import prepare_resumption
 from rollouts.store.run_dir import RunDir
 
 
