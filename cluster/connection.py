@@ -118,13 +118,20 @@ def _shut_down(spared: set[psutil.Process]) -> None:
     # Listed first: once its parent has gone, a process is no longer known to be ours.
     started = set(psutil.Process().children(recursive=True)) - spared
     try:
+        # Ray would wait a second for each of its helpers, which are deaf to its SIGTERM.
+        _kill(started & set(psutil.Process().children()), but=("gcs_server", "raylet"))
         ray.shutdown()
     finally:
-        for process in started:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        _kill(started)
         psutil.wait_procs(started, timeout=2)
         signal.signal(signal.SIGINT, handler)
+
+
+def _kill(processes: set[psutil.Process], but: tuple[str, ...] = ()) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.name() not in but:
+                process.kill()
 
 
 @contextmanager
