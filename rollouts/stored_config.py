@@ -51,6 +51,7 @@ def located(config: Config, view: View, run_dir: RunDir) -> Config:
     A Ray job's files count as gone: the next job has its own, and Ray may delete the old ones.
     """
     folder = Path(view.meta("config_folder", str))
+    crawled_later = run_dir.demo_graph if run_dir.demo_config.exists() else None
 
     def find(name: str | None, has_attribute: bool = False) -> Any:
         if name is None:
@@ -60,7 +61,8 @@ def located(config: Config, view: View, run_dir: RunDir) -> Config:
         if is_there or not Path(file).is_relative_to(folder):
             return name
         places = (root / Path(file).relative_to(folder) for root in (Path.cwd(), run_dir.path))
-        return next((f"{each}{colon}{attribute}" for each in places if each.exists()), name)
+        found = (each for each in places if each.exists() or each == crawled_later)
+        return next((f"{each}{colon}{attribute}" for each in found), name)
 
     return replace(
         config,

@@ -2,8 +2,10 @@
 
 import pytest
 
+from rollouts.config_file import load_config
 from rollouts.errors import InputError
-from rollouts.preparation import prepare_resumption
+from rollouts.preparation import prepare_resumption, prepare_start
+from rollouts.store.claims import claim_existing, claim_new
 from rollouts.store.run_dir import RunDir
 
 
@@ -41,3 +43,11 @@ def test_a_setting_may_be_given_again_and_a_write_that_fell_short_is_no_damage(s
     with (stored.run_dir / "journal/data.mdb").open("ab") as file:
         file.write(bytes(2**20 + 100))
     assert prepare_resumption(RunDir(stored.run_dir), ["seed=0", "tasks.0.file=tasks.jsonl"])
+
+
+def test_a_demo_that_moved_before_its_crawl_looks_for_its_graph_where_it_now_is(tmp_path):
+    with claim_new(tmp_path / "old") as run_dir:
+        run_dir.demo_config.write_text('[[tasks]]\ngraph = "graph"\n')
+        prepare_start(run_dir, load_config(run_dir.demo_config), run_dir.path)
+    with claim_existing((tmp_path / "old").rename(tmp_path / "new")) as run_dir:
+        assert prepare_resumption(run_dir, []).config.tasks[0].graph == str(run_dir.demo_graph)
