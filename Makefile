@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SERVERS := .venv-servers
 
-.PHONY: install demo test test-slow lint
+.PHONY: install demo test test-slow test-cuda lint
 
 install: .venv/.installed
 
@@ -10,14 +11,28 @@ install: .venv/.installed
 	$(BIN)/pip install --quiet --requirement requirements.txt --editable '.[dev]'
 	touch $@
 
+$(SERVERS)/.installed: tests/servers/requirements.txt
+	$(PYTHON) -m venv $(SERVERS)
+	$(SERVERS)/bin/pip install --quiet --no-deps --requirement $<
+	touch $@
+
 demo: install
 	$(BIN)/rollover demo
 
 test: lint
 	$(BIN)/pytest -m 'not slow'
 
-test-slow: install
+test-slow: install $(SERVERS)/.installed
 	$(BIN)/pytest -m slow
+
+# VLLM and SGLANG name the interpreters that have those servers. One that is not named is left out.
+test-cuda: install
+	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU")'
+	$(BIN)/pytest tests/engines/test_contract.py tests/engines/test_embedded.py tests/kv \
+	  $(if $(VLLM),--vllm=$(VLLM)) $(if $(SGLANG),--sglang=$(SGLANG)) \
+	  -k 'test$(if $(VLLM),, and not vllm)$(if $(SGLANG),, and not sglang)'
+	$(BIN)/python -m tests.benchmarks.engine $(if $(VLLM),--vllm=$(VLLM))
+	$(BIN)/python -m tests.benchmarks.retention
 
 lint: install
 	$(BIN)/ruff check .

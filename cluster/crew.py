@@ -25,7 +25,8 @@ class Crew:
 
     def size(self) -> tuple[int, int]:
         """The engines and the episode workers that there are seats for."""
-        engines = sum(len(site.engines) for _, site in self._sites)
+        servers = len(self._context.config.engine.urls)
+        engines = servers + sum(len(site.engines) for _, site in self._sites)
         return engines, sum(map(episode_workers, self._workers))
 
     async def keep(self) -> None:
@@ -38,12 +39,18 @@ class Crew:
                 seen_at = time.monotonic()
             elif time.monotonic() - seen_at > wait_s:
                 raise RunError(
-                    f"no node of the cluster has had a free CPU (and GPU, if any has had one) "
-                    f"for {wait_s:g} s. Add a node, or raise cluster.wait_s."
+                    f"no node of the cluster has had {self._needs()} for {wait_s:g} s. "
+                    "Add a node, or raise cluster.wait_s."
                 )
             elif time.monotonic() - seen_at > 3 * SURVEY_INTERVAL_S:
-                progress.warn(f"waiting up to {wait_s:g} s for a node that has room")
+                progress.warn(f"waiting up to {wait_s:g} s for a node with {self._needs()}")
             await asyncio.sleep(SURVEY_INTERVAL_S)
+
+    def _needs(self) -> str:
+        engine = self._context.config.engine
+        if engine.gpus > 1:
+            return f"{engine.gpus} free GPUs for each server (engine.gpus), and one for the trainer"
+        return "a free CPU (and GPU, if any has had one)"
 
     async def _follow(self, nodes: list[Node]) -> None:
         start, say = self._context.supervisor.start, self._context.progress.say

@@ -10,13 +10,11 @@ from contextlib import suppress
 from itertools import groupby
 from typing import cast
 
-from cluster.actors.pool import PoolActor
 from cluster.context import Context
 from cluster.crew import Crew
 from cluster.engines import Engines
 from cluster.episodes import Episodes
 from cluster.feed import TaskFeed
-from cluster.nodes import Seat, this_node
 from cluster.training import Training
 from rollouts.agent.reports import Report
 from rollouts.mailbox import Mailbox
@@ -66,8 +64,7 @@ class Driver:
     ) -> commands.EndRun:
         supervisor, coordinator = self._context.supervisor, self._coordinator
         supervisor.start(self._crew.keep())
-        home = Seat(this_node())
-        supervisor.start(supervisor.hold("KV pool", PoolActor, home, self._engines.run_pool))
+        self._engines.staff_home()
         self._feed.staff(supervisor)
         await prelude()
         await self._feed.check_graphs()
@@ -88,10 +85,10 @@ class Driver:
     async def _learn_from_first_engine(self) -> None:
         config, status = self._context.config, self._coordinator.status
         facts = await asyncio.shield(self._engines.facts)
-        self._progress.say(
-            f"loaded {self._model_name()} on {facts.device}, with {facts.threads} threads"
+        self._progress.say(f"loaded {self._model_name()} {facts.where}")
+        status.max_context, notice = facts.max_context(
+            config.sampling.max_context, status.max_context
         )
-        status.max_context, notice = facts.max_context(config, at_least=status.max_context)
         if notice:
             self._progress.say(notice)
         self._coordinator.timings.token_bytes = facts.token_bytes
@@ -185,6 +182,7 @@ class Driver:
             async with asyncio.timeout(STOP_TIMEOUT_S):
                 await self._engines.pause(free_memory=False)
                 await self._engines.measure()
+                await self._engines.leave()
         with suppress(TimeoutError):
             async with asyncio.timeout(STOP_TIMEOUT_S):
                 await self._episodes.stop()

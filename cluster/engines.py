@@ -1,23 +1,34 @@
 """The run's engines and their KV pool, as the driver sees them.
 
-An engine that takes a dead one's seat is a new engine, with a new number.
+An engine that takes a dead one's seat is a new engine, with a new number. So is a server that
+answers again after it was lost.
 """
 
 import asyncio
+import os
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import count
 from typing import Any
+from uuid import uuid4
 
 import ray
+from ray.exceptions import RayTaskError
 
-from cluster.actors.engine import EngineFacts
+from cluster.actors.pool import PoolActor
 from cluster.context import Context, Dispatch
-from cluster.nodes import Actor, Seat
+from cluster.nodes import Actor, Seat, this_node
 from cluster.supervisor import unless_dead, until_death
+from rollouts.engines.protocol import EngineFacts
+from rollouts.engines.servers.connect import API_KEY_VARIABLE, Terms
+from rollouts.engines.servers.http import ServerError
+from rollouts.errors import InputError, RunError
 from rollouts.scheduler import events
 from rollouts.scheduler.commands import LoadWeights
 from rollouts.store.records import EngineRecord
+
+REATTACH_INTERVAL_S = 2.0
 
 
 class Engines:
@@ -34,18 +45,68 @@ class Engines:
         self._numbers = count(context.coordinator.scheduler.unused_engine())
         self._pool: Actor | None = None
         self._is_open = False
+        self._terms = Terms(context.config, uuid4().hex[:12], os.environ.get(API_KEY_VARIABLE))
+        self._last_seen_at = time.monotonic()
+
+    def staff_home(self) -> None:
+        """Start what needs no room: the KV pool, and a connection to each running server."""
+        context, home = self._context, Seat(this_node())
+        start, hold = context.supervisor.start, context.supervisor.hold
+        if context.config.engine.kind == "embedded":
+            start(hold("KV pool", PoolActor, home, self._run_pool))
+        for url in context.config.engine.urls:
+            start(hold("engine", context.cast.engine, home, partial(self.run_engine, url=url)))
 
     def open(self) -> list[int]:
         """Those there now. From here on, the scheduler hears of each that comes or goes."""
         self._is_open = True
         return list(self.live)
 
-    async def run_engine(self, actor: Actor, seat: Seat) -> None:
-        context = self._context
+    async def run_engine(self, actor: Actor, seat: Seat, url: str | None = None) -> None:
+        try:
+            self._compare(await self._start(actor, seat, url))
+            await self._serve(actor, seat)
+        except RayTaskError as error:
+            if not isinstance(error.cause, ServerError):
+                raise
+            server = url or f"the server on node {seat.node:.8}"
+            if not self._is_open:
+                key = "engine.urls" if url else "engine.python, engine.options"
+                raise InputError(f"{key}: {server}: {error.cause}") from error
+            self._context.progress.say(f"{server} is lost: {error.cause}")
+            ray.kill(actor)
+            await until_death(actor)
+
+    async def _start(self, actor: Actor, seat: Seat, url: str | None) -> EngineFacts:
+        """A lost server is waited for while another engine works, and then for `cluster.wait_s`."""
+        context, wait_s = self._context, self._context.config.cluster.wait_s
         model = context.courier.model(seat, context.model)
-        facts = await actor.start.remote(model, context.config, seat.share.threads)
+        while True:
+            try:
+                facts: EngineFacts = await actor.start.remote(model, self._terms, seat.share, url)
+                return facts
+            except RayTaskError as error:
+                if not (url and self._is_open and isinstance(error.cause, ServerError)):
+                    raise
+                if not self.live and time.monotonic() - self._last_seen_at > wait_s:
+                    raise RunError(
+                        f"no server has answered for {wait_s:g} s ({url}: {error.cause}). "
+                        "Start one and resume, with --set engine.urls if it has moved."
+                    ) from error
+            await asyncio.sleep(REATTACH_INTERVAL_S)
+
+    def _compare(self, facts: EngineFacts) -> None:
         if not self.facts.done():
             self.facts.set_result(facts)
+        wanted = self._context.config.sampling.max_context
+        if facts.max_context(wanted, 0)[0] != self.facts.result().max_context(wanted, 0)[0]:
+            one, other = (
+                f"{e.capacity_setting} allows {e.capacity_tokens:,}"
+                for e in (self.facts.result(), facts)
+            )
+            raise InputError(f"{one} tokens, and {other}. Set sampling.max_context to fit both.")
+
+    async def _serve(self, actor: Actor, seat: Seat) -> None:
         number = next(self._numbers)
         actor.use_pool.remote(self._pool)
         self.live[number] = (actor, seat)
@@ -55,9 +116,10 @@ class Engines:
             await actor.serve.remote()
         finally:
             del self.live[number]
+            self._last_seen_at = time.monotonic()
             self._tell(events.EngineLost(number))
 
-    async def run_pool(self, actor: Actor, seat: Seat) -> None:
+    async def _run_pool(self, actor: Actor, seat: Seat) -> None:
         await actor.start.remote(self._context.config.kv, self._context.run_dir.kv)
         self._pool = actor
         for engine, _ in self.live.values():
@@ -74,6 +136,9 @@ class Engines:
 
     async def pause(self, free_memory: bool) -> None:
         await self._ask(self.live, lambda _, actor, __: actor.pause.remote(free_memory))
+
+    async def leave(self) -> None:
+        await self._ask(self.live, lambda _, actor, __: actor.leave.remote())
 
     async def load(self, loads: list[LoadWeights]) -> None:
         """They are all of one version."""
@@ -92,6 +157,8 @@ class Engines:
     async def measure(self) -> None:
         coordinator = self._context.coordinator
         measured = await self._ask(self.live, lambda number, actor, _: actor.measure.remote(number))
+        for warning in (text for each in measured.values() for text in each.warnings):
+            self._context.progress.warn(warning)
         records = [
             EngineRecord(
                 engine=number,

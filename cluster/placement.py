@@ -31,6 +31,10 @@ class Share(NamedTuple):
     threads: int = 1
     gpus: float = 0.0
 
+    @property
+    def takes_turns(self) -> bool:
+        return 0 < self.gpus < 1
+
 
 class Site(NamedTuple):
     """The models of one node, and what a placement group reserves for them."""
@@ -46,12 +50,19 @@ def lay_out(config: Config, nodes: Sequence[Node], needs_gpus: bool) -> dict[str
     hosts = [node for node in nodes if node.gpus or not needs_gpus]
     if not hosts:
         return {}
-    first, count = hosts[0], config.engine.count
+    first, count, size = hosts[0], config.engine.count, config.engine.gpus
+    if config.engine.urls:
+        return {first.id: _site(config, first, 0, trains=True, has_own_gpu=first.gpus > 0)}
     is_apart = config.schedule.placement == "disaggregated"
-    has_own_gpu = is_apart and sum(node.gpus for node in hosts) > (count or 1)
-    room = {node: max(1, node.gpus) - (has_own_gpu and node is first) for node in hosts}
+    # Ray shares no GPU of an actor that has several.
+    has_own_gpu = size > 1 or (is_apart and sum(node.gpus for node in hosts) > (count or 1))
+    room = {node: (max(1, node.gpus) - (has_own_gpu and node is first)) // size for node in hosts}
+    if config.engine.kind != "embedded" and needs_gpus and sum(room.values()) < (count or 1):
+        return {}
     order = [*hosts[1:], first] if is_apart else hosts
     places = [node for turn in range(max(room.values())) for node in order if turn < room[node]]
+    if not places:
+        return {}
     engines = Counter(islice(cycle(places), count or len(places)))
     return {
         node.id: _site(config, node, engines[node], node is first, has_own_gpu and node is first)
@@ -70,7 +81,9 @@ def _site(config: Config, node: Node, engines: int, trains: bool, has_own_gpu: b
     engine_threads = config.engine.threads or _threads(side // max(1, engines))
     trainer_threads = config.train.threads or _threads(side)
     gpus, engine_gpus = min(engines, node.gpus - has_own_gpu), 0.0
-    if gpus:
+    if gpus and config.engine.gpus > 1:
+        gpus, engine_gpus = engines * config.engine.gpus, config.engine.gpus
+    elif gpus:
         # Ray packs fractions, so each is large enough that the engines spread over all GPUs.
         parts = ceil(engines / gpus) + (0.5 if trains and not has_own_gpu else 0)
         engine_gpus = floor(1000 / parts) / 1000

@@ -52,10 +52,19 @@ class EnvConfig(Struct, frozen=True, kw_only=True):
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
-    kind: Literal["embedded"] = "embedded"
+    kind: Literal["embedded", "vllm", "sglang"] = "embedded"
     count: Positive | None = None
-    max_batch: Positive = 64
+    max_batch: Positive | None = None
     threads: Positive | None = None
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    urls: tuple[Text, ...] = ()
+    python: Text | None = None
+    options: tuple[str, ...] = ()
+    gpus: Positive = 1
+
+    @property
+    def embedded_batch(self) -> int:
+        return self.max_batch or 64
 
 
 class TrainConfig(Struct, frozen=True, kw_only=True):

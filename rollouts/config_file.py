@@ -1,11 +1,13 @@
 """Reads a run's config file into a `Config` whose paths are absolute."""
 
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from rollouts.config import Config, SourceConfig
+from rollouts.config import Config, EngineConfig, SourceConfig
 from rollouts.errors import InputError
 from rollouts.scheduler.config import ScheduleConfig
 from rollouts.settings import convert, read_table
@@ -52,7 +54,37 @@ def anchor(config: Config, folder: Path) -> Config:
     store = config.store
     if store.journal_dir:
         store = replace(store, journal_dir=_absolute(store.journal_dir, folder))
-    return replace(config, model=model, schedule=schedule, store=store, tasks=tuple(sources))
+    engine = _anchor_engine(config.engine, folder)
+    return replace(
+        config, model=model, schedule=schedule, engine=engine, store=store, tasks=tuple(sources)
+    )
+
+
+def _anchor_engine(engine: EngineConfig, folder: Path) -> EngineConfig:
+    if engine.kind == "embedded":
+        keys, reason = ["urls", "python", "options", "gpus"], 'is for kind = "vllm" or "sglang"'
+    elif engine.urls:
+        keys = ["count", "threads", "dtype", "python", "options", "gpus"]
+        reason = "has no effect on the running servers that engine.urls names"
+    else:
+        keys, reason = ["dtype"], "is the embedded engine's; a server takes it in engine.options"
+    for key in keys:
+        if getattr(engine, key) != getattr(EngineConfig(), key):
+            raise InputError(f"engine.{key} {reason}. Remove it.")
+    urls = tuple(map(_server_url, engine.urls))
+    if len(set(urls)) < len(urls):
+        raise InputError("engine.urls names a server twice. Give each once.")
+    python = engine.python
+    if python and "/" in python:  # not resolved: a virtual environment's interpreter is a link
+        python = os.path.normpath(folder / Path(python).expanduser())
+    return replace(engine, urls=urls, python=python)
+
+
+def _server_url(url: str) -> str:
+    """Without the /v1 that OpenAI's clients want."""
+    if not re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", url):
+        raise InputError(f'engine.urls: write {url!r} in the form "http://127.0.0.1:8000".')
+    return url.rstrip("/").removesuffix("/v1")
 
 
 def _absolute(path: str, folder: Path) -> str:

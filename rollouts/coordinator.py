@@ -148,7 +148,8 @@ class Coordinator:
     def record_engines(self, measured: Sequence[Measurement]) -> list[Command]:
         for each in measured:
             self._kv[each.report.engine] = each.counters
-            self.timings.steps[each.report.engine] = each.step_times
+            if each.step_times:
+                self.timings.steps[each.report.engine] = each.step_times
         self._store.reclaim_readers()
         with self._committing() as edit:
             totals = zip(*map(astuple, self._kv.values()), strict=True)
@@ -195,9 +196,8 @@ class Coordinator:
                 )
 
     def examples(self, command: StartUpdate) -> list[Example]:
-        oldest = command.oldest_version
         with self._store.view() as view:
-            return [_example(view, member, oldest) for member in command.members if member.in_loss]
+            return [_example(view, member, command) for member in command.members if member.in_loss]
 
     @contextmanager
     def _committing(self, snapshot: bool = False) -> Iterator[Edit]:
@@ -240,12 +240,14 @@ class Coordinator:
         return commands
 
 
-def _example(view: View, member: Member, oldest_version: int) -> Example:
+def _example(view: View, member: Member, update: StartUpdate) -> Example:
     example = Example(token_ids=[], targets=[], logprobs=[], advantage=member.advantage)
+    fresh = 0
     for piece in view.pieces(member.trajectory):
         start = len(example.token_ids)
         example.token_ids.extend(piece.token_ids)
-        if isinstance(piece, Sampled) and piece.version >= oldest_version:
+        if isinstance(piece, Sampled) and piece.version >= update.oldest_version:
             example.targets.extend(range(start, len(example.token_ids)))
             example.logprobs.extend(piece.logprobs)
-    return example
+            fresh += len(piece.token_ids) * (piece.version == update.version)
+    return replace(example, fresh=fresh)

@@ -23,7 +23,6 @@ _DISTORTIONS = (
 _REFUSED = {
     **{f"sampling.{key}": f"{_WHOLE_DISTRIBUTION}. Remove it" for key in _DISTORTIONS},
     "tasks.reward": "rewards come from an environment. Call the function in its step, and set env",
-    "engine.urls": "the embedded engine is the only one. Remove it",
 }
 _IN_TOML_S_WORDS = {" | null": "", "`object`": "a table", "Invalid enum value": "unknown value"}
 

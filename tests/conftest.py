@@ -14,6 +14,20 @@ settings.register_profile("long", derandomize=False, max_examples=5000, **_COMMO
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--vllm", metavar="PYTHON", help="by default, the CPU build")
+    parser.addoption("--sglang", metavar="PYTHON", help="by default, a stand-in")
+
+
+@pytest.fixture(scope="session")
+def servers(request, tmp_path_factory):
+    from tests.servers.launcher import Launcher
+
+    options = request.config.option
+    with Launcher(tmp_path_factory.mktemp("servers"), options.vllm, options.sglang) as launcher:
+        yield launcher
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     from tests import tiny

@@ -88,12 +88,16 @@ class Project:
             time.sleep(0.1)
         pytest.fail("the run made no progress")
 
-    def check_whole(self):
+    def check_whole(self, on_one_cpu=True):
         """Nothing began again, skipped a step, or disagrees with the weights."""
         assert {row["attempts"] for row in self.rows()} == {1}
         assert max(len(chain_of(row)) for row in read_trajectories(self.run_dir)) > 3
         again = self.output("replay", self.run_dir, "--train", "--run-dir", self.folder / "again")
-        assert "the same weights" in again.splitlines()[-2]
+        losses = re.findall(r"loss (\S+) \((\S+) in the run", again)
+        assert [float(now) - float(then) for now, then in losses] == pytest.approx(
+            [0] * self.status()["version"], abs=5e-3
+        )
+        assert "the same weights" in again.splitlines()[-2] or not on_one_cpu
 
     def rows(self):
         """Every trajectory, once the run has replayed and its ledger has matched them."""

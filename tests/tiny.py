@@ -28,13 +28,29 @@ SIZES = {
     "eos_token_id": END,
     "pad_token_id": None,
 }
+LATENT = {
+    **{"num_key_value_heads": 4, "kv_lora_rank": 12, "q_lora_rank": None},
+    **{"qk_rope_head_dim": 8, "qk_nope_head_dim": 6, "v_head_dim": 10},
+}
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    **{"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+}
 FAMILIES = {
     "llama": {},
     "qwen3": {},
     "gpt2": {},
     "mistral": {"sliding_window": 7},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gemma3_text": {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]},
+    "deepseek_v3": LATENT | {"first_k_dense_replace": 2},
+    "kimi_linear": LATENT | HYBRID | {"linear_head_dim": 8, "linear_num_heads": 2},
+    "qwen3_next": HYBRID
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "shared_expert_intermediate_size": 16}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
 }
+HYBRIDS = ["kimi_linear", "qwen3_next"]
 TOKEN_BYTES = 2 * 2 * 2 * 8 * 4
 """The KV of one token in the tiny Llama."""
 

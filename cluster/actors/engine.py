@@ -1,81 +1,91 @@
-"""The embedded engine's process."""
+"""An engine's process: the embedded engine, or the one connection that a run has to a server."""
 
-from typing import NamedTuple
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from cluster.actors.pool import RemotePool
 from cluster.nodes import Actor
+from cluster.placement import Share
+from cluster.supervisor import first_of
 from cluster.transfer import Parcel, fetched
-from rollouts.config import Config
-from rollouts.engines.protocol import Measurement, Message, Reply
-from rollouts.errors import InputError
-from rollouts.kv.keys import BLOCK_TOKENS
-
-
-class EngineFacts(NamedTuple):
-    device: str
-    threads: int
-    capacity_tokens: int
-    model_context: int | None
-    token_bytes: int
-
-    def max_context(self, config: Config, at_least: int) -> tuple[int, str | None]:
-        """With a notice, if it is less than the config asks for."""
-        wanted = config.sampling.max_context or self.model_context or self.capacity_tokens
-        limit, cause = self.capacity_tokens, "kv.device_bytes holds no more"
-        if self.model_context and self.model_context <= limit:
-            limit, cause = self.model_context, "the model reads no more"
-        if limit < at_least:
-            raise InputError(
-                f"kv.device_bytes: holds {limit:,} tokens, and this run's contexts reach "
-                f"{at_least:,}. Set it to {(at_least + BLOCK_TOKENS) * self.token_bytes} or more."
-            )
-        notice = f"contexts end at {limit:,} tokens, not {wanted:,}: {cause}"
-        return min(wanted, limit), notice if limit < wanted else None
+from rollouts.engines.protocol import Engine, EngineFacts, Measurement, Message, Reply
+from rollouts.engines.servers.connect import Terms, attached, started
+from rollouts.engines.servers.http import ServerError
+from rollouts.engines.switchboard import Switchboard
 
 
 class EngineActor:
-    async def start(self, model: Parcel, config: Config, threads: int) -> EngineFacts:
-        import torch
+    """`start` and `serve` raise `ServerError` where a server is lost, and no other method does."""
 
-        from rollouts.engines.embedded.engine import EmbeddedEngine
-        from rollouts.engines.embedded.service import EngineService
-        from rollouts.models.loading import best_device
-
-        torch.set_num_threads(threads)
-        device, self._pool = best_device(), RemotePool()
-        async with fetched(model) as folder:
-            engine = self._engine = EmbeddedEngine(folder, config, self._pool, device)
-        self._service = EngineService(engine)
-        return EngineFacts(
-            device.type,
-            torch.get_num_threads(),
-            engine.capacity_tokens,
-            engine.model_context,
-            engine.token_bytes,
-        )
+    async def start(
+        self, model: Parcel, terms: Terms, share: Share, url: str | None
+    ) -> EngineFacts:
+        self._switchboard, self._pool = Switchboard(), RemotePool()
+        self._lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._held = AsyncExitStack()
+        self._engine: Engine
+        deliver = self._switchboard.deliver
+        if terms.config.engine.kind == "embedded":
+            self._engine = await self._embedded(model, terms, share.threads)
+        else:
+            folder = await self._held.enter_async_context(fetched(model))
+            server = (
+                attached(url, folder, terms, deliver)
+                if url
+                else started(folder, terms, deliver, share.takes_turns)
+            )
+            self._engine = await self._held.enter_async_context(server)
+        return self._engine.facts
 
     async def use_pool(self, pool: Actor | None) -> None:
         self._pool.actor = pool
 
     async def serve(self) -> None:
-        await self._service.serve()
+        async with self._held:
+            await first_of(self._engine.serve(), self._lost)
 
     async def send(self, client: int, messages: list[Message]) -> None:
-        await self._service.send(client, messages)
+        await self._engine.accept(self._switchboard.note(client, messages))
 
     async def receive(self, client: int) -> list[Reply]:
-        return await self._service.receive(client)
+        return await self._switchboard.receive(client)
 
     async def drop_client(self, client: int) -> None:
-        await self._service.drop_client(client)
+        await self._engine.accept(self._switchboard.drop(client))
 
     async def pause(self, free_memory: bool) -> None:
-        await self._service.pause(free_memory)
+        async with self._unless_lost():
+            await self._engine.pause(free_memory)
 
     async def load(self, weights: Parcel, version: int) -> None:
-        async with fetched(weights) as folder:
-            await self._service.load(folder, version)
+        async with fetched(weights) as folder, self._unless_lost():
+            await self._engine.load(folder, version)
+
+    async def leave(self) -> None:
+        async with self._unless_lost():
+            await self._engine.leave()
 
     async def measure(self, number: int) -> Measurement:
-        report = await self._service.report(number)
-        return Measurement(report, self._engine.counters, self._engine.meter.step_times)
+        return await self._engine.measure(number)
+
+    async def _embedded(self, model: Parcel, terms: Terms, threads: int) -> Engine:
+        import torch
+
+        from rollouts.engines.embedded.engine import EmbeddedEngine
+        from rollouts.engines.embedded.service import EmbeddedService
+        from rollouts.models.loading import best_device
+
+        torch.set_num_threads(threads)
+        async with fetched(model) as folder:
+            engine = EmbeddedEngine(folder, terms.config, self._pool, best_device())
+        return EmbeddedService(engine, self._switchboard.deliver)
+
+    @asynccontextmanager
+    async def _unless_lost(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except ServerError as error:
+            if not self._lost.done():
+                self._lost.set_exception(error)
+            await asyncio.Event().wait()  # until the driver has heard, and ends this actor

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import ray
 from ray.exceptions import RayError
@@ -10,8 +11,10 @@ from ray.exceptions import RayError
 from cluster.nodes import Actor
 from rollouts.config import KvConfig
 from rollouts.durable import remove
-from rollouts.kv.external import TieredPool
+from rollouts.kv.external import Payload, TieredPool
 from rollouts.kv.keys import Key
+
+T = TypeVar("T")
 
 
 class PoolActor:
@@ -19,10 +22,13 @@ class PoolActor:
         remove(folder)  # what a pool before this one left
         self._pool = TieredPool(config.host_bytes, config.disk_bytes, folder)
 
-    def write(self, entries: Mapping[Key, bytes]) -> None:
+    def write(self, entries: Mapping[Key, Payload]) -> None:
         self._pool.write(entries)
 
-    def read(self, keys: Sequence[Key]) -> list[bytes | None]:
+    def holds(self, keys: Sequence[Key]) -> list[bool]:
+        return self._pool.holds(keys)
+
+    def read(self, keys: Sequence[Key]) -> list[Payload | None]:
         return self._pool.read(keys)
 
     def discard(self, keys: Sequence[Key]) -> None:
@@ -30,22 +36,24 @@ class PoolActor:
 
 
 class RemotePool:
-    """Ray keeps one caller's calls in order, so only a read has to be waited for."""
-
     actor: Actor | None = None
 
-    def write(self, entries: Mapping[Key, bytes]) -> None:
-        if self.actor:
-            with suppress(RayError):
-                ray.get(self.actor.write.remote(entries))  # waited for, to bound what is in transit
+    def write(self, entries: Mapping[Key, Payload]) -> None:
+        self._ask("write", entries, otherwise=None)
 
-    def read(self, keys: Sequence[Key]) -> list[bytes | None]:
-        payloads: list[bytes | None] = [None] * len(keys)
-        if self.actor:
-            with suppress(RayError):
-                payloads = ray.get(self.actor.read.remote(keys))
-        return payloads
+    def holds(self, keys: Sequence[Key]) -> list[bool]:
+        return self._ask("holds", keys, otherwise=[False] * len(keys))
+
+    def read(self, keys: Sequence[Key]) -> list[Payload | None]:
+        return self._ask("read", keys, otherwise=[None] * len(keys))
 
     def discard(self, keys: Sequence[Key]) -> None:
-        if self.actor:
+        if self.actor:  # Ray keeps one caller's calls in order, so it need not be waited for
             self.actor.discard.remote(keys)
+
+    def _ask(self, method: str, argument: object, otherwise: T) -> T:
+        if self.actor:
+            with suppress(RayError):
+                answer: T = ray.get(getattr(self.actor, method).remote(argument))
+                return answer
+        return otherwise

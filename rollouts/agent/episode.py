@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from rollouts.agent.chat import ChatFormat
 from rollouts.agent.reports import PieceAdded, Reporter
 from rollouts.config import SamplingConfig
-from rollouts.engines.protocol import Engine, Forget, HandOver, Reply, Request, Rerank
+from rollouts.engines.protocol import Forget, HandOver, Reply, Request, Rerank, Sampler
 from rollouts.envs.protocol import EnvError, Environment, Past, Step, Task
 from rollouts.scheduler.commands import Rank
 from rollouts.scheduler.events import AttemptFailed, TokensSampled, TrajectoryFinished
@@ -50,7 +50,7 @@ class StartEpisode(Struct, frozen=True, kw_only=True):
 class Harness:
     """What the episodes of one worker share."""
 
-    engines: Mapping[int, Engine]
+    engines: Mapping[int, Sampler]
     chat: ChatFormat
     reporter: Reporter
     sampling: SamplingConfig

@@ -1,4 +1,4 @@
-"""An `Engine` for many episodes at once, over one batched, ordered channel each way.
+"""A `Sampler` for many episodes at once, over one batched, ordered channel each way.
 
 While there is no channel, a turn waits, and is handed over at once when that is asked for.
 """

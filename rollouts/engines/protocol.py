@@ -1,17 +1,24 @@
-"""What an episode asks of an engine: token ids in, token ids out.
+"""What every engine does: token ids in, token ids out.
 
 A pause or an update is invisible to the caller, except as a wait and a new version on the tokens.
 """
 
-from collections.abc import AsyncIterator
-from typing import Protocol
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
 from rollouts.engines.step_times import StepTimes
+from rollouts.errors import InputError
 from rollouts.kv.counters import KvCounters
+from rollouts.kv.keys import BLOCK_TOKENS
 from rollouts.scheduler.commands import Rank
 from rollouts.scheduler.events import EngineReported
+
+FLUSH_INTERVAL_S = 0.5
+"""How often the tokens of unfinished turns are sent on, to be stored."""
+NOT_FINITE = "the model's logits are not finite. Check its weights and the learning rate."
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -65,14 +72,67 @@ Message = Request | Notice
 
 
 class Measurement(Struct, frozen=True):
-    """What an engine says of itself. All three count from its start."""
+    """What an engine says of itself. Its figures count from its start."""
 
     report: EngineReported
     counters: KvCounters
-    step_times: StepTimes
+    step_times: StepTimes | None = None
+    warnings: tuple[str, ...] = ()
+    """Each is given once."""
+
+
+class EngineFacts(NamedTuple):
+    where: str
+    """As in "loaded the model on cuda"."""
+    capacity_tokens: int
+    capacity_setting: str
+    """What a user changes to have it hold longer contexts."""
+    model_context: int | None = None
+    token_bytes: int = 0
+
+    def max_context(self, wanted: int | None, at_least: int) -> tuple[int, str | None]:
+        """With a notice, if it is less than is wanted."""
+        wanted = wanted or self.model_context or self.capacity_tokens
+        limit, cause = self.capacity_tokens, f"{self.capacity_setting} allows no more"
+        if self.model_context and self.model_context <= limit:
+            limit, cause = self.model_context, "the model reads no more"
+        if limit < at_least:
+            more = (at_least - limit + BLOCK_TOKENS) * self.token_bytes
+            raise InputError(
+                f"{self.capacity_setting}: allows {limit:,} tokens, and this run's contexts reach "
+                f"{at_least:,}. Raise it{f' by {more} or more' if more else ''}."
+            )
+        notice = f"contexts end at {limit:,} tokens, not {wanted:,}: {cause}"
+        return min(wanted, limit), notice if limit < wanted else None
+
+
+Deliver = Callable[[Iterable[Reply]], None]
 
 
 class Engine(Protocol):
+    """It is made with a `Deliver` for its replies, and samples nothing until its first `load`."""
+
+    facts: EngineFacts
+
+    async def serve(self) -> None:
+        """Works until it is cancelled, or fails."""
+
+    async def accept(self, messages: Sequence[Message]) -> None: ...
+
+    async def pause(self, free_memory: bool) -> None:
+        """When it returns, every token so far is delivered, and none follows until `load`."""
+
+    async def load(self, folder: Path, version: int) -> None: ...
+
+    async def leave(self) -> None:
+        """After a last pause: let a server answer its other users again."""
+
+    async def measure(self, number: int) -> Measurement: ...
+
+
+class Sampler(Protocol):
+    """An engine, as an episode sees it."""
+
     def generate(self, request: Request) -> AsyncIterator[Reply]: ...
 
     def tell(self, message: Notice) -> None: ...

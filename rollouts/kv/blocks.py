@@ -7,20 +7,15 @@ only then, and only if some unfinished trajectory still wants it.
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
-from rollouts.kv.counters import KvCounters
 from rollouts.kv.device import DevicePool
-from rollouts.kv.external import ExternalKv
 from rollouts.kv.keys import Key
-
-_TRANSFER_BYTES = 32 * 2**20
+from rollouts.kv.transfers import Transfers
 
 
 class BlockTable:
-    def __init__(self, device: DevicePool, external: ExternalKv, counters: KvCounters) -> None:
+    def __init__(self, device: DevicePool, transfers: Transfers) -> None:
         self._device = device
-        self._external = external
-        self._counters = counters
-        self._transfer_blocks = max(1, _TRANSFER_BYTES // device.block_bytes)
+        self._transfers = transfers
         self._never_used = 0  # the first of the blocks that have held nothing yet
         self._users: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted is first
@@ -40,17 +35,12 @@ class BlockTable:
     def in_use(self, key: Key) -> bool:
         return self._block_of.get(key) in self._users
 
-    def fetch(self, keys: Sequence[Key]) -> dict[Key, bytes]:
-        """Those of `keys` that the external pool holds."""
-        found: dict[Key, bytes] = {}
-        for start in range(0, len(keys), self._transfer_blocks):
-            part = keys[start : start + self._transfer_blocks]
-            for key, payload in zip(part, self._external.read(part), strict=True):
-                if payload is None:
-                    self._outside.discard(key)  # so that it is written again when next evicted
-                else:
-                    found[key] = payload
-        return found
+    def is_outside(self, key: Key) -> bool:
+        return key in self._outside
+
+    def note_outside(self, key: Key, is_there: bool) -> None:
+        """What is not there is written again when it is next evicted."""
+        (self._outside.add if is_there else self._outside.discard)(key)
 
     def name(self, block: int, key: Key) -> None:
         if key not in self._block_of:
@@ -97,11 +87,12 @@ class BlockTable:
                 self._outside.remove(key)
                 unwanted.append(key)
         if unwanted:
-            self._external.discard(unwanted)
+            self._transfers.discard(unwanted)
 
     def give_away(self, keys: Sequence[Key]) -> None:
         """Have the external pool hold these keys, and keep them when they are unwanted here."""
-        self._write_back([(key, self._block_of[key]) for key in keys if key in self._block_of])
+        here = filter(self._block_of.__contains__, reversed(keys))
+        self._write_back([(key, self._block_of[key]) for key in here])
         self._outside.difference_update(keys)
 
     def vacate(self) -> None:
@@ -123,8 +114,8 @@ class BlockTable:
 
     def _write_back(self, named: list[tuple[Key, int]]) -> None:
         new = [(key, block) for key, block in named if key not in self._outside]
-        for start in range(0, len(new), self._transfer_blocks):
-            part = new[start : start + self._transfer_blocks]
-            self._external.write({key: self._device.read(block) for key, block in part})
+        size = self._transfers.message_blocks
+        for start in range(0, len(new), size):
+            part = new[start : start + size]
+            self._transfers.write({key: self._device.read(block) for key, block in part})
         self._outside.update(key for key, _ in new)
-        self._counters.written_back_bytes += len(new) * self._device.block_bytes

@@ -10,3 +10,5 @@ class KvCounters(Struct):
     """Context whose KV a trajectory had before, and had to compute again."""
     written_back_bytes: int = 0
     restored_bytes: int = 0
+    prefetched_bytes: int = 0
+    """The part of the restored bytes that was read before a step needed it."""

@@ -1,53 +1,107 @@
-"""The device's KV memory, as numbered blocks. It takes no room until it is first used."""
+"""The device's KV memory, as numbered blocks. It takes no room until it is first used.
 
-from collections.abc import Sequence
+A block is one run of bytes. It holds either the keys and values of `BLOCK_TOKENS` tokens in every
+attention layer, or one page of a sequence's recurrent state, so both share one limit and one path
+to the external pool.
+"""
+
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from rollouts.kv.external import Payload
 from rollouts.kv.keys import BLOCK_TOKENS
-from rollouts.models.loading import KvShape
+
+
+class KvShape(NamedTuple):
+    layers: tuple[int, ...]
+    """Those with attention."""
+    heads: int
+    width: int
+    dtype: torch.dtype
+    states: Mapping[int, Sequence[Tensor]]
+    """For each recurrent layer, tensors like those that one sequence keeps."""
+
+    @property
+    def block_bytes(self) -> int:
+        return len(self.layers) * 2 * self.heads * self.width * BLOCK_TOKENS * self.dtype.itemsize
+
+    def pages(self, layer: int) -> int:
+        return -(-sum(each.nbytes for each in self.states[layer]) // self.block_bytes)
+
+    @property
+    def state_pages(self) -> int:
+        return sum(map(self.pages, self.states))
 
 
 class DevicePool:
     def __init__(self, shape: KvShape, limit_bytes: int, device: torch.device) -> None:
-        self._device = device
-        self._block_shape = (shape.layers, 2, BLOCK_TOKENS, shape.heads, shape.width)
-        self.block_bytes = prod(self._block_shape) * torch.float32.itemsize
+        self.shape = shape
+        self.device = device
+        self.block_bytes, self.state_pages = shape.block_bytes, shape.state_pages
         self.blocks = limit_bytes // self.block_bytes
 
     @cached_property
     def _memory(self) -> Tensor:
-        layers, pair, *rest = self._block_shape
-        size = (layers, pair, self.blocks, *rest)
-        return torch.empty(size, dtype=torch.float32, device=self._device)
+        with torch.inference_mode(False):  # so that it can be changed between steps too
+            size = (self.blocks, self.block_bytes)
+            return torch.empty(size, dtype=torch.uint8, device=self.device)
 
-    def layer(self, index: int) -> tuple[Tensor, Tensor]:
-        """A layer's keys and values, each [slots, heads, width]; a block is a run of slots."""
-        keys, values = self._memory[index].flatten(1, 2)
-        return keys, values
+    @property
+    def kv(self) -> Tensor:
+        """[blocks, layers, keys and values, heads, BLOCK_TOKENS * width]"""
+        shape = self.shape
+        return self._memory.view(shape.dtype).view(
+            self.blocks, len(shape.layers), 2, shape.heads, -1
+        )
 
-    def copy(self, source: int, target: int) -> None:
-        if source != target:
-            self._memory[:, :, target] = self._memory[:, :, source]
+    def read_state(self, layer: int, pages: Tensor) -> list[Tensor]:
+        """A copy of a layer's state for each row of `pages`, which is [sequences, state_pages]."""
+        rest, tensors = self._memory[self._pages_of(layer, pages)].flatten(1), []
+        for like in self.shape.states[layer]:
+            part, rest = rest[:, : like.nbytes], rest[:, like.nbytes :]
+            copy = part.clone(memory_format=torch.contiguous_format)  # which aligns it
+            tensors.append(copy.flatten().view(like.dtype).view(len(pages), *like.shape[1:]))
+        return tensors
 
-    def read(self, block: int) -> bytes:
-        return self._memory[:, :, block].cpu().numpy().tobytes()
+    def write_state(self, layer: int, pages: Tensor, tensors: Sequence[Tensor]) -> None:
+        own = self._pages_of(layer, pages)
+        parts = [each.contiguous().flatten(1).view(torch.uint8) for each in tensors]
+        unused = own.shape[1] * self.block_bytes - sum(each.shape[1] for each in parts)
+        joined = torch.cat([*parts, parts[0].new_zeros(len(own), unused)], dim=1)
+        self._memory[own] = joined.view(*own.shape, -1)
 
-    def write(self, block: int, payload: bytes) -> None:
-        data = torch.frombuffer(bytearray(payload), dtype=torch.float32)
-        self._memory[:, :, block].copy_(data.view(self._block_shape))
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """All are read before any is written."""
+        if sources:
+            self._memory[self._index(targets)] = self._memory[self._index(sources)]
 
-    def slots(self, blocks: Sequence[int], length: int) -> Tensor:
-        """Where the first `length` tokens of a sequence lie."""
-        starts = torch.tensor(blocks, device=self._device) * BLOCK_TOKENS
-        offsets = torch.arange(BLOCK_TOKENS, device=self._device)
-        return (starts[:, None] + offsets).flatten()[:length]
+    def clear(self, blocks: Sequence[int]) -> None:
+        if blocks:
+            self._memory.index_fill_(0, self._index(blocks), 0)
+
+    def read(self, block: int) -> Payload:
+        """On a CPU it is a view, which lasts until the block is next written."""
+        return self._memory[block].cpu().numpy()
+
+    def write(self, block: int, payload: Payload) -> None:
+        if self._memory.is_cpu:
+            self.read(block)[:] = payload
+        else:
+            self._memory[block].copy_(torch.from_numpy(payload.copy()))
 
     def free(self) -> None:
         """Give the memory back. Every block's content is lost."""
         self.__dict__.pop("_memory", None)
-        if self._device.type == "cuda":
+        if self.device.type == "cuda":
             torch.cuda.empty_cache()
+
+    def _pages_of(self, layer: int, pages: Tensor) -> Tensor:
+        first = sum(self.shape.pages(each) for each in self.shape.states if each < layer)
+        return pages[:, first : first + self.shape.pages(layer)]
+
+    def _index(self, blocks: Sequence[int]) -> Tensor:
+        return torch.tensor(blocks, device=self.device)

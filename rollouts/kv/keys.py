@@ -19,6 +19,11 @@ def block_key(parent: Key, tokens: Sequence[int]) -> Key:
     return blake2b(parent + array("I", tokens).tobytes(), digest_size=16).digest()
 
 
+def state_key(end: Key, page: int) -> Key:
+    """The key of one page of the recurrent state after the prefix that `end` names."""
+    return end + page.to_bytes(4, "big")
+
+
 def extend_chain(chain: list[Key], tokens: Sequence[int], blocks: int) -> None:
     """Grow `chain`, which begins with a root, until it names `blocks` full blocks of `tokens`."""
     for start in range((len(chain) - 1) * BLOCK_TOKENS, blocks * BLOCK_TOKENS, BLOCK_TOKENS):

@@ -1,17 +1,20 @@
-"""Finds the KV of a context's longest known prefix, to the token, wherever it is kept.
+"""Gives running sequences their blocks, filled with as much of their KV as is kept anywhere.
 
-Full blocks are shared. The block that a sequence writes to is always its own, so a hit that ends
-inside a block is copied. A sequence only appends, so what a key names never changes.
+Full blocks are shared. What a sequence writes to is always its own, so a hit's unfilled block and
+its recurrent state are copied. A sequence only appends, so what a key names never changes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from rollouts.kv.blocks import BlockTable
 from rollouts.kv.counters import KvCounters
 from rollouts.kv.device import DevicePool
 from rollouts.kv.external import ExternalKv
-from rollouts.kv.keys import BLOCK_TOKENS, Key, block_key, blocks_for, extend_chain, root_key
+from rollouts.kv.hits import Hit, hit_at, longest_hit
+from rollouts.kv.keys import BLOCK_TOKENS, Key, blocks_for, extend_chain, root_key
+from rollouts.kv.transfers import Transfers
 
 
 @dataclass(slots=True)
@@ -21,6 +24,8 @@ class Prefix:
     version: int
     """The version that computed its first block. Later blocks may be younger."""
     blocks: list[int]
+    state: list[int]
+    """The pages of its recurrent state, which is that after `length` tokens."""
     chain: list[Key]
     """The root, then the key of each full block that has been published."""
     length: int
@@ -37,37 +42,38 @@ class _Retained:
 class PrefixCache:
     def __init__(self, device: DevicePool, external: ExternalKv) -> None:
         self.counters = KvCounters()
-        self.capacity_tokens = device.blocks * BLOCK_TOKENS
+        self.state_pages = device.state_pages
+        self.capacity_tokens = max(0, device.blocks - self.state_pages) * BLOCK_TOKENS
         self._device = device
-        self._table = BlockTable(device, external, self.counters)
+        self._transfers = Transfers(external, device.block_bytes, self.counters)
+        self._table = BlockTable(device, self._transfers)
         self._retained: dict[str, _Retained] = {}
 
     @property
     def free_tokens(self) -> int:
-        """The room that no running sequence holds."""
-        return self._table.available * BLOCK_TOKENS
+        """The context that one more sequence could bring."""
+        return max(0, self._table.available - self.state_pages) * BLOCK_TOKENS
 
     def attach(self, owner: str, version: int, tokens: Sequence[int]) -> Prefix | None:
-        """Room for all of `tokens`, holding as much of their KV as is known; None if no room.
-
-        The last token is always left to compute, because its logits are needed.
-        """
-        table, chain = self._table, [root_key(version)]
+        """Room for all of `tokens`, holding as much of their KV as is known; None if no room."""
+        chain = [root_key(version)]
         extend_chain(chain, tokens, (len(tokens) - 1) // BLOCK_TOKENS)
-        fetched: dict[Key, bytes] = {}
-        if self._fits(chain, len(tokens)):  # checked first, so that waiting costs no transfers
-            fetched = table.fetch([key for key in chain[1:] if table.find(key) is None])
-        for index, key in enumerate(chain[1:], 1):
-            if table.find(key) is None and key not in fetched:
-                del chain[index:]
-                break
-        if not self._fits(chain, len(tokens)):
+        if not self._fits(chain, len(tokens)):  # checked first, so that waiting costs no messages
             return None
-        prefix = Prefix(version, [], chain, (len(chain) - 1) * BLOCK_TOKENS)
-        self._fill(prefix, tokens, fetched)
+        lost: set[Key] = set()
+        while True:  # again, without it, for each entry that turns out to be gone
+            hit = longest_hit(chain, tokens, self.state_pages, partial(self._known, lost))
+            if not self._fits(hit.shared, len(tokens)):
+                return None
+            prefix = Prefix(version, [], [], [chain[0], *hit.shared], hit.length)
+            if (gone := self._fill(prefix, hit, len(tokens))) is None:
+                break
+            lost.add(gone)
+            self._release(prefix)
         self.counters.hit_tokens += prefix.length
-        if owner in self._retained:
-            self.counters.recomputed_tokens += max(0, self._retained[owner].length - prefix.length)
+        if retained := self._retained.get(owner):
+            self.counters.recomputed_tokens += max(0, retained.length - prefix.length)
+            self._let_go_of_end(retained)
         return prefix
 
     def grow(self, prefix: Prefix, length: int) -> bool:
@@ -79,25 +85,26 @@ class PrefixCache:
             prefix.blocks += self._table.allocate(missing)
         return True
 
-    def publish(self, prefix: Prefix, tokens: Sequence[int]) -> list[Key]:
-        """Let other sequences find all that `prefix` holds so far. Returns its blocks' keys."""
-        full, rest = divmod(prefix.length, BLOCK_TOKENS)
-        extend_chain(prefix.chain, tokens, full)
-        keys = prefix.chain[1:]
-        if rest:
-            keys.append(block_key(prefix.chain[-1], tokens[full * BLOCK_TOKENS : prefix.length]))
-        for block, key in zip(prefix.blocks, keys, strict=False):
-            self._table.name(block, key)
-        return keys
+    def publish(self, prefix: Prefix, tokens: Sequence[int], length: int) -> None:
+        """Let other sequences find the first `length` tokens of one that runs on.
+
+        Its state is left for them too, if it is that of just this length and there is room.
+        """
+        state = []
+        if length == prefix.length and self.state_pages <= self._table.available:
+            state = self._table.allocate(self.state_pages)
+            self._device.copy(prefix.state, state)
+        self._name(prefix, tokens, length, state)
+        for page in state:
+            self._table.release(page)
 
     def detach(self, owner: str, prefix: Prefix, tokens: Sequence[int]) -> None:
         """Let the prefix go idle. It is retained, on the device or outside, until `forget`."""
-        keys = self.publish(prefix, tokens)
+        keys = self._name(prefix, tokens, prefix.length, prefix.state)
         self._table.want(keys)
         self.forget(owner)
         self._retained[owner] = _Retained(prefix.version, keys, prefix.length)
-        for block in reversed(prefix.blocks):  # so that the end is evicted before the start
-            self._table.release(block)
+        self._release(prefix)
 
     def forget(self, owner: str) -> None:
         if retained := self._retained.pop(owner, None):
@@ -108,6 +115,13 @@ class PrefixCache:
         if owner in self._retained:
             self._table.give_away(self._retained[owner].keys)
             self.forget(owner)
+
+    def prefetch(self, owners: Iterable[str]) -> None:
+        """Begin to read what these have left outside, in their order, as far as there is room."""
+        table = self._table
+        retained = filter(None, map(self._retained.get, owners))
+        keys = (key for each in retained for key in each.keys)
+        self._transfers.stage(k for k in keys if table.is_outside(k) and table.find(k) is None)
 
     def expire(self, oldest_version: int) -> None:
         """Stop retaining the prefixes that began before `oldest_version`."""
@@ -120,46 +134,66 @@ class PrefixCache:
         """Write back what is retained and free the device. Every prefix must be detached."""
         self._table.vacate()
 
-    def _fits(self, chain: list[Key], length: int) -> bool:
-        return blocks_for(length) - sum(map(self._table.in_use, chain)) <= self._table.available
+    def _fits(self, shared: list[Key], length: int) -> bool:
+        needed = blocks_for(length) + self.state_pages - sum(map(self._table.in_use, shared))
+        return needed <= self._table.available
 
-    def _fill(self, prefix: Prefix, tokens: Sequence[int], fetched: dict[Key, bytes]) -> None:
+    def _known(self, lost: set[Key], keys: Sequence[Key]) -> set[Key]:
+        elsewhere = [key for key in keys if self._table.find(key) is None]
+        absent = set(elsewhere) - self._transfers.held(elsewhere)
+        for key in absent:
+            self._table.note_outside(key, False)
+        return set(keys) - absent - lost
+
+    def _fill(self, prefix: Prefix, hit: Hit, length: int) -> Key | None:
+        """Give it blocks for `length` tokens, holding the hit. Returns a key that was not there."""
         table = self._table
-        tail_tokens, tail = self._find_tail(prefix, tokens)
-        shared = [table.find(key) for key in prefix.chain[1:]]
-        shared += [None] * (blocks_for(len(tokens)) - len(shared))
-        for block in shared:
+        found = [table.find(key) for key in hit.shared]
+        sources = {key: block for key in hit.copied if (block := table.find(key)) is not None}
+        for block in found:
             if block is not None:
                 table.acquire(block)
-        new = iter(table.allocate(shared.count(None)))
-        prefix.blocks = [next(new) if block is None else block for block in shared]
-        # The tail comes first: its source may be among the blocks that were just allocated.
-        own = prefix.blocks[len(prefix.chain) - 1]
-        if isinstance(tail, int):
-            self._device.copy(tail, own)
-        elif tail is not None:
-            self._restore(own, tail)
-        for block, key in zip(prefix.blocks, prefix.chain[1:], strict=False):
-            if key in fetched:
-                self._restore(block, fetched[key])
-                table.name(block, key)
-        prefix.length = min(prefix.length + tail_tokens, len(tokens) - 1)
+        found += [None] * (blocks_for(length) - len(found))
+        new = iter(table.allocate(found.count(None) + self.state_pages))
+        prefix.blocks = [next(new) if block is None else block for block in found]
+        prefix.state = list(new)
+        targets = _places(hit, prefix.blocks, prefix.state)
+        # Copies come first: their sources may be among the blocks that were just allocated.
+        self._device.copy(list(sources.values()), [targets[key] for key in sources])
+        if not hit.length:
+            self._device.clear(prefix.state)
+        shared = dict.fromkeys(key for key in hit.shared if table.find(key) is None)
+        outside = [*shared, *(key for key in hit.copied if key not in sources)]
+        for key, payload in self._transfers.read(outside):
+            if payload is None:
+                table.note_outside(key, False)
+                return key
+            self._device.write(targets[key], payload)
+            if key in shared:
+                table.name(targets[key], key)
+        return None
 
-    def _find_tail(self, prefix: Prefix, tokens: Sequence[int]) -> tuple[int, int | bytes | None]:
-        """The longest known start of the block after `prefix`: a device block, or its bytes."""
-        rest = tokens[prefix.length : prefix.length + BLOCK_TOKENS]
-        longer: dict[Key, int] = {}
-        best: tuple[int, int | None] = (0, None)
-        for count in range(len(rest), 0, -1):
-            key = block_key(prefix.chain[-1], rest[:count])
-            if (block := self._table.find(key)) is not None:
-                best = (count, block)
-                break
-            longer[key] = count
-        for key, payload in self._table.fetch(list(longer)).items():
-            return longer[key], payload
-        return best
+    def _name(
+        self, prefix: Prefix, tokens: Sequence[int], length: int, state: list[int]
+    ) -> list[Key]:
+        extend_chain(prefix.chain, tokens, length // BLOCK_TOKENS)
+        places = _places(hit_at(length, prefix.chain, tokens, len(state)), prefix.blocks, state)
+        for key, block in places.items():
+            self._table.name(block, key)
+        return list(places)
 
-    def _restore(self, block: int, payload: bytes) -> None:
-        self._device.write(block, payload)
-        self.counters.restored_bytes += len(payload)
+    def _release(self, prefix: Prefix) -> None:
+        for block in reversed(prefix.blocks + prefix.state):  # so that the end is evicted first
+            self._table.release(block)
+
+    def _let_go_of_end(self, retained: _Retained) -> None:
+        """Its owner has a copy of what follows its full blocks, so that needs no writing back."""
+        full = retained.length // BLOCK_TOKENS
+        end, is_outside = retained.keys[full:], self._table.is_outside
+        retained.keys[full:] = filter(is_outside, end)
+        self._table.unwant([key for key in end if not is_outside(key)])
+
+
+def _places(hit: Hit, blocks: list[int], state: list[int]) -> dict[Key, int]:
+    held = blocks[: blocks_for(hit.length)] + state if hit.length else []
+    return dict(zip(hit.shared + hit.copied, held, strict=True))

@@ -10,6 +10,16 @@ class Example(Struct, frozen=True, kw_only=True):
     logprobs: list[float] = []
     """For each target, as sampled. A supervised example has none."""
     advantage: float = 0.0
+    fresh: int = 0
+    """How many of the last targets were sampled by the very weights that are being trained."""
+
+
+class Gap(Struct, frozen=True):
+    """How far the sampler's log-probabilities are from the trainer's, on the same weights."""
+
+    tokens: int
+    mean: float
+    largest: float
 
 
 class StepMetrics(Struct, frozen=True, kw_only=True):
@@ -19,3 +29,4 @@ class StepMetrics(Struct, frozen=True, kw_only=True):
     gated_tokens: int
     """Of those in the loss, how many had a ratio outside its interval."""
     mean_abs_log_ratio: float
+    logprob_gap: Gap | None = None

@@ -1,7 +1,8 @@
 """Packs examples into trees of tokens: no padding, and a shared prefix is computed once.
 
 Siblings share their prompt, and often their first turns. Each token attends to its ancestors
-only, so logits and gradients are those of the separate sequences.
+only, so logits and gradients are those of the separate sequences. A recurrent layer would read a
+tree as one sequence, so for a model that has any, a pack is one example.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
 from rollouts.learn.examples import Example
-from rollouts.models.attention import packed_logits
+from rollouts.models.attention import packed_logits, replace_attention
+from rollouts.models.support import probing, recurrent_layers, require_same
 
 
 @dataclass
@@ -28,8 +30,21 @@ class Pack:
     """For each target of each example, the node whose logits predict it."""
 
 
-def pack(examples: Sequence[Example], max_tokens: int) -> Iterator[Pack]:
+def prepare_for_packs(model: PreTrainedModel) -> None:
+    with probing(model) as (tokens, plain):
+        replace_attention(model)
+        examples = [Example(token_ids=[*row, 0], targets=[len(row)]) for row in tokens.tolist()]
+        trees = pack(model, examples, tokens.numel())
+        logits = [
+            _logits(model, tree, torch.arange(len(tree.tokens), device=model.device))
+            for tree in trees
+        ]
+        require_same(torch.cat(logits), plain.flatten(0, 1), model.dtype)
+
+
+def pack(model: PreTrainedModel, examples: Sequence[Example], max_tokens: int) -> Iterator[Pack]:
     """Packs of at most `max_tokens` tokens, except where one example alone is longer."""
+    max_tokens = 0 if recurrent_layers(model) else max_tokens
     current = Pack()
     path: list[int] = []  # the nodes of the example before
     for example in sorted(examples, key=_inputs):
@@ -55,14 +70,16 @@ def pack(examples: Sequence[Example], max_tokens: int) -> Iterator[Pack]:
 
 def target_logprobs(model: PreTrainedModel, tree: Pack, temperature: float) -> Tensor:
     """The log-probability of every target, in the order of `tree.examples`."""
-    tokens = torch.tensor(tree.tokens, device=model.device)
-    positions = tokens.new_tensor(tree.positions)
-    rows, row_of_target = tokens.new_tensor(tree.target_nodes).unique(return_inverse=True)
-    logits = packed_logits(model, tokens, positions, rows, _TreeAttention(tree, positions))
+    nodes = torch.tensor(tree.target_nodes, device=model.device)
+    rows, row_of_target = nodes.unique(return_inverse=True)
+    logits = _logits(model, tree, rows)
     targets = [each.token_ids[target] for each in tree.examples for target in each.targets]
-    return torch.log_softmax(logits / temperature, dim=-1)[
-        row_of_target, tokens.new_tensor(targets)
-    ]
+    return torch.log_softmax(logits / temperature, dim=-1)[row_of_target, nodes.new_tensor(targets)]
+
+
+def _logits(model: PreTrainedModel, tree: Pack, rows: Tensor) -> Tensor:
+    tokens, positions = rows.new_tensor(tree.tokens), rows.new_tensor(tree.positions)
+    return packed_logits(model, tokens, positions, rows, _TreeAttention(tree, positions))
 
 
 def _inputs(example: Example) -> list[int]:

@@ -9,10 +9,10 @@ from safetensors.torch import save_file
 
 from rollouts.config import TrainConfig
 from rollouts.errors import RunError
-from rollouts.learn.examples import Example, StepMetrics
+from rollouts.learn.examples import Example, Gap, StepMetrics
 from rollouts.learn.loss import policy_loss, ratio_gate
-from rollouts.learn.packing import pack, target_logprobs
-from rollouts.models.loading import load_checked_model, load_tokenizer
+from rollouts.learn.packing import pack, prepare_for_packs, target_logprobs
+from rollouts.models.loading import load_model, load_tokenizer
 
 OPTIMIZER_FILE = "adamw.safetensors"
 
@@ -21,7 +21,8 @@ class Trainer:
     def __init__(
         self, folder: Path, config: TrainConfig, temperature: float, device: torch.device
     ) -> None:
-        self._model, _ = load_checked_model(folder, device)
+        self._model = load_model(folder, device)
+        prepare_for_packs(self._model)
         self.tokenizer = load_tokenizer(folder)
         self._config = config
         self._temperature = temperature
@@ -34,7 +35,7 @@ class Trainer:
         for batch in batches:
             tokens = sum(len(example.targets) for example in batch)
             total = 0.0
-            for tree in pack(batch, self._config.micro_batch_tokens):
+            for tree in pack(self._model, batch, self._config.micro_batch_tokens):
                 loss = -target_logprobs(self._model, tree, temperature=1.0).sum() / tokens
                 loss.backward()
                 total += loss.item()
@@ -44,8 +45,8 @@ class Trainer:
 
     def update(self, examples: Sequence[Example], sampled_tokens: int) -> StepMetrics:
         """One step on the policy loss, divided by the `sampled_tokens` of the whole batch."""
-        total, log_ratios = 0.0, []
-        for tree in pack(examples, self._config.micro_batch_tokens):
+        total, log_ratios, fresh = 0.0, [], []
+        for tree in pack(self._model, examples, self._config.micro_batch_tokens):
             new = target_logprobs(self._model, tree, self._temperature)
             old = new.new_tensor([value for each in tree.examples for value in each.logprobs])
             advantages = [each.advantage for each in tree.examples for _ in each.targets]
@@ -53,13 +54,19 @@ class Trainer:
             loss.backward()
             total += loss.item()
             log_ratios.append(new.detach() - old)
+            for each in tree.examples:
+                fresh += [False] * (len(each.targets) - each.fresh) + [True] * each.fresh
         log_ratio = torch.cat(log_ratios)
+        gaps = log_ratio[log_ratio.new_tensor(fresh, dtype=torch.bool)].abs()
         return StepMetrics(
             loss=total,
             grad_norm=self._step(self._optimizer),
             loss_tokens=len(log_ratio),
             gated_tokens=int((~ratio_gate(log_ratio, self._config)).sum()),
             mean_abs_log_ratio=log_ratio.abs().mean().item(),
+            logprob_gap=Gap(len(gaps), gaps.mean().item(), gaps.max().item())
+            if len(gaps)
+            else None,
         )
 
     def save(self, folder: Path) -> None:

@@ -1,7 +1,7 @@
 """Lets a transformers model run many sequences as one unpadded row of tokens.
 
-Every layer but attention treats tokens alike, so only attention is replaced: each forward pass
-is handed an `Attention` that knows which tokens belong together.
+Each forward pass is handed an `Attention` that knows which tokens belong together. Other layers
+treat all tokens alike, except recurrent ones, which are the caller's concern.
 """
 
 from typing import Any, Protocol
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
 
-IMPLEMENTATION = "rollover"
+_IMPLEMENTATION = "rollover"
 
 
 class Attention(Protocol):
@@ -24,6 +24,10 @@ class Attention(Protocol):
         window: int | None,
     ) -> Tensor:
         """Takes tensors of shape [1, heads, tokens, width]; gives [1, tokens, heads, width]."""
+
+
+def replace_attention(model: PreTrainedModel) -> None:
+    model.set_attn_implementation(_IMPLEMENTATION)
 
 
 def packed_logits(
@@ -71,4 +75,4 @@ def _window(config: Any, layer: int) -> int | None:
     return getattr(config, "sliding_window", None) or None
 
 
-AttentionInterface.register(IMPLEMENTATION, _dispatch)
+AttentionInterface.register(_IMPLEMENTATION, _dispatch)

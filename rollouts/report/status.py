@@ -5,6 +5,7 @@ from statistics import fmean
 
 import msgspec
 
+from rollouts.learn.examples import Gap
 from rollouts.report.wording import duration, evaluation_line, kv_line, ledger_line, printable
 from rollouts.store.claims import has_driver
 from rollouts.store.reader import read_run
@@ -31,6 +32,8 @@ def status_text(run_dir: RunDir) -> str:
     elif status.state is RunState.FAILED:
         state += f": {status.reason}"
     lines = {"Run": state, "Reward": _reward(updates), **figures(status)}
+    if gaps := [each.metrics.logprob_gap for each in updates if each.metrics.logprob_gap]:
+        lines["Gap"] = _gap(gaps)
     if run_dir.checkpoint(status.version).exists():
         lines["Checkpoint"] = str(run_dir.checkpoint(status.version))
     if run_dir.trajectories.exists():
@@ -73,6 +76,14 @@ def _read(run_dir: RunDir) -> tuple[Status, list[UpdateRecord], list[EngineRecor
     if status.state is RunState.RUNNING and not alive:
         status.state = RunState.KILLED
     return status, updates, engines
+
+
+def _gap(gaps: Sequence[Gap]) -> str:
+    mean = fmean([each.mean for each in gaps], [each.tokens for each in gaps])
+    return (
+        f"the sampler's log-probabilities are {mean:.1e} from the trainer's on average, "
+        f"and {max(each.largest for each in gaps):.1e} at most"
+    )
 
 
 def _reward(updates: Sequence[UpdateRecord]) -> str:

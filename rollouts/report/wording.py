@@ -30,6 +30,8 @@ def kv_line(kv: KvCounters) -> str:
         f"{kv.hit_tokens:,} tokens hit, {kv.recomputed_tokens:,} recomputed; "
         f"{kv.written_back_bytes / 1e6:,.1f} MB written back, "
         f"{kv.restored_bytes / 1e6:,.1f} MB restored"
+        + f" ({kv.prefetched_bytes / max(1, kv.restored_bytes):.0%} prefetched)"
+        * bool(kv.restored_bytes)
     )
 
 
@@ -42,8 +44,9 @@ def evaluation_line(result: RecordEvaluation | EvaluationRecord, source: str) ->
 
 
 def update_line(update: UpdateRecord, updates: int) -> str:
+    gap = update.metrics.logprob_gap
     return (
         f"update {update.version}/{updates}: reward {update.mean_reward:.3f} over "
         f"{len(update.trajectories)} trajectories, {update.metrics.loss_tokens:,} tokens in the "
-        f"loss, {update.train_s:.1f} s"
+        f"loss, {update.train_s:.1f} s" + (f", log-probability gap {gap.mean:.0e}" if gap else "")
     )

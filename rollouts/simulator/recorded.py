@@ -45,6 +45,11 @@ def read_recording(run_dir: RunDir) -> Recording:
             updates = view.updates()
         batches = (batch.to_pylist() for batch in all_batches(run_dir, database, _COLUMNS))
         members = sorted(filter(None, map(_member, chain.from_iterable(batches))))
+    if config.engine.kind != "embedded":
+        raise InputError(
+            f"{run_dir.path}: ran on servers, whose steps are not timed. Only a run on the "
+            "embedded engine can be calibrated on."
+        )
     if not (updates and timings.steps and timings.loads):
         raise InputError(f"{run_dir.path}: has no update to calibrate on. Let the run make one.")
     known = _known(members, len(updates) - config.schedule.overdue_age)
@@ -59,7 +64,7 @@ def read_recording(run_dir: RunDir) -> Recording:
         "seed": config.seed,
         "updates": len(updates),
         "schedule": to_builtins(config.schedule),
-        "engine": {"count": len(timings.engines) or 1, "max_batch": config.engine.max_batch},
+        "engine": {"count": len(timings.engines) or 1, "max_batch": config.engine.embedded_batch},
         "kv": to_builtins(config.kv),
     }
     costs = _calibrate(timings, updates, {each.trajectory: each.episode for each in members})

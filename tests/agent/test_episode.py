@@ -13,7 +13,8 @@ from rollouts.agent.reports import PieceAdded, Reporter
 from rollouts.config import Config, SamplingConfig
 from rollouts.engines.client import EngineClient
 from rollouts.engines.embedded.engine import EmbeddedEngine
-from rollouts.engines.embedded.service import EngineService
+from rollouts.engines.embedded.service import EmbeddedService
+from rollouts.engines.switchboard import Switchboard
 from rollouts.envs.protocol import Step, Task
 from rollouts.kv.external import TieredPool
 from rollouts.scheduler.events import AttemptFailed, TrajectoryFinished
@@ -46,6 +47,15 @@ def tokens(reports, kind=object):
     return [token for piece in pieces if isinstance(piece, kind) for token in piece.token_ids]
 
 
+async def serve(engine, model, client):
+    board = Switchboard()
+    service = EmbeddedService(engine, board.deliver)
+    channel = client.connect(
+        lambda messages: service.accept(board.note(0, messages)), partial(board.receive, 0)
+    )
+    await asyncio.gather(service.load(model, 0), service.serve(), channel)
+
+
 def play(model, env, max_context=1000, moves=False, pieces=(), **sampling):
     """With `moves`, the episode is sent to the other of two engines every few milliseconds."""
 
@@ -57,12 +67,12 @@ def play(model, env, max_context=1000, moves=False, pieces=(), **sampling):
     async def main():
         pool, reporter = TieredPool(10**8, 0, model), Reporter()
         env.engines = [EmbeddedEngine(model, Config(), pool, torch.device("cpu")) for _ in "ab"]
-        services = list(map(EngineService, env.engines))
         clients = {0: EngineClient(), 1: EngineClient()}
         env.channels = [
-            client.connect(partial(service.send, 0), partial(service.receive, 0))
-            for client, service in zip(clients.values(), services, strict=True)
+            asyncio.create_task(serve(engine, model, client))
+            for client, engine in zip(clients.values(), env.engines, strict=True)
         ]
+        await asyncio.sleep(0)
         limits = SamplingConfig(**{"max_turn_tokens": 4} | sampling)
         harness = Harness(clients, ChatFormat(tiny.tokenizer()), reporter, limits, max_context)
         start = StartEpisode(
@@ -77,7 +87,7 @@ def play(model, env, max_context=1000, moves=False, pieces=(), **sampling):
             pieces=pieces,
         )
         episode = Episode(start, env, harness)
-        work = (*(each.serve() for each in services), keep_moving(episode), episode.run())
+        work = (keep_moving(episode), episode.run())
         tasks = [asyncio.create_task(each) for each in work]
         tasks[-1].add_done_callback(lambda _: reporter.close())
         while batch := await reporter.collect():

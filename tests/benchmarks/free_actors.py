@@ -4,10 +4,9 @@ import random
 import time
 from collections import defaultdict
 
-from cluster.actors.engine import EngineFacts
 from cluster.actors.episodes import EpisodeActor
 from cluster.context import Cast
-from rollouts.engines.protocol import Measurement, Reply, Request
+from rollouts.engines.protocol import EngineFacts, Measurement, Reply, Request
 from rollouts.engines.step_times import StepTimes
 from rollouts.kv.counters import KvCounters
 from rollouts.learn.examples import StepMetrics
@@ -29,10 +28,10 @@ def some(values, count):
 class FreeEngine:
     """It answers each turn at once, with random tokens."""
 
-    async def start(self, model, config, threads):
+    async def start(self, model, terms, share, url):
         self.replies, self.version, self.began = defaultdict(Mailbox), 0, time.monotonic()
         self.tokens = 0
-        return EngineFacts("nothing", threads, 10**7, None, 1)
+        return EngineFacts("nowhere", 10**7, "nothing")
 
     async def serve(self):
         await Mailbox().take()
@@ -62,10 +61,10 @@ class FreeEngine:
         report = EngineReported(engine=number, uptime_s=uptime_s, sampled_tokens=self.tokens)
         return Measurement(report, KvCounters(), StepTimes())
 
-    async def ignore(self, _):
+    async def ignore(self, *_):
         pass
 
-    use_pool = drop_client = pause = ignore
+    use_pool = drop_client = pause = leave = ignore
 
 
 class FreeTrainer:

@@ -35,6 +35,19 @@ def test_where_there_are_gpus_each_gets_a_model_and_other_nodes_get_none():
     }
 
 
+def test_running_servers_leave_the_whole_node_to_the_trainer():
+    attached = sites((8, 2), (8, 2), kind="vllm", urls=("http://127.0.0.1:8000",))
+    assert attached == {"a": Site((), Share(8, 1), 8, 1)}
+
+
+def test_a_server_of_several_gpus_gets_them_whole_and_on_one_node():
+    assert sites((16, 4), (16, 4), (16, 1), kind="vllm", gpus=2) == {
+        "a": Site((Share(16, 2),), Share(16, 1), 16, 3),
+        "b": Site((Share(8, 2),) * 2, None, 16, 4),
+    }
+    assert sites((16, 2), kind="vllm", gpus=2) == {}
+
+
 def test_a_cluster_that_has_lost_its_gpus_runs_no_model():
     assert lay_out(Config(), [Node("head", 8, 0)], needs_gpus=True) == {}
 

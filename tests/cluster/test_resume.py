@@ -58,7 +58,7 @@ def test_a_run_that_an_earlier_release_stored_opens_exports_and_resumes(stored, 
     stored.resume(f"updates={stored.status()['version'] + 4}", address=address)
     turns = {row["trajectory_id"]: row["turns"] for row in stored.rows()}
     assert any(0 < row["turns"] < turns[row["trajectory_id"]] for row in expected)
-    stored.check_whole()
+    stored.check_whole(on_one_cpu=False)
 
 
 @pytest.mark.slow

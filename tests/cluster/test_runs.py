@@ -31,13 +31,26 @@ def test_under_recompute_every_log_probability_is_that_of_its_version_s_checkpoi
     assert any(len(versions(row)) > 1 for row in rows if row["outcome"] == "trained")
     assert (status["state"], status["version"]) == ("finished", 8)
     assert status["carried"] > 0 and status["kv"]["restored_bytes"] > 0
-    assert status["history"][0]["metrics"]["mean_abs_log_ratio"] < 1e-4
+    gaps = [update["metrics"]["logprob_gap"] for update in status["history"]]
+    assert gaps[0]["tokens"] == status["history"][0]["metrics"]["loss_tokens"]
+    assert max(gap["largest"] for gap in gaps if gap) < 1e-3
+    assert "from the trainer's on average" in project.output("status", project.run_dir)
+
+
+def test_a_hybrid_model_trains_and_its_states_come_back_from_the_pool(project, address, tmp_path):
+    folder = tiny.save_model(tmp_path / "kimi", "kimi_linear")
+    settings = [f"model.name={folder}", "kv.across_updates=recompute", "kv.device_bytes=100_000"]
+    project.run(*settings, address=address)
+    assert max(tiny.logprob_gaps(project.run_dir, project.rows(), 1.0)) < 1e-3
+    assert project.status()["kv"]["restored_bytes"] > 0
 
 
 def test_under_keep_old_kv_comes_back_from_disk_and_that_check_can_tell(project, address):
     project.run("schedule.release_age=4", "kv.host_bytes=0", address=address)
     assert project.status()["kv"]["restored_bytes"] > 0
     assert max(tiny.logprob_gaps(project.run_dir, project.rows(), 1.0)) > 1e-2
+    gaps = [update["metrics"]["logprob_gap"] for update in project.status()["history"]]
+    assert max(gap["largest"] for gap in gaps if gap) > 1e-2
     assert not (project.run_dir / "kv").exists()
 
 

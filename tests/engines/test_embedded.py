@@ -1,6 +1,3 @@
-import random
-from collections import defaultdict
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,50 +5,29 @@ from hypothesis import strategies as st
 
 from rollouts.config import Config, EngineConfig, KvConfig
 from rollouts.engines.embedded.engine import EmbeddedEngine
-from rollouts.engines.protocol import Forget, HandOver, Request, Rerank
+from rollouts.engines.protocol import Forget, HandOver, Rerank
 from rollouts.errors import InputError
 from rollouts.kv.external import TieredPool
+from rollouts.models.loading import best_device
 from tests import tiny
+from tests.engines.streams import Streams, text
 
-CPU = torch.device("cpu")
 
-
-class Bench:
-    """An engine, and the contexts of its streams as a caller would keep them."""
+class Bench(Streams):
+    """An engine that is stepped by hand."""
 
     def __init__(self, model, tokens=4096, max_batch=64, pool=None, **kv):
+        super().__init__()
         config = Config(
             kv=KvConfig(device_bytes=tokens * tiny.TOKEN_BYTES, **kv),
-            engine=EngineConfig(max_batch=max_batch),
+            engine=EngineConfig(max_batch=max_batch, dtype="float32"),
         )
         self.pool = pool or TieredPool(config.kv.host_bytes, 0, model / "unused")
-        self.engine = EmbeddedEngine(model, config, self.pool, CPU)
+        self.engine = EmbeddedEngine(model, config, self.pool, best_device())
         self.kv = self.engine.counters
-        self.context = defaultdict(list)
-        self.sampled = defaultdict(dict)  # stream -> position -> (version, log-probability)
-        self.kv_version, self.finished = {}, []
 
-    def ask(self, stream, observation, max_tokens=6, **changes):
-        self.context[stream] += observation
-        fields = {"temperature": 1.0, "stop_ids": frozenset(), "seed": ord(stream[-1])} | changes
-        request = Request(
-            stream=stream,
-            trajectory=ord(stream[-1]),
-            token_ids=tuple(self.context[stream]),
-            max_tokens=max_tokens,
-            kv_version=self.kv_version.get(stream),
-            **fields,
-        )
-        self.engine.accept(request)
-
-    def take(self, replies):
-        for reply in replies:
-            for token, logprob in zip(reply.token_ids, reply.logprobs, strict=True):
-                position = len(self.context[reply.stream])
-                self.sampled[reply.stream][position] = (reply.version, logprob)
-                self.context[reply.stream].append(token)
-            self.kv_version[reply.stream] = reply.kv_version
-            self.finished += [reply.stream] * reply.finished
+    def ask(self, *request, **changes):
+        self.engine.accept(self.request(*request, **changes))
 
     def run(self):
         for _ in range(5000):
@@ -63,21 +39,6 @@ class Bench:
     def update(self, folder, version, free_memory=True):
         self.take(self.engine.pause(free_memory))
         self.take(self.engine.load(folder, version))
-
-    def error(self, models, temperature=1.0):
-        """The largest gap from a plain forward pass, on the model of each token's version."""
-        return max(
-            abs(logprob - plain[position].item())
-            for stream, sampled in self.sampled.items()
-            for number, model in enumerate(models)
-            for plain in [tiny.plain_logprobs(model, self.context[stream], temperature)]
-            for position, (version, logprob) in sampled.items()
-            if version == number
-        )
-
-
-def text(length, seed=0):
-    return random.Random(seed).choices(range(2, tiny.VOCABULARY), k=length)
 
 
 @pytest.fixture(scope="module")
@@ -99,8 +60,7 @@ def test_log_probabilities_are_those_of_a_plain_forward_pass(family, tmp_path):
     ("family", "changes", "name"),
     [
         ("gemma2", {}, "Gemma2ForCausalLM.*soft-capped"),
-        ("qwen3_next", {"num_experts": 2, "num_experts_per_tok": 1}, "linear_attention"),
-        ("deepseek_v3", {"num_key_value_heads": 4, "qk_rope_head_dim": 8}, "differ in shape"),
+        ("mamba", {}, "MambaForCausalLM"),
         ("bloom", {}, "BloomForCausalLM"),
     ],
 )
@@ -143,7 +103,7 @@ def test_a_pause_at_every_token_and_other_company_change_no_sample(model, across
         paused.take(paused.engine.step())
         paused.update(model, version)
     assert paused.context["a"] == alone.context["a"]
-    assert [version for version, _ in paused.sampled["a"].values()] == list(range(30))
+    assert paused.versions("a") == list(range(30))
 
 
 def test_a_stop_token_ends_the_turn_and_is_kept(model):
@@ -203,13 +163,13 @@ def test_an_engine_reports_who_waits_and_counts_the_work_of_its_steps(model):
     for rank, stream in enumerate("abc"):
         bench.ask(stream, text(20, rank), max_tokens=3, rank=(rank,))
     bench.take(bench.engine.step())
-    report = bench.engine.report(7)
+    report = bench.engine.measure(7).report
     assert (report.engine, report.queued, report.free_tokens) == (7, (ord("c"), ord("b")), 0)
     bench.run()
-    report = bench.engine.report(7)
+    report = bench.engine.measure(7).report
     assert (report.sampled_tokens, report.queued, report.free_tokens) == (9, (), 4096)
     assert 0 < report.queued_s < report.request_s
-    assert bench.engine.meter.step_times.products[:4] == [9, 6, 3 * (21 + 22), 60]
+    assert bench.engine.measure(7).step_times.products[:4] == [9, 6, 3 * (21 + 22), 60]
 
 
 def test_a_finished_trajectory_leaves_the_external_pool(model):

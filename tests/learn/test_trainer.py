@@ -57,7 +57,8 @@ def test_a_step_is_that_of_the_formula_on_separate_sequences(family, micro_batch
 
 
 def test_a_shared_prefix_is_computed_once(model):
-    [tree] = pack(examples(tiny.load(model)), max_tokens=512)
+    loaded = tiny.load(model)
+    [tree] = pack(loaded, examples(loaded), max_tokens=512)
     assert len(tree.tokens) == 3 + 20 + 4 + 1
 
 

@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from rollouts.envs.bundles import read_bundle
+from rollouts.envs.bundles import decode_bundle, read_bundle
 from rollouts.errors import InputError
 from synth.crawl import crawl
 from synth.graph import build_graph, read_graph, write_graph
@@ -54,7 +54,8 @@ def test_tasks_are_short_verifiable_repeatable_and_of_every_depth(concepts, tmp_
     assert {len(row["route"]) for row in rows} == {1, 2, 3, 4}
     assert len({row["id"] for row in rows}) > 140
     for row in rows:
-        pages, clue = read_bundle(tmp_path, row["bundle"]).pages, row["prompt"].split(": ", 1)[1]
+        pages = decode_bundle(read_bundle(tmp_path, row["bundle"])).pages
+        clue = row["prompt"].split(": ", 1)[1]
         assert [page.title for page in pages if clue in page.text] == [row["answer"]]
         assert row["route"][-1].lower() not in re.findall(r"\w+", row["prompt"].lower())
         assert max(len(page.links) for page in pages) <= 4

@@ -4,87 +4,88 @@ Better ranks get places in the batch and room on the device first. A turn that l
 only suspended: its KV goes idle, like that of a trajectory in a tool call.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from rollouts.engines.protocol import Request
+from rollouts.engines.turn import Turn
 from rollouts.kv.prefixes import Prefix, PrefixCache
-from rollouts.scheduler.commands import Rank
-
-PREFILL_TOKENS = 512
-"""The most context that one step reads, so that a pause never waits for a long prompt."""
 
 
-@dataclass(slots=True, eq=False)
-class Turn:
-    request: Request
-    rank: Rank
-    tokens: list[int]
-    kv_version: int
+@dataclass(eq=False)
+class DeviceTurn(Turn):
     prefix: Prefix | None = None
-    unsent_logprobs: list[float] = field(default_factory=list)
+
+    @property
+    def shared_tokens(self) -> int:
+        """What a sibling with the same context can use: it has to read the last token itself."""
+        return len(self.request.token_ids) - 1
 
 
 class Chunk(NamedTuple):
     """The tokens of `turn` from `prefix.length` up to `end`."""
 
-    turn: Turn
+    turn: DeviceTurn
     prefix: Prefix
     end: int
 
 
 class Batcher:
-    def __init__(self, cache: PrefixCache, max_batch: int) -> None:
-        self.turns: dict[str, Turn] = {}
-        self.shut_out: set[Turn] = set()
-        """Those for which the last step had no place or no room."""
+    def __init__(self, cache: PrefixCache, max_batch: int, prefill_tokens: int) -> None:
+        """A step reads at most `prefill_tokens` of context, so no pause waits for a long prompt."""
+        self.turns: dict[str, DeviceTurn] = {}
+        self.shut_out: dict[DeviceTurn, None] = {}
+        """Those for which the last step had no place or no room, the best rank first."""
         self.preemptions = 0
         self.max_batch = max_batch
         self._cache = cache
+        self._prefill_tokens = prefill_tokens
 
     def plan(self) -> list[Chunk]:
+        """Those of one token come first."""
         queue = sorted(self.turns.values(), key=lambda turn: turn.rank)
         victims = [turn for turn in queue if turn.prefix]
         chunks: list[Chunk] = []
-        reading: list[Turn] = []
-        budget, full = PREFILL_TOKENS, False
-        self.shut_out = set()
+        reading: list[DeviceTurn] = []
+        budget, full = self._prefill_tokens, False
+        self.shut_out = {}
         for place, turn in enumerate(queue):
             if len(chunks) == self.max_batch:
-                self.shut_out.update(queue[place:])
+                self.shut_out |= dict.fromkeys(queue[place:])
                 break
             if turn.prefix:
                 victims.remove(turn)
             elif full:
-                self.shut_out.add(turn)
+                self.shut_out[turn] = None
                 continue
             elif not budget or any(_same_context(turn, other) for other in reading):
                 continue  # a twin waits one step, and then finds its whole context computed
             prefix = self._make_room(turn, victims)
             if prefix is None:
                 full = True  # so that smaller turns cannot pass this one for ever
-                self.shut_out.add(turn)
+                self.shut_out[turn] = None
                 continue
             count = len(turn.tokens) - prefix.length
             if count > 1:
                 reading.append(turn)
-                count = min(count, budget)
+                # A state exists only where a step ends, and a prompt's is wanted by the siblings.
+                is_prompt = turn.request.kv_version is None and not turn.sampled
+                count = min(count - (is_prompt and self._cache.state_pages > 0), budget)
                 budget -= count
             if count:
                 chunks.append(Chunk(turn, prefix, prefix.length + count))
-        return chunks
+        return sorted(chunks, key=lambda chunk: chunk.end - chunk.prefix.length > 1)
 
-    def suspend(self, turn: Turn) -> None:
+    def suspend(self, turn: DeviceTurn) -> None:
         if turn.prefix:
             self._cache.detach(turn.request.stream, turn.prefix, turn.tokens)
             turn.prefix = None
 
     def remove(self, stream: str) -> None:
         if turn := self.turns.pop(stream, None):
-            self.shut_out.discard(turn)
+            self.shut_out.pop(turn, None)
             self.suspend(turn)
 
-    def _make_room(self, turn: Turn, victims: list[Turn]) -> Prefix | None:
+    def _make_room(self, turn: DeviceTurn, victims: list[DeviceTurn]) -> Prefix | None:
         """Get room for all of the turn's tokens, at the cost of the worst-ranked `victims`."""
         while True:
             if turn.prefix is None:
@@ -97,5 +98,5 @@ class Batcher:
             self.suspend(victims.pop())
 
 
-def _same_context(one: Turn, other: Turn) -> bool:
+def _same_context(one: DeviceTurn, other: DeviceTurn) -> bool:
     return one.kv_version == other.kv_version and one.tokens == other.tokens

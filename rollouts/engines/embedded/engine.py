@@ -4,178 +4,181 @@ A reply's log-probabilities are those of the distribution that its tokens were d
 version is that of the weights which drew them.
 """
 
-from itertools import accumulate
+import time
+from copy import copy
+from itertools import chain, islice
 from pathlib import Path
 
 import torch
-from msgspec.structs import replace
 
 from rollouts.config import Config
-from rollouts.engines.embedded.batcher import Batcher, Chunk, Turn
-from rollouts.engines.embedded.linear import tune_for_decoding
+from rollouts.engines.embedded.batcher import Batcher, DeviceTurn
 from rollouts.engines.embedded.meter import Meter
-from rollouts.engines.embedded.paged_attention import PagedAttention
+from rollouts.engines.embedded.probe import probed
+from rollouts.engines.embedded.runner import Runner
 from rollouts.engines.embedded.sampler import sample
-from rollouts.engines.protocol import Forget, HandOver, Message, Reply, Request, Rerank
+from rollouts.engines.embedded.spans import Span
+from rollouts.engines.protocol import (
+    EngineFacts,
+    Forget,
+    HandOver,
+    Measurement,
+    Message,
+    Reply,
+    Request,
+    Rerank,
+)
 from rollouts.errors import InputError
 from rollouts.kv.device import DevicePool
 from rollouts.kv.external import ExternalKv
+from rollouts.kv.forecast import Forecast
 from rollouts.kv.keys import BLOCK_TOKENS
 from rollouts.kv.prefixes import PrefixCache
-from rollouts.models.attention import packed_logits
-from rollouts.models.loading import load_checked_model, load_model
-from rollouts.scheduler.events import EngineReported
+from rollouts.models.loading import load_model
+
+PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}
+PREFETCHED_STREAMS = 16
 
 
 class EmbeddedEngine:
     def __init__(
         self, folder: Path, config: Config, external: ExternalKv, device: torch.device
     ) -> None:
-        self._device = device
-        self._model, shape = load_checked_model(folder, device)
-        tune_for_decoding(self._model)
+        self._device, self._dtype = device, _dtype(config.engine.dtype, device)
+        model = load_model(folder, device, self._dtype)
+        self._runner, shape = probed(model)
         self._pool = DevicePool(shape, config.kv.device_bytes, device)
-        if not self._pool.blocks:
+        self._cache = PrefixCache(self._pool, external)
+        if not self._cache.capacity_tokens:
             raise InputError(
                 f"kv.device_bytes: {BLOCK_TOKENS} tokens of this model's KV take "
-                f"{self._pool.block_bytes} bytes. Raise it to hold at least one whole context."
+                f"{(1 + shape.state_pages) * shape.block_bytes} bytes. "
+                "Raise it to hold at least one whole context."
             )
-        self._cache = PrefixCache(self._pool, external)
-        self._batcher = Batcher(self._cache, config.engine.max_batch)
+        self.facts = EngineFacts(
+            f"on {device.type} in {str(self._dtype).removeprefix('torch.')}, "
+            f"with {torch.get_num_threads()} threads",
+            self._cache.capacity_tokens,
+            "kv.device_bytes",
+            getattr(model.config, "max_position_embeddings", None),
+            shape.block_bytes // BLOCK_TOKENS,
+        )
+        self._batcher = Batcher(
+            self._cache, config.engine.embedded_batch, PREFILL_TOKENS[device.type]
+        )
+        self._meter = Meter(self._batcher, self._cache, self.facts.token_bytes)
+        self._forecast = Forecast()
         self._kv_lifetime = config.kv_lifetime
         self._version = 0
         self._paused = False
         self.counters = self._cache.counters
-        self.capacity_tokens = self._cache.capacity_tokens
-        self.token_bytes = self._pool.block_bytes // BLOCK_TOKENS
-        self.meter = Meter(self._batcher, self._cache, self.token_bytes)
-        self.model_context: int | None = getattr(
-            self._model.config, "max_position_embeddings", None
-        )
 
     @property
     def busy(self) -> bool:
         return bool(self._batcher.turns) and not self._paused
 
     def accept(self, message: Message) -> list[Reply]:
-        self.meter.advance(self._paused)
+        self._meter.advance(self._paused)
+        stream, turn = message.stream, self._batcher.turns.get(message.stream)
         match message:
             case Request():
-                if len(message.token_ids) + message.max_tokens > self.capacity_tokens:
-                    raise ValueError(f"{message.stream} could never fit in the device pool")
-                version = self._usable(message.kv_version)
-                turn = Turn(message, message.rank, list(message.token_ids), version)
-                self._batcher.turns[message.stream] = turn
-            case Rerank():
-                if message.stream in self._batcher.turns:
-                    self._batcher.turns[message.stream].rank = message.rank
+                if len(message.token_ids) + message.max_tokens > self.facts.capacity_tokens:
+                    raise ValueError(f"{stream} could never fit in the device pool")
+                turn = self._batcher.turns[stream] = DeviceTurn(message)
+                turn.choose_kv(self._version, self._kv_lifetime)
+                self._forecast.wait_ended(stream, time.monotonic())
+            case Rerank() if turn:
+                turn.rank = message.rank
             case Forget():
-                self._batcher.remove(message.stream)
-                self._cache.forget(message.stream)
+                self._remove(stream)
+                self._cache.forget(stream)
             case HandOver():
-                leaving = self._batcher.turns.get(message.stream)
-                self._batcher.remove(message.stream)
-                self._cache.hand_over(message.stream)
-                if leaving:
-                    return [replace(self._reply(leaving, finished=False), handed_over=True)]
+                self._remove(stream)
+                self._cache.hand_over(stream)
+                return [turn.reply(self._version, handed_over=True)] if turn else []
         return []
 
-    def report(self, number: int) -> EngineReported:
-        return self.meter.report(number, self._paused)
+    def measure(self, number: int) -> Measurement:
+        report = self._meter.report(number, self._paused)
+        return Measurement(report, copy(self.counters), copy(self._meter.step_times))
 
-    @torch.no_grad()
     def step(self) -> list[Reply]:
         """One forward pass. Returns the last replies of the turns that it finished."""
         chunks = self._batcher.plan() if self.busy else []
+        self.prefetch()
         if not chunks:
             return []
+        spans = [
+            Span(
+                turn.tokens[own.length : end],
+                own.length,
+                own.blocks,
+                own.state,
+                end == len(turn.tokens),
+            )
+            for turn, own, end in chunks
+        ]
         turns = [turn for turn, _, end in chunks if end == len(turn.tokens)]
-        drawn = sample(self._forward(chunks), turns)
-        self.meter.count_step(chunks)
+        drawn = sample(self._runner.logits(self._pool, spans), turns)
+        self._meter.count_step(chunks)
         for turn, prefix, end in chunks:
-            prefix.length = end
-            if end == len(turn.request.token_ids):
-                self._cache.publish(prefix, turn.tokens)  # for its siblings
-        replies = []
+            start, prefix.length = prefix.length, end
+            if start < turn.shared_tokens <= end:
+                self._cache.publish(prefix, turn.tokens, turn.shared_tokens)
         for turn, (token, logprob) in zip(turns, drawn, strict=True):
-            turn.tokens.append(token)
-            turn.unsent_logprobs.append(logprob)
-            request = turn.request
-            sampled = len(turn.tokens) - len(request.token_ids)
-            if token in request.stop_ids or sampled == request.max_tokens:
-                self._batcher.remove(request.stream)
-                replies.append(self._reply(turn, finished=True))
-        return replies
+            turn.add(token, logprob)
+        finished = [turn for turn in turns if turn.is_finished]
+        for turn in finished:
+            self._batcher.remove(turn.request.stream)
+            self._forecast.wait_began(turn.request.stream, time.monotonic())
+        return [turn.reply(self._version) for turn in finished]
+
+    def prefetch(self) -> None:
+        """Begin to fetch the KV of turns that wait for room, and of tool calls that are due."""
+        if not self._paused:
+            waiting = (turn.request.stream for turn in self._batcher.shut_out)
+            due = self._forecast.due(time.monotonic())
+            self._cache.prefetch(islice(chain(waiting, due), PREFETCHED_STREAMS))
 
     def flush(self) -> list[Reply]:
         """What unfinished turns have sampled since their last reply."""
         turns = self._batcher.turns.values()
-        return [self._reply(turn, finished=False) for turn in turns if turn.unsent_logprobs]
+        return [turn.reply(self._version) for turn in turns if turn.unsent_logprobs]
 
     def pause(self, free_memory: bool) -> list[Reply]:
         """Stop until the next version is loaded. Returns what was sampled up to here."""
-        self.meter.advance(self._paused)
+        self._meter.advance(self._paused)
         self._paused = True
         for turn in self._batcher.turns.values():
             self._batcher.suspend(turn)
         if free_memory:
-            self._cache.expire(self._oldest_kv(self._version + 1))
+            self._expire(self._version + 1)
             self._cache.vacate()
         return self.flush()
 
     def load(self, folder: Path, version: int) -> list[Reply]:
         """Go on with other weights. Returns what the old ones had sampled."""
         replies = self.pause(free_memory=False)
-        del self._model  # first, so that two copies are never on the device
-        self._model = load_model(folder, self._device)
-        tune_for_decoding(self._model)
         self._version = version
-        self._cache.expire(self._oldest_kv(version))
-        for turn in self._batcher.turns.values():
-            has_kv = len(turn.tokens) > len(turn.request.token_ids)
-            turn.kv_version = self._usable(turn.kv_version if has_kv else turn.request.kv_version)
-        self.meter.advance(paused=True)
+        self._expire(version)
+        carried = sorted(self._batcher.turns.values(), key=lambda turn: turn.rank)
+        self._cache.prefetch(turn.request.stream for turn in carried)
+        del self._runner  # first, so that two copies are never on the device
+        self._runner = Runner(load_model(folder, self._device, self._dtype))
+        for turn in carried:
+            turn.choose_kv(version, self._kv_lifetime)
+        self._meter.advance(paused=True)
         self._paused = False
         return replies
 
-    def _oldest_kv(self, version: int) -> int:
-        return version - self._kv_lifetime + 1
+    def _remove(self, stream: str) -> None:
+        self._batcher.remove(stream)
+        self._forecast.forget(stream)
 
-    def _usable(self, kv_version: int | None) -> int:
-        """The version to look a context up under: its own, unless that KV is too old."""
-        if kv_version is None or kv_version < self._oldest_kv(self._version):
-            return self._version
-        return kv_version
+    def _expire(self, version: int) -> None:
+        self._cache.expire(oldest_version=version - self._kv_lifetime + 1)
 
-    def _forward(self, chunks: list[Chunk]) -> torch.Tensor:
-        """The logits after each chunk that reaches the end of its turn's tokens."""
-        tokens = [
-            token for turn, prefix, end in chunks for token in turn.tokens[prefix.length : end]
-        ]
-        places = [place for _, prefix, end in chunks for place in range(prefix.length, end)]
-        ends = accumulate(end - prefix.length for _, prefix, end in chunks)
-        rows = [
-            row - 1
-            for row, (turn, _, end) in zip(ends, chunks, strict=True)
-            if end == len(turn.tokens)
-        ]
-        positions = torch.tensor(places, device=self._device)
-        attention = PagedAttention(self._pool, chunks, positions)
-        return packed_logits(
-            self._model,
-            positions.new_tensor(tokens),
-            positions,
-            positions.new_tensor(rows),
-            attention,
-        )
 
-    def _reply(self, turn: Turn, finished: bool) -> Reply:
-        logprobs, turn.unsent_logprobs = turn.unsent_logprobs, []
-        return Reply(
-            stream=turn.request.stream,
-            token_ids=tuple(turn.tokens[len(turn.tokens) - len(logprobs) :]),
-            logprobs=tuple(logprobs),
-            version=self._version,
-            kv_version=turn.kv_version,
-            finished=finished,
-        )
+def _dtype(name: str, device: torch.device) -> torch.dtype:
+    is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if name == "bfloat16" or (name == "auto" and is_native) else torch.float32

@@ -1,29 +1,31 @@
-"""A linear layer for the few dozen rows of a decoding step.
+"""Linear layers for a CPU, with their weights packed once.
 
-On a CPU, BLAS repacks the weights for `rows @ weight.T` on every call, and at this size that costs
-more than the arithmetic. `weight @ rows.T` repacks the rows instead.
+BLAS repacks the weights on every call, and for the few dozen rows of a decoding step that costs
+more than the arithmetic.
 """
 
+import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
-
-FEW_ROWS = range(4, 96)
 
 
-class _FewRowsLinear(nn.Module):
+class _PackedLinear(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
-        self.weight, self.bias = layer.weight, layer.bias
+        self.weight, self.bias = layer.weight, layer.bias  # some models read them
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows = inputs.reshape(-1, inputs.shape[-1])
-        if len(rows) not in FEW_ROWS:
-            return linear(inputs, self.weight, self.bias)
-        outputs = (self.weight @ rows.T).T.contiguous().view(*inputs.shape[:-1], -1)
-        return outputs if self.bias is None else outputs + self.bias
+        if inputs.numel() <= inputs.shape[-1]:
+            return nn.functional.linear(inputs, self.weight, self.bias)
+        outputs: Tensor = torch.ops.mkldnn._linear_pointwise.default(
+            inputs, self._packed, self.bias, "none", [], ""
+        )
+        return outputs
 
 
-def tune_for_decoding(model: nn.Module) -> None:
+def tune_linear_layers(model: nn.Module) -> None:
+    if not torch.backends.mkldnn.is_available():
+        return
     for name, layer in list(model.named_modules()):
-        if type(layer) is nn.Linear and layer.weight.is_cpu:
-            model.set_submodule(name, _FewRowsLinear(layer))
+        if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.dtype == torch.float32:
+            model.set_submodule(name, _PackedLinear(layer))

@@ -1,12 +1,12 @@
 """Measures an engine: its load, for admission, and its steps, to calibrate the simulator."""
 
-import heapq
-import time
+from msgspec.structs import replace
 
 from rollouts.engines.embedded.batcher import Batcher, Chunk
+from rollouts.engines.load import LoadClock
 from rollouts.engines.step_times import StepTimes, StepWork
 from rollouts.kv.prefixes import PrefixCache
-from rollouts.scheduler.events import REPORTED_QUEUE, EngineReported
+from rollouts.scheduler.events import EngineReported
 
 
 class Meter:
@@ -15,19 +15,14 @@ class Meter:
         self._batcher = batcher
         self._cache = cache
         self._token_bytes = token_bytes
-        self._started_at = self._time = time.monotonic()
-        self._request_s = self._queued_s = self._step_s = self._fastest_step_s = 0.0
-        self._paused_s = 0.0
+        self._clock = LoadClock()
+        self._step_s = self._fastest_step_s = 0.0
         self._sampled_tokens = self._moved_bytes = 0
 
     def advance(self, paused: bool) -> None:
         """Call it before the turns change, and say whether the engine was paused until now."""
-        before, self._time = self._time, time.monotonic()
-        seconds = self._time - before
-        self._paused_s += seconds * paused
+        seconds = self._clock.advance(paused, len(self._batcher.turns), len(self._batcher.shut_out))
         if self._batcher.turns and not paused:
-            self._request_s += seconds * len(self._batcher.turns)
-            self._queued_s += seconds * len(self._batcher.shut_out)
             self._step_s += seconds
         else:
             self._moved_bytes = self._all_moved_bytes()
@@ -53,20 +48,13 @@ class Meter:
     def report(self, engine: int, paused: bool) -> EngineReported:
         self.advance(paused)
         batcher, free = self._batcher, self._cache.free_tokens
-        waiting = [] if paused else batcher.shut_out
-        last = heapq.nlargest(REPORTED_QUEUE, waiting, key=lambda turn: turn.rank)
-        return EngineReported(
-            engine=engine,
-            uptime_s=self._time - self._started_at,
-            paused_s=self._paused_s,
-            request_s=self._request_s,
-            queued_s=self._queued_s,
+        return replace(
+            self._clock.report(engine, () if paused else batcher.shut_out),
             sampled_tokens=self._sampled_tokens,
             preemptions=batcher.preemptions,
             fastest_step_s=self._fastest_step_s,
             kv_used=1 - free / self._cache.capacity_tokens,
             free_tokens=0 if paused or len(batcher.turns) >= batcher.max_batch else free,
-            queued=tuple(turn.request.trajectory for turn in last),
         )
 
     def _all_moved_bytes(self) -> int:

@@ -1,40 +1,40 @@
-"""Attention for one engine step, over KV that lies scattered in the device pool."""
+"""Attention for one engine step: it stores the new KV in the device pool, and attends over it.
 
-from collections import defaultdict
+Only a span that continues a context with several tokens has that context gathered, which happens
+once for an observation, and once for each chunk of a long prompt.
+"""
+
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from torch.nn.utils.rnn import pad_sequence
 
-from rollouts.engines.embedded.batcher import Chunk
+from rollouts.engines.embedded.decode_attention import DecodeAttention
+from rollouts.engines.embedded.spans import Span
 from rollouts.kv.device import DevicePool
-
-
-class _Bucket(NamedTuple):
-    """Chunks of one size, with contexts of a like size, that attend in a single call."""
-
-    rows: Tensor  # [chunks, queries]: places in the packed row
-    slots: Tensor  # [chunks, context]: places in the pool
-    distance: Tensor  # [chunks, 1, queries, context]: how far back each key is from each query
+from rollouts.kv.keys import BLOCK_TOKENS, blocks_for
 
 
 class PagedAttention:
-    def __init__(self, pool: DevicePool, chunks: Sequence[Chunk], positions: Tensor) -> None:
-        self._pool = pool
-        self._masks: dict[int | None, list[Tensor]] = {}
-        sizes = [chunk.end - chunk.prefix.length for chunk in chunks]
-        rows = torch.arange(len(positions), device=positions.device).split(sizes)
-        slots = [pool.slots(chunk.prefix.blocks, chunk.end) for chunk in chunks]
-        self._new_slots = torch.cat([each[-size:] for each, size in zip(slots, sizes, strict=True)])
-        alike: dict[tuple[int, int], list[int]] = defaultdict(list)
-        for index, chunk in enumerate(chunks):
-            alike[sizes[index], chunk.end.bit_length()].append(index)
-        self._buckets = [
-            _bucket([rows[index] for index in each], [slots[index] for index in each], positions)
-            for each in alike.values()
+    def __init__(self, pool: DevicePool, spans: Sequence[Span]) -> None:
+        self._pool, width = pool, pool.shape.width
+        self._keys = pool.kv[:, :, 0].unflatten(-1, (width, BLOCK_TOKENS)).transpose(-1, -2)
+        self._values = pool.kv[:, :, 1].unflatten(-1, (BLOCK_TOKENS, width))
+        places = [
+            (span.blocks[place // BLOCK_TOKENS], place % BLOCK_TOKENS)
+            for span in spans
+            for place in range(span.start, span.end)
+        ]
+        self._new_blocks, self._new_slots = torch.tensor(places, device=pool.device).T
+        self._decoding = [span for span in spans if len(span.tokens) == 1]
+        self._decoders: dict[tuple[int, int | None], DecodeAttention] = {}
+        ends = accumulate(len(span.tokens) for span in spans)
+        self._readers = [
+            _Reader(span, slice(end - len(span.tokens), end), pool.device)
+            for span, end in zip(spans, ends, strict=True)
+            if len(span.tokens) > 1
         ]
 
     def __call__(
@@ -46,43 +46,61 @@ class PagedAttention:
         scale: float | None,
         window: int | None,
     ) -> Tensor:
-        keys, values = self._pool.layer(layer)
-        keys.index_copy_(0, self._new_slots, key[0].transpose(0, 1))
-        values.index_copy_(0, self._new_slots, value[0].transpose(0, 1))
-        queries = query[0].transpose(0, 1)
-        output = queries.new_empty(queries.shape)
-        for bucket, mask in zip(self._buckets, self._masks_for(window), strict=True):
-            attended = scaled_dot_product_attention(
-                _gather(queries, bucket.rows),
-                _gather(keys, bucket.slots),
-                _gather(values, bucket.slots),
-                mask,
-                scale=scale,
-                enable_gqa=True,
+        layer, scale = self._pool.shape.layers.index(layer), scale or query.shape[-1] ** -0.5
+        keys, values = self._keys[:, layer], self._values[:, layer]
+        keys[self._new_blocks, :, self._new_slots] = key[0].transpose(0, 1)
+        values[self._new_blocks, :, self._new_slots] = value[0].transpose(0, 1)
+        outputs = []
+        if count := len(self._decoding):
+            decoder = self._decoder(query.shape[1], window)
+            outputs.append(decoder(layer, query[0, :, :count].transpose(0, 1), scale))
+        for reader in self._readers:
+            own = [each[:, :, reader.rows] for each in (query, key, value)]
+            if reader.has_past:
+                own[1:] = reader.gather(keys, window), reader.gather(values, window)
+            mask = reader.mask(window, query.dtype)
+            output = scaled_dot_product_attention(
+                own[0], own[1], own[2], mask, is_causal=mask is None, scale=scale, enable_gqa=True
             )
-            output.index_copy_(0, bucket.rows.flatten(), attended.transpose(1, 2).flatten(0, 1))
-        return output[None]
+            outputs.append(output[0].transpose(0, 1))
+        return (torch.cat(outputs) if outputs[1:] else outputs[0])[None]
 
-    def _masks_for(self, window: int | None) -> list[Tensor]:
+    def _decoder(self, heads: int, window: int | None) -> DecodeAttention:
+        if (heads, window) not in self._decoders:
+            self._decoders[heads, window] = DecodeAttention(
+                self._pool, self._decoding, heads, window
+            )
+        return self._decoders[heads, window]
+
+
+class _Reader:
+    """A span of several tokens."""
+
+    def __init__(self, span: Span, rows: slice, device: torch.device) -> None:
+        self.rows, self.has_past = rows, span.start > 0
+        self._span = span
+        self._blocks = torch.tensor(span.blocks[: blocks_for(span.end)], device=device)
+        self._masks: dict[int | None, Tensor] = {}
+
+    def gather(self, table: Tensor, window: int | None) -> Tensor:
+        """From [blocks, heads, tokens, width] to [1, heads, the context that it sees, width]."""
+        first = self._first_seen(window)
+        context = table[self._blocks[first // BLOCK_TOKENS :]].transpose(0, 1).flatten(1, 2)
+        # Attention's fast kernels need each token's dimensions side by side.
+        return context.contiguous()[None, :, : self._span.end - first]
+
+    def mask(self, window: int | None, dtype: torch.dtype) -> Tensor | None:
+        """None where plain causal attention is right."""
+        span, device = self._span, self._blocks.device
+        if not self.has_past and span.end <= (window or span.end):
+            return None
         if window not in self._masks:
-            self._masks[window] = [
-                (bucket.distance >= 0) & (bucket.distance < (window or bucket.slots.shape[1]))
-                for bucket in self._buckets
-            ]
+            places = torch.arange(self._first_seen(window), span.end, device=device)
+            distance = places[-len(span.tokens) :, None] - places
+            is_seen = (distance >= 0) & (distance < (window or span.end))
+            self._masks[window] = is_seen.to(dtype).log()
         return self._masks[window]
 
-
-def _bucket(rows: list[Tensor], slots: list[Tensor], positions: Tensor) -> _Bucket:
-    padded = pad_sequence(slots, batch_first=True, padding_value=-1)
-    # Padding points at a slot that has been written: a mask does not hide a NaN in unused memory.
-    padded = torch.where(padded < 0, padded[:, :1], padded)
-    stacked = torch.stack(rows)
-    context = torch.arange(padded.shape[1], device=positions.device)
-    return _Bucket(stacked, padded, positions[stacked][:, None, :, None] - context)
-
-
-def _gather(table: Tensor, index: Tensor) -> Tensor:
-    """From [places, heads, width] and [chunks, count] to [chunks, heads, count, width]."""
-    return (
-        table.index_select(0, index.flatten()).view(*index.shape, *table.shape[1:]).transpose(1, 2)
-    )
+    def _first_seen(self, window: int | None) -> int:
+        first = max(0, self._span.start - window + 1) if window else 0
+        return first - first % BLOCK_TOKENS

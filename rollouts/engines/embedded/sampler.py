@@ -8,24 +8,40 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from rollouts.engines.embedded.batcher import Turn
+from rollouts.engines.protocol import NOT_FINITE
+from rollouts.engines.turn import Turn
 from rollouts.errors import RunError
 from rollouts.seeds import derive_seed
+
+_GROUP = 256
+"""A draw picks one such run of the vocabulary, and then a token in it."""
 
 
 def sample(logits: Tensor, turns: Sequence[Turn]) -> list[tuple[int, float]]:
     """Each turn's next token, with its log-probability at the turn's temperature."""
+    if not turns:
+        return []
     temperatures = logits.new_tensor([turn.request.temperature for turn in turns])
-    logprobs = torch.log_softmax(logits / temperatures[:, None], dim=-1)
-    # In double precision, or the sum would stop noticing the tokens of a long, thin tail.
-    cumulative = logprobs.exp().cumsum(dim=-1, dtype=torch.float64)
-    if not cumulative[:, -1].isfinite().all():
-        raise RunError(
-            "the model's logits are not finite. Check its weights and the learning rate."
-        )
-    draws = [derive_seed(turn.request.seed, len(turn.tokens), bits=52) / 2**52 for turn in turns]
+    scaled = (logits - logits.amax(dim=-1, keepdim=True)).div_(temperatures[:, None])
+    weights = scaled.exp()
+    if unfilled := -weights.shape[1] % _GROUP:
+        weights = pad(weights, (0, unfilled))
+    groups = weights.unflatten(1, (-1, _GROUP))
+    masses = groups.sum(dim=-1)
+    if not masses.isfinite().all():
+        raise RunError(NOT_FINITE)
+    rows = torch.arange(len(turns), device=logits.device)
+    group = _draw(masses, turns, "group")
+    tokens = group * _GROUP + _draw(groups[rows, group], turns, "token")
+    logprobs = scaled[rows, tokens] - masses.sum(dim=-1).log()
+    return list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
+
+
+def _draw(weights: Tensor, turns: Sequence[Turn], what: str) -> Tensor:
+    # In double precision, or the sum would stop noticing the entries of a long, thin tail.
+    cumulative = weights.cumsum(dim=-1, dtype=torch.float64)
+    draws = [derive_seed(e.request.seed, len(e.tokens), what, bits=52) / 2**52 for e in turns]
     thresholds = cumulative.new_tensor(draws)[:, None] * cumulative[:, -1:]
-    tokens = torch.searchsorted(cumulative, thresholds, right=True)
-    chosen = logprobs.gather(1, tokens)
-    return list(zip(tokens.flatten().tolist(), chosen.flatten().tolist(), strict=True))
+    return torch.searchsorted(cumulative, thresholds, right=True)[:, 0]

@@ -1,0 +1,38 @@
+"""Latent attention (MLA), with its KV kept compressed.
+
+transformers expands one latent vector into a key and a value for every head. Here that expansion
+is applied to the queries and the outputs instead, so all heads attend to the latent itself.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rollouts.models.attention import Attention
+
+
+class Latent:
+    def __init__(self, module: Any) -> None:
+        self._plain_width: int = module.qk_nope_head_dim
+        weight = module.kv_b_proj.weight.detach().unflatten(0, (module.num_heads, -1))
+        self._to_key, self._to_value = weight.tensor_split([self._plain_width], dim=1)
+        module.kv_b_proj.register_forward_pre_hook(self._see)
+
+    def attend(
+        self, attention: Attention, layer: int, query: Tensor, key: Tensor, scale: float | None
+    ) -> Tensor:
+        width, rank = self._plain_width, self._to_key.shape[-1]
+        shared = torch.cat([self._latent.reshape(1, 1, -1, rank), key[:, :1, :, width:]], dim=-1)
+        query_in_latent = torch.cat([query[..., :width] @ self._to_key, query[..., width:]], dim=-1)
+        scale = scale or query.shape[-1] ** -0.5
+        output = attention(layer, query_in_latent, shared, shared, scale, None)
+        return torch.einsum("bthr,hvr->bthv", output[..., :rank], self._to_value)
+
+    def _see(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self._latent = inputs[0]
+
+
+def find_latents(model: nn.Module) -> dict[int, Latent]:
+    modules: list[Any] = [each for each in model.modules() if hasattr(each, "kv_b_proj")]
+    return {each.layer_idx: Latent(each) for each in modules}

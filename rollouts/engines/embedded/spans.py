@@ -1,0 +1,18 @@
+"""What one forward pass reads."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    """The next tokens of one sequence. The pool has room for their KV, and holds all before it."""
+
+    tokens: Sequence[int]
+    start: int
+    blocks: Sequence[int]
+    state: Sequence[int]
+    wants_logits: bool = True
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)

@@ -1,0 +1,1 @@
+"""vLLM and SGLang as engines. Nothing here imports either, or torch."""

@@ -1,0 +1,50 @@
+"""Refuses, by name, a model whose logits would change once its attention is replaced."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from rollouts.errors import InputError
+
+_LAYER_KINDS = {"full_attention", "sliding_attention", "linear_attention"}
+
+
+def recurrent_layers(model: PreTrainedModel) -> list[int]:
+    kinds = getattr(model.config, "layer_types", None) or ()
+    return [layer for layer, kind in enumerate(kinds) if kind == "linear_attention"]
+
+
+@contextmanager
+def probing(model: PreTrainedModel) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields two short sequences and their plain logits. Failing to match them is a refusal."""
+    try:
+        _check_config(model)
+        tokens = torch.arange(2, 20, device=model.device).view(2, -1)
+        with torch.no_grad():
+            yield tokens, model(input_ids=tokens, use_cache=False).logits.float()
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError, AttributeError, ValueError, LookupError) as error:
+        raise InputError(
+            f"model.name: {type(model).__name__} is not supported: {error}. Use a decoder with "
+            "full, sliding-window or latent attention, alone or beside recurrent layers."
+        ) from error
+
+
+def require_same(logits: Tensor, plain: Tensor, dtype: torch.dtype) -> None:
+    """In bfloat16, rounding alone can send a few tokens to other experts."""
+    gaps = (logits - plain).norm(dim=-1) / plain.norm(dim=-1)
+    if not (gaps.max() < 1e-3 if dtype == torch.float32 else gaps.median() < 0.1):
+        raise NotImplementedError("its logits change when sequences are run together")
+
+
+def _check_config(model: PreTrainedModel) -> None:
+    """Refuse what shows only in contexts longer than the probe's."""
+    if kinds := set(getattr(model.config, "layer_types", None) or ()) - _LAYER_KINDS:
+        raise NotImplementedError(f"it has {', '.join(sorted(kinds))} layers")
+    rope = (getattr(model.config, "rope_parameters", None) or {}).get("rope_type")
+    if rope == "longrope":
+        raise NotImplementedError("its rotary embedding depends on the length of the sequence")
