@@ -28,11 +28,11 @@ test-slow: install $(SERVERS)/.installed
 # VLLM and SGLANG name the interpreters that have those servers. One that is not named is left out.
 test-cuda: install
 	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU")'
-	$(BIN)/pytest tests/engines/test_contract.py tests/engines/test_embedded.py tests/kv \
+	$(BIN)/pytest tests/engines --ignore=tests/engines/test_servers.py \
 	  $(if $(VLLM),--vllm=$(VLLM)) $(if $(SGLANG),--sglang=$(SGLANG)) \
 	  -k 'test$(if $(VLLM),, and not vllm)$(if $(SGLANG),, and not sglang)'
 	$(BIN)/python -m tests.benchmarks.engine $(if $(VLLM),--vllm=$(VLLM))
-	$(BIN)/python -m tests.benchmarks.retention
+	$(BIN)/python -m tests.benchmarks.retention --no-ray
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,44 +1,17 @@
+from statistics import median
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollouts.config import Config, EngineConfig, KvConfig
-from rollouts.engines.embedded.engine import EmbeddedEngine
 from rollouts.engines.protocol import Forget, HandOver, Rerank
 from rollouts.errors import InputError
 from rollouts.kv.external import TieredPool
-from rollouts.models.loading import best_device
+from rollouts.kv.keys import extend_chain, root_key
 from tests import tiny
-from tests.engines.streams import Streams, text
-
-
-class Bench(Streams):
-    """An engine that is stepped by hand."""
-
-    def __init__(self, model, tokens=4096, max_batch=64, pool=None, **kv):
-        super().__init__()
-        config = Config(
-            kv=KvConfig(device_bytes=tokens * tiny.TOKEN_BYTES, **kv),
-            engine=EngineConfig(max_batch=max_batch, dtype="float32"),
-        )
-        self.pool = pool or TieredPool(config.kv.host_bytes, 0, model / "unused")
-        self.engine = EmbeddedEngine(model, config, self.pool, best_device())
-        self.kv = self.engine.counters
-
-    def ask(self, *request, **changes):
-        self.engine.accept(self.request(*request, **changes))
-
-    def run(self):
-        for _ in range(5000):
-            if not self.engine.busy:
-                return
-            self.take(self.engine.step())
-        pytest.fail("the engine makes no progress")
-
-    def update(self, folder, version, free_memory=True):
-        self.take(self.engine.pause(free_memory))
-        self.take(self.engine.load(folder, version))
+from tests.engines.bench import Bench
+from tests.engines.streams import text
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +27,16 @@ def test_log_probabilities_are_those_of_a_plain_forward_pass(family, tmp_path):
             bench.ask(stream, text(length // (1 + 9 * turn), length), temperature=0.7)
         bench.run()
     assert bench.error([tiny.load(tmp_path)], temperature=0.7) < 1e-4
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_in_bfloat16_they_are_close_to_those(family, tmp_path):
+    bench = Bench(tiny.save_model(tmp_path, family), dtype="bfloat16")
+    for turn in range(2):
+        bench.ask("a", text(40, turn), max_tokens=20)
+        bench.run()
+        bench.update(tmp_path, 0)
+    assert 1e-4 < median(bench.gaps("a", tiny.load(tmp_path), 0)) < 0.08
 
 
 @pytest.mark.parametrize(
@@ -128,6 +111,40 @@ def test_idle_kv_is_written_back_only_when_its_room_is_needed_and_then_restored(
     assert bench.kv.restored_bytes == bench.kv.written_back_bytes == 80 * tiny.TOKEN_BYTES
     assert (bench.kv.hit_tokens, bench.kv.recomputed_tokens) == (75, 0)
     assert bench.error([tiny.load(model)]) < 1e-4
+
+
+@pytest.mark.parametrize("harm", ["damaged", "missing"])
+def test_a_bad_file_costs_a_recompute_from_its_block_on(model, tmp_path, harm):
+    bench = Bench(model, pool=TieredPool(0, 10**6, tmp_path))
+    bench.ask("a", text(70))
+    bench.run()
+    bench.engine.pause(free_memory=True)
+    extend_chain(chain := [root_key(0)], bench.context["a"], 3)
+    file = tmp_path / chain[3].hex()
+    file.write_bytes(file.read_bytes()[::-1]) if harm == "damaged" else file.unlink()
+    bench.update(model, 1)
+    bench.ask("a", text(3))
+    bench.run()
+    assert (bench.kv.hit_tokens, bench.kv.recomputed_tokens) == (32, 43)
+    assert bench.error([tiny.load(model)] * 2) < 1e-4
+
+
+def test_kv_is_read_before_a_tool_call_returns_and_before_a_carried_turn_resumes(model):
+    bench = Bench(model, tokens=128)
+    for stream in "ab":
+        bench.ask(stream, text(100, ord(stream)))
+        bench.run()
+    bench.engine.prefetch()
+    bench.ask("a", text(3))
+    bench.take(bench.engine.step())
+    assert bench.kv.prefetched_bytes == bench.kv.restored_bytes > 0
+
+    bench = Bench(model)
+    bench.ask("a", text(100))
+    bench.take(bench.engine.step())
+    bench.update(model, 1)
+    bench.run()
+    assert bench.kv.prefetched_bytes == bench.kv.restored_bytes == 112 * tiny.TOKEN_BYTES
 
 
 def test_a_prefix_outlives_its_engine(model):

@@ -1,0 +1,36 @@
+"""An embedded engine that is stepped by hand."""
+
+import pytest
+
+from rollouts.config import Config, EngineConfig, KvConfig
+from rollouts.engines.embedded.engine import EmbeddedEngine
+from rollouts.kv.external import TieredPool
+from rollouts.models.loading import best_device
+from tests import tiny
+from tests.engines.streams import Streams
+
+
+class Bench(Streams):
+    def __init__(self, model, tokens=4096, max_batch=64, pool=None, dtype="float32", **kv):
+        super().__init__()
+        config = Config(
+            kv=KvConfig(device_bytes=tokens * tiny.TOKEN_BYTES, **kv),
+            engine=EngineConfig(max_batch=max_batch, dtype=dtype),
+        )
+        self.pool = pool or TieredPool(config.kv.host_bytes, 0, model / "unused")
+        self.engine = EmbeddedEngine(model, config, self.pool, best_device())
+        self.kv = self.engine.counters
+
+    def ask(self, *request, **changes):
+        self.engine.accept(self.request(*request, **changes))
+
+    def run(self):
+        for _ in range(5000):
+            if not self.engine.busy:
+                return
+            self.take(self.engine.step())
+        pytest.fail("the engine makes no progress")
+
+    def update(self, folder, version, free_memory=True):
+        self.take(self.engine.pause(free_memory))
+        self.take(self.engine.load(folder, version))
