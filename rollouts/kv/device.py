@@ -5,7 +5,9 @@ attention layer, or one page of a sequence's recurrent state, so both share one 
 to the external pool.
 """
 
+import mmap
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -48,6 +50,8 @@ class DevicePool:
     def _memory(self) -> Tensor:
         with torch.inference_mode(False):  # so that it can be changed between steps too
             size = (self.blocks, self.block_bytes)
+            if self.device.type == "cpu":
+                return _in_huge_pages(self.blocks * self.block_bytes).view(size)
             return torch.empty(size, dtype=torch.uint8, device=self.device)
 
     @property
@@ -105,3 +109,11 @@ class DevicePool:
 
     def _index(self, blocks: Sequence[int]) -> Tensor:
         return torch.tensor(blocks, device=self.device)
+
+
+def _in_huge_pages(size: int) -> Tensor:
+    """Attention reads all over the pool, and a restored prefix lands on untouched memory."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel that has none
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)

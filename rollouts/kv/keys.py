@@ -4,7 +4,8 @@ from array import array
 from collections.abc import Sequence
 from hashlib import blake2b
 
-BLOCK_TOKENS = 16
+BLOCK_TOKENS = 64
+"""With fewer, decoding reads its keys in rows too short to be fast. Hits are to the token."""
 
 Key = bytes
 

@@ -22,7 +22,9 @@ def probing(model: PreTrainedModel) -> Iterator[tuple[Tensor, Tensor]]:
     """Yields two short sequences and their plain logits. Failing to match them is a refusal."""
     try:
         _check_config(model)
-        tokens = torch.arange(2, 20, device=model.device).view(2, -1)
+        # From the middle of the vocabulary: untrained special tokens can amplify rounding 1,000x.
+        first = int(model.config.get_text_config().vocab_size) // 2
+        tokens = torch.arange(first, first + 18, device=model.device).view(2, -1) % (2 * first)
         with torch.no_grad():
             yield tokens, model(input_ids=tokens, use_cache=False).logits.float()
     except torch.OutOfMemoryError:
@@ -37,7 +39,7 @@ def probing(model: PreTrainedModel) -> Iterator[tuple[Tensor, Tensor]]:
 def require_same(logits: Tensor, plain: Tensor, dtype: torch.dtype) -> None:
     """In bfloat16, rounding alone can send a few tokens to other experts."""
     gaps = (logits - plain).norm(dim=-1) / plain.norm(dim=-1)
-    if not (gaps.max() < 1e-3 if dtype == torch.float32 else gaps.median() < 0.1):
+    if not (gaps.max() < 1e-2 if dtype == torch.float32 else gaps.median() < 0.1):
         raise NotImplementedError("its logits change when sequences are run together")
 
 

@@ -1,6 +1,6 @@
 """Decoding and prefill: the embedded engine, transformers' `generate` and vLLM, in turns.
 
-    python -m tests.benchmarks.engine [--vllm PYTHON [--options="--enforce-eager"]] [--rounds 3]
+    python -m tests.benchmarks.engine [--vllm PYTHON [--options="--enforce-eager"]] [--rounds 5]
 
 All sample at temperature 1 from random contexts. vLLM is spared log-probabilities, seeds and
 streaming, and its processes are stopped while the others run.
@@ -13,6 +13,7 @@ import random
 import signal
 import time
 from contextlib import ExitStack, aclosing
+from copy import deepcopy
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -60,6 +61,7 @@ class Embedded(Cached):
     def __init__(self, folder):
         config = Config(kv=KvConfig(device_bytes=3 * 2**30))
         self.engine = EmbeddedEngine(folder, config, TieredPool(0, 0, Path()), best_device())
+        self.engine._pool.kv.zero_()  # as vLLM does at its start, so that no page is new
         self.numbers = count()
 
     def seconds(self, prompts, max_tokens):
@@ -109,28 +111,34 @@ class Server(Cached):
 class Transformers(StoppingCriteria):
     def __init__(self, folder):
         self.model = load_model(folder, best_device(), getattr(torch, DTYPE))
+        self.read = self.cache = None
 
     def __call__(self, ids, scores, **_):
         ids[0, -1].item()  # waits for a GPU
         self.times.append(time.perf_counter())
         return torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
 
-    def generate(self, prompts, tokens):
+    @torch.inference_mode()
+    def generate(self, prompts, tokens, cache=None):
         ids, self.times = torch.tensor(prompts, device=self.model.device), [time.perf_counter()]
-        with torch.inference_mode():
-            self.model.generate(
-                ids,
-                attention_mask=torch.ones_like(ids),
-                do_sample=True,
-                top_k=0,
-                max_new_tokens=tokens,
-                eos_token_id=None,
-                stopping_criteria=[self],
-            )
+        self.model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            past_key_values=cache,
+            do_sample=True,
+            top_k=0,
+            max_new_tokens=tokens,
+            eos_token_id=None,
+            stopping_criteria=[self],
+        )
         return self.times
 
+    @torch.inference_mode()
     def decode(self, prompts):
-        times = self.generate(prompts, 4 + STEPS)
+        if prompts is not self.read:
+            ids = torch.tensor(prompts, device=self.model.device)[:, :-1]
+            self.read, self.cache = prompts, self.model(ids, logits_to_keep=1).past_key_values
+        times = self.generate(prompts, 4 + STEPS, deepcopy(self.cache))
         return times[-1] - times[-1 - STEPS]
 
     def prefill(self, prompts):
@@ -149,8 +157,9 @@ def compare(engines, rounds):
         engine.decode(contexts(4, 33))
     for name, (method, number, length, tokens) in measures.items():
         rates = {each: [] for each in engines}
+        known = contexts(number, length)
         for _ in range(rounds):
-            prompts = contexts(number, length)
+            prompts = known if method == "decode" else contexts(number, length)
             for each, engine in engines.items():
                 rates[each].append(tokens / getattr(engine, method)(prompts))
         for each, own in rates.items():
@@ -164,7 +173,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--vllm", metavar="PYTHON")
     parser.add_argument("--options", default="")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--model", default=MODEL)
     arguments = parser.parse_args()
     folder = model_folder(arguments.model)

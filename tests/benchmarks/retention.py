@@ -43,9 +43,9 @@ def new_engine(folder, kv, files):
     return EmbeddedEngine(folder, Config(kv=kv), pool, best_device())
 
 
-def next_token_s(engine, tokens):
+def next_token_s(engine, tokens, stream="a"):
     began = time.perf_counter()
-    engine.accept(request("a", tokens, 1))
+    engine.accept(request(stream, tokens, 1))
     while engine.busy:
         engine.step()
     return time.perf_counter() - began
@@ -66,7 +66,7 @@ def resume(folder, files, rounds):
             prefill_s = next_token_s(engine, tokens[:-1])
             engine.pause(free_memory=True)
             engine.load(folder, 0)
-            next_token_s(engine, tokens[-2:])  # the first pass of new weights is slow in any case
+            next_token_s(engine, tokens[-1:], "b")  # the first pass of new weights is always slow
             drop_from_page_cache(files)
             read -= psutil.disk_io_counters().read_bytes
             times.append((prefill_s, next_token_s(engine, tokens)))

@@ -6,6 +6,7 @@ those rows into the block's scores. It keeps the values as one row for each toke
 """
 
 from collections.abc import Sequence
+from math import log
 
 import torch
 from torch import Tensor
@@ -31,28 +32,29 @@ class DecodeAttention:
         # A tile is one block as one query sees it. Those of one query are adjacent.
         sequence, block, low, high = _visible_blocks(spans, window, pool.device)
         self._query, order = (sequence[:, None] * heads + steps(heads)).flatten().sort(stable=True)
-        self._first_tiles = torch.searchsorted(self._query, steps(len(spans) * heads))
-        self._tiles, entry = steps(len(order)), order // heads
+        self._bounds = torch.searchsorted(self._query, steps(len(spans) * heads + 1))
+        entry = order // heads
         kv_head = self._query % heads // (heads // shape.heads)
         place = block[entry] * (kv.stride(0) // kv.stride(3)) + kv_head
         low, high, tokens = low[entry, None], high[entry, None], steps(BLOCK_TOKENS)
-        self._hidden = (tokens < low) | (tokens >= high)
+        self._hidden = ((tokens < low) | (tokens >= high)).flatten().nonzero()[:, 0]
         # A hidden token reads a value that has been written: a weight of 0 does not hide a NaN.
         values = (place[:, None] + shape.heads) * BLOCK_TOKENS + tokens.minimum(high - 1)
         kind = torch.int32 if kv.numel() < 2**31 else torch.int64
         self._key_rows = (place * shape.width).to(kind)[:, None] + steps(shape.width).to(kind)
         self._value_rows = values.flatten().to(kind)
-        self._first_values = (self._first_tiles * BLOCK_TOKENS).to(kind)
+        self._first_values = (self._bounds[:-1] * BLOCK_TOKENS).to(kind)
 
     def __call__(self, layer: int, queries: Tensor, scale: float) -> Tensor:
         """`layer` counts those with attention. Both tensors are [sequences, heads, width]."""
         memory = self._memory[layer * self._layer_size :]
-        weights = (queries * scale).reshape(-1, self._width).index_select(0, self._query)
+        weights = (queries * (scale / log(2))).reshape(-1, self._width).index_select(0, self._query)
         keys = memory.view(-1, BLOCK_TOKENS)
         scores = embedding_bag(self._key_rows, keys, mode="sum", per_sample_weights=weights)
-        scores = scores.float().masked_fill_(self._hidden, -torch.inf)
-        top = self._by_query(scores, "max").amax(dim=1, keepdim=True)
-        chances = scores.sub_(top.index_select(0, self._query)).exp_()
+        scores = scores.float()
+        scores.view(-1).index_fill_(0, self._hidden, -torch.inf)
+        top = self._by_query(scores.amax(dim=1, keepdim=True), "max")
+        chances = scores.sub_(top.index_select(0, self._query)).exp2_()  # faster than exp
         output = embedding_bag(
             self._value_rows,
             memory.view(-1, self._width),
@@ -60,10 +62,10 @@ class DecodeAttention:
             mode="sum",
             per_sample_weights=chances.flatten().to(memory.dtype),
         )
-        return output.div_(self._by_query(chances, "sum").sum(1, keepdim=True)).view(queries.shape)
+        return output.div_(self._by_query(chances.sum(1, keepdim=True), "sum")).view(queries.shape)
 
     def _by_query(self, tiles: Tensor, mode: str) -> Tensor:
-        return embedding_bag(self._tiles, tiles, self._first_tiles, mode=mode)
+        return torch.segment_reduce(tiles, mode, offsets=self._bounds, unsafe=True)
 
 
 def _visible_blocks(

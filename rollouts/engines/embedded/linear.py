@@ -1,31 +1,73 @@
-"""Linear layers for a CPU, with their weights packed once.
+"""Linear layers for a CPU, with their weights packed once, and joined where they share an input.
 
 BLAS repacks the weights on every call, and for the few dozen rows of a decoding step that costs
 more than the arithmetic.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
+_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+def suits_onednn(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise.default(
+        inputs, weight, bias, "none", [], ""
+    )
+    return outputs
+
+
+class _Product:
+    """One product gives the outputs of all its layers. Each is kept until its layer asks."""
+
+    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+        self.sizes = [layer.out_features for layer in layers]
+        weight = torch.cat([layer.weight.detach() for layer in layers])
+        self.packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+        has_bias = layers[0].bias is not None
+        self._bias = torch.cat([layer.bias.detach() for layer in layers]) if has_bias else None
+        self._kept: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def part(self, number: int, inputs: Tensor) -> Tensor:
+        if number not in self._kept or self._kept[number][0] is not inputs:
+            parts = onednn_linear(inputs, self.packed, self._bias).split_with_sizes(self.sizes, -1)
+            self._kept = {place: (inputs, part) for place, part in enumerate(parts)}
+        return self._kept.pop(number)[1]
+
 
 class _PackedLinear(nn.Module):
-    def __init__(self, layer: nn.Linear) -> None:
+    def __init__(self, product: _Product, number: int, bias: Tensor | None) -> None:
         super().__init__()
-        self.weight, self.bias = layer.weight, layer.bias  # some models read them
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)
+        self._product, self._number, self.bias = product, number, bias
+
+    @property
+    def weight(self) -> Tensor:
+        """Unpacked each time, for the few models that read it."""
+        return self._product.packed.to_dense().split_with_sizes(self._product.sizes)[self._number]
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if inputs.numel() <= inputs.shape[-1]:
-            return nn.functional.linear(inputs, self.weight, self.bias)
-        outputs: Tensor = torch.ops.mkldnn._linear_pointwise.default(
-            inputs, self._packed, self.bias, "none", [], ""
-        )
-        return outputs
+        return self._product.part(self._number, inputs)
 
 
 def tune_linear_layers(model: nn.Module) -> None:
-    if not torch.backends.mkldnn.is_available():
-        return
-    for name, layer in list(model.named_modules()):
-        if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.dtype == torch.float32:
-            model.set_submodule(name, _PackedLinear(layer))
+    for parent in [each for each in model.modules() if type(each) is not nn.Linear]:
+        layers = {
+            name: each
+            for name, each in parent.named_children()
+            if type(each) is nn.Linear and suits_onednn(each.weight)
+        }
+        for names in (*_SAME_INPUT, *zip(layers)):
+            group = [layers[name] for name in names if name in layers]
+            if (
+                len(group) == len(names)
+                and len({(e.in_features, e.bias is None) for e in group}) == 1
+            ):
+                product = _Product(group)
+                for number, name in enumerate(names):
+                    parent.add_module(name, _PackedLinear(product, number, layers.pop(name).bias))

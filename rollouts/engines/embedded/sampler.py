@@ -5,6 +5,7 @@ the rest of the batch changes it.
 """
 
 from collections.abc import Sequence
+from math import log
 
 import torch
 from torch import Tensor
@@ -19,13 +20,17 @@ _GROUP = 256
 """A draw picks one such run of the vocabulary, and then a token in it."""
 
 
+@torch.inference_mode()
 def sample(logits: Tensor, turns: Sequence[Turn]) -> list[tuple[int, float]]:
-    """Each turn's next token, with its log-probability at the turn's temperature."""
+    """Each turn's next token, with its log-probability at the turn's temperature.
+
+    The logits are overwritten.
+    """
     if not turns:
         return []
     temperatures = logits.new_tensor([turn.request.temperature for turn in turns])
-    scaled = (logits - logits.amax(dim=-1, keepdim=True)).div_(temperatures[:, None])
-    weights = scaled.exp()
+    weights = logits.sub_(logits.amax(dim=-1, keepdim=True))
+    weights.div_(temperatures[:, None] * log(2)).exp2_()  # faster than exp
     if unfilled := -weights.shape[1] % _GROUP:
         weights = pad(weights, (0, unfilled))
     groups = weights.unflatten(1, (-1, _GROUP))
@@ -35,7 +40,7 @@ def sample(logits: Tensor, turns: Sequence[Turn]) -> list[tuple[int, float]]:
     rows = torch.arange(len(turns), device=logits.device)
     group = _draw(masses, turns, "group")
     tokens = group * _GROUP + _draw(groups[rows, group], turns, "token")
-    logprobs = scaled[rows, tokens] - masses.sum(dim=-1).log()
+    logprobs = (weights[rows, tokens] / masses.sum(dim=-1)).log()
     return list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
 
 

@@ -12,12 +12,6 @@ from rollouts.engines.servers.http import LOAD_TIMEOUT_S, Http, ServerError
 from rollouts.errors import InputError
 
 _GENERATE = "/inference/v1/generate"
-_DEV_MODE = "VLLM_SERVER_DEV_MODE=1 in its environment"
-_NEEDED = {
-    "/is_paused": _DEV_MODE,
-    "/collective_rpc": _DEV_MODE,
-    _GENERATE: "--enable-scale-out",
-}
 
 
 class _Token(Struct):
@@ -105,8 +99,11 @@ class Vllm:
     async def describe(self, temperature: float) -> Description:
         if not await self._http.has_route("/version"):
             raise InputError("does not look like vLLM. Check the address, and engine.kind")
-        missing = [need for path, need in _NEEDED.items() if not await self._http.has_route(path)]
-        if needs := " and ".join(dict.fromkeys(missing)):
+        has = {
+            "VLLM_SERVER_DEV_MODE=1 in its environment": await self._http.has_route("/is_paused"),
+            "--enable-scale-out": await self._can_generate(),
+        }
+        if needs := " and ".join(need for need, is_there in has.items() if not is_there):
             raise InputError(f"lacks routes that a run needs. Start it with {needs}")
         if not await self._http.has_route("/update_weight_version"):
             raise InputError("is too old. Use version 0.32 or later")
@@ -127,6 +124,16 @@ class Vllm:
             (settings.cache_config.kv_cache_size_tokens or model.max_model_len),
             settings.scheduler_config.max_num_seqs * ranks.data_parallel_size,
         )
+
+    async def _can_generate(self) -> bool:
+        """Without its flag the route is there, and forbids even an empty request."""
+        try:
+            await self._http.post(_GENERATE)
+        except ServerError as error:
+            if error.status not in (400, 403, 404, 422):
+                raise
+            return error.status in (400, 422)
+        return True
 
     async def generate(self, call: Call) -> AsyncGenerator[Piece]:
         body = {
