@@ -71,16 +71,21 @@ class Driver:
         self._progress.activity = f"loading {self._model_name()}"
         await self._learn_from_first_engine()
         if not coordinator.has_checkpoint:
+            if self._context.config.engine.kind != "embedded":  # a server fills its GPU at once
+                await self._until_staffed()
+                await self._engines.pause(free_memory=True)
             await self._training.make_first_version(self._feed)
-        # All begin together, or the first to be ready would get all the work.
-        while (len(self._engines.live), len(self._episodes.live)) != self._crew.size():
-            await asyncio.sleep(0.02)
+        await self._until_staffed()  # or the first to be ready would get all the work
         for trajectory in coordinator.scheduler.running():
             self._episodes.begin(trajectory)
         self._dispatch([*owed, *coordinator.start(self._engines.open())])
         for loop in (self._control, self._draw, self._watch, self._archive):
             supervisor.start(loop())
         return await self._end
+
+    async def _until_staffed(self) -> None:
+        while (len(self._engines.live), len(self._episodes.live)) != self._crew.size():
+            await asyncio.sleep(0.02)
 
     async def _learn_from_first_engine(self) -> None:
         config, status = self._context.config, self._coordinator.status
@@ -182,6 +187,8 @@ class Driver:
             async with asyncio.timeout(STOP_TIMEOUT_S):
                 await self._engines.pause(free_memory=False)
                 await self._engines.measure()
+        with suppress(Exception):
+            async with asyncio.timeout(STOP_TIMEOUT_S):
                 await self._engines.leave()
         with suppress(TimeoutError):
             async with asyncio.timeout(STOP_TIMEOUT_S):

@@ -99,7 +99,7 @@ class Engines:
         if not self.facts.done():
             self.facts.set_result(facts)
         wanted = self._context.config.sampling.max_context
-        if facts.max_context(wanted, 0)[0] != self.facts.result().max_context(wanted, 0)[0]:
+        if facts.max_context(wanted, 0)[0] < self.facts.result().max_context(wanted, 0)[0]:
             one, other = (
                 f"{e.capacity_setting} allows {e.capacity_tokens:,}"
                 for e in (self.facts.result(), facts)

@@ -31,10 +31,6 @@ class Share(NamedTuple):
     threads: int = 1
     gpus: float = 0.0
 
-    @property
-    def takes_turns(self) -> bool:
-        return 0 < self.gpus < 1
-
 
 class Site(NamedTuple):
     """The models of one node, and what a placement group reserves for them."""

@@ -33,7 +33,7 @@ class EngineActor:
             server = (
                 attached(url, folder, terms, deliver)
                 if url
-                else started(folder, terms, deliver, share.takes_turns)
+                else started(folder, terms, deliver, share.gpus)
             )
             self._engine = await self._held.enter_async_context(server)
         return self._engine.facts

@@ -11,7 +11,7 @@ from rollouts.kv.counters import KvCounters
 from rollouts.kv.external import ExternalKv, Payload
 from rollouts.kv.keys import Key
 
-MESSAGE_BYTES = 16 * 2**20
+MESSAGE_BYTES = 48 * 2**20
 STAGED_BYTES = 256 * 2**20
 
 _Place = tuple[Future[list[Payload | None]], int]

@@ -62,11 +62,15 @@ def resume(folder, files, rounds):
     """Between the two, the engine gives up all its device memory, as for a colocated update."""
     for tier, kv in {"host memory": KvConfig(), "disk": KvConfig(host_bytes=0)}.items():
         engine, times, read = new_engine(folder, kv, files), [], 0
+        engine.prefetch = lambda: None  # or there would be nothing left to wait for
         for tokens in contexts(1 + rounds, CONTEXT + 1):
+            engine._pool.clear(range(40))
             prefill_s = next_token_s(engine, tokens[:-1])
             engine.pause(free_memory=True)
             engine.load(folder, 0)
             next_token_s(engine, tokens[-1:], "b")  # the first pass of new weights is always slow
+            engine.accept(Forget("b"))
+            engine._pool.clear(range(40))  # neither pays for the first touch of a page
             drop_from_page_cache(files)
             read -= psutil.disk_io_counters().read_bytes
             times.append((prefill_s, next_token_s(engine, tokens)))

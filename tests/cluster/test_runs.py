@@ -20,7 +20,7 @@ def test_under_recompute_every_log_probability_is_that_of_its_version_s_checkpoi
 ):
     project.run(
         "kv.across_updates=recompute",
-        f"kv.device_bytes={400 * tiny.TOKEN_BYTES}",
+        f"kv.device_bytes={448 * tiny.TOKEN_BYTES}",
         f"sampling.temperature={temperature}",
         f"schedule.placement={placement}",
         "updates=8",
@@ -39,7 +39,7 @@ def test_under_recompute_every_log_probability_is_that_of_its_version_s_checkpoi
 
 def test_a_hybrid_model_trains_and_its_states_come_back_from_the_pool(project, address, tmp_path):
     folder = tiny.save_model(tmp_path / "kimi", "kimi_linear")
-    settings = [f"model.name={folder}", "kv.across_updates=recompute", "kv.device_bytes=100_000"]
+    settings = [f"model.name={folder}", "kv.across_updates=recompute", "kv.device_bytes=150_000"]
     project.run(*settings, address=address)
     assert max(tiny.logprob_gaps(project.run_dir, project.rows(), 1.0)) < 1e-3
     assert project.status()["kv"]["restored_bytes"] > 0

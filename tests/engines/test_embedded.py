@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from rollouts.engines.protocol import Forget, HandOver, Rerank
 from rollouts.errors import InputError
 from rollouts.kv.external import TieredPool
-from rollouts.kv.keys import extend_chain, root_key
+from rollouts.kv.keys import BLOCK_TOKENS, extend_chain, root_key
 from tests import tiny
 from tests.engines.bench import Bench
 from tests.engines.streams import text
@@ -23,7 +23,7 @@ def newer(tmp_path_factory):
 def test_log_probabilities_are_those_of_a_plain_forward_pass(family, tmp_path):
     bench = Bench(tiny.save_model(tmp_path, family))
     for turn in range(2):
-        for stream, length in zip("abcde", (1, 15, 16, 33, 600), strict=True):
+        for stream, length in zip("abcde", (1, 63, 64, 129, 600), strict=True):
             bench.ask(stream, text(length // (1 + 9 * turn), length), temperature=0.7)
         bench.run()
     assert bench.error([tiny.load(tmp_path)], temperature=0.7) < 1e-4
@@ -37,6 +37,23 @@ def test_in_bfloat16_they_are_close_to_those(family, tmp_path):
         bench.run()
         bench.update(tmp_path, 0)
     assert 1e-4 < median(bench.gaps("a", tiny.load(tmp_path), 0)) < 0.08
+
+
+def test_large_keys_cost_decoding_in_bfloat16_no_more_than_they_cost_a_plain_pass(tmp_path):
+    model = tiny.load(tiny.save_model(tmp_path, "qwen2", head_dim=64))
+    for layer in model.model.layers:  # as in Qwen2.5, where they hardly turn with the position
+        for bias in (layer.self_attn.q_proj.bias, layer.self_attn.k_proj.bias):
+            bias.data.view(-1, 2, 32)[..., -4:] = 12
+    model.to(torch.bfloat16).save_pretrained(tmp_path)
+    bench = Bench(tmp_path, dtype="bfloat16")
+    bench.ask("a", text(20), max_tokens=100)
+    bench.run()
+    exact, rounded = (
+        tiny.plain_logprobs(tiny.load(tmp_path).to(each), bench.context["a"])[20:].tolist()
+        for each in (torch.float32, torch.bfloat16)
+    )
+    own = median(bench.gaps("a", tiny.load(tmp_path).float(), 0))
+    assert own < 1.5 * median(abs(one - other) for one, other in zip(exact, rounded, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -64,7 +81,7 @@ def test_samples_follow_the_distribution(model):
     assert (counts / 2000 - expected).abs().max() < 0.03 < expected.max() / 2
 
 
-@pytest.mark.parametrize("length", [5, 32, 41, 700])
+@pytest.mark.parametrize("length", [5, 64, 65, 700])
 def test_a_group_s_prompt_is_prefilled_once(model, length):
     bench = Bench(model)
     for stream in "abcd":
@@ -108,7 +125,7 @@ def test_idle_kv_is_written_back_only_when_its_room_is_needed_and_then_restored(
     bench.engine.accept(Forget("b"))
     bench.ask("a", text(5))
     bench.run()
-    assert bench.kv.restored_bytes == bench.kv.written_back_bytes == 80 * tiny.TOKEN_BYTES
+    assert bench.kv.restored_bytes == bench.kv.written_back_bytes == 128 * tiny.TOKEN_BYTES
     assert (bench.kv.hit_tokens, bench.kv.recomputed_tokens) == (75, 0)
     assert bench.error([tiny.load(model)]) < 1e-4
 
@@ -116,7 +133,7 @@ def test_idle_kv_is_written_back_only_when_its_room_is_needed_and_then_restored(
 @pytest.mark.parametrize("harm", ["damaged", "missing"])
 def test_a_bad_file_costs_a_recompute_from_its_block_on(model, tmp_path, harm):
     bench = Bench(model, pool=TieredPool(0, 10**6, tmp_path))
-    bench.ask("a", text(70))
+    bench.ask("a", text(200))
     bench.run()
     bench.engine.pause(free_memory=True)
     extend_chain(chain := [root_key(0)], bench.context["a"], 3)
@@ -125,7 +142,7 @@ def test_a_bad_file_costs_a_recompute_from_its_block_on(model, tmp_path, harm):
     bench.update(model, 1)
     bench.ask("a", text(3))
     bench.run()
-    assert (bench.kv.hit_tokens, bench.kv.recomputed_tokens) == (32, 43)
+    assert (bench.kv.hit_tokens, bench.kv.recomputed_tokens) == (128, 77)
     assert bench.error([tiny.load(model)] * 2) < 1e-4
 
 
@@ -144,7 +161,7 @@ def test_kv_is_read_before_a_tool_call_returns_and_before_a_carried_turn_resumes
     bench.take(bench.engine.step())
     bench.update(model, 1)
     bench.run()
-    assert bench.kv.prefetched_bytes == bench.kv.restored_bytes == 112 * tiny.TOKEN_BYTES
+    assert bench.kv.prefetched_bytes == bench.kv.restored_bytes == 128 * tiny.TOKEN_BYTES
 
 
 def test_a_prefix_outlives_its_engine(model):
@@ -245,16 +262,16 @@ def test_better_ranks_are_sampled_first(model):
 
 
 def test_no_tensor_is_made_on_a_device_of_torch_s_choosing(model):
-    bench = Bench(model, tokens=64)
+    bench = Bench(model, tokens=256)
     with torch.device("meta"):  # where such a tensor would now go, and fail to mix with the rest
-        for stream, length in zip("aba", (20, 50, 20), strict=True):
+        for stream, length in zip("aba", (20, 200, 20), strict=True):
             bench.ask(stream, text(length, ord(stream)))
             bench.run()
     assert bench.kv.restored_bytes > 0
     assert bench.error([tiny.load(model)]) < 1e-4
 
 
-MOVES = st.tuples(st.sampled_from("abcd"), st.integers(1, 20), st.integers(1, 9), st.integers(0, 4))
+MOVES = st.tuples(st.sampled_from("abcd"), st.integers(1, 80), st.integers(1, 9), st.integers(0, 4))
 
 
 @settings(max_examples=settings().max_examples // 2)
@@ -264,11 +281,11 @@ MOVES = st.tuples(st.sampled_from("abcd"), st.integers(1, 20), st.integers(1, 9)
     max_batch=st.sampled_from([2, 64]),
 )
 def test_no_pressure_on_the_pools_changes_a_log_probability(model, moves, host_blocks, max_batch):
-    host_bytes = host_blocks * 16 * tiny.TOKEN_BYTES
-    bench, asked = Bench(model, 96, max_batch, host_bytes=host_bytes), []
+    host_bytes = host_blocks * BLOCK_TOKENS * tiny.TOKEN_BYTES
+    bench, asked = Bench(model, 256, max_batch, host_bytes=host_bytes), []
     for stream, length, max_tokens, steps in moves:
         idle = asked.count(stream) == bench.finished.count(stream)
-        if idle and len(bench.context[stream]) + length + max_tokens <= 96:
+        if idle and len(bench.context[stream]) + length + max_tokens <= 256:
             bench.ask(stream, text(length), max_tokens, rank=(steps,))  # prefixes overlap
             asked.append(stream)
         for _ in range(steps):

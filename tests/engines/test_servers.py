@@ -14,6 +14,7 @@ from rollouts.errors import InputError, RunError
 from tests import tiny
 from tests.engines.calling import calling
 from tests.engines.streams import text
+from tests.servers.launcher import OPTIONS
 
 pytestmark = pytest.mark.slow
 
@@ -145,15 +146,19 @@ def test_sglang_s_missing_key_and_flag_are_named(servers):
         assert "Start it with --enable-metrics" in refusal(servers, url, "sglang", api_key="k")
 
 
-def test_sglang_s_stream_may_repeat_its_tokens_and_its_memory_may_be_released(servers):
+def test_sglang_s_draft_model_is_refused(servers):
+    with ExitStack() as stack:
+        url = servers.start(stack, "sglang", "--speculative-draft-model-path=draft").url
+        assert "without --speculative-draft-model-path" in refusal(servers, url, "sglang")
+
+
+def test_sglang_s_stream_may_repeat_its_tokens_and_an_attached_server_is_left_awake(servers):
     async def sample(url):
         async with call(servers, url) as caller, aclosing(Http(url)) as http:
             await caller.ask("a", text(5), 200)
-            await caller.progress()
-            await caller.engine.pause(free_memory=True)
-            assert (await http.get("/model_info", dict))["is_released"]
-            await caller.update()
             await caller.finish()
+            await caller.engine.pause(free_memory=True)
+            assert not (await http.get("/model_info", dict))["is_released"]
         return caller
 
     with ExitStack() as stack:
@@ -162,6 +167,20 @@ def test_sglang_s_stream_may_repeat_its_tokens_and_its_memory_may_be_released(se
         caller = asyncio.run(sample(server.url))
     assert len(caller.sampled["a"]) == 200
     assert caller.error(list(map(tiny.load, servers.models))) < 1e-3
+
+
+async def test_a_server_on_part_of_a_gpu_gets_that_part_and_sleeps_for_an_update(servers):
+    options = tuple(OPTIONS["sglang"].split())
+    config = Config(
+        engine=EngineConfig(kind="sglang", python=servers.python("sglang"), options=options)
+    )
+    async with started(servers.models[0], Terms(config, "salt"), print, gpus=0.5) as engine:
+        http = engine._api._http
+        assert (await http.get("/server_info", dict))["mem_fraction_static"] == 0.45
+        await engine.pause(free_memory=True)
+        assert (await http.get("/model_info", dict))["is_released"]
+        await engine.load(servers.models[1], 0)
+        assert not (await http.get("/model_info", dict))["is_released"]
 
 
 async def test_a_server_that_does_not_start_gives_its_own_reason(servers):

@@ -25,10 +25,12 @@ from rollouts.kv.keys import BLOCK_TOKENS
 from rollouts.kv.prefixes import PrefixCache
 
 CPU = torch.device("cpu")
-STATE = torch.zeros(1, 40, dtype=torch.long)
+STATE = torch.zeros(1, 160, dtype=torch.long)
 OWNERS = st.sampled_from("abc")
 RUNS = st.builds(
-    lambda token, count: [token] * count, st.integers(0, 1), st.sampled_from([33, 1, 7, 16])
+    lambda token, count: [token] * count,
+    st.integers(0, 1),
+    st.sampled_from([2 * BLOCK_TOKENS + 1, 1, 27, BLOCK_TOKENS]),
 )
 MAX_LENGTH = 4 * BLOCK_TOKENS
 

@@ -28,7 +28,7 @@ OPTIONS = {
     "vllm": f"--dtype {DTYPE} --max-model-len 1024 --enforce-eager --max-num-seqs 16"
     + " --gpu-memory-utilization 0.2" * HAS_GPU,
     "sglang": f"--dtype {DTYPE} --context-length 1024 --max-running-requests 16"
-    " --mem-fraction-static 0.3 --enable-deterministic-inference",
+    " --enable-deterministic-inference" + " --mem-fraction-static 0.3" * HAS_GPU,
 }
 VARIABLES = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 VARIABLES |= {"OMP_NUM_THREADS": "1"}

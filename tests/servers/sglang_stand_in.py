@@ -121,6 +121,8 @@ async def sample(order, params):
                 "output_token_logprobs": drawn[before * flags.incremental_streaming_output :],
                 "output_token_logprobs_length": len(drawn),
             }
+            if not (flags.incremental_streaming_output or reason):  # the list is sent as it grows
+                meta["output_token_logprobs_length"] -= len(drawn) % 2
             span = WeightVersionSpan(version=state.label, start=0, end=len(drawn))
             add_weight_versions_to_meta_info(meta, [span], len(drawn))
             yield f"data: {json.dumps({'meta_info': meta})}\n\n"
@@ -182,6 +184,9 @@ async def load(order: Annotated[io_struct.UpdateWeightFromDiskReqInput, Body()],
 
 @app.post("/release_memory_occupation")
 async def release(order: Annotated[io_struct.ReleaseMemoryOccupationReqInput, Body()]):
+    totals["releases"] += 1
+    if totals["releases"] == 1 or not flags.enable_memory_saver:
+        raise HTTPException(400, "it is not idle")
     state.is_released, state.caches = True, []
 
 
@@ -206,6 +211,8 @@ async def server_info():
         "model_path": flags.model_path,
         "enable_metrics": flags.enable_metrics,
         "enable_memory_saver": flags.enable_memory_saver,
+        "mem_fraction_static": flags.mem_fraction_static,
+        "speculative_draft_model_path": flags.speculative_draft_model_path,
         "max_req_input_len": flags.context_length - 6,
         "max_total_num_tokens": flags.context_length * flags.max_running_requests,
         "internal_states": [{"effective_max_running_requests_per_dp": flags.max_running_requests}],

@@ -48,13 +48,16 @@ class DecodeAttention:
     def __call__(self, layer: int, queries: Tensor, scale: float) -> Tensor:
         """`layer` counts those with attention. Both tensors are [sequences, heads, width]."""
         memory = self._memory[layer * self._layer_size :]
-        weights = (queries * (scale / log(2))).reshape(-1, self._width).index_select(0, self._query)
+        scaled = queries.to(memory.dtype) * (scale / log(2))
+        weights = scaled.reshape(-1, self._width).index_select(0, self._query)
         keys = memory.view(-1, BLOCK_TOKENS)
         scores = embedding_bag(self._key_rows, keys, mode="sum", per_sample_weights=weights)
         scores = scores.float()
         scores.view(-1).index_fill_(0, self._hidden, -torch.inf)
         top = self._by_query(scores.amax(dim=1, keepdim=True), "max")
         chances = scores.sub_(top.index_select(0, self._query)).exp2_()  # faster than exp
+        total = self._by_query(chances.sum(1, keepdim=True), "sum")
+        chances.mul_(total.reciprocal_().index_select(0, self._query))
         output = embedding_bag(
             self._value_rows,
             memory.view(-1, self._width),
@@ -62,7 +65,7 @@ class DecodeAttention:
             mode="sum",
             per_sample_weights=chances.flatten().to(memory.dtype),
         )
-        return output.div_(self._by_query(chances.sum(1, keepdim=True), "sum")).view(queries.shape)
+        return output.to(queries.dtype).view(queries.shape)
 
     def _by_query(self, tiles: Tensor, mode: str) -> Tensor:
         return torch.segment_reduce(tiles, mode, offsets=self._bounds, unsafe=True)

@@ -45,8 +45,8 @@ class PagedAttention:
     ) -> Tensor:
         layer, scale = self._pool.shape.layers.index(layer), scale or query.shape[-1] ** -0.5
         keys, values = self._keys[:, layer], self._values[:, layer]
-        keys[self._new_blocks, :, self._new_slots] = key[0].transpose(0, 1)
-        values[self._new_blocks, :, self._new_slots] = value[0].transpose(0, 1)
+        keys[self._new_blocks, :, self._new_slots] = key[0].transpose(0, 1).to(keys.dtype)
+        values[self._new_blocks, :, self._new_slots] = value[0].transpose(0, 1).to(keys.dtype)
         outputs = []
         if count := len(self._decoding):
             decoder = self._decoder(query.shape[1], window)

@@ -66,4 +66,6 @@ class _Survey:
         heads, width, _, dtype = next(iter(self._kinds))
         if self._kinds != {(heads, width, width, dtype)}:
             raise NotImplementedError("its keys and values differ in shape")
+        if dtype == torch.bfloat16:  # decoding's scores get this type, and need more than 8 bits
+            dtype = torch.float16
         return KvShape(tuple(self._layers), heads, width, dtype, self._states)

@@ -38,12 +38,14 @@ class ReadingAttention:
         """`own` is the span's query, key and value. Gives [tokens, heads, width]."""
         query, key, value = own
         if self._has_past:
-            key, value = self._gather(keys), self._gather(values)
+            key, value = (self._gather(each).to(query.dtype) for each in (keys, values))
         if self._is_tiled and self._mask is not None:
             return _tiled(query[0], key[0], value[0], scale, self._mask)
-        is_causal = self._mask is None
+        if not (is_causal := self._mask is None):  # CUDA's lean kernels take a mask or shared heads
+            group = query.shape[1] // key.shape[1]
+            key, value = (each.repeat_interleave(group, dim=1) for each in (key, value))
         return scaled_dot_product_attention(
-            query, key, value, self._mask, is_causal=is_causal, scale=scale, enable_gqa=True
+            query, key, value, self._mask, is_causal=is_causal, scale=scale, enable_gqa=is_causal
         )[0].transpose(0, 1)
 
     def _gather(self, table: Tensor) -> Tensor:

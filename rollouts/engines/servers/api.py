@@ -58,6 +58,8 @@ class Api(Protocol):
     context_flag: str
     sleep_flag: str
     """It lets the server give up its GPU's memory."""
+    memory_flag: str
+    """It takes the share of a GPU's memory that the server may fill."""
 
     @staticmethod
     def command(model: Path, port: int, config: Config) -> tuple[list[str], dict[str, str]]:
@@ -73,8 +75,8 @@ class Api(Protocol):
     async def pause(self) -> None:
         """Abort every call, and keep their KV."""
 
-    async def free_memory(self) -> bool:
-        """Whether the server was started so that it can. Then its KV is lost."""
+    async def free_memory(self) -> None:
+        """Until the next `load`. The server must have `sleep_flag`, and its KV is lost."""
 
     async def load(self, folder: Path, label: str) -> None: ...
 

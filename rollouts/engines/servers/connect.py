@@ -16,6 +16,7 @@ from rollouts.engines.servers.vllm import Vllm
 from rollouts.errors import InputError
 
 API_KEY_VARIABLE = "ROLLOVER_ENGINE_API_KEY"
+USABLE_MEMORY = 0.9
 
 
 class Terms(NamedTuple):
@@ -50,18 +51,21 @@ async def attached(
 
 @asynccontextmanager
 async def started(
-    model: Path, terms: Terms, deliver: Deliver, shares_gpu: bool = False
+    model: Path, terms: Terms, deliver: Deliver, gpus: float = 0.0
 ) -> AsyncIterator[ServerEngine]:
     """A `ServerError`, at its start or in the block, gets the end of the server's output."""
     config, port = terms.config, free_port()
     kind, url = _kind(config), f"http://127.0.0.1:{port}"
     arguments, variables = kind.command(model, port, config)
-    arguments += [kind.sleep_flag] * shares_gpu + list(config.engine.options)
+    if shares_gpu := 0 < gpus < 1:
+        arguments += [kind.sleep_flag, kind.memory_flag, f"{USABLE_MEMORY * gpus:.2f}"]
+    arguments += config.engine.options
     with server_process(config.engine.python, arguments, variables) as process:
         try:
             async with aclosing(Http(url, terms.api_key)) as http:
                 await process.wait_until_up(http)
             async with attached(url, model, terms, deliver) as engine:
+                engine.shares_gpu = shares_gpu
                 yield engine
         except ServerError as error:
             raise ServerError(f"{error}. Its output ends:\n{process.last_words()}") from error

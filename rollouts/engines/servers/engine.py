@@ -62,6 +62,8 @@ class ServerEngine:
             f"in {self._name}", server.max_context, f"{api.context_flag} of {url}"
         )
         self.warnings: list[str] = []
+        self.shares_gpu = False
+        """Only then is it made to give up its memory, and with that its KV, for an update."""
         self._api, self._salt, self._deliver = api, salt, deliver
         self._max_batch = config.engine.max_batch or server.max_batch
         self._kv_lifetime = config.kv_lifetime
@@ -74,7 +76,7 @@ class ServerEngine:
         self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._version: int | None = None
         self._paused = True
-        self._is_asleep = self._draws_by_position = False
+        self._draws_by_position = False
 
     async def serve(self) -> None:
         loops = [asyncio.create_task(each()) for each in (self._poll, self._flush, self._abort)]
@@ -106,14 +108,14 @@ class ServerEngine:
     async def pause(self, free_memory: bool) -> None:
         async with self._orders:
             await self._stop_sampling()
-            if free_memory:
-                self._is_asleep = await self._api.free_memory()
+            if free_memory and self.shares_gpu:
+                await self._api.free_memory()
 
     async def load(self, folder: Path, version: int) -> None:
         async with self._orders:
             await self._stop_sampling()
             await self._load(folder, version)
-            self._version, self._is_asleep = version, False
+            self._version = version
             for turn in self._turns.values():
                 turn.choose_kv(version, self._kv_lifetime)
             self._advance()
@@ -122,7 +124,7 @@ class ServerEngine:
 
     async def leave(self) -> None:
         async with self._orders:
-            if not self._is_asleep:
+            if not self.shares_gpu:  # otherwise it may be asleep, and it ends with the run
                 await self._api.resume()
 
     async def measure(self, number: int) -> Measurement:

@@ -1,5 +1,6 @@
 """SGLang's routes and flags, as of version 1.0."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from pathlib import Path
@@ -13,6 +14,7 @@ from rollouts.engines.servers.api import WHOLE_DISTRIBUTION, Call, Description, 
 from rollouts.engines.servers.http import LOAD_TIMEOUT_S, Http, ServerError
 from rollouts.errors import InputError
 
+_RELEASE_TRIES = 60
 _FLAT = 1e4
 """At this temperature, every token has the same log-probability."""
 
@@ -44,6 +46,7 @@ class _Info(Struct):
     internal_states: list[_Rank]
     enable_metrics: bool
     enable_memory_saver: bool = False
+    speculative_draft_model_path: str | None = None
 
 
 class _Weights(Struct):
@@ -54,6 +57,7 @@ class Sglang:
     name = "SGLang"
     context_flag = "--context-length"
     sleep_flag = "--enable-memory-saver"
+    memory_flag = "--mem-fraction-static"
 
     def __init__(self, http: Http) -> None:
         self._http = http
@@ -76,6 +80,11 @@ class Sglang:
         info = await self._http.get("/server_info", _Info)
         if not info.enable_metrics:
             raise InputError("reports no load. Start it with --enable-metrics")
+        if info.speculative_draft_model_path not in (None, info.model_path):
+            raise InputError(
+                "would load each version into its draft model too. "
+                "Start it without --speculative-draft-model-path"
+            )
         self._can_sleep = info.enable_memory_saver
         max_batch = sum(each.effective_max_running_requests_per_dp for each in info.internal_states)
         return Description(
@@ -107,10 +116,16 @@ class Sglang:
     async def pause(self) -> None:
         await self._http.post("/pause_generation", {"mode": "abort"})
 
-    async def free_memory(self) -> bool:
-        if self._can_sleep:
-            await self._http.post("/release_memory_occupation", timeout_s=LOAD_TIMEOUT_S)
-        return self._can_sleep
+    async def free_memory(self) -> None:
+        """It refuses while its hierarchical cache is still writing."""
+        for left in reversed(range(_RELEASE_TRIES)):
+            try:
+                await self._http.post("/release_memory_occupation", timeout_s=LOAD_TIMEOUT_S)
+                return
+            except ServerError as error:
+                if not (left and error.status):
+                    raise
+            await asyncio.sleep(0.5)
 
     async def load(self, folder: Path, label: str) -> None:
         if self._can_sleep:  # it does nothing to memory that was not released
@@ -150,12 +165,13 @@ class Sglang:
 def _piece(meta: _Meta, seen: int) -> Piece:
     if isinstance(status := (meta.finish_reason or {}).get("status_code"), int):
         raise ServerError(f"/generate failed: {(meta.finish_reason or {}).get('message')}", status)
-    listed = meta.output_token_logprobs
-    new = max(0, meta.output_token_logprobs_length - seen)
-    if new > len(listed):
+    listed, length = meta.output_token_logprobs, meta.output_token_logprobs_length
+    if len(listed) >= length:  # the whole list, which may have grown since it was counted
+        listed = listed[seen:length]
+    elif seen + len(listed) != length:
         raise ServerError("/generate left out some tokens", 200)
     return Piece(
-        [(token, logprob) for logprob, token, _ in listed[len(listed) - new :]],
-        {each.version for each in meta.weight_versions if seen + new},
+        [(token, logprob) for logprob, token, _ in listed],
+        {each.version for each in meta.weight_versions if seen or listed},
         is_last=meta.finish_reason is not None,
     )

@@ -76,6 +76,7 @@ class Vllm:
     name = "vLLM"
     context_flag = "--max-model-len"
     sleep_flag = "--enable-sleep-mode"
+    memory_flag = "--gpu-memory-utilization"
 
     def __init__(self, http: Http) -> None:
         self._http = http
@@ -158,10 +159,8 @@ class Vllm:
     async def pause(self) -> None:
         await self._http.post("/pause?mode=abort&clear_cache=false")
 
-    async def free_memory(self) -> bool:
-        if self._can_sleep:
-            await self._http.post("/sleep?level=1", timeout_s=LOAD_TIMEOUT_S)
-        return self._can_sleep
+    async def free_memory(self) -> None:
+        await self._http.post("/sleep?level=1", timeout_s=LOAD_TIMEOUT_S)
 
     async def load(self, folder: Path, label: str) -> None:
         if self._can_sleep and (await self._http.get("/is_sleeping", dict))["is_sleeping"]:
