@@ -4,11 +4,17 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.functional import scaled_dot_product_attention
 
+from rollouts.engines.embedded.paged_attention import PagedAttention
+from rollouts.engines.embedded.probe import probed
+from rollouts.engines.embedded.spans import Span
 from rollouts.engines.protocol import Forget, HandOver, Rerank
 from rollouts.errors import InputError
+from rollouts.kv.device import DevicePool
 from rollouts.kv.external import TieredPool
 from rollouts.kv.keys import BLOCK_TOKENS, extend_chain, root_key
+from rollouts.models.loading import best_device, load_model
 from tests import tiny
 from tests.engines.bench import Bench
 from tests.engines.streams import text
@@ -39,21 +45,18 @@ def test_in_bfloat16_they_are_close_to_those(family, tmp_path):
     assert 1e-4 < median(bench.gaps("a", tiny.load(tmp_path), 0)) < 0.08
 
 
-def test_large_keys_cost_decoding_in_bfloat16_no_more_than_they_cost_a_plain_pass(tmp_path):
-    model = tiny.load(tiny.save_model(tmp_path, "qwen2", head_dim=64))
-    for layer in model.model.layers:  # as in Qwen2.5, where they hardly turn with the position
-        for bias in (layer.self_attn.q_proj.bias, layer.self_attn.k_proj.bias):
-            bias.data.view(-1, 2, 32)[..., -4:] = 12
-    model.to(torch.bfloat16).save_pretrained(tmp_path)
-    bench = Bench(tmp_path, dtype="bfloat16")
-    bench.ask("a", text(20), max_tokens=100)
-    bench.run()
-    exact, rounded = (
-        tiny.plain_logprobs(tiny.load(tmp_path).to(each), bench.context["a"])[20:].tolist()
-        for each in (torch.float32, torch.bfloat16)
-    )
-    own = median(bench.gaps("a", tiny.load(tmp_path).float(), 0))
-    assert own < 1.5 * median(abs(one - other) for one, other in zip(exact, rounded, strict=True))
+def test_a_bfloat16_model_with_large_keys_keeps_its_attention_weights_in_decoding(model):
+    device = best_device()
+    _, shape = probed(load_model(model, device, torch.bfloat16))
+    pool = DevicePool(shape, shape.block_bytes, device)
+    torch.manual_seed(0)
+    query, key, value = torch.randn(3, 1, shape.heads, 40, shape.width, device=device).bfloat16()
+    query[..., 0] = key[..., 0] = 12  # as in Qwen2.5: every score is large, and they differ little
+    for rows in (slice(0, 39), slice(39, 40)):
+        attention = PagedAttention(pool, [Span(range(40)[rows], rows.start, [0], ())])
+        found = attention(0, query[:, :, rows], key[:, :, rows], value[:, :, rows], None, None)
+    exact = scaled_dot_product_attention(query[:, :, -1:].float(), key.float(), value.float())
+    assert (found.flatten() - exact.flatten()).abs().max() < 0.015
 
 
 @pytest.mark.parametrize(
