@@ -48,12 +48,12 @@ def measure(run_dir):
     rows = pq.read_table(run_dir / "trajectories").to_pylist()
     trained = [row for row in rows if row["outcome"] == "trained"]
     mixed = sum(len(set(row["versions"]) - {None}) > 1 for row in trained)
-    restored = status["kv"]["restored_bytes"]
+    restored, early = (status["kv"][f"{each}_bytes"] for each in ("restored", "prefetched"))
     print(f"\n{seconds:.0f} s; peak {peak / 1e9:.2f} GB, as the sum of every process's RSS")
     print(f"{status['version']} updates; {len(left)} processes left")
     print(f"{mixed} of {len(trained)} trained trajectories hold tokens of two or more versions")
-    print(f"{restored / 1e6:.0f} MB of KV came back from the external pool")
-    if left or status["version"] < 6 or not mixed or not restored:
+    print(f"{restored / 1e6:.0f} MB of KV came back from the pool, {early / 1e6:.0f} MB prefetched")
+    if left or status["version"] < 6 or not mixed or not early:
         sys.exit("the demo did not do all that it should")
 
 

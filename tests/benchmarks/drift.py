@@ -30,9 +30,9 @@ def last_turn(trajectory):
 def distributions(reader, samplers, turns):
     found = [[] for _ in samplers]
     for context, turn in turns:
-        cache = reader(context, logits_to_keep=1).past_key_values
+        cache = reader(context, logits_to_keep=1).cache
         for own, sampler in zip(found, samplers, strict=True):
-            own.append(sampler(turn, past_key_values=cache).logits[0].double().log_softmax(-1))
+            own.append(sampler(turn, cache=cache).logits[0].double().log_softmax(-1))
             cache.crop(-turn.shape[1])
     return list(map(torch.cat, found))
 

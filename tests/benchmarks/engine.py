@@ -124,7 +124,7 @@ class Transformers(StoppingCriteria):
         self.model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
-            past_key_values=cache,
+            cache=cache,
             do_sample=True,
             top_k=0,
             max_new_tokens=tokens,
@@ -137,7 +137,7 @@ class Transformers(StoppingCriteria):
     def decode(self, prompts):
         if prompts is not self.read:
             ids = torch.tensor(prompts, device=self.model.device)[:, :-1]
-            self.read, self.cache = prompts, self.model(ids, logits_to_keep=1).past_key_values
+            self.read, self.cache = prompts, self.model(ids, logits_to_keep=1).cache
         times = self.generate(prompts, 4 + STEPS, deepcopy(self.cache))
         return times[-1] - times[-1 - STEPS]
 

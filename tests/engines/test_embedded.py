@@ -163,6 +163,7 @@ def test_kv_is_read_before_a_tool_call_returns_and_before_a_carried_turn_resumes
     bench.ask("a", text(100))
     bench.take(bench.engine.step())
     bench.update(model, 1)
+    bench.engine.prefetch()  # as an idle engine does, at any moment
     bench.run()
     assert bench.kv.prefetched_bytes == bench.kv.restored_bytes == 128 * tiny.TOKEN_BYTES
 

@@ -4,6 +4,7 @@ Better ranks get places in the batch and room on the device first. A turn that l
 only suspended: its KV goes idle, like that of a trajectory in a tool call.
 """
 
+import heapq
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,8 +34,8 @@ class Batcher:
     def __init__(self, cache: PrefixCache, max_batch: int, prefill_tokens: int) -> None:
         """A step reads at most `prefill_tokens` of context, so no pause waits for a long prompt."""
         self.turns: dict[str, DeviceTurn] = {}
-        self.shut_out: dict[DeviceTurn, None] = {}
-        """Those for which the last step had no place or no room, the best rank first."""
+        self.shut_out: set[DeviceTurn] = set()
+        """Those for which the last step had no place or no room."""
         self.preemptions = 0
         self.max_batch = max_batch
         self._cache = cache
@@ -47,22 +48,22 @@ class Batcher:
         chunks: list[Chunk] = []
         reading: list[DeviceTurn] = []
         budget, full = self._prefill_tokens, False
-        self.shut_out = {}
+        self.shut_out = set()
         for place, turn in enumerate(queue):
             if len(chunks) == self.max_batch:
-                self.shut_out |= dict.fromkeys(queue[place:])
+                self.shut_out.update(queue[place:])
                 break
             if turn.prefix:
                 victims.remove(turn)
             elif full:
-                self.shut_out[turn] = None
+                self.shut_out.add(turn)
                 continue
             elif not budget or any(_same_context(turn, other) for other in reading):
                 continue  # a twin waits one step, and then finds its whole context computed
             prefix = self._make_room(turn, victims)
             if prefix is None:
                 full = True  # so that smaller turns cannot pass this one for ever
-                self.shut_out[turn] = None
+                self.shut_out.add(turn)
                 continue
             count = len(turn.tokens) - prefix.length
             if count > 1:
@@ -75,6 +76,12 @@ class Batcher:
                 chunks.append(Chunk(turn, prefix, prefix.length + count))
         return sorted(chunks, key=lambda chunk: chunk.end - chunk.prefix.length > 1)
 
+    def next_streams(self) -> list[str]:
+        """A batch of the turns that are not on the device, the best rank first."""
+        waiting = (turn for turn in self.turns.values() if not turn.prefix)
+        best = heapq.nsmallest(self.max_batch, waiting, key=lambda turn: turn.rank)
+        return [turn.request.stream for turn in best]
+
     def suspend(self, turn: DeviceTurn) -> None:
         if turn.prefix:
             self._cache.detach(turn.request.stream, turn.prefix, turn.tokens)
@@ -82,7 +89,7 @@ class Batcher:
 
     def remove(self, stream: str) -> None:
         if turn := self.turns.pop(stream, None):
-            self.shut_out.pop(turn, None)
+            self.shut_out.discard(turn)
             self.suspend(turn)
 
     def _make_room(self, turn: DeviceTurn, victims: list[DeviceTurn]) -> Prefix | None:

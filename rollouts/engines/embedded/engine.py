@@ -6,7 +6,6 @@ version is that of the weights which drew them.
 
 import time
 from copy import copy
-from itertools import chain, islice
 from pathlib import Path
 
 import torch
@@ -37,7 +36,7 @@ from rollouts.kv.prefixes import PrefixCache
 from rollouts.models.loading import load_model
 
 PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}
-PREFETCHED_STREAMS = 16
+PREFETCHED_CALLS = 16
 
 
 class EmbeddedEngine:
@@ -134,11 +133,10 @@ class EmbeddedEngine:
         return [turn.reply(self._version) for turn in finished]
 
     def prefetch(self) -> None:
-        """Begin to fetch the KV of turns that wait for room, and of tool calls that are due."""
+        """Begin to fetch the KV of the turns that are next, and of tool calls that are due."""
         if not self._paused:
-            waiting = (turn.request.stream for turn in self._batcher.shut_out)
-            due = self._forecast.due(time.monotonic())
-            self._cache.prefetch(islice(chain(waiting, due), PREFETCHED_STREAMS))
+            due = self._forecast.due(time.monotonic())[:PREFETCHED_CALLS]
+            self._cache.prefetch([*self._batcher.next_streams(), *due])
 
     def flush(self) -> list[Reply]:
         """What unfinished turns have sampled since their last reply."""
@@ -161,11 +159,10 @@ class EmbeddedEngine:
         replies = self.pause(free_memory=False)
         self._version = version
         self._expire(version)
-        carried = sorted(self._batcher.turns.values(), key=lambda turn: turn.rank)
-        self._cache.prefetch(turn.request.stream for turn in carried)
+        self._cache.prefetch(self._batcher.next_streams())
         del self._runner  # first, so that two copies are never on the device
         self._runner = Runner(load_model(folder, self._device, self._dtype))
-        for turn in carried:
+        for turn in self._batcher.turns.values():
             turn.choose_kv(version, self._kv_lifetime)
         self._meter.advance(paused=True)
         self._paused = False
