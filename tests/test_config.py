@@ -91,6 +91,6 @@ def test_broken_toml_is_named_by_file_and_line(load):
 
 def test_the_reference_lists_every_key_and_no_other():
     page = (Path(__file__).parents[1] / "docs/config.md").read_text()
-    tables = inspect.StructType | inspect.VarTupleType
-    keys = {key for key, kind in keys_of(Config).items() if not isinstance(kind, tables)}
+    kinds = {key: getattr(kind, "item_type", kind) for key, kind in keys_of(Config).items()}
+    keys = {key for key, kind in kinds.items() if not isinstance(kind, inspect.StructType)}
     assert set(re.findall(r"^\| `([\w.]+)` \|", page, re.MULTILINE)) == keys
