@@ -84,7 +84,7 @@ def cached_start(salt, tokens):
 
 @torch.no_grad()
 def draw(tokens, cache, given, params):
-    logits = state.model(torch.tensor([tokens[cache.get_seq_length() :]]), cache=cache)
+    logits = state.model(torch.tensor([tokens[cache.get_seq_length() :]]), past_key_values=cache)
     logits = logits.logits[0, -1]
     scaled = logits / params.temperature
     if given.get("top_k", state.model.generation_config.top_k) > 0:
