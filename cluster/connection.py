@@ -14,7 +14,7 @@ import psutil
 import ray
 from ray.exceptions import AuthenticationError, RayError
 
-from cluster.orphans import watchdog
+from cluster.orphans import marked, watchdog
 from rollouts.errors import InputError
 from rollouts.scratch import scratch_folder
 
@@ -54,7 +54,7 @@ def private_ray(**options: Any) -> Iterator[str]:
     with scratch_folder("/tmp") as home, _environment(secret), watchdog() as mark:
         # Without this file in its home, Ray asks cloud metadata addresses which cloud it is on.
         (home / "ray_bootstrap_config.yaml").write_text("{}")
-        real_home, ours_before = str(Path.home()), set(psutil.Process().children(recursive=True))
+        real_home = str(Path.home())
         try:
             with _environment({"HOME": str(home)} | mark | _PRIVATE_SETTINGS), _shielded():
                 _init(
@@ -66,7 +66,7 @@ def private_ray(**options: Any) -> Iterator[str]:
                 )
             yield ray.get_runtime_context().gcs_address
         finally:
-            _shut_down(ours_before)
+            _shut_down(mark)
 
 
 @contextmanager
@@ -113,10 +113,9 @@ def _init(**options: Any) -> None:
         signal.signal(signal.SIGTERM, handler)
 
 
-def _shut_down(spared: set[psutil.Process]) -> None:
+def _shut_down(mark: dict[str, str]) -> None:
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # a second Ctrl-C would leave orphans
-    # Listed first: once its parent has gone, a process is no longer known to be ours.
-    started = set(psutil.Process().children(recursive=True)) - spared
+    started = marked(mark)
     try:
         # Ray would wait a second for each of its helpers, which are deaf to its SIGTERM.
         _kill(started & set(psutil.Process().children()), but=("gcs_server", "raylet"))

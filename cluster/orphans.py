@@ -9,7 +9,7 @@ import os
 import secrets
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -26,17 +26,19 @@ def watchdog() -> Iterator[dict[str, str]]:
         yield {_MARK: mark, "SPT_NOENV": "1"}  # or a process's title overwrites its environment
 
 
-def _kill_marked(mark: str) -> int:
-    killed = 0
+def marked(variables: Mapping[str, str]) -> set[psutil.Process]:
+    """The living processes that have inherited a watchdog's variables."""
+    found = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.environ().get(_MARK) == mark:
-                process.kill()
-                killed += 1
-    return killed
+            if process.environ().get(_MARK) == variables[_MARK]:
+                found.add(process)
+    return found
 
 
 if __name__ == "__main__":
     os.read(0, 1)  # until the driver's end of the pipe closes
-    while _kill_marked(sys.argv[1]):  # again, as one may have been starting another
-        pass
+    while left := marked({_MARK: sys.argv[1]}):  # again, as one may have been starting another
+        for each in left:
+            with suppress(psutil.Error):
+                each.kill()

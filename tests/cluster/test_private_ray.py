@@ -7,6 +7,7 @@ import time
 import psutil
 import pytest
 
+from cluster.connection import private_ray
 from tests.cluster.nodes import addresses_off_loopback
 
 pytestmark = pytest.mark.slow
@@ -72,3 +73,10 @@ def test_a_signal_while_ray_starts_leaves_nothing(project, driver, number):
     assert driver.wait(60) == 1
     assert not survivors(family)
     assert not project.run_dir.exists()
+
+
+def test_its_end_spares_a_process_that_ray_did_not_start(background):
+    with private_ray():
+        bystander = background(["sleep", "60"])
+        [raylet] = [each for each in psutil.Process().children() if each.name() == "raylet"]
+    assert survivors([raylet, bystander]) == [bystander]
