@@ -13,9 +13,10 @@ from rollouts.kv.transfers import Transfers
 
 
 class BlockTable:
-    def __init__(self, device: DevicePool, transfers: Transfers) -> None:
+    def __init__(self, device: DevicePool, transfers: Transfers, writes_back: bool) -> None:
         self._device = device
         self._transfers = transfers
+        self._writes_back = writes_back
         self._never_used = 0  # the first of the blocks that have held nothing yet
         self._users: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted is first
@@ -113,6 +114,8 @@ class BlockTable:
         return blocks
 
     def _write_back(self, named: list[tuple[Key, int]]) -> None:
+        if not self._writes_back:
+            return
         new = [(key, block) for key, block in named if key not in self._outside]
         size = self._transfers.message_blocks
         for start in range(0, len(new), size):

@@ -40,13 +40,13 @@ class _Retained:
 
 
 class PrefixCache:
-    def __init__(self, device: DevicePool, external: ExternalKv) -> None:
+    def __init__(self, device: DevicePool, external: ExternalKv, writes_back: bool = True) -> None:
         self.counters = KvCounters()
         self.state_pages = device.state_pages
         self.capacity_tokens = max(0, device.blocks - self.state_pages) * BLOCK_TOKENS
         self._device = device
         self._transfers = Transfers(external, device.block_bytes, self.counters)
-        self._table = BlockTable(device, self._transfers)
+        self._table = BlockTable(device, self._transfers, writes_back)
         self._retained: dict[str, _Retained] = {}
 
     @property

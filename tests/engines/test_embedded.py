@@ -149,6 +149,16 @@ def test_a_bad_file_costs_a_recompute_from_its_block_on(model, tmp_path, harm):
     assert bench.error([tiny.load(model)] * 2) < 1e-4
 
 
+def test_with_no_pool_nothing_is_written_back(model):
+    bench = Bench(model, host_bytes=0, disk_bytes=0)
+    for version in range(2):
+        bench.ask("a", text(100))
+        bench.run()
+        bench.update(model, version)
+    assert bench.kv.recomputed_tokens > 100
+    assert bench.kv.written_back_bytes == 0
+
+
 def test_kv_is_read_before_a_tool_call_returns_and_before_a_carried_turn_resumes(model):
     bench = Bench(model, tokens=128)
     for stream in "ab":

@@ -47,7 +47,8 @@ class EmbeddedEngine:
         model = load_model(folder, device, self._dtype)
         self._runner, shape = probed(model)
         self._pool = DevicePool(shape, config.kv.device_bytes, device)
-        self._cache = PrefixCache(self._pool, external)
+        has_pool = config.kv.host_bytes + config.kv.disk_bytes > 0
+        self._cache = PrefixCache(self._pool, external, writes_back=has_pool)
         if not self._cache.capacity_tokens:
             raise InputError(
                 f"kv.device_bytes: {BLOCK_TOKENS} tokens of this model's KV take "
