@@ -6,7 +6,7 @@ import secrets
 import signal
 import socket
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import psutil
 import ray
 from ray.exceptions import AuthenticationError, RayError
 
-from cluster.orphans import marked, watchdog
+from cluster.orphans import kill, marked, watchdog
 from rollouts.errors import InputError
 from rollouts.scratch import scratch_folder
 
@@ -118,19 +118,12 @@ def _shut_down(mark: dict[str, str]) -> None:
     started = marked(mark)
     try:
         # Ray would wait a second for each of its helpers, which are deaf to its SIGTERM.
-        _kill(started & set(psutil.Process().children()), but=("gcs_server", "raylet"))
+        kill(started & set(psutil.Process().children()), but=("gcs_server", "raylet"))
         ray.shutdown()
     finally:
-        _kill(started)
+        kill(started)
         psutil.wait_procs(started, timeout=2)
         signal.signal(signal.SIGINT, handler)
-
-
-def _kill(processes: set[psutil.Process], but: tuple[str, ...] = ()) -> None:
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            if process.name() not in but:
-                process.kill()
 
 
 @contextmanager

@@ -36,9 +36,14 @@ def marked(variables: Mapping[str, str]) -> set[psutil.Process]:
     return found
 
 
+def kill(processes: set[psutil.Process], but: tuple[str, ...] = ()) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            if process.name() not in but:
+                process.kill()
+
+
 if __name__ == "__main__":
     os.read(0, 1)  # until the driver's end of the pipe closes
     while left := marked({_MARK: sys.argv[1]}):  # again, as one may have been starting another
-        for each in left:
-            with suppress(psutil.Error):
-                each.kill()
+        kill(left)
