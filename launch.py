@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from rollouts.errors import InputError, RunError
 from rollouts.report.status import status_json, status_text
@@ -26,10 +27,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     _stop_on_signals()
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # or NumPy and Arrow start one for every core
+    arguments.own_trainer = _own_trainer(getattr(arguments, "trainer_link", None))
     try:
         arguments.command(arguments)
     except (InputError, RunError) as error:
-        print(f"rollover: {printable(str(error))}", file=sys.stderr)
+        if arguments.own_trainer:
+            arguments.own_trainer.fail(error)
+        else:
+            print(f"rollover: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print("rollover: interrupted", file=sys.stderr)
@@ -38,6 +43,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     return 0
+
+
+def _own_trainer(descriptor: int | None) -> Any:
+    """Where `rollouts.live` has started this process."""
+    if descriptor is None:
+        return None
+    from rollouts.trainer_link import OwnTrainer
+
+    return OwnTrainer(descriptor)
 
 
 def _stop_on_signals() -> None:
@@ -52,7 +66,7 @@ def _demo(arguments: argparse.Namespace) -> None:
     from cluster.demo import demo
 
     path = arguments.run_dir or Path("runs", time.strftime("demo-%Y%m%d-%H%M%S"))
-    with claim_new(path) as run_dir, _reporting(path):
+    with claim_new(path) as run_dir, _reporting(path, arguments):
         demo(run_dir)
     _suggest(
         "run",
@@ -66,41 +80,55 @@ def _demo(arguments: argparse.Namespace) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     from rollouts.config_file import load_config
-    from rollouts.preparation import prepare_start
+    from rollouts.preparation import check_trainer, prepare_start
 
     config = load_config(arguments.config, arguments.set)
-    with claim_new(arguments.run_dir) as run_dir, _reporting(arguments.run_dir, arguments.address):
+    check_trainer(config, arguments.own_trainer)
+    with claim_new(arguments.run_dir) as run_dir, _reporting(arguments.run_dir, arguments):
         prepared = prepare_start(run_dir, config, arguments.config.resolve().parent)
 
         from cluster.run import Runner
 
-        Runner(run_dir, prepared, arguments.address).run()
+        Runner(run_dir, prepared, arguments.address, own_trainer=arguments.own_trainer).run()
+
+
+def _collect(arguments: argparse.Namespace) -> None:
+    arguments.set.append("train.kind=none")
+    _run(arguments)
 
 
 def _resume(arguments: argparse.Namespace) -> None:
-    from rollouts.preparation import prepare_resumption
+    from rollouts.preparation import check_trainer, prepare_resumption
 
+    own_trainer = arguments.own_trainer
     with claim_existing(arguments.dir) as run_dir:
         if (prepared := prepare_resumption(run_dir, arguments.set)) is None:
             print(status_text(run_dir))
             print("\nIt has finished, so nothing has changed. To extend it, add --set updates=N.")
+            if own_trainer:
+                own_trainer.finished(run_dir)
             return
+        check_trainer(prepared.config, own_trainer)
 
         from cluster.demo import crawl_library
         from cluster.run import Runner
 
-        with _reporting(arguments.dir, arguments.address):
-            Runner(run_dir, prepared, arguments.address, crawl_library).run()
+        with _reporting(arguments.dir, arguments):
+            Runner(
+                run_dir, prepared, arguments.address, crawl_library, own_trainer=own_trainer
+            ).run()
 
 
 @contextmanager
-def _reporting(path: Path, address: str | None = None) -> Iterator[None]:
+def _reporting(path: Path, arguments: argparse.Namespace) -> Iterator[None]:
     """Says how the run stands when the block ends, and what can be done with it."""
-    run_dir = RunDir(path)
+    run_dir, address = RunDir(path), getattr(arguments, "address", None)
     try:
         yield
     except BaseException as error:
-        if run_dir.checkpoint(0).exists():
+        if arguments.own_trainer:
+            print("The run has stopped. To go on, start its trainer again.")
+        elif run_dir.checkpoint(0).exists():
             print(f"\n{status_text(run_dir)}\n\nTo go on from here:")
             _suggest("resume", path, *(["--address", address] if address else []))
         elif isinstance(error, KeyboardInterrupt):
@@ -210,8 +238,12 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--run-dir", type=Path, metavar="DIR", help="by default a new one in runs/")
 
     run = add("run", _run, "Start a run.")
-    run.add_argument("config", type=Path, metavar="CONFIG.toml")
-    run.add_argument("--run-dir", type=Path, required=True, metavar="DIR", help="new or empty")
+    collect = add("collect", _collect, "Play every task, and train nothing.")
+    for starter in (run, collect):
+        starter.add_argument("config", type=Path, metavar="CONFIG.toml")
+        starter.add_argument(
+            "--run-dir", type=Path, required=True, metavar="DIR", help="new or empty"
+        )
 
     resume = add("resume", _resume, "Go on with a run that has stopped, crashed or finished.")
 
@@ -248,9 +280,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     simulate.add_argument("--config", type=Path, metavar="FILE.toml", help="settings and hardware")
 
-    for driver in (run, resume):
+    for driver in (run, collect, resume):
+        driver.add_argument("--trainer-link", type=int, help=argparse.SUPPRESS)
         driver.add_argument("--address", help="of a Ray cluster; by default a private one starts")
-    for configured in (run, resume, replay, simulate):
+    for configured in (run, collect, resume, replay, simulate):
         configured.add_argument(
             "--set", action="append", default=[], metavar="KEY=VALUE", help="override a config key"
         )

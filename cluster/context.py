@@ -1,6 +1,6 @@
 """What the parts of a running driver share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -10,11 +10,13 @@ from cluster.actors.episodes import EpisodeActor
 from cluster.actors.trainer import TrainerActor
 from cluster.supervisor import Supervisor
 from cluster.transfer import Courier
+from rollouts.cold_start.supply import Material
 from rollouts.config import Config
 from rollouts.coordinator import Coordinator
 from rollouts.report.progress import Progress
 from rollouts.scheduler.commands import Command
 from rollouts.store.run_dir import RunDir
+from rollouts.trainer_link import OwnTrainer
 
 Dispatch = Callable[[Iterable[Command]], None]
 
@@ -37,4 +39,8 @@ class Context:
     supervisor: Supervisor
     progress: Progress
     cast: Cast
+    material: Material
+    teachers: Mapping[int, Path]
+    """The folders of those that are not behind a server."""
+    own_trainer: OwnTrainer | None
     courier: Courier = field(default_factory=Courier)

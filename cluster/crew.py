@@ -50,6 +50,8 @@ class Crew:
         engine = self._context.config.engine
         if engine.gpus > 1:
             return f"{engine.gpus} free GPUs for each server (engine.gpus), and one for the trainer"
+        if (ranks := self._context.config.trainer_ranks) > 1:
+            return f"room for the last of {ranks} ranks (train.ranks), at a GPU or a core each"
         return "a free CPU (and GPU, if any has had one)"
 
     async def _follow(self, nodes: list[Node]) -> None:
@@ -80,9 +82,10 @@ class Crew:
             if group is None:
                 self._nodes.pop(node, None)  # so that the next survey looks at it afresh
                 return
-            seats = [Seat(node, share, group) for share in site.engines]
-            held = [hold("engine", cast.engine, seat, self._engine) for seat in seats]
-            if site.trainer:
-                seat = Seat(node, site.trainer, group)
-                held.append(hold("trainer", cast.trainer, seat, self._trainer))
-            await first_of(*held)
+            engines = [Seat(node, share, group) for share in site.engines]
+            trainers = [Seat(node, share, group) for share in site.trainers]
+            await first_of(
+                *(hold("engine", cast.engine, seat, self._engine) for seat in engines),
+                *(hold("trainer", cast.trainer, seat, self._trainer) for seat in trainers),
+                asyncio.Event().wait(),  # running servers and a user's trainer need no seat
+            )

@@ -29,6 +29,7 @@ group_size = 4
 
 [train]
 learning_rate = 1.5e-5
+micro_batch_tokens = 512
 
 [[tasks]]
 graph = "graph"

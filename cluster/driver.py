@@ -20,9 +20,12 @@ from rollouts.agent.reports import Report
 from rollouts.mailbox import Mailbox
 from rollouts.report.wording import evaluation_line
 from rollouts.scheduler import commands, events
+from rollouts.trainer_link import Standing
 
 WATCH_INTERVAL_S = 1.0
 STOP_TIMEOUT_S = 3.0
+ARCHIVE_EVERY = 4096
+"""Trajectories, for a run whose updates are far apart, or which has none."""
 
 _Control = commands.PauseEngines | commands.StartUpdate | commands.LoadWeights
 _Order = commands.RankTrajectory | commands.MoveTrajectory | commands.CancelTrajectory
@@ -70,11 +73,13 @@ class Driver:
         await self._feed.check_graphs()
         self._progress.activity = f"loading {self._model_name()}"
         await self._learn_from_first_engine()
+        await self._training.check_teachers()
         if not coordinator.has_checkpoint:
-            if self._context.config.engine.kind != "embedded":  # a server fills its GPU at once
-                await self._until_staffed()
-                await self._engines.pause(free_memory=True)
+            await self._until_staffed()
+            await self._engines.pause(free_memory=True)
             await self._training.make_first_version(self._feed)
+        if own_trainer := self._context.own_trainer:
+            own_trainer.send(Standing(coordinator.scheduler.version))
         await self._until_staffed()  # or the first to be ready would get all the work
         for trajectory in coordinator.scheduler.running():
             self._episodes.begin(trajectory)
@@ -128,6 +133,8 @@ class Driver:
                     self._episodes.begin(command.trajectory)
                 case commands.SettleTrajectory():
                     self._episodes.release(command.trajectory)
+                    if command.trajectory % ARCHIVE_EVERY == ARCHIVE_EVERY - 1:
+                        self._settled.set()
                 case _ if isinstance(command, _Order):
                     self._episodes.forward(command)
                 case _ if isinstance(command, _Control):

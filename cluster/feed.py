@@ -53,14 +53,13 @@ class TaskFeed:
         if source in self._files:
             return self._files[source].task(index)
         seed = derive_seed(self._config.seed, "task", source, index)
-        graph, desk = self._config.tasks[source].graph, self._desks[index % SYNTHESIS_WORKERS]
-        task: Task = await desk.do(lambda actor, _: actor.task.remote(graph, seed, self._bundles))
+        entry, desk = self._config.tasks[source], self._desks[index % SYNTHESIS_WORKERS]
+        task: Task = await desk.do(lambda actor, _: actor.task.remote(entry, seed, self._bundles))
         return task
 
-    async def solved_task(self, index: int) -> list[Exchange]:
-        """An episode of the scripted solver. The graphs take turns."""
-        graphs = [source.graph for source in self._config.tasks if source.graph]
+    async def solved_task(self, source: int, index: int) -> list[Exchange]:
+        """An episode of a graph's scripted solver."""
         seed = derive_seed(self._config.seed, "solved", index)
-        graph, desk = graphs[index % len(graphs)], self._desks[index % SYNTHESIS_WORKERS]
-        played: list[Exchange] = await desk.do(lambda each, _: each.solved_task.remote(graph, seed))
+        entry, desk = self._config.tasks[source], self._desks[index % SYNTHESIS_WORKERS]
+        played: list[Exchange] = await desk.do(lambda each, _: each.solved_task.remote(entry, seed))
         return played

@@ -62,8 +62,11 @@ def survey(known: dict[str, Node]) -> dict[str, Node]:
 @asynccontextmanager
 async def reservation(node: str, site: Site) -> AsyncIterator[PlacementGroup | None]:
     """None if something else has taken the room first."""
-    bundle = {"CPU": float(site.cpus)} | ({"GPU": float(site.gpus)} if site.gpus else {})
-    group = placement_group([bundle], bundle_label_selector=[{"ray.io/node-id": node}])
+    gpus = {"GPU": site.gpus / site.bundles} if site.gpus else {}
+    bundles = [gpus | {"CPU": float(site.cpus)}, *[gpus] * (site.bundles - 1)]
+    group = placement_group(
+        bundles, bundle_label_selector=[{"ray.io/node-id": node}] * len(bundles)
+    )
     try:
         deadline = time.monotonic() + RESERVE_TIMEOUT_S
         while placement_group_table(group)["state"] != "CREATED" and time.monotonic() < deadline:
@@ -82,7 +85,7 @@ def spawn(kind: type, seat: Seat, *arguments: object, **options: object) -> Acto
         "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
     }
     strategy = (
-        PlacementGroupSchedulingStrategy(seat.group, 0)
+        PlacementGroupSchedulingStrategy(seat.group, seat.share.bundle)
         if seat.group
         else NodeAffinitySchedulingStrategy(seat.node, soft=False)
     )

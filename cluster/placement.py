@@ -30,40 +30,51 @@ class Node(NamedTuple):
 class Share(NamedTuple):
     threads: int = 1
     gpus: float = 0.0
+    bundle: int = 0
 
 
 class Site(NamedTuple):
     """The models of one node, and what a placement group reserves for them."""
 
     engines: tuple[Share, ...]
-    trainer: Share | None
+    trainers: tuple[Share, ...]
     cpus: int
     gpus: int
 
+    @property
+    def bundles(self) -> int:
+        """Several, of one GPU each, where Ray would otherwise pack two ranks on one."""
+        return 1 + max((each.bundle for each in (*self.engines, *self.trainers)), default=0)
+
 
 def lay_out(config: Config, nodes: Sequence[Node], needs_gpus: bool) -> dict[str, Site]:
-    """`nodes` are in order of arrival, so the trainer stays where it is while that node lives."""
+    """`nodes` are in order of arrival, so the trainer stays where it is while its nodes live."""
     hosts = [node for node in nodes if node.gpus or not needs_gpus]
-    if not hosts:
+    seats = [node for node in hosts for _ in range(node.gpus or node.cpus)]
+    if not hosts or len(seats) < config.trainer_ranks:
         return {}
-    first, count, size = hosts[0], config.engine.count, config.engine.gpus
+    ranks, count, size = (
+        Counter(seats[: config.trainer_ranks]),
+        config.engine.count,
+        config.engine.gpus,
+    )
     if config.engine.urls:
-        return {first.id: _site(config, first, 0, trains=True, has_own_gpu=first.gpus > 0)}
+        return {node.id: _site(config, node, 0, ranks[node], True) for node in ranks or hosts[:1]}
     is_apart = config.schedule.placement == "disaggregated"
     # Ray shares no GPU of an actor that has several.
-    has_own_gpu = size > 1 or (is_apart and sum(node.gpus for node in hosts) > (count or 1))
-    room = {node: (max(1, node.gpus) - (has_own_gpu and node is first)) // size for node in hosts}
+    are_own = size > 1 or (is_apart and needs_gpus and len(seats) >= ranks.total() + (count or 1))
+    room = {node: (max(1, node.gpus) - are_own * ranks[node]) // size for node in hosts}
     if config.engine.kind != "embedded" and needs_gpus and sum(room.values()) < (count or 1):
         return {}
-    order = [*hosts[1:], first] if is_apart else hosts
+    order = sorted(hosts, key=lambda node: is_apart and node in ranks)
     places = [node for turn in range(max(room.values())) for node in order if turn < room[node]]
     if not places:
         return {}
     engines = Counter(islice(cycle(places), count or len(places)))
     return {
-        node.id: _site(config, node, engines[node], node is first, has_own_gpu and node is first)
+        node.id: _site(config, node, engines[node], ranks[node], are_own)
         for node in hosts
-        if engines[node] or node is first
+        if engines[node] or ranks[node]
     }
 
 
@@ -71,24 +82,29 @@ def episode_workers(node: Node) -> int:
     return min(MAX_EPISODE_WORKERS, max(1, node.cpus // CORES_PER_EPISODE_WORKER))
 
 
-def _site(config: Config, node: Node, engines: int, trains: bool, has_own_gpu: bool) -> Site:
-    overlap = trains and engines and choose_policy(config.schedule).samples_while_training()
+def _site(config: Config, node: Node, engines: int, ranks: int, are_own: bool) -> Site:
+    """`are_own` says whether the ranks have GPUs to themselves."""
+    overlap = ranks and engines and choose_policy(config.schedule).samples_while_training()
     side = node.cpus // 2 if overlap else node.cpus
     engine_threads = config.engine.threads or _threads(side // max(1, engines))
-    trainer_threads = config.train.threads or _threads(side)
-    gpus, engine_gpus = min(engines, node.gpus - has_own_gpu), 0.0
+    rank_threads = config.train.threads or _threads(side // max(1, ranks))
+    own_gpus = min(ranks, node.gpus) if are_own or not engines else 0
+    gpus, engine_gpus = min(engines, node.gpus - own_gpus), 0.0
     if gpus and config.engine.gpus > 1:
         gpus, engine_gpus = engines * config.engine.gpus, config.engine.gpus
     elif gpus:
         # Ray packs fractions, so each is large enough that the engines spread over all GPUs.
-        parts = ceil(engines / gpus) + (0.5 if trains and not has_own_gpu else 0)
+        parts = ceil(engines / gpus) + (0.5 if ranks and not own_gpus else 0)
         engine_gpus = floor(1000 / parts) / 1000
-    threads = (engines * engine_threads, trains * trainer_threads)
+    rank_gpus, bundles = 1.0 if own_gpus else engine_gpus / 2, 1
+    if gpus and ranks > 1 and not own_gpus:
+        gpus = bundles = max(gpus, ranks)
+    threads = (engines * engine_threads, ranks * rank_threads)
     return Site(
-        engines=(Share(engine_threads, engine_gpus),) * engines,
-        trainer=Share(trainer_threads, 1.0 if has_own_gpu else engine_gpus / 2) if trains else None,
-        cpus=min(node.cpus, sum(threads) if overlap else max(threads)),
-        gpus=gpus + has_own_gpu,
+        engines=tuple(Share(engine_threads, engine_gpus, n % bundles) for n in range(engines)),
+        trainers=tuple(Share(rank_threads, rank_gpus, n % bundles) for n in range(ranks)),
+        cpus=min(node.cpus, max(1, sum(threads) if overlap else max(threads))),
+        gpus=gpus + own_gpus,
     )
 
 

@@ -17,7 +17,7 @@ from cluster.supervisor import Supervisor
 from rollouts.config import Config
 from rollouts.coordinator import Coordinator
 from rollouts.errors import InputError, RunError
-from rollouts.models.files import model_folder
+from rollouts.models.files import model_folder, teacher_folders
 from rollouts.preparation import Prepared
 from rollouts.report.progress import Progress
 from rollouts.scheduler.commands import Command
@@ -25,6 +25,7 @@ from rollouts.store.disks import is_out_of_room, journal_kept_in, reserve_room
 from rollouts.store.records import RunState
 from rollouts.store.run_dir import RunDir
 from rollouts.store.writer import StoreWriter, remove_uncommitted, write_run
+from rollouts.trainer_link import OwnTrainer
 
 Prelude = Callable[[RunDir, TaskFeed, Progress], Awaitable[None]]
 
@@ -41,6 +42,7 @@ class Runner:
     prelude: Prelude = _nothing
     """It runs once Ray is up, and before any task is drawn."""
     cast: Cast = field(default_factory=Cast)
+    own_trainer: OwnTrainer | None = None
 
     def run(self) -> None:
         """Returns only if the run has reached its last update."""
@@ -83,14 +85,21 @@ class Runner:
         progress.activity = f"fetching {config.model.name}"
         has_own = coordinator.has_checkpoint
         model = run_dir.checkpoint(0) if has_own else model_folder(config.model.name)
+        teachers = teacher_folders(config)
 
         async def drive() -> str:
             supervisor = Supervisor(progress, coordinator.status.replaced)
-            context = Context(config, run_dir, model, coordinator, supervisor, progress, self.cast)
+            context = Context(
+                *(config, run_dir, model, coordinator, supervisor, progress, self.cast),
+                *(self.prepared.material, teachers, self.own_trainer),
+            )
             prelude = partial(self.prelude, run_dir, feed, progress)
             end = await Driver(context, feed).run(prelude, owed)
             if not end.complete:
                 raise RunError(end.reason)
+            status = coordinator.status
+            if config.is_collecting and not status.ledger.collected:
+                raise RunError(f"every trajectory failed, the last: {status.last_failure}")
             return end.reason
 
         progress.activity = "starting Ray"

@@ -148,7 +148,7 @@ async def until_death(actor: Actor) -> None:
         await asyncio.sleep(PING_INTERVAL_S)
 
 
-async def first_of(*work: Awaitable[None]) -> None:
+async def first_of(*work: Awaitable[object]) -> None:
     """Until one returns or raises. The others are cancelled."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:

@@ -3,11 +3,14 @@
 import os
 import re
 from collections.abc import Sequence
+from math import ceil
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from rollouts.config import Config, EngineConfig, SourceConfig
+from rollouts.config_rules import check_combinations
 from rollouts.errors import InputError
 from rollouts.scheduler.config import ScheduleConfig
 from rollouts.settings import convert, read_table
@@ -23,41 +26,63 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def anchor_schedule(schedule: ScheduleConfig, folder: Path) -> ScheduleConfig:
-    if schedule.ranking is None:
-        return schedule
-    module, _, attribute = schedule.ranking.rpartition(":")
-    if not (module and attribute.isidentifier()):
-        raise InputError('schedule.ranking: name a file and a function, as in "my_rank.py:rank".')
-    return replace(schedule, ranking=f"{_absolute(module, folder)}:{attribute}")
+    hint = 'schedule.ranking: name a file and a function, as in "my_rank.py:rank".'
+    return replace(schedule, ranking=schedule.ranking and _code(schedule.ranking, folder, hint))
 
 
 def anchor(config: Config, folder: Path) -> Config:
-    if not config.tasks:
-        raise InputError('has no tasks. Add a [[tasks]] entry with file = "..." and env = "...".')
-    if all(source.eval for source in config.tasks):
-        raise InputError("has tasks for evaluation only. Add a [[tasks]] entry without eval.")
-    if config.cold_start.steps and not any(source.graph for source in config.tasks):
-        raise InputError(
-            "cold_start.steps needs a [[tasks]] entry with a graph, whose solver writes the "
-            "examples. Add one, or remove the key."
-        )
+    """With its paths absolute, and the defaults that follow from other keys filled in."""
     sources: list[SourceConfig] = []
     for number, entry in enumerate(config.tasks):
         source = _anchor_source(entry, f"tasks[{number}]", folder)
+        source = replace(source, domain=source.domain or source.name)
         if any(source.name == other.name for other in sources):
             source = replace(source, name=f"{source.name}#{number}")
         sources.append(source)
-    model = config.model
-    if Path(local := _absolute(model.name, folder)).exists() or model.name[0] in "./~":
-        model = replace(model, name=local)
-    schedule = anchor_schedule(config.schedule, folder)
-    store = config.store
-    if store.journal_dir:
-        store = replace(store, journal_dir=_absolute(store.journal_dir, folder))
-    engine = _anchor_engine(config.engine, folder)
-    return replace(
-        config, model=model, schedule=schedule, engine=engine, store=store, tasks=tuple(sources)
+
+    def path(name: str | None) -> Any:
+        return name and _absolute(name, folder)
+
+    cold, effort = config.cold_start, config.effort
+    stages = max((len(source.taus) for source in sources), default=0)
+    stage_updates = effort.stage_updates or (stages and ceil(config.updates / stages)) or None
+    teachers = (
+        replace(
+            each,
+            model=each.model and (each.model if each.url else _model(each.model, folder)),
+            url=each.url and _server_url(each.url, f"teachers[{number}].url"),
+        )
+        for number, each in enumerate(config.teachers)
     )
+    anchored = replace(
+        config,
+        updates=0 if config.is_collecting else config.updates,
+        model=replace(config.model, name=_model(config.model.name, folder)),
+        schedule=anchor_schedule(config.schedule, folder),
+        engine=_anchor_engine(config.engine, folder),
+        store=replace(config.store, journal_dir=path(config.store.journal_dir)),
+        cold_start=replace(
+            cold, chats=tuple(map(path, cold.chats)), runs=tuple(map(path, cold.runs))
+        ),
+        effort=replace(effort, budgets=path(effort.budgets), stage_updates=stage_updates),
+        tasks=tuple(sources),
+        teachers=tuple(teachers),
+    )
+    check_combinations(anchored)
+    return anchored
+
+
+def _model(name: str, folder: Path) -> str:
+    """Unless it is a name on the hub."""
+    local = _absolute(name, folder)
+    return local if Path(local).exists() or name[0] in "./~" else name
+
+
+def _code(name: str | None, folder: Path, hint: str) -> str:
+    module, _, attribute = (name or "").rpartition(":")
+    if not (module and attribute.isidentifier()):
+        raise InputError(hint)
+    return f"{_absolute(module, folder)}:{attribute}"
 
 
 def _anchor_engine(engine: EngineConfig, folder: Path) -> EngineConfig:
@@ -71,7 +96,7 @@ def _anchor_engine(engine: EngineConfig, folder: Path) -> EngineConfig:
     for key in keys:
         if getattr(engine, key) != getattr(EngineConfig(), key):
             raise InputError(f"engine.{key} {reason}. Remove it.")
-    urls = tuple(map(_server_url, engine.urls))
+    urls = tuple(_server_url(url, "engine.urls") for url in engine.urls)
     if len(set(urls)) < len(urls):
         raise InputError("engine.urls names a server twice. Give each once.")
     python = engine.python
@@ -80,10 +105,10 @@ def _anchor_engine(engine: EngineConfig, folder: Path) -> EngineConfig:
     return replace(engine, urls=urls, python=python)
 
 
-def _server_url(url: str) -> str:
+def _server_url(url: str, key: str) -> str:
     """Without the /v1 that OpenAI's clients want."""
     if not re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", url):
-        raise InputError(f'engine.urls: write {url!r} in the form "http://127.0.0.1:8000".')
+        raise InputError(f'{key}: write {url!r} in the form "http://127.0.0.1:8000".')
     return url.rstrip("/").removesuffix("/v1")
 
 
@@ -93,20 +118,19 @@ def _absolute(path: str, folder: Path) -> str:
 
 def _anchor_source(source: SourceConfig, key: str, folder: Path) -> SourceConfig:
     if source.graph and not source.file:
-        if source.env:
-            raise InputError(f"{key}: a graph's tasks bring their own environment. Remove env.")
-        if source.eval:
-            raise InputError(f"{key}: evaluation needs fixed tasks. Give a file, not a graph.")
+        for name in ("env", "solver"):
+            if getattr(source, name):
+                raise InputError(f"{key}: a graph's tasks bring their own {name}. Remove it.")
         name = source.name or source.graph
         return replace(source, graph=_absolute(source.graph, folder), name=name)
     if source.graph or not source.file:
         raise InputError(f"{key}: give either file or graph.")
-    module, _, attribute = (source.env or "").rpartition(":")
-    if not (module and attribute.isidentifier()):
-        raise InputError(f'{key}.env: name a file and a class in it, as in "my_env.py:MyEnv".')
+    env_hint = f'{key}.env: name a file and a class in it, as in "my_env.py:MyEnv".'
+    solver_hint = f'{key}.solver: name a file and a function, as in "my_env.py:solve".'
     return replace(
         source,
         file=_absolute(source.file, folder),
-        env=f"{_absolute(module, folder)}:{attribute}",
+        env=_code(source.env, folder, env_hint),
+        solver=source.solver and _code(source.solver, folder, solver_hint),
         name=source.name or source.file,
     )

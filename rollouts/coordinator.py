@@ -1,7 +1,7 @@
 """Joins the scheduler to the store. A command leaves only after its cause is committed."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from functools import cache
@@ -13,34 +13,29 @@ from msgspec.structs import astuple, replace
 
 from rollouts.agent.episode import StartEpisode
 from rollouts.agent.reports import PieceAdded, Report
-from rollouts.config import Config
+from rollouts.config import Config, SourceConfig
 from rollouts.engines.protocol import Measurement
 from rollouts.envs.catalog import bundle_of
 from rollouts.envs.protocol import Task
 from rollouts.kv.counters import KvCounters
-from rollouts.learn.examples import Example, StepMetrics
+from rollouts.learn.effort import Budgets, with_penalty
+from rollouts.learn.examples import StepMetrics
 from rollouts.scheduler import events
-from rollouts.scheduler.commands import (
-    Command,
-    DrawTask,
-    Member,
-    StartUpdate,
-)
+from rollouts.scheduler.commands import Command, DrawTask, StartUpdate
 from rollouts.scheduler.config import SchedulerSpec
 from rollouts.scheduler.ranking import Ranking
 from rollouts.seeds import derive_seed
-from rollouts.store.recorder import record_command, record_finish, record_piece
+from rollouts.store.recorder import record_command, record_finish, record_piece, record_teaching
 from rollouts.store.records import (
     GroupRecord,
     JournalEntry,
     RunState,
-    Sampled,
     SchedulerSnapshot,
     Timings,
     UpdateRecord,
 )
 from rollouts.store.recovery import restore_scheduler
-from rollouts.store.tables import Edit, View, key
+from rollouts.store.tables import Edit, key
 from rollouts.store.writer import StoreWriter
 
 SNAPSHOT_EVENTS = 10_000
@@ -51,6 +46,7 @@ class Coordinator:
     def __init__(self, config: Config, store: StoreWriter, ranking: Ranking | None = None) -> None:
         self._config = config
         self._store = store
+        self.view = store.view
         with store.view() as view:
             self.status = view.status()
             self.timings = view.meta("timings", Timings)
@@ -58,6 +54,7 @@ class Coordinator:
             self.scheduler = restore_scheduler(view, ranking)
             self._spec = view.meta("scheduler_spec", SchedulerSpec)
             self._snapshot_events = view.meta("snapshot", SchedulerSnapshot).events
+            self._budgets = view.meta("budgets", Budgets) if config.effort.budgets else None
         self.has_started = False
         self._opened_at = time.monotonic()
         self._started_at = self._opened_at - self.status.elapsed_s  # time while stopped is left out
@@ -108,6 +105,7 @@ class Coordinator:
                     source_name=source.name,
                     task=task,
                     env_seed=derive_seed(self._config.seed, *episode, bits=31),
+                    budget_tokens=self._budget_tokens(source, task),
                 )
                 edit.put("groups", key(draw.group), group)
                 commands += self._decide(edit, events.TaskDrawn(draw.group, draw.index, task.id))
@@ -119,7 +117,12 @@ class Coordinator:
         self.has_checkpoint = True
 
     def update_finished(
-        self, command: StartUpdate, metrics: StepMetrics, train_s: float, threads: int
+        self,
+        command: StartUpdate,
+        metrics: StepMetrics,
+        train_s: float,
+        threads: int,
+        teacher_logprobs: Mapping[int, list[float]] | None = None,
     ) -> tuple[UpdateRecord, list[Command]]:
         """Commit weights and an optimizer, which are on disk, with the trajectories they used."""
         update = UpdateRecord(
@@ -143,7 +146,10 @@ class Coordinator:
                 each for each in edit.checkpoint() if first in (run_dir.path / each.path).parents
             ]
             edit.put("meta", b"checkpoint", kept + run_dir.describe_version(update.version))
-            return update, self._decide(edit, events.UpdateFinished(update.version))
+            if teacher_logprobs and not metrics.skipped:
+                record_teaching(edit, teacher_logprobs)
+            finished = events.UpdateFinished(update.version, metrics.skipped)
+            return update, self._decide(edit, finished)
 
     def record_engines(self, measured: Sequence[Measurement]) -> list[Command]:
         for each in measured:
@@ -191,13 +197,17 @@ class Coordinator:
                     env_seed=group.env_seed,
                     sampling_seed=derive_seed(config.seed, each.id, each.attempt),
                     bundle=bundle,
+                    preface=config.preface(config.tasks[group.source]),
                     pieces=pieces,
                     env_snapshot=view.env_snapshot(each.id) if pieces else None,
                 )
 
-    def examples(self, command: StartUpdate) -> list[Example]:
-        with self._store.view() as view:
-            return [_example(view, member, command) for member in command.members if member.in_loss]
+    def _budget_tokens(self, source: SourceConfig, task: Task) -> int | None:
+        """It is fixed as a group is admitted, so siblings are held to the same one."""
+        if not (self._budgets and source.taus):
+            return None
+        stage = self.scheduler.version // (self._config.effort.stage_updates or 1)
+        return self._budgets.tokens(source, task.id, stage)
 
     @contextmanager
     def _committing(self, snapshot: bool = False) -> Iterator[Edit]:
@@ -231,23 +241,13 @@ class Coordinator:
         if isinstance(event, events.TrajectoryFinished) and self.scheduler.is_current(
             event.trajectory, event.attempt
         ):
-            record_finish(edit, event)
+            trajectory, raw_reward = self.scheduler.running()[event.trajectory], event.reward
+            budget = edit.group(trajectory.group).budget_tokens if self._budgets else None
+            event = replace(event, reward=with_penalty(raw_reward, trajectory.tokens, budget))
+            record_finish(edit, event, raw_reward)
         commands = self.scheduler.handle(event)
         encode = msgspec.msgpack.encode
         edit.append("journal", JournalEntry(time.time(), Raw(encode(event)), Raw(encode(commands))))
         for command in commands:
             record_command(edit, command, self._config, self.status)
         return commands
-
-
-def _example(view: View, member: Member, update: StartUpdate) -> Example:
-    example = Example(token_ids=[], targets=[], logprobs=[], advantage=member.advantage)
-    fresh = 0
-    for piece in view.pieces(member.trajectory):
-        start = len(example.token_ids)
-        example.token_ids.extend(piece.token_ids)
-        if isinstance(piece, Sampled) and piece.version >= update.oldest_version:
-            example.targets.extend(range(start, len(example.token_ids)))
-            example.logprobs.extend(piece.logprobs)
-            fresh += len(piece.token_ids) * (piece.version == update.version)
-    return replace(example, fresh=fresh)

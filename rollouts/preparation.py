@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import lmdb
 
+from rollouts.cold_start.supply import Material, read_material
 from rollouts.config import Config
 from rollouts.envs.sources import TaskFiles, changed_files, check_classes, read_task_files
 from rollouts.errors import InputError, RunError
+from rollouts.learn.budgets import estimate_budgets
 from rollouts.scheduler.ranking import Ranking
 from rollouts.store.disks import check_journal_disk
 from rollouts.store.reader import read_run
@@ -26,9 +28,18 @@ class Prepared(NamedTuple):
     config: Config
     files: TaskFiles
     ranking: Ranking | None
+    material: Material = Material()
     notices: Sequence[str] = ()
     resumed_config: Config | None = None
     """Of a resumed run, to store: with its paths as given, so that they can be looked for again."""
+
+
+def check_trainer(config: Config, own_trainer: object) -> None:
+    if config.train.kind == "own" and not own_trainer:
+        raise InputError(
+            'train.kind is "own", so the run belongs to a trainer of yours. Start that program: '
+            "its rollouts.live.LiveRun starts or resumes the run."
+        )
 
 
 def prepare_start(run_dir: RunDir, config: Config, config_folder: Path) -> Prepared:
@@ -38,13 +49,14 @@ def prepare_start(run_dir: RunDir, config: Config, config_folder: Path) -> Prepa
             "outside it, by its absolute path."
         )
     check_journal_disk(run_dir, config.store.journal_dir)
-    files = read_task_files(config)
+    files, budgets = read_task_files(config), estimate_budgets(config)
+    material = read_material(config)
     try:
-        create_store(run_dir, config, config_folder, files)
+        create_store(run_dir, config, config_folder, files, budgets)
     except (OSError, lmdb.Error) as error:
         raise RunError(f"{run_dir.path}: the store cannot be made: {error}") from error
     asyncio.run(check_classes(config))
-    return Prepared(config, files, load_ranking(config.schedule.ranking))
+    return Prepared(config, files, load_ranking(config.schedule.ranking), material)
 
 
 def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | None:
@@ -59,6 +71,7 @@ def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | 
         ranking = load_ranking(config.schedule.ranking)
         scheduler = restore_scheduler(view, ranking)
         files = {n: view.tasks(n) for n, source in enumerate(config.tasks) if source.file}
+        material = Material() if view.checkpoint() else read_material(config)
     if config.updates < (begun := scheduler.version + scheduler.is_training):
         raise InputError(f"--set: updates cannot be under {begun}, as the run has got that far.")
     check_journal_disk(run_dir, config.store.journal_dir)
@@ -75,7 +88,7 @@ def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | 
             for file in changed_files(config, files)
         ),
     ]
-    return Prepared(config, files, ranking, notices, to_store)
+    return Prepared(config, files, ranking, material, notices, to_store)
 
 
 def _check_files(run_dir: RunDir, view: View) -> None:

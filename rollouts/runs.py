@@ -52,6 +52,8 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     wait_seconds: list[float]
     task: dict[str, Any]
     env_seed: int
+    budget_tokens: int | None = None
+    teacher_logprobs: list[float | None] | None = None
 
 
 class Batch(Struct, frozen=True, kw_only=True):

@@ -15,13 +15,7 @@ from rollouts.text_file import read_text
 
 T = TypeVar("T")
 
-_WHOLE_DISTRIBUTION = "training needs samples from the whole distribution"
-_DISTORTIONS = (
-    *("top_p", "top_k", "min_p"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-)
 _REFUSED = {
-    **{f"sampling.{key}": f"{_WHOLE_DISTRIBUTION}. Remove it" for key in _DISTORTIONS},
     "tasks.reward": "rewards come from an environment. Call the function in its step, and set env",
 }
 _IN_TOML_S_WORDS = {" | null": "", "`object`": "a table", "Invalid enum value": "unknown value"}
@@ -102,12 +96,10 @@ def convert(table: dict[str, Any], kind: type[T]) -> T:
         schema = known.get(key)
         if isinstance(schema, inspect.LiteralType):
             problem += f". Use one of: {', '.join(map(str, schema.values))}"
-        elif key == "sampling.temperature":
-            problem += f", because {_WHOLE_DISTRIBUTION}"
         elif key == "train.keep_checkpoints":
             problem += '. Use a count from 1, or "all"'
-        elif key == "tasks":
-            problem += ". Begin each source with [[tasks]], in double brackets"
+        elif key in ("tasks", "teachers"):
+            problem += f". Begin each entry with [[{key}]], in double brackets"
         for theirs, ours in _IN_TOML_S_WORDS.items():
             problem = problem.replace(theirs, ours)
         raise InputError(f"{key}: {problem}.") from error

@@ -19,8 +19,9 @@ JOB_FOLDER = "working_dir_files"
 """Where Ray unpacks the working directory of a job."""
 CHANGEABLE_ON_RESUME = (
     *("updates", "train.*", "engine.*", "kv.*", "env.*", "cluster.*", "store.*", "eval.every"),
-    *("tasks.*.env", "tasks.*.isolate"),
+    *("tasks.*.env", "tasks.*.isolate", "distill.*", "teachers.*.model", "teachers.*.url"),
 )
+_NEVER_CHANGEABLE = ("train.kind",)
 
 
 def stored_config(view: View, overrides: Sequence[str], changeable: Sequence[str]) -> Config:
@@ -36,7 +37,8 @@ def stored_config(view: View, overrides: Sequence[str], changeable: Sequence[str
     before = dict(_leaves(_table(anchor(stored, folder))))
     after = dict(_leaves(_table(config)))
     for key in before | after:
-        if after.get(key) != before.get(key) and not any(fnmatch(key, e) for e in changeable):
+        is_free = key not in _NEVER_CHANGEABLE and any(fnmatch(key, e) for e in changeable)
+        if after.get(key) != before.get(key) and not is_free:
             was = "unset" if before.get(key) is None else before[key]
             raise InputError(
                 f"--set: {key} cannot change, because the stored work depends on it. It is {was}. "
@@ -69,9 +71,16 @@ def located(config: Config, view: View, run_dir: RunDir) -> Config:
         model=replace(config.model, name=find(config.model.name)),
         schedule=replace(config.schedule, ranking=find(config.schedule.ranking, True)),
         tasks=tuple(
-            replace(each, file=find(each.file), graph=find(each.graph), env=find(each.env, True))
+            replace(
+                each,
+                file=find(each.file),
+                graph=find(each.graph),
+                env=find(each.env, True),
+                solver=find(each.solver, True),
+            )
             for each in config.tasks
         ),
+        teachers=tuple(replace(each, model=find(each.model)) for each in config.teachers),
     )
 
 

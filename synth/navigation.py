@@ -15,6 +15,7 @@ from rollouts.envs.bundles import Bundle, BundlePage, write_bundle
 from rollouts.envs.navigation import NavigationRow, solve
 from rollouts.envs.protocol import Exchange, Task
 from rollouts.errors import InputError
+from rollouts.seeds import derive_seed
 from synth.gates import rejection
 from synth.graph import Concept
 
@@ -24,13 +25,19 @@ HOP_WEIGHTS = {1: 3, 2: 4, 3: 2, 4: 1}
 CLUE_WORDS = range(4, 15)
 MAX_TRIES = 200
 
+Part = tuple[float, float]
+"""Each concept has a fixed place from 0 to 1. Tasks ask about those in this interval."""
+
 
 class NavigationWriter:
-    def __init__(self, concepts: list[Concept]) -> None:
+    def __init__(self, concepts: list[Concept], part: Part = (0.0, 1.0)) -> None:
         self._concepts = concepts
         self._routes: dict[int, list[list[int]]] = {}  # by hops; each from its start to its goal
         for number, concept in enumerate(concepts):
             if concept.children or len(_clue(concept).split()) not in CLUE_WORDS:
+                continue
+            # By the clue, so that two pages which say the same are never on both sides.
+            if not part[0] <= derive_seed(0, _clue(concept), bits=32) / 2**32 < part[1]:
                 continue
             route = [number]
             while len(route) in HOP_WEIGHTS and (parent := concepts[route[0]].parent) is not None:

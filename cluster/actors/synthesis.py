@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from rollouts.config import SourceConfig
 from rollouts.durable import replacing
 from rollouts.envs.protocol import Exchange, Task
 from synth.graph import build_graph, read_graph, write_graph
@@ -11,7 +12,7 @@ from synth.pages import Page, fetch_pages
 
 class SynthesisActor:
     def __init__(self) -> None:
-        self._writers: dict[str, NavigationWriter] = {}
+        self._writers: dict[SourceConfig, NavigationWriter] = {}
 
     async def fetch(self, urls: list[str]) -> list[Page | None]:
         return await fetch_pages(urls)
@@ -23,13 +24,14 @@ class SynthesisActor:
                 write_graph(partial, concepts)
         return len(concepts)
 
-    async def task(self, graph: str, seed: int, bundles: Path) -> Task:
-        return await self._writer(graph).task(seed, bundles)
+    async def task(self, source: SourceConfig, seed: int, bundles: Path) -> Task:
+        return await self._writer(source).task(seed, bundles)
 
-    async def solved_task(self, graph: str, seed: int) -> list[Exchange]:
-        return await self._writer(graph).solved_task(seed)
+    async def solved_task(self, source: SourceConfig, seed: int) -> list[Exchange]:
+        return await self._writer(source).solved_task(seed)
 
-    def _writer(self, graph: str) -> NavigationWriter:
-        if graph not in self._writers:
-            self._writers[graph] = NavigationWriter(read_graph(Path(graph)))
-        return self._writers[graph]
+    def _writer(self, source: SourceConfig) -> NavigationWriter:
+        if source not in self._writers:
+            part = (0.0, source.held_out) if source.eval else (source.held_out, 1.0)
+            self._writers[source] = NavigationWriter(read_graph(Path(str(source.graph))), part)
+        return self._writers[source]

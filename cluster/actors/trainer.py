@@ -1,48 +1,94 @@
-"""The trainer's process."""
+"""A trainer rank's process. It imports torch only once it runs, so the driver never does."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
+from msgspec.structs import replace
+from ray.util import get_node_ip_address
+
+from cluster.placement import Share
 from cluster.transfer import Parcel, fetched, sending
 from rollouts.agent.chat import ChatFormat
-from rollouts.agent.demonstrations import demonstration
+from rollouts.cold_start.demonstrations import Demonstration
 from rollouts.config import Config
-from rollouts.envs.protocol import Exchange
-from rollouts.learn.examples import Example, StepMetrics
+from rollouts.errors import InputError
+from rollouts.learn.examples import Example, Lesson, StepMetrics
 
 
 class TrainerActor:
-    async def start(self, config: Config, threads: int) -> None:
+    async def start(self, config: Config, share: Share) -> None:
         import torch
 
-        from rollouts.learn.trainer import Trainer
+        from rollouts.learn.ranks import Ranks
         from rollouts.models.loading import best_device
 
-        torch.set_num_threads(threads)
-        self._load = partial(
-            Trainer,
-            config=config.train,
-            temperature=config.sampling.temperature,
-            device=best_device(),
-        )
+        torch.set_num_threads(share.threads)
+        self._config, self._device, self._ranks = config, best_device(), Ranks()
+        self._takes_turns = 0 < share.gpus < 1 and config.schedule.placement == "colocated"
         self._version: int | None = None
+
+    async def convene(self) -> tuple[str, int]:
+        """For rank 0: where the others are to meet it."""
+        from rollouts.learn.ranks import listen
+
+        self._listener = listen(get_node_ip_address())
+        host, port, *_ = self._listener.getsockname()
+        return host, port
+
+    async def join(self, rank: int, size: int, meeting: tuple[str, int]) -> None:
+        from rollouts.learn.ranks import Ranks, join
+
+        self._ranks = Ranks(rank, size)
+        join(self._ranks, get_node_ip_address(), meeting, None if rank else self._listener)
+
+    async def meet_teachers(self, student: Parcel, teachers: Mapping[int, Parcel]) -> None:
+        """None of these parcels needs its weights."""
+        from rollouts.distill.faculty import Faculty
+        from rollouts.models.loading import load_tokenizer
+
+        async with fetched(student) as folder:
+            self._faculty = Faculty(self._config, load_tokenizer(folder), self._device)
+        await self._faculty.examine(lambda number: fetched(teachers[number]))
+
+    async def score(
+        self, lessons: Mapping[int, Lesson], teachers: Mapping[int, Parcel]
+    ) -> dict[int, list[float]]:
+        return await self._faculty.score(lessons, lambda number: fetched(teachers[number]))
 
     async def take_up(self, version: int, weights: Parcel, optimizer: Parcel | None) -> None:
         """It reads nothing if it made that version itself."""
-        if self._version != version:
-            async with fetched(weights) as folder:
-                self._trainer = self._load(folder)
-            if optimizer:
-                async with fetched(optimizer) as folder:
-                    self._trainer.load_optimizer(folder)
-            self._version = version
+        from rollouts.learn.trainer import Trainer
 
-    async def cold_start(
-        self, batches: Sequence[Sequence[Sequence[Exchange]]], learning_rate: float
-    ) -> list[float]:
-        chat = ChatFormat(self._trainer.tokenizer)
-        examples = ([demonstration(episode, chat) for episode in batch] for batch in batches)
-        return self._trainer.cold_start(examples, learning_rate)
+        config = self._config
+        if self._version == version:
+            self._trainer.move_to(self._device)
+            return
+        async with fetched(weights) as folder:
+            self._trainer: Trainer = Trainer(
+                folder, config.train, config.sampling.temperature, self._device, self._ranks
+            )
+        if optimizer:
+            async with fetched(optimizer) as folder:
+                self._trainer.load_optimizer(folder)
+        self._version = version
+
+    async def imitate(self, step: int, batch: Sequence[Demonstration]) -> StepMetrics:
+        """The cold start has an optimizer of its own, which ends with it."""
+        trainer, train, cold = self._trainer, self._config.train, self._config.cold_start
+        if not step:
+            trainer.start_optimizer(replace(train, learning_rate=cold.learning_rate))
+        chat = ChatFormat(trainer.tokenizer)
+        examples = [each.example(chat) for each in batch]
+        for each, example in zip(batch, examples, strict=True):
+            if trainer.max_context and len(example.token_ids) > trainer.max_context:
+                raise InputError(
+                    f"{each.origin}: has {len(example.token_ids):,} tokens, and the model reads "
+                    f"{trainer.max_context:,}. Shorten or remove it."
+                )
+        metrics = trainer.imitate(examples)
+        if step == cold.steps - 1:
+            trainer.start_optimizer(train)
+        return metrics
 
     async def update(self, examples: list[Example], sampled_tokens: int) -> StepMetrics:
         assert self._version is not None
@@ -55,3 +101,17 @@ class TrainerActor:
         if optimizer:
             async with sending(optimizer) as folder:
                 self._trainer.save_optimizer(folder)
+
+    async def stand_back(self) -> None:
+        """Leave the device to an engine that shares it, or to a trainer of the user's."""
+        from rollouts.models.loading import HOST, give_back_memory
+
+        if self._config.train.kind != "embedded":
+            self._version = None
+            with suppress(AttributeError):
+                del self._trainer
+            give_back_memory()
+        elif self._takes_turns:
+            self._trainer.move_to(HOST)
+        elif self._device.type != "cpu":
+            give_back_memory()

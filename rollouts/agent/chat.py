@@ -31,11 +31,13 @@ class ChatFormat:
         self.end_id: int | None = closing if closing in control else tokenizer.eos_token_id
         self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id, *end_ids} & control.keys())
 
-    def prompt(self, observation: str) -> list[int]:
+    def prompt(self, observation: str, system: str | None = None) -> list[int]:
         """The first user message, up to where the model speaks."""
-        if self._control_text.search(observation):
-            return self._fill(self._render(_OBSERVATION), observation)
-        return self._encode(self._render(observation))
+        if self._control_text.search(f"{system}\n{observation}"):
+            marker = None if system is None else _OBSERVATION
+            texts = [observation] if system is None else [system, observation]
+            return self._fill(self._render(_OBSERVATION, system=marker), *texts)
+        return self._encode(self._render(observation, system=system))
 
     def follow_up(self, observation: str, last_sampled: int) -> list[int]:
         """What closes the model's turn, shows it an observation, and lets it speak again."""
@@ -62,11 +64,13 @@ class ChatFormat:
             raise InputError("model.name: its chat template leaves out the model's earlier turns.")
         return rest
 
-    def _render(self, *contents: str) -> str:
+    def _render(self, *contents: str, system: str | None = None) -> str:
         roles = ("user", "assistant", "user")
         messages = [
             {"role": role, "content": text} for role, text in zip(roles, contents, strict=False)
         ]
+        if system is not None:
+            messages.insert(0, {"role": "system", "content": system})
         return str(
             self._tokenizer.apply_chat_template(
                 messages,
@@ -76,10 +80,12 @@ class ChatFormat:
             )
         )
 
-    def _fill(self, frame: str, observation: str) -> list[int]:
-        before, _, after = frame.partition(_OBSERVATION)
-        text = self._encode(observation, split_special_tokens=True)
-        return self._encode(before) + text + self._encode(after)
+    def _fill(self, frame: str, *texts: str) -> list[int]:
+        first, *rest = frame.split(_OBSERVATION, len(texts))
+        ids = self._encode(first)
+        for text, after in zip(texts, rest, strict=True):
+            ids += self._encode(text, split_special_tokens=True) + self._encode(after)
+        return ids
 
     def _encode(self, text: str, split_special_tokens: bool = False) -> list[int]:
         ids: list[int] = self._tokenizer.encode(

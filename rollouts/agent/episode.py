@@ -41,6 +41,8 @@ class StartEpisode(Struct, frozen=True, kw_only=True):
     env_seed: int
     sampling_seed: int
     bundle: bytes = b""
+    preface: str = ""
+    """What the model reads before the first observation."""
     pieces: Sequence[Piece] = ()
     """What is stored of this attempt, where another process began it."""
     env_snapshot: bytes | None = None
@@ -119,7 +121,8 @@ class Episode:
     async def _reset(self) -> None:
         began = time.monotonic()
         step = await self._env.reset(self._start.env_seed)
-        ids, waited_s = self._harness.chat.prompt(step.observation), time.monotonic() - began
+        waited_s = time.monotonic() - began
+        ids = self._harness.chat.prompt(self._start.preface + step.observation)
         prompted = Prompted(step.observation, tuple(ids), waited_s, step.max_turn_tokens)
         self._add(prompted, step.snapshot)
 

@@ -10,8 +10,21 @@ class Example(Struct, frozen=True, kw_only=True):
     logprobs: list[float] = []
     """For each target, as sampled. A supervised example has none."""
     advantage: float = 0.0
+    teacher_logprobs: list[float] = []
+    """For each target of a distilled trajectory. They take the place of its advantage."""
     fresh: int = 0
     """How many of the last targets were sampled by the very weights that are being trained."""
+
+
+class Lesson(Struct, frozen=True, kw_only=True):
+    """An example for a teacher to score."""
+
+    teacher: int
+    example: Example
+    prompt: str | None = None
+    """Where the student was told its effort: the first observation alone, as a teacher sees it."""
+    prompt_tokens: int = 0
+    """How many of the example's tokens that takes the place of."""
 
 
 class Gap(Struct, frozen=True):
@@ -23,10 +36,15 @@ class Gap(Struct, frozen=True):
 
 
 class StepMetrics(Struct, frozen=True, kw_only=True):
-    loss: float
-    grad_norm: float
     loss_tokens: int
-    gated_tokens: int
-    """Of those in the loss, how many had a ratio outside its interval."""
-    mean_abs_log_ratio: float
+    loss: float | None = None
+    """A user's own trainer reports neither this nor what follows."""
+    grad_norm: float | None = None
+    skipped: bool = False
+    """The gradient was not finite, so the weights and the optimizer are as they were."""
+    gated_tokens: int | None = None
+    """Of those in the loss, how many were masked or clipped for their ratio."""
+    mean_abs_log_ratio: float | None = None
     logprob_gap: Gap | None = None
+    teacher_kl: float | None = None
+    """The mean of log p_student - log p_teacher over the distilled tokens, before clipping."""

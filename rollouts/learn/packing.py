@@ -1,122 +1,86 @@
 """Packs examples into trees of tokens: no padding, and a shared prefix is computed once.
 
-Siblings share their prompt, and often their first turns. Each token attends to its ancestors
-only, so logits and gradients are those of the separate sequences. A recurrent layer would read a
-tree as one sequence, so for a model that has any, a pack is one example.
+Siblings share their prompt, and often their first turns. A batch that needs several trees is cut
+where its examples share least, so a group stays together unless it is too large for one.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-
-import torch
-from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
-from transformers import PreTrainedModel
+from itertools import accumulate, pairwise, starmap
 
 from rollouts.learn.examples import Example
-from rollouts.models.attention import packed_logits, replace_attention
-from rollouts.models.support import probing, recurrent_layers, require_same
 
 
 @dataclass
-class Pack:
-    """A tree of tokens, depth first."""
+class Tree:
+    """Its nodes are tokens, depth first."""
 
-    examples: list[Example] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)
+    """Of its examples, among those that were packed."""
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     last_descendant: list[int] = field(default_factory=list)
     target_nodes: list[int] = field(default_factory=list)
     """For each target of each example, the node whose logits predict it."""
+    target_tokens: list[int] = field(default_factory=list)
 
 
-def prepare_for_packs(model: PreTrainedModel) -> None:
-    with probing(model) as (tokens, plain):
-        replace_attention(model)
-        examples = [Example(token_ids=[*row, 0], targets=[len(row)]) for row in tokens.tolist()]
-        trees = pack(model, examples, tokens.numel())
-        logits = [
-            _logits(model, tree, torch.arange(len(tree.tokens), device=model.device))
-            for tree in trees
-        ]
-        require_same(torch.cat(logits), plain.flatten(0, 1), model.dtype)
+def pack(examples: Sequence[Example], max_tokens: int) -> list[Tree]:
+    """Trees of at most `max_tokens` nodes, except where one example alone is longer."""
+    if not examples:
+        return []
+    order = sorted(range(len(examples)), key=lambda number: _inputs(examples[number]))
+    inputs = [_inputs(examples[number]) for number in order]
+    shared = [0, *starmap(_shared, pairwise(inputs))]
+    added = [0, *accumulate(len(each) - old for each, old in zip(inputs, shared, strict=True))]
+
+    def fits(start: int, end: int) -> bool:
+        return shared[start] + added[end] - added[start] <= max_tokens
+
+    cuts = [0]
+    for start, end in _branches(shared, fits):
+        if start and not fits(cuts[-1], end):
+            cuts.append(start)
+    return [
+        _grow(examples, order[start:end], [0, *shared[start + 1 : end]])
+        for start, end in pairwise([*cuts, len(order)])
+    ]
 
 
-def pack(model: PreTrainedModel, examples: Sequence[Example], max_tokens: int) -> Iterator[Pack]:
-    """Packs of at most `max_tokens` tokens, except where one example alone is longer."""
-    max_tokens = 0 if recurrent_layers(model) else max_tokens
-    current = Pack()
+def _branches(shared: list[int], fits: Callable[[int, int], bool]) -> Iterator[tuple[int, int]]:
+    """The largest runs of examples that fit, and that are all the leaves of one branch."""
+    stack = [(0, len(shared))]
+    while stack:
+        start, end = stack.pop()
+        if end - start == 1 or fits(start, end):
+            yield start, end
+        else:
+            least = min(shared[start + 1 : end])
+            forks = [place for place in range(start + 1, end) if shared[place] == least]
+            stack += reversed(list(pairwise([start, *forks, end])))
+
+
+def _grow(examples: Sequence[Example], numbers: list[int], shared: list[int]) -> Tree:
+    tree = Tree(numbers)
     path: list[int] = []  # the nodes of the example before
-    for example in sorted(examples, key=_inputs):
+    for number, old in zip(numbers, shared, strict=True):
+        example, start = examples[number], len(tree.tokens)
         inputs = _inputs(example)
-        shared = 0
-        while shared < len(path) and current.tokens[path[shared]] == inputs[shared]:
-            shared += 1
-        if current.examples and len(current.tokens) + len(inputs) - shared > max_tokens:
-            yield current
-            current, shared = Pack(), 0
-        start = len(current.tokens)
-        current.tokens += inputs[shared:]
-        current.positions += range(shared, len(inputs))
-        current.last_descendant += [0] * (len(inputs) - shared)
-        path[shared:] = range(start, len(current.tokens))
+        tree.tokens += inputs[old:]
+        tree.positions += range(old, len(inputs))
+        tree.last_descendant += [0] * (len(inputs) - old)
+        path[old:] = range(start, len(tree.tokens))
         for node in path:
-            current.last_descendant[node] = path[-1]
-        current.examples.append(example)
-        current.target_nodes += [path[target - 1] for target in example.targets]
-    if current.examples:
-        yield current
+            tree.last_descendant[node] = path[-1]
+        tree.target_nodes += [path[target - 1] for target in example.targets]
+        tree.target_tokens += [example.token_ids[target] for target in example.targets]
+    return tree
 
 
-def target_logprobs(model: PreTrainedModel, tree: Pack, temperature: float) -> Tensor:
-    """The log-probability of every target, in the order of `tree.examples`."""
-    nodes = torch.tensor(tree.target_nodes, device=model.device)
-    rows, row_of_target = nodes.unique(return_inverse=True)
-    logits = _logits(model, tree, rows)
-    targets = [each.token_ids[target] for each in tree.examples for target in each.targets]
-    return torch.log_softmax(logits / temperature, dim=-1)[row_of_target, nodes.new_tensor(targets)]
-
-
-def _logits(model: PreTrainedModel, tree: Pack, rows: Tensor) -> Tensor:
-    tokens, positions = rows.new_tensor(tree.tokens), rows.new_tensor(tree.positions)
-    return packed_logits(model, tokens, positions, rows, _TreeAttention(tree, positions))
+def _shared(one: list[int], other: list[int]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((place for place, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
 def _inputs(example: Example) -> list[int]:
     return example.token_ids[: example.targets[-1]]
-
-
-class _TreeAttention:
-    def __init__(self, tree: Pack, positions: Tensor) -> None:
-        self._tree = tree
-        self._positions = positions
-        self._masks: dict[int | None, Tensor | None] = {}
-
-    def __call__(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float | None,
-        window: int | None,
-    ) -> Tensor:
-        if window not in self._masks:
-            self._masks[window] = self._mask(window)
-        mask = self._masks[window]
-        output = scaled_dot_product_attention(
-            query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
-        )
-        return output.transpose(1, 2)
-
-    def _mask(self, window: int | None) -> Tensor | None:
-        """None for one plain sequence, whose mask could be far too large to hold."""
-        size = len(self._tree.tokens)
-        if self._tree.positions[-1] == size - 1 and (window is None or window >= size):
-            return None
-        nodes = torch.arange(size, device=self._positions.device)
-        last = nodes.new_tensor(self._tree.last_descendant)
-        mask = (nodes[:, None] >= nodes) & (nodes[:, None] <= last)
-        if window is not None:
-            mask &= self._positions[:, None] - self._positions < window
-        return mask

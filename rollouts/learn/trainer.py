@@ -1,114 +1,132 @@
-"""Gradient steps. A step is the same however its batch is cut into micro-batches."""
+"""Gradient steps. Each is the same however its batch is cut, into micro-batches or among ranks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
+from math import ceil, isfinite
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 
 from rollouts.config import TrainConfig
-from rollouts.errors import RunError
-from rollouts.learn.examples import Example, Gap, StepMetrics
-from rollouts.learn.loss import policy_loss, ratio_gate
-from rollouts.learn.packing import pack, prepare_for_packs, target_logprobs
-from rollouts.models.loading import load_model, load_tokenizer
+from rollouts.learn import checkpoints
+from rollouts.learn.examples import Example, StepMetrics
+from rollouts.learn.objectives import PolicyTokens, supervised
+from rollouts.learn.output_layer import Objective
+from rollouts.learn.packing import Tree
+from rollouts.learn.ranks import Ranks, whole
+from rollouts.learn.tree_model import TreeModel
+from rollouts.models.loading import HOST, give_back_memory, load_model, load_tokenizer
 
-OPTIMIZER_FILE = "adamw.safetensors"
+_ALONE = Ranks()
+_FILLER = Example(token_ids=[0, 0], targets=[1])
+"""Ranks run their passes together, so one that has run out of trees runs this, with no loss."""
 
 
 class Trainer:
     def __init__(
-        self, folder: Path, config: TrainConfig, temperature: float, device: torch.device
+        self,
+        folder: Path,
+        config: TrainConfig,
+        temperature: float,
+        device: torch.device,
+        ranks: Ranks = _ALONE,
     ) -> None:
-        self._model = load_model(folder, device)
-        prepare_for_packs(self._model)
+        self._trees = TreeModel(load_model(folder, device if ranks.size == 1 else HOST))
+        self._model = self._trees.model
+        ranks.shard(self._trees, device)
         self.tokenizer = load_tokenizer(folder)
-        self._config = config
-        self._temperature = temperature
-        self._optimizer = self._new_optimizer(config.learning_rate)
+        self.max_context: int | None = getattr(self._model.config, "max_position_embeddings", None)
+        self._temperature, self._device, self._ranks = temperature, device, ranks
+        self.start_optimizer(config)
 
-    def cold_start(self, batches: Iterable[Sequence[Example]], learning_rate: float) -> list[float]:
-        """One supervised step for each batch, with an optimizer of its own. Returns the losses."""
-        optimizer = self._new_optimizer(learning_rate)
-        losses = []
-        for batch in batches:
-            tokens = sum(len(example.targets) for example in batch)
-            total = 0.0
-            for tree in pack(self._model, batch, self._config.micro_batch_tokens):
-                loss = -target_logprobs(self._model, tree, temperature=1.0).sum() / tokens
-                loss.backward()
-                total += loss.item()
-            self._step(optimizer)
-            losses.append(total)
-        return losses
-
-    def update(self, examples: Sequence[Example], sampled_tokens: int) -> StepMetrics:
-        """One step on the policy loss, divided by the `sampled_tokens` of the whole batch."""
-        total, log_ratios, fresh = 0.0, [], []
-        for tree in pack(self._model, examples, self._config.micro_batch_tokens):
-            new = target_logprobs(self._model, tree, self._temperature)
-            old = new.new_tensor([value for each in tree.examples for value in each.logprobs])
-            advantages = [each.advantage for each in tree.examples for _ in each.targets]
-            loss = policy_loss(new - old, new.new_tensor(advantages), self._config) / sampled_tokens
-            loss.backward()
-            total += loss.item()
-            log_ratios.append(new.detach() - old)
-            for each in tree.examples:
-                fresh += [False] * (len(each.targets) - each.fresh) + [True] * each.fresh
-        log_ratio = torch.cat(log_ratios)
-        gaps = log_ratio[log_ratio.new_tensor(fresh, dtype=torch.bool)].abs()
-        return StepMetrics(
-            loss=total,
-            grad_norm=self._step(self._optimizer),
-            loss_tokens=len(log_ratio),
-            gated_tokens=int((~ratio_gate(log_ratio, self._config)).sum()),
-            mean_abs_log_ratio=log_ratio.abs().mean().item(),
-            logprob_gap=Gap(len(gaps), gaps.mean().item(), gaps.max().item())
-            if len(gaps)
-            else None,
-        )
-
-    def save(self, folder: Path) -> None:
-        self._model.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
-
-    def save_optimizer(self, folder: Path) -> None:
-        state = {
-            f"{name}/{key}": value
-            for name, parameter in self._model.named_parameters()
-            for key, value in self._optimizer.state.get(parameter, {}).items()
-        }
-        folder.mkdir(exist_ok=True)
-        save_file(state, folder / OPTIMIZER_FILE)
-
-    def load_optimizer(self, folder: Path) -> None:
-        parameters = dict(self._model.named_parameters())
-        with safe_open(folder / OPTIMIZER_FILE, "pt") as file:
-            for label in file.offset_keys():
-                name, _, key = label.rpartition("/")
-                value = file.get_tensor(label).to(parameters[name].device, copy=True)
-                self._optimizer.state[parameters[name]][key] = value
+    def start_optimizer(self, config: TrainConfig) -> None:
+        self._optimizer = torch.optim.AdamW(self._model.parameters(), weight_decay=0.0, fused=True)
+        self.configure(config)
 
     def configure(self, config: TrainConfig) -> None:
         self._config = config
+        self._trees.checkpoint_activations(config.activation_checkpointing)
         for group in self._optimizer.param_groups:
             group["lr"] = config.learning_rate
 
-    def _new_optimizer(self, learning_rate: float) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(
-            self._model.parameters(), lr=learning_rate, weight_decay=0.0, fused=True
+    def imitate(self, examples: Sequence[Example]) -> StepMetrics:
+        """One supervised step, on the mean loss of the targets."""
+        tokens = sum(len(example.targets) for example in examples)
+        loss, _ = self._accumulate(examples, 1.0, lambda _: supervised, tokens)
+        norm = self._step()
+        return StepMetrics(
+            loss_tokens=tokens, loss=loss, grad_norm=norm, skipped=not isfinite(norm)
         )
 
-    def _step(self, optimizer: torch.optim.Optimizer) -> float:
-        norm = torch.nn.utils.clip_grad_norm_(self._model.parameters(), self._config.max_grad_norm)
-        if not norm.isfinite():
-            raise RunError(
-                "the gradient is not finite, so the step was not taken. "
-                "Check the scale of the rewards, and the learning rate."
-            )
-        optimizer.step()
-        optimizer.zero_grad()
-        if self._model.device.type == "cuda":
-            torch.cuda.empty_cache()  # a colocated engine needs the room next
-        return norm.item()
+    def update(self, examples: Sequence[Example], sampled_tokens: int) -> StepMetrics:
+        """One step on the policy loss, divided by the `sampled_tokens` of the whole batch."""
+
+        def tokens_of(numbers: list[int], device: torch.device) -> PolicyTokens:
+            return PolicyTokens([examples[number] for number in numbers], self._config, device)
+
+        loss, passes = self._accumulate(
+            examples,
+            self._temperature,
+            lambda tree: tokens_of(tree.numbers, self._device).loss,
+            sampled_tokens,
+        )
+        every = tokens_of([number for numbers, _ in passes for number in numbers], HOST)
+        return every.metrics(torch.cat([logprobs for _, logprobs in passes]), loss, self._step())
+
+    def save(self, folder: Path) -> None:
+        checkpoints.save_weights(self._model, self.tokenizer, folder, self._ranks)
+
+    def save_optimizer(self, folder: Path) -> None:
+        checkpoints.save_optimizer(self._model, self._optimizer, folder, self._ranks)
+
+    def load_optimizer(self, folder: Path) -> None:
+        checkpoints.load_optimizer(self._model, self._optimizer, folder)
+
+    def move_to(self, device: torch.device) -> None:
+        """The weights and the optimizer. They must be back on the trainer's own for a step."""
+        if self._model.device.type == device.type:
+            return
+        states = [self._optimizer.state.pop(each, {}) for each in self._model.parameters()]
+        self._trees.to(device)
+        self._optimizer.param_groups[0]["params"] = parameters = list(self._model.parameters())
+        for parameter, state in zip(parameters, states, strict=True):
+            self._optimizer.state[parameter] = {key: state.pop(key).to(device) for key in [*state]}
+        give_back_memory()
+
+    def _accumulate(
+        self,
+        examples: Sequence[Example],
+        temperature: float,
+        objective_of: Callable[[Tree], Objective],
+        divisor: int,
+    ) -> tuple[float, list[tuple[list[int], torch.Tensor]]]:
+        """The loss, and for each tree of any rank its examples' numbers and log-probabilities."""
+        total, passes = 0.0, []
+        for tree in self._own_trees(examples):
+            if tree is None:
+                [filler] = self._trees.pack([_FILLER], 1)
+                self._trees(filler, 1.0, lambda logprobs, _: 0 * logprobs.sum())[0].backward()
+                continue
+            loss, logprobs = self._trees(tree, temperature, objective_of(tree))
+            (loss / divisor).backward()
+            total += loss.item() / divisor
+            passes.append((tree.numbers, logprobs.to(HOST)))
+        totals, all_passes = zip(*self._ranks.gather((total, passes)), strict=True)
+        return sum(totals), [each for passes in all_passes for each in passes]
+
+    def _own_trees(self, examples: Sequence[Example]) -> list[Tree | None]:
+        own, size = self._ranks
+        limit = self._config.micro_batch_tokens
+        trees = self._trees.pack(examples, limit)
+        if len(trees) < size:
+            trees = self._trees.pack(examples, ceil(sum(len(e.tokens) for e in trees) / size))
+        trees.sort(key=lambda tree: -len(tree.tokens))  # so that passes side by side take as long
+        return [*trees, *[None] * (-len(trees) % size)][own::size]
+
+    def _step(self) -> float:
+        """Returns the gradient's norm. If that is not finite, nothing has changed."""
+        parameters = list(self._model.parameters())
+        norm = whole(torch.nn.utils.clip_grad_norm_(parameters, self._config.max_grad_norm)).item()
+        if isfinite(norm):
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+        return norm

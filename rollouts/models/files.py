@@ -1,17 +1,20 @@
 """Finds a model's files, downloading them once if they are on the hub. Imports no torch."""
 
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from rollouts.config import Config
 from rollouts.errors import InputError
 
 _NEEDED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 
 
-def model_folder(name: str) -> Path:
+def model_folder(name: str, key: str = "model.name") -> Path:
     folder = Path(name)
     if not folder.is_absolute():
         try:
@@ -21,11 +24,36 @@ def model_folder(name: str) -> Path:
         except (HfHubHTTPError, OSError, ValueError) as error:
             cause = str(error).strip().splitlines()[0]
             raise InputError(
-                f"model.name: {name} is not a folder beside the config, and the Hugging Face hub "
+                f"{key}: {name} is not a folder beside the config, and the Hugging Face hub "
                 f"did not supply it ({cause}). Check the name and the connection."
             ) from error
     if not (folder / "config.json").is_file():
         raise InputError(
-            f"model.name: {folder} has no config.json. Name a folder that save_pretrained wrote."
+            f"{key}: {folder} has no config.json. Name a folder that save_pretrained wrote."
         )
     return folder
+
+
+def teacher_folders(config: Config) -> dict[int, Path]:
+    """Of those that are not behind a server. Their weights are not read until they are needed."""
+    folders = {}
+    for number, teacher in enumerate(config.teachers):
+        if teacher.model and not teacher.url:
+            key = f"teachers[{number}].model"
+            folders[number] = model_folder(teacher.model, key)
+            if not any(folders[number].glob("*.safetensors")):
+                raise InputError(f"{key}: {folders[number]} has no weights as safetensors.")
+    return folders
+
+
+def copy_model(source: Path, target: Path, weights: bool = True) -> None:
+    """Its files that `target` lacks. The hub's cache never changes one, so those are linked."""
+    target.mkdir(exist_ok=True)
+    for file in (each for pattern in _NEEDED for each in source.glob(pattern)):
+        copy = target / file.name
+        if weights or "safetensors" not in file.name:
+            with suppress(OSError):
+                if file.resolve().parent.name == "blobs":
+                    copy.hardlink_to(file.resolve())
+            if not copy.exists():
+                shutil.copyfile(file, copy)

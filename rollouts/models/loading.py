@@ -1,5 +1,8 @@
-"""Loads models and tokenizers."""
+"""Loads models and tokenizers, and lets go of their memory."""
 
+import ctypes
+import gc
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +13,20 @@ from transformers.utils import logging
 
 from rollouts.errors import InputError
 
+HOST = torch.device("cpu")
+
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def give_back_memory() -> None:
+    """What the allocators keep for later use, so that another process can have it."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    with suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -34,14 +48,34 @@ def end_token_ids(folder: Path) -> list[int]:
 
 
 def load_model(
-    folder: Path, device: torch.device, dtype: torch.dtype = torch.float32
+    folder: Path, device: torch.device, dtype: torch.dtype | str = torch.float32
 ) -> PreTrainedModel:
     """Dropout is off, so a token's probability is one number."""
     logging.disable_progress_bar()
     try:
-        model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-    except (OSError, ValueError, SafetensorError) as error:
+        loading: Any = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, output_loading_info=True
+        )
+        model, report = loading
+        if missing := sorted(report["missing_keys"]):  # which would be given random values
+            raise ValueError(f"it lacks {len(missing)} tensors, such as {missing[0]}")
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         cause = str(error).strip().splitlines()[0]
         raise InputError(f"model.name: {folder} is no causal language model: {cause}") from error
     loaded: PreTrainedModel = model.to(device).eval()
     return loaded
+
+
+def check_successor(folder: Path, before: Path) -> None:
+    """Raises `InputError` unless it holds new weights, and all of them, for the same model."""
+    try:
+        new, old = (load_model(each, HOST, "auto").state_dict() for each in (folder, before))
+    except InputError as error:
+        problem = str(error).partition("language model: ")[2]
+        raise InputError(
+            f"the new weights do not load: {problem}. Save the whole model, outside any wrapper "
+            "or adapter."
+        ) from error
+    for name in new | old:
+        if name not in new.keys() & old.keys() or new[name].shape != old[name].shape:
+            raise InputError(f"the new weights are of another model: they differ in {name}.")

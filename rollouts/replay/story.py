@@ -113,6 +113,8 @@ def _line(each: _Entry) -> str:
             return f"moved to engine {each.engine}: {each.reason}"
         case commands.CancelTrajectory():
             return f"cancelled: {each.reason}"
+        case commands.ReleaseTrajectory(advantage=None):
+            return f"released: {each.reason}"
         case commands.ReleaseTrajectory():
             figures = f"baseline {each.baseline:.4g} and advantage {each.advantage:.4g}"
             return f"released with {figures}: {each.reason}"

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 from msgspec.structs import replace
-from safetensors import safe_open
 
 from rollouts.config import Config, TrainConfig
 from rollouts.durable import replacing
@@ -17,7 +16,7 @@ from rollouts.errors import InputError
 from rollouts.learn.advantages import MIN_ADVANTAGE
 from rollouts.learn.examples import Example
 from rollouts.learn.trainer import Trainer
-from rollouts.models.loading import best_device
+from rollouts.models.loading import HOST, best_device, load_model
 from rollouts.runs import Batch, read_batches
 from rollouts.store.reader import read_run
 from rollouts.store.run_dir import RunDir
@@ -47,11 +46,14 @@ def train_again(
         train = _settings(update.train, config.train, overrides)
         trainer.configure(train)
         torch.set_num_threads(train.threads or 1)
-        metrics = trainer.update(list(_examples(batch, config, train)), batch.sampled_tokens)
+        examples = [] if update.metrics.skipped else list(_examples(batch, config, train))
+        metrics = trainer.update(examples, batch.sampled_tokens) if examples else update.metrics
         _save(trainer, new, update.version)
         new.prune(update.version, config.train.keep_checkpoints)
         line = f"update {update.version}/{len(updates)}: loss {metrics.loss:.4g}"
-        line += f" ({update.metrics.loss:.4g} in the run)"
+        if update.metrics.loss is not None:
+            line += f" ({update.metrics.loss:.4g} in the run)"
+        line += ", and the step is skipped" * metrics.skipped
         if run_dir.checkpoint(update.version).is_dir():
             gap = _largest_gap(run_dir.checkpoint(update.version), new.checkpoint(update.version))
             line += f"; weights differ by up to {gap:.3g}" if gap else "; the same weights"
@@ -74,10 +76,14 @@ def _examples(batch: Batch, config: Config, train: TrainConfig) -> Iterator[Exam
         places = enumerate(each.versions)
         targets = [place for place, version in places if version is not None and version >= oldest]
         advantage = each.advantage or 0.0
-        if targets and (train.beta > 0 or abs(advantage) >= MIN_ADVANTAGE):
-            logprobs = [each.logprobs[place] or 0.0 for place in targets]
+        taught = each.teacher_logprobs
+        if targets and (taught or train.beta > 0 or abs(advantage) >= MIN_ADVANTAGE):
             yield Example(
-                token_ids=each.token_ids, targets=targets, logprobs=logprobs, advantage=advantage
+                token_ids=each.token_ids,
+                targets=targets,
+                logprobs=[each.logprobs[place] or 0.0 for place in targets],
+                advantage=advantage,
+                teacher_logprobs=[taught[place] or 0.0 for place in targets] if taught else [],
             )
 
 
@@ -87,9 +93,5 @@ def _save(trainer: Trainer, new: RunDir, version: int) -> None:
 
 
 def _largest_gap(one: Path, other: Path) -> float:
-    gap = 0.0
-    for file in one.glob("*.safetensors"):
-        with safe_open(file, "pt") as ours, safe_open(other / file.name, "pt") as theirs:
-            for name in ours.offset_keys():
-                gap = max(gap, (ours.get_tensor(name) - theirs.get_tensor(name)).abs().max().item())
-    return gap
+    ours, theirs = (load_model(each, HOST).parameters() for each in (one, other))
+    return max((a - b).abs().max().item() for a, b in zip(ours, theirs, strict=True))

@@ -56,8 +56,12 @@ class Progress:
 
     def show(self, status: Status) -> None:
         self._status = status
+        self.keep_alive()
+
+    def keep_alive(self) -> None:
         if not self._console.is_terminal and time.monotonic() - self._printed_at > QUIET_LIMIT_S:
-            self.say(f"{self.activity}: {'; '.join(figures(status).values())}")
+            known = figures(self._status).values() if self._status else ()
+            self.say(f"{self.activity}: {'; '.join(known)}" if known else self.activity)
 
     def _render(self) -> RenderableType:
         elapsed = duration(time.monotonic() - self._started_at)
@@ -71,7 +75,8 @@ class Progress:
         )
         table = Table.grid(padding=(0, 2))
         table.add_column(style="bold", no_wrap=True)
-        table.add_row("Updates", bar)
+        if status.updates:
+            table.add_row("Updates", bar)
         for name, text in figures(status).items():
             table.add_row(name, Text(printable(text[:300])))
         return Group(Text(), self._spinner, table)

@@ -25,13 +25,19 @@ def status_json(run_dir: RunDir) -> str:
 
 def status_text(run_dir: RunDir) -> str:
     status, updates, _ = _read(run_dir)
-    state = f"{status.state} at version {status.version} of {status.updates}"
+    state = f"{status.state} at version {status.version}"
+    state += f" of {status.updates}" * bool(status.updates)
     state += f", after {duration(status.elapsed_s)}"
     if status.state is RunState.KILLED:
         state += ": `rollover resume` goes on with it"
     elif status.state is RunState.FAILED:
         state += f": {status.reason}"
     lines = {"Run": state, "Reward": _reward(updates), **figures(status)}
+    if not status.updates:
+        for name in ("Reward", "Goodput", "Carried"):
+            del lines[name]
+    if skipped := sum(each.metrics.skipped for each in updates):
+        lines["Skipped"] = f"{skipped:,} steps, whose gradient was not finite"
     if gaps := [each.metrics.logprob_gap for each in updates if each.metrics.logprob_gap]:
         lines["Gap"] = _gap(gaps)
     if run_dir.checkpoint(status.version).exists():

@@ -1,6 +1,9 @@
 """Figures and outside text, as they appear in a terminal."""
 
+from collections.abc import Sequence
+
 from rollouts.kv.counters import KvCounters
+from rollouts.learn.examples import StepMetrics
 from rollouts.scheduler.commands import RecordEvaluation
 from rollouts.scheduler.ledger import Ledger, Outcome
 from rollouts.store.records import EvaluationRecord, UpdateRecord
@@ -44,9 +47,26 @@ def evaluation_line(result: RecordEvaluation | EvaluationRecord, source: str) ->
 
 
 def update_line(update: UpdateRecord, updates: int) -> str:
-    gap = update.metrics.logprob_gap
-    return (
+    metrics = update.metrics
+    line = (
         f"update {update.version}/{updates}: reward {update.mean_reward:.3f} over "
-        f"{len(update.trajectories)} trajectories, {update.metrics.loss_tokens:,} tokens in the "
-        f"loss, {update.train_s:.1f} s" + (f", log-probability gap {gap.mean:.0e}" if gap else "")
+        f"{len(update.trajectories)} trajectories, {metrics.loss_tokens:,} tokens in the "
+        f"loss, {update.train_s:.1f} s"
+    )
+    if metrics.skipped:
+        return f"{line}; the gradient is not finite, so the step was skipped"
+    if metrics.teacher_kl is not None:
+        line += f", KL from the teachers {metrics.teacher_kl:.3f}"
+    gap = metrics.logprob_gap
+    return line + (f", log-probability gap {gap.mean:.0e}" if gap else "")
+
+
+def cold_start_line(history: Sequence[StepMetrics], batch_size: int) -> str:
+    taken = [each for each in history if not each.skipped]
+    skipped = len(history) - len(taken)
+    return (
+        f"cold start: {len(history):,} steps on {len(history) * batch_size:,} examples, "
+        f"loss {taken[0].loss:.2f} to {taken[-1].loss:.2f}"
+        + f"; {skipped:,} were skipped, as their gradient was not finite"
+        * bool(skipped)
     )

@@ -41,11 +41,13 @@ class Batch(Struct):
             reason=self.reason,
         )
 
-    def settle(self, spec: SchedulerSpec, work: Work, emit: Emit) -> None:
+    def settle(self, spec: SchedulerSpec, work: Work, emit: Emit, skipped: bool = False) -> None:
         """Once its update is done, or at once if it has no signal."""
         updated = self.has_signal(spec)
         for each in self.trajectories:
-            if updated and self._in_loss(each, spec):
+            if skipped and self._in_loss(each, spec):
+                outcome, reason = Outcome.NO_SIGNAL, "the gradient of its batch was not finite"
+            elif updated and self._in_loss(each, spec):
                 outcome, reason = Outcome.TRAINED, "it was in the loss"
             elif self._is_young(each, spec):
                 outcome, reason = Outcome.NO_SIGNAL, "its advantage is zero"
@@ -63,4 +65,4 @@ class Batch(Struct):
 
 
 def _has_advantage(trajectory: Trajectory) -> bool:
-    return abs(trajectory.advantage) >= MIN_ADVANTAGE
+    return trajectory.is_distilled or abs(trajectory.advantage) >= MIN_ADVANTAGE

@@ -55,11 +55,11 @@ class CancelTrajectory(_Command, frozen=True):
 
 
 class ReleaseTrajectory(_Command, frozen=True):
-    """The trajectory is ready, and its advantage is final."""
+    """The trajectory is ready, and its advantage is final. A distilled one has none."""
 
     trajectory: int
-    baseline: float
-    advantage: float
+    baseline: float | None
+    advantage: float | None
     in_baseline: bool
     reason: str
 

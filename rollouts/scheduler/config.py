@@ -56,6 +56,8 @@ class SourceSpec(Struct, frozen=True, kw_only=True):
     tasks: int | None = None
     """How many it has before it repeats. None where it never does."""
     eval: bool = False
+    distilled: bool = False
+    """A teacher gives its tokens their advantages, so its trajectories wait for no sibling."""
 
 
 class SchedulerSpec(Struct, frozen=True, kw_only=True):
@@ -67,3 +69,5 @@ class SchedulerSpec(Struct, frozen=True, kw_only=True):
     eval: EvalConfig = EvalConfig()
     train_zero_advantage: bool = False
     """Whether the loss has a term that an advantage of zero leaves standing."""
+    evaluating_per_engine: int = 0
+    """An evaluation keeps at least this many trajectories running for each engine."""

@@ -29,6 +29,7 @@ REVISION = 3
 
 MAX_BATCHES_WITHOUT_SIGNAL = 20
 MAX_FAILED_GROUPS = 20
+MAX_SKIPPED_STEPS = 5
 
 
 class _Phase(StrEnum):
@@ -51,6 +52,7 @@ class _State(Struct):
     """The newest version whose evaluation has begun."""
     batch: Batch | None = None
     batches_without_signal: int = 0
+    skipped_steps: int = 0
     failures_in_a_row: int = 0
     last_failure: str = ""
 
@@ -93,7 +95,8 @@ class Scheduler:
     @property
     def concurrency(self) -> int:
         """How many trajectories it means to keep running."""
-        return self._policy.concurrency()
+        evaluating = self._spec.evaluating_per_engine * len(self._work.fleet.engines)
+        return max(self._policy.concurrency(), evaluating)
 
     @property
     def ledger(self) -> Ledger:
@@ -152,9 +155,7 @@ class Scheduler:
                     fleet.loaded(event.engine)
             case events.UpdateFinished():
                 if state.batch and event.version == state.version + 1:
-                    state.batch.settle(self._spec, self._work, self._emit)
-                    state.batch, state.version = None, event.version
-                    self._load_weights()
+                    self._finish_update(state.batch, event.skipped)
             case events.EngineJoined():
                 if fleet.join(event.engine) and self._engines_sample():
                     fleet.load(event.engine, state.version, "it has joined", self._emit)
@@ -177,7 +178,7 @@ class Scheduler:
             fleet.lose(engine)
         self._intake.draw_again(self._emit)
         if state.phase is _Phase.ENDED:
-            state.batches_without_signal = state.failures_in_a_row = 0
+            state.batches_without_signal = state.skipped_steps = state.failures_in_a_row = 0
         if state.batch:
             reason = "it had not been committed as the run stopped"
             self._emit(replace(state.batch.update(self._spec), reason=reason))
@@ -192,8 +193,7 @@ class Scheduler:
                 state.evaluated = state.version
                 self._intake.begin_evaluation(self._spec, state.version)
         if self._intake.evaluation:
-            limit = self._policy.concurrency()
-            self._intake.draw_for_evaluation(self._spec.eval.samples, limit, self._emit)
+            self._intake.draw_for_evaluation(self._spec.eval.samples, self.concurrency, self._emit)
         # An update waits for an evaluation, whose engines must stay on one version.
         while state.phase is _Phase.SAMPLING and not self._intake.evaluation:
             if state.version >= self._spec.updates:
@@ -269,6 +269,17 @@ class Scheduler:
             self._emit(commands.PauseEngines(colocated, "an update starts"))
         self._emit(batch.update(self._spec))
         state.carried += self._dispatch.carry(state.version)
+
+    def _finish_update(self, batch: Batch, skipped: bool) -> None:
+        state = self._state
+        batch.settle(self._spec, self._work, self._emit, skipped)
+        state.batch, state.version = None, state.version + 1
+        state.skipped_steps = (state.skipped_steps + 1) * skipped
+        if state.skipped_steps < min(MAX_SKIPPED_STEPS, self._spec.updates):
+            self._load_weights()
+        else:
+            problem = f"the gradient was not finite in {state.skipped_steps} updates in a row"
+            self._end(False, f"{problem}. Check the scale of the rewards, and the learning rate")
 
     def _load_weights(self) -> None:
         state, fleet = self._state, self._work.fleet

@@ -61,6 +61,8 @@ class AttemptFailed(AttemptEvent, frozen=True):
 class UpdateFinished(_Event, frozen=True):
     version: int
     """The new version, whose checkpoint is on disk."""
+    skipped: bool = False
+    """The gradient was not finite, so it has the weights of the one before."""
 
 
 class EngineJoined(_Event, frozen=True):

@@ -34,7 +34,8 @@ class Intake(Struct):
         for number, source in enumerate(spec.sources):
             if not source.eval:
                 remembers = spec.curriculum.enabled and source.tasks
-                sources[number] = Source(source.weight, tasks={} if remembers else None)
+                tasks: dict[str, TaskRecord] | None = {} if remembers else None
+                sources[number] = Source(source.weight, source.distilled, tasks=tasks)
         return Intake(sources)
 
     def draw_for_training(self, size: int, emit: Emit) -> None:
@@ -84,6 +85,7 @@ class Intake(Struct):
             task=event.task_id,
             members=draw.members,
             is_eval=source is None,
+            is_distilled=source is not None and source.is_distilled,
             prior=source.mean_reward if source else 0.0,
         )
         self.drawn.append(group)

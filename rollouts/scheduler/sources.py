@@ -17,6 +17,7 @@ LEAD_SMOOTHING = 0.3
 
 class Source(Struct):
     weight: float
+    is_distilled: bool = False
     cursor: int = 0
     """The number of its next task."""
     admitted: int = 0

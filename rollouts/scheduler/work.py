@@ -34,6 +34,7 @@ class Trajectory(Struct, gc=False):
     """How many of its tokens each version sampled, the oldest first."""
     reward: float = 0.0
     advantage: float = 0.0
+    is_distilled: bool = False
 
     def tokens_since(self, oldest_version: int) -> int:
         return sum(count for each, count in self.by_version.items() if each >= oldest_version)
@@ -47,6 +48,7 @@ class Group(Struct, gc=False, kw_only=True):
     is_eval: bool
     prior: float
     """The source's mean reward at admission: the baseline where no sibling is in the set."""
+    is_distilled: bool = False
     order: int = 0
     """Of starting, which follows the ids unless a task is slow to arrive."""
     running: int = 0
@@ -115,9 +117,7 @@ class Work(Struct):
         """Those of an attempt that failed, which make its group no older."""
         trajectory.tokens = trajectory.context_tokens = 0
         trajectory.by_version.clear()
-        group = self.groups[trajectory.group]
-        members = group.held + self.running_in(group)
-        self._date(group, min((each for one in members for each in one.by_version), default=None))
+        self._date_again(self.groups[trajectory.group])
 
     def finish(self, trajectory: Trajectory, reward: float, emit: Emit) -> None:
         group = self._stop(trajectory)
@@ -125,6 +125,11 @@ class Work(Struct):
         group.longest_finished = max(group.longest_finished or 0, trajectory.tokens)
         if group.is_eval:
             self._set_aside(trajectory, group, Outcome.COLLECTED, "it is for evaluation", emit)
+        elif group.is_distilled:
+            trajectory.is_distilled = True
+            self._make_ready(trajectory, group)
+            emit(ReleaseTrajectory(trajectory.id, None, None, False, "a teacher will score it"))
+            self._date_again(group)
         elif group.frozen is not None:
             self._release(trajectory, group, "it finished after its group was split", emit)
         else:
@@ -214,9 +219,17 @@ class Work(Struct):
         number, frozen = trajectory.id, group.frozen or {}
         expected = baseline(number, frozen, group.prior)
         trajectory.advantage = trajectory.reward - expected
-        self.unreleased[group.source] -= 1
-        heapq.heappush(self.ready, (min(trajectory.by_version, default=0), number, trajectory))
+        self._make_ready(trajectory, group)
         emit(ReleaseTrajectory(number, expected, trajectory.advantage, number in frozen, reason))
+
+    def _make_ready(self, trajectory: Trajectory, group: Group) -> None:
+        self.unreleased[group.source] -= 1
+        oldest = min(trajectory.by_version, default=0)
+        heapq.heappush(self.ready, (oldest, trajectory.id, trajectory))
+
+    def _date_again(self, group: Group) -> None:
+        members = group.held + self.running_in(group)
+        self._date(group, min((each for one in members for each in one.by_version), default=None))
 
     def _date(self, group: Group, oldest_version: int | None) -> None:
         if group.frozen is None and not group.is_eval:

@@ -1,6 +1,7 @@
 """Keeps the stored trajectories, and the counts about them, in step with the run."""
 
 import zlib
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -29,8 +30,16 @@ def record_piece(edit: Edit, report: PieceAdded, status: Status) -> None:
             edit.put("groups", key(number), group)
 
 
-def record_finish(edit: Edit, event: events.TrajectoryFinished) -> None:
-    _change(edit, event.trajectory, reward=event.reward, stop_reason=event.stop_reason)
+def record_finish(edit: Edit, event: events.TrajectoryFinished, raw_reward: float) -> None:
+    raw = None if raw_reward == event.reward else raw_reward
+    _change(
+        edit, event.trajectory, reward=event.reward, raw_reward=raw, stop_reason=event.stop_reason
+    )
+
+
+def record_teaching(edit: Edit, teacher_logprobs: Mapping[int, list[float]]) -> None:
+    for trajectory, logprobs in teacher_logprobs.items():
+        _change(edit, trajectory, teacher_logprobs=logprobs)
 
 
 def record_command(edit: Edit, command: commands.Command, config: Config, status: Status) -> None:
@@ -81,7 +90,7 @@ def _settle(edit: Edit, command: commands.SettleTrajectory, schedule: ScheduleCo
     record = edit.trajectory(command.trajectory)
     record.outcome, record.trained_at = command.outcome, command.trained_at
     if command.outcome is Outcome.FAILED:
-        record.reward, record.stop_reason = None, command.reason
+        record.reward, record.raw_reward, record.stop_reason = None, None, command.reason
     elif record.stop_reason is None:
         record.stop_reason = command.reason
     if command.outcome is Outcome.TRAINED and command.trained_at is not None:

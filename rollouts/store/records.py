@@ -53,6 +53,8 @@ class GroupRecord(Struct, kw_only=True):
     source_name: str
     task: Task
     env_seed: int
+    budget_tokens: int | None = None
+    """A member that samples more is penalized."""
     prompts: set[int] = set()
     """A checksum of each distinct first observation that its members have had."""
     members: list[int] = []
@@ -65,12 +67,16 @@ class TrajectoryRecord(Struct, kw_only=True):
     outcome: Outcome = Outcome.PENDING
     stop_reason: str | None = None
     reward: float | None = None
+    raw_reward: float | None = None
+    """Where an effort penalty has taken its place."""
     baseline: float | None = None
     advantage: float | None = None
     in_baseline: bool = False
     trained_at: int | None = None
     oldest_in_loss: int | None = None
     """Once trained: the oldest version whose tokens were in the loss."""
+    teacher_logprobs: list[float] = []
+    """Once distilled: for each token in the loss."""
 
 
 class JournalEntry(Struct, frozen=True):

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from rollouts.store.records import Prompted, Sampled, Stepped
+from rollouts.store.records import Prompted, Sampled, Stepped, TrajectoryRecord
 from rollouts.store.tables import View
 
 BATCH_TOKENS = 500_000
@@ -39,6 +39,8 @@ SCHEMA = pa.schema(
         "wait_seconds": pa.list_(pa.float32()),
         "task": pa.string(),
         "env_seed": pa.int64(),
+        "budget_tokens": pa.int64(),
+        "teacher_logprobs": pa.list_(pa.float32()),
     }
 )
 
@@ -46,7 +48,7 @@ SCHEMA = pa.schema(
 def row_batches(view: View, trajectories: Iterable[int]) -> Iterator[pa.RecordBatch]:
     rows, tokens = [], 0
     for trajectory in trajectories:
-        rows.append(_row(view, trajectory))
+        rows.append(row_of(view, trajectory, view.trajectory(trajectory)))
         tokens += ROW_TOKENS + len(rows[-1]["token_ids"])
         if tokens >= BATCH_TOKENS:
             yield pa.RecordBatch.from_pylist(rows, SCHEMA)
@@ -55,11 +57,12 @@ def row_batches(view: View, trajectories: Iterable[int]) -> Iterator[pa.RecordBa
         yield pa.RecordBatch.from_pylist(rows, SCHEMA)
 
 
-def _row(view: View, trajectory: int) -> dict[str, Any]:
-    record = view.trajectory(trajectory)
+def row_of(view: View, trajectory: int, record: TrajectoryRecord) -> dict[str, Any]:
     group = view.group(record.group)
     content = _content(view, trajectory)
     oldest = record.oldest_in_loss
+    mask = [None not in (each, oldest) and each >= oldest for each in content["versions"]]
+    taught = iter(record.teacher_logprobs)
     return content | {
         "trajectory_id": f"t{trajectory}",
         "group_id": f"g{record.group}",
@@ -67,7 +70,7 @@ def _row(view: View, trajectory: int) -> dict[str, Any]:
         "source": group.source_name,
         "outcome": record.outcome.value,
         "stop_reason": record.stop_reason,
-        "raw_reward": record.reward,
+        "raw_reward": record.reward if record.raw_reward is None else record.raw_reward,
         "reward": record.reward,
         "baseline": record.baseline,
         "advantage": record.advantage,
@@ -76,12 +79,13 @@ def _row(view: View, trajectory: int) -> dict[str, Any]:
         "turns": len(content["turn_rewards"]),
         "attempts": record.attempt,
         "segment_starts": [0],
-        "loss_mask": [
-            version is not None and oldest is not None and version >= oldest
-            for version in content["versions"]
-        ],
+        "loss_mask": mask,
         "task": group.task.row,
         "env_seed": group.env_seed,
+        "budget_tokens": group.budget_tokens,
+        "teacher_logprobs": [next(taught) if each else None for each in mask]
+        if record.teacher_logprobs
+        else None,
     }
 
 

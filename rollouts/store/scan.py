@@ -35,6 +35,11 @@ def file_batches(path: Path, columns: list[str] | None = None) -> Iterator[pa.Re
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
             for group in range(file.num_row_groups):
-                yield from file.read_row_group(group, columns, use_threads=False).to_batches()
+                table = file.read_row_group(group, columns, use_threads=False)
+                for name in columns or SCHEMA.names:
+                    if name not in table.column_names:  # the file is older than the column
+                        field = SCHEMA.field(name)
+                        table = table.append_column(field, pa.nulls(len(table), field.type))
+                yield from table.to_batches()
     except (OSError, pa.ArrowInvalid) as error:
         raise InputError(f"{path}: is damaged ({error}). Restore it from a copy.") from error

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from rollouts.config import Config
 from rollouts.durable import replacing
 from rollouts.envs.protocol import Task
+from rollouts.learn.effort import Budgets
 from rollouts.scheduler.core import REVISION, Scheduler
 from rollouts.scheduler.ledger import Outcome
 from rollouts.store.database import Database, open_database
@@ -27,7 +28,11 @@ BATCHES_PER_FILE = 2
 
 
 def create_store(
-    run_dir: RunDir, config: Config, config_folder: Path, tasks: Mapping[int, Sequence[Task]]
+    run_dir: RunDir,
+    config: Config,
+    config_folder: Path,
+    tasks: Mapping[int, Sequence[Task]],
+    budgets: Budgets | None = None,
 ) -> None:
     """`tasks` are those of each file. They are kept, so that a task's number never changes."""
     spec = config.scheduler_spec({source: len(each) for source, each in tasks.items()})
@@ -42,6 +47,7 @@ def create_store(
                 "config_folder": str(config_folder),
                 "scheduler_spec": spec,
                 "snapshot": SchedulerSnapshot(0, Scheduler(spec).snapshot()),
+                "budgets": budgets,
                 "checkpoint": [],
                 "timings": Timings(),
                 "status": Status(updates=config.updates),

@@ -55,9 +55,8 @@ class Audit:
             case saw.TaskDrawn():
                 source = self._sources[event.group]
                 prior = fmean(self._rewards[source] or [0.0])
-                self._groups[event.group] = GroupBook(
-                    source, self._spec.sources[source].eval, prior
-                )
+                spec = self._spec.sources[source]
+                self._groups[event.group] = GroupBook(source, spec.eval, prior, spec.distilled)
             case saw.TokensSampled():
                 self._count_token(self.pending[event.trajectory], event.version)
             case saw.TrajectoryFinished() if isfinite(event.reward):
@@ -71,6 +70,8 @@ class Audit:
                     self._stop(book, Outcome.FAILED)
                 book.running, book.versions = False, []
             case saw.UpdateFinished():
+                for number in (self._training or ()) if event.skipped else ():
+                    self.pending[number].due = Outcome.NO_SIGNAL
                 self.version, self._training = event.version, None
             case saw.EngineJoined():
                 self.engines[event.engine] = None
@@ -106,7 +107,7 @@ class Audit:
                 require(overdue != "wait", "under wait, no update passes an overdue group")
                 if overdue == "split":
                     book.group.freeze()
-                elif overdue == "drop" and not book.due:
+                elif overdue == "drop" and not book.due and book.advantage is None:
                     book.due = Outcome.DROPPED
 
     def _obey(self, command: do.Command) -> None:
@@ -171,8 +172,14 @@ class Audit:
         require(book.advantage is None, "nothing is released twice")
         require(not book.group.is_eval, "evaluation work is never trained")
         require(book.reward is not None, "nothing is released without a valid reward")
+        if book.group.is_distilled:
+            require(command.advantage is None, "a distilled trajectory has no advantage")
+            book.advantage = 0.0
+            return
         require(frozen is not None, "a group is released only when it is complete or overdue")
-        is_right = isclose(command.advantage, book.true_advantage(), abs_tol=1e-12)
+        is_right = command.advantage is not None and isclose(
+            command.advantage, book.true_advantage(), abs_tol=1e-12
+        )
         require(is_right, "an advantage is the reward less the frozen leave-one-out baseline")
         require(command.in_baseline == (book.id in (frozen or {})), "a frozen set never changes")
         book.advantage = command.advantage
@@ -190,7 +197,7 @@ class Audit:
     def _has_signal(self, book: TrajectoryBook) -> bool:
         bound = self._schedule.max_staleness
         young = book.tokens_since(0 if bound is None else self.version - bound)
-        return bool(young) and abs(book.advantage or 0) >= 1e-9
+        return bool(young) and (book.group.is_distilled or abs(book.advantage or 0) >= 1e-9)
 
     def _update(self, update: do.StartUpdate) -> None:
         in_turn = update.version == self.version and self._training is None
@@ -241,7 +248,7 @@ class Audit:
                 require(book.running and not book.due, "unfinished work runs, or is settled")
             else:
                 is_released = book.advantage is not None
-                is_due = book.group.frozen is not None or book.due
+                is_due = book.group.frozen is not None or book.group.is_distilled or book.due
                 require(is_released == bool(is_due), "work is released as its group freezes")
 
     def _check_bounds(self) -> None:

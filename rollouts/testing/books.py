@@ -18,6 +18,7 @@ class GroupBook:
     source: int
     is_eval: bool
     prior: float
+    is_distilled: bool = False
     members: list["TrajectoryBook"] = field(default_factory=list)
     frozen: dict[int, float] | None = None
 
@@ -26,7 +27,8 @@ class GroupBook:
             self.frozen = {each.id: each.reward for each in self.members if each.reward is not None}
 
     def is_overdue(self, cutoff_version: int) -> bool:
-        is_old = any(each.versions[0] <= cutoff_version for each in self.members if each.versions)
+        waiting = [each for each in self.members if each.versions and each.advantage is None]
+        is_old = any(each.versions[0] <= cutoff_version for each in waiting)
         is_unfinished = any(member.running for member in self.members)
         return is_old and is_unfinished and self.frozen is None and not self.is_eval
 
@@ -44,7 +46,7 @@ class TrajectoryBook:
     """Of each token."""
     reward: float | None = None
     advantage: float | None = None
-    """Once released."""
+    """Once released. A distilled trajectory's is 0."""
     batched: bool = False
     due: Outcome | None = None
     """The outcome that it must get."""

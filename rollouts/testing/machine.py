@@ -36,7 +36,14 @@ _SPECS = st.builds(
     schedule=_SCHEDULES,
     updates=st.sampled_from([10**6, 10**6, 5]),
     retries=st.integers(0, 1),
-    sources=st.sampled_from([_TRAINED[:1], _TRAINED, (SourceSpec(tasks=2, eval=True), *_TRAINED)]),
+    sources=st.sampled_from(
+        [
+            _TRAINED[:1],
+            _TRAINED,
+            (SourceSpec(tasks=2, eval=True), *_TRAINED),
+            (SourceSpec(distilled=True), *_TRAINED[:1]),
+        ]
+    ),
     curriculum=st.builds(CurriculumConfig, enabled=st.booleans()),
     eval=st.builds(EvalConfig, every=st.integers(2, 3), samples=st.integers(1, 2)),
 )
@@ -73,6 +80,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     answer = _rule(World.answer)
     let_the_young_overtake = _rule(World.let_the_young_overtake)
     stall_the_trainer = _rule(World.stall_the_trainer)
+    skip_a_step = _rule(World.skip_a_step)
     load_slowly = _rule(World.load_slowly)
     repeat_an_old_event = _rule(World.repeat_an_old_event)
     report_load = _rule(World.report_load)

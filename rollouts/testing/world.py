@@ -8,7 +8,12 @@ from rollouts.scheduler import commands as do
 from rollouts.scheduler import events as saw
 from rollouts.scheduler.admission import most_running
 from rollouts.scheduler.config import SchedulerSpec
-from rollouts.scheduler.core import MAX_BATCHES_WITHOUT_SIGNAL, MAX_FAILED_GROUPS, Scheduler
+from rollouts.scheduler.core import (
+    MAX_BATCHES_WITHOUT_SIGNAL,
+    MAX_FAILED_GROUPS,
+    MAX_SKIPPED_STEPS,
+    Scheduler,
+)
 from rollouts.scheduler.ledger import Outcome
 from rollouts.scheduler.ranking import Ranking
 from rollouts.testing.audit import Audit
@@ -74,6 +79,12 @@ class World:
         for _ in range(chance.choice([1, 2, 8]) * most_running(self._spec.schedule)):
             self._answer_all(but=lambda reply: isinstance(reply, saw.UpdateFinished))
             self.finish(chance)
+
+    def skip_a_step(self, chance: Random) -> None:
+        """The gradient of the update under way is not finite."""
+        for place, reply in enumerate(self._replies):
+            if isinstance(reply, saw.UpdateFinished):
+                self._replies[place] = saw.UpdateFinished(reply.version, skipped=True)
 
     def load_slowly(self, chance: Random) -> None:
         """One engine is late with new weights, and meanwhile work may need a new place."""
@@ -149,6 +160,8 @@ class World:
             outcomes = list(audit.outcomes.values())
             failing = outcomes.count(Outcome.FAILED) >= MAX_FAILED_GROUPS
             flat = outcomes.count(Outcome.NO_SIGNAL) >= MAX_BATCHES_WITHOUT_SIGNAL
+            skips = sum(getattr(event, "skipped", False) for event in self._heard)
+            flat |= skips >= MAX_SKIPPED_STEPS
             require(failing or flat, "a run ends early only after many failures or no signal")
         require(audit.end or not owed & audit.pending.keys(), "all admitted work ends")
 

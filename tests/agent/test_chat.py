@@ -1,7 +1,7 @@
 import pytest
 
 from rollouts.agent.chat import ChatFormat
-from rollouts.agent.demonstrations import demonstration
+from rollouts.cold_start.demonstrations import Demonstration
 from rollouts.envs.protocol import Exchange
 from tests import tiny
 
@@ -46,7 +46,9 @@ def test_a_tokenizer_without_a_template_gets_a_plain_one():
 
 def test_a_demonstration_trains_the_actions_and_their_end_tokens_only():
     tokenizer = tiny.tokenizer()
-    example = demonstration([Exchange("a", "one"), Exchange("b", "two")], ChatFormat(tokenizer))
+    example = Demonstration("", [Exchange("a", "one"), Exchange("b", "two")]).example(
+        ChatFormat(tokenizer)
+    )
     assert example.token_ids[:-4] == whole(tokenizer, "a", "one", "b")
     trained = [example.token_ids[target] for target in example.targets]
     assert tokenizer.decode(trained) == "one<|im_end|>two<|im_end|>"

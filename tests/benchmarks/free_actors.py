@@ -73,7 +73,7 @@ class FreeTrainer:
     async def start(self, *_):
         pass
 
-    take_up = start
+    take_up = stand_back = start
 
     async def update(self, examples, sampled_tokens):
         tokens = sum(len(each.targets) for each in examples)
@@ -83,7 +83,6 @@ class FreeTrainer:
 
     async def publish(self, *parcels):
         for parcel in parcels:
-            parcel.folder.mkdir()
             (parcel.folder / "nothing").write_text("0")
 
 

@@ -140,7 +140,7 @@ def test_a_graph_feeds_a_cold_start_and_a_run_beside_a_file(project, address, tm
     done = project.run(
         "cold_start.steps=2", "cold_start.batch_size=2", "updates=2", address=address
     )
-    assert "2 steps on 4 solved tasks" in done.stdout
+    assert "2 steps on 4 examples" in done.stdout
     browsed = [row for row in project.rows() if row["source"] == "graph" and row["turns"]]
     assert browsed and all("Links: " in row["messages"][0]["content"] for row in browsed)
 

@@ -1,8 +1,10 @@
+from random import Random
+
 import pytest
 import torch
 
 from rollouts.config import TrainConfig
-from rollouts.errors import RunError
+from rollouts.learn import output_layer
 from rollouts.learn.examples import Example
 from rollouts.learn.packing import pack
 from rollouts.learn.trainer import Trainer
@@ -56,22 +58,149 @@ def test_a_step_is_that_of_the_formula_on_separate_sequences(family, micro_batch
         assert torch.allclose((before - after)[clear], 1e-3 * before.grad.sign()[clear], atol=1e-5)
 
 
+def gradients(folder, batch, **config):
+    trainer = Trainer(folder, TrainConfig(max_grad_norm=1e9, **config), 0.7, CPU)
+    found = {}
+    trainer._optimizer.register_step_pre_hook(
+        lambda *_: found.update({n: e.grad.clone() for n, e in trainer._model.named_parameters()})
+    )
+    return trainer.update(batch, sampled_tokens=40), found
+
+
+def long_examples(model):
+    """Two groups, with branches on both sides of the length at which attention is cut in runs."""
+    chance, batch = Random(0), []
+    for prompt in (chance.choices(range(2, 250), k=size) for size in (150, 9)):
+        stems = [prompt + chance.choices(range(2, 250), k=size) for size in (3, 60, 140)]
+        for stem in stems * 2:
+            ids = stem + chance.choices(range(2, 250), k=chance.randint(1, 90))
+            targets = sorted(chance.sample(range(len(prompt), len(ids)), 3))
+            logprobs = tiny.plain_logprobs(model, ids, 0.7)[targets].tolist()
+            advantage = chance.uniform(-1, 1)
+            batch.append(
+                Example(token_ids=ids, targets=targets, logprobs=logprobs, advantage=advantage)
+            )
+    return batch
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"tie_word_embeddings": True}),
+        ("gemma3_text", {"final_logit_softcapping": 2.0}),
+        ("phi", {}),  # its output layer has a bias
+        ("granite", {"logits_scaling": 3.0}),
+        ("qwen3_moe", {}),
+    ],
+)
+def test_no_way_of_saving_work_or_memory_changes_the_gradient(
+    family, changes, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(output_layer.CHUNK_LOGITS, "cpu", 5 * tiny.VOCABULARY)
+    reference = tiny.load(tiny.save_model(tmp_path, family, **changes))
+    batch = long_examples(reference)
+    for each in batch:
+        new = tiny.plain_logprobs(reference, each.token_ids, 0.7)[each.targets]
+        (-((new - new.detach()).exp() * each.advantage).sum() / 40).backward()
+    for size, recomputes in [(1, False), (400, True), (10_000, False)]:
+        settings = {"micro_batch_tokens": size, "activation_checkpointing": recomputes}
+        _, found = gradients(tmp_path, batch, **settings)
+        for name, parameter in reference.named_parameters():
+            assert torch.allclose(found[name], parameter.grad, atol=2e-5), (size, name)
+
+
+def test_checkpointing_keeps_fewer_activations_and_no_logits_are_kept(tmp_path):
+    model = tiny.save_model(tmp_path, vocab_size=1009)
+
+    def kept(**config):
+        shapes = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: shapes.append(tensor.shape) or tensor, lambda tensor: tensor
+        ):
+            gradients(model, long_examples(tiny.load(model).requires_grad_(False)), **config)
+        assert not any(shape[-1:] == (1009,) and shape.numel() for shape in shapes)
+        return sum(shape.numel() for shape in shapes)
+
+    assert kept(activation_checkpointing=True) < kept() / 4
+
+
 def test_a_shared_prefix_is_computed_once(model):
-    loaded = tiny.load(model)
-    [tree] = pack(loaded, examples(loaded), max_tokens=512)
+    [tree] = pack(examples(tiny.load(model)), max_tokens=512)
     assert len(tree.tokens) == 3 + 20 + 4 + 1
+
+
+def test_a_batch_is_cut_between_groups_and_not_inside_one():
+    batch = [
+        Example(token_ids=[group] * 10 + [member] * 6, targets=[15])
+        for member in (100, 101, 102)
+        for group in (1, 2, 3)
+    ]
+    assert [len(tree.tokens) for tree in pack(batch, max_tokens=45)] == [25, 25, 25]
+    assert [len(tree.tokens) for tree in pack(batch, max_tokens=50)] == [50, 25]
+    assert [len(tree.tokens) for tree in pack(batch[::3], max_tokens=20)] == [20, 15]
 
 
 def test_the_cold_start_lowers_its_loss(model):
     batch = examples(tiny.load(model))
-    losses = Trainer(model, TrainConfig(), 1.0, CPU).cold_start([batch] * 10, learning_rate=1e-2)
+    trainer = Trainer(model, TrainConfig(learning_rate=1e-2), 1.0, CPU)
+    losses = [trainer.imitate(batch).loss for _ in range(10)]
     logprobs = [value for each in batch for value in each.logprobs]
     assert losses[0] == pytest.approx(-sum(logprobs) / len(logprobs), rel=1e-4)
     assert losses[-1] < losses[0] / 2
 
 
-def test_a_gradient_that_is_not_finite_is_an_error_and_no_step(model):
+def test_a_gradient_that_is_not_finite_leaves_no_trace(model, tmp_path):
     huge = Example(token_ids=[2, 3], targets=[1], logprobs=[-5.5], advantage=1e38)
-    trainer = Trainer(model, TrainConfig(ratio_min=0, ratio_max=1e9), 1.0, CPU)
-    with pytest.raises(RunError, match="not finite"):
-        trainer.update([huge], sampled_tokens=1)
+    batch = examples(tiny.load(model))
+    for name, batches in {"plain": [batch, batch], "hit": [batch, [huge], batch]}.items():
+        trainer = Trainer(model, TrainConfig(ratio_min=0, ratio_max=1e9), 1.0, CPU)
+        skips = [trainer.update(each, sampled_tokens=1).skipped for each in batches]
+        assert skips == [each is not batch for each in batches]
+        trainer.save(tmp_path / name)
+    plain, hit = (tmp_path / name / "model.safetensors" for name in ("plain", "hit"))
+    assert plain.read_bytes() == hit.read_bytes()
+
+
+def test_a_distilled_token_s_advantage_is_its_clipped_log_ratio_to_the_teacher(model):
+    reference, ids, targets = tiny.load(model), [*PROMPT, 40, 41, 42], [20, 21, 22]
+    student = tiny.plain_logprobs(reference, ids, 0.7)[targets]
+    # Sampled by older weights: the advantage is against the student as it is now.
+    ratios, advantages = torch.tensor([1.0, 1.5, 0.8]), torch.tensor([0.5, 2.0, -2.0])
+    sampled = student.detach() - ratios.log()
+    (-((student - sampled).exp() * advantages).sum() / 40).backward()
+    teacher = student.detach() + torch.tensor([0.5, 3.0, -9.5])
+    lesson = Example(
+        token_ids=ids, targets=targets, logprobs=sampled.tolist(), teacher_logprobs=teacher.tolist()
+    )
+    metrics, found = gradients(model, [lesson], distill_clip=2.0)
+    assert (metrics.loss, metrics.teacher_kl) == pytest.approx((-1.9 / 40, 2.0), abs=1e-4)
+    for name, parameter in reference.named_parameters():
+        assert torch.allclose(found[name], parameter.grad, atol=1e-5)
+
+
+def test_moving_takes_the_weights_and_the_optimizer_along(model):
+    """The meta device stands in for another, so that what stays behind shows."""
+    trainer = Trainer(model, TrainConfig(), 1.0, CPU)
+    trainer.update(examples(tiny.load(model)), sampled_tokens=40)
+    trainer.move_to(torch.device("meta"))
+    parameters, state = list(trainer._model.parameters()), trainer._optimizer.state
+    moments = [value for each in parameters for value in state[each].values()]
+    assert len(moments) == 3 * len(parameters) == 3 * len(state)
+    assert all(each.is_meta for each in (*parameters, *trainer._model.buffers(), *moments))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"][: 1 + torch.cuda.is_available()])
+def test_a_trainer_that_leaves_its_device_or_is_restored_takes_the_same_next_step(
+    model, device, tmp_path
+):
+    batch, config = examples(tiny.load(model)), TrainConfig(learning_rate=1e-3)
+    trainer = Trainer(model, config, 1.0, torch.device(device))
+    trainer.update(batch, 40)
+    trainer.save(tmp_path)
+    trainer.save_optimizer(tmp_path)
+    trainer.move_to(CPU)
+    trainer.move_to(torch.device(device))
+    restored = Trainer(tmp_path, config, 1.0, torch.device(device))
+    restored.load_optimizer(tmp_path)
+    ours, theirs = ([e.update(batch, 40).loss for _ in range(3)] for e in (trainer, restored))
+    assert ours == pytest.approx(theirs, rel=1e-5)

@@ -9,6 +9,7 @@ from rollouts.envs.protocol import Task
 from rollouts.learn.examples import StepMetrics
 from rollouts.scheduler import commands, events
 from rollouts.scheduler.config import ScheduleConfig
+from rollouts.store.batch import examples_of
 from rollouts.store.database import open_database
 from rollouts.store.records import Prompted, Sampled, Stepped
 from rollouts.store.run_dir import RunDir
@@ -34,7 +35,8 @@ class Feeder:
                 self.tell(events.WeightsLoaded(command.engine, command.version))
                 self.coordinator.archive()
             elif isinstance(command, commands.StartUpdate):
-                self.examples = self.coordinator.examples(command)
+                with self.coordinator.view() as view:
+                    self.examples = list(examples_of(view, command).values())
                 self.obey(self.coordinator.update_finished(command, METRICS, 0.0, 1)[1])
 
     def tell(self, *reports):

@@ -12,6 +12,7 @@ import torch
 
 from rollouts.config import Config
 from rollouts.engines.embedded.batcher import Batcher, DeviceTurn
+from rollouts.engines.embedded.distortions import distorted
 from rollouts.engines.embedded.meter import Meter
 from rollouts.engines.embedded.probe import probed
 from rollouts.engines.embedded.runner import Runner
@@ -45,7 +46,9 @@ class EmbeddedEngine:
     ) -> None:
         self._device, self._dtype = device, _dtype(config.engine.dtype, device)
         model = load_model(folder, device, self._dtype)
-        self._runner, shape = probed(model)
+        runner, shape = probed(model)
+        self._runner: Runner | None = runner
+        self._sampling = config.sampling
         self._pool = DevicePool(shape, config.kv.device_bytes, device)
         has_pool = config.kv.host_bytes + config.kv.disk_bytes > 0
         self._cache = PrefixCache(self._pool, external, writes_back=has_pool)
@@ -119,7 +122,9 @@ class EmbeddedEngine:
             for turn, own, end in chunks
         ]
         turns = [turn for turn, _, end in chunks if end == len(turn.tokens)]
-        drawn = sample(self._runner.logits(self._pool, spans), turns)
+        assert self._runner, "it has weights whenever it is not paused"
+        logits = self._runner.logits(self._pool, spans)
+        drawn = sample(distorted(logits, turns, self._sampling), turns)
         self._meter.count_step(chunks)
         for turn, prefix, end in chunks:
             start, prefix.length = prefix.length, end
@@ -152,6 +157,7 @@ class EmbeddedEngine:
             self._batcher.suspend(turn)
         if free_memory:
             self._expire(self._version + 1)
+            self._runner = None  # `load` brings the next weights
             self._cache.vacate()
         return self.flush()
 
@@ -161,7 +167,7 @@ class EmbeddedEngine:
         self._version = version
         self._expire(version)
         self._cache.prefetch(self._batcher.next_streams())
-        del self._runner  # first, so that two copies are never on the device
+        self._runner = None  # first, so that two copies are never on the device
         self._runner = Runner(load_model(folder, self._device, self._dtype))
         for turn in self._batcher.turns.values():
             turn.choose_kv(version, self._kv_lifetime)

@@ -1,4 +1,4 @@
-"""Draws tokens from the whole distribution.
+"""Draws tokens from the whole distribution of the logits that it is given.
 
 A draw's randomness comes from its stream's seed and its position alone, so neither a pause nor
 the rest of the batch changes it.
@@ -28,7 +28,7 @@ def sample(logits: Tensor, turns: Sequence[Turn]) -> list[tuple[int, float]]:
     """
     if not turns:
         return []
-    temperatures = logits.new_tensor([turn.request.temperature for turn in turns])
+    temperatures = logits.new_tensor([turn.request.temperature or 1 for turn in turns])
     weights = logits.sub_(logits.amax(dim=-1, keepdim=True))
     weights.div_(temperatures[:, None] * log(2)).exp2_()  # faster than exp
     if unfilled := -weights.shape[1] % _GROUP:

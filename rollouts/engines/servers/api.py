@@ -1,6 +1,6 @@
 """What Rollover needs of an inference server, whichever kind it is."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -31,6 +31,7 @@ class Call(NamedTuple):
     seed: int
     salt: str
     """It finds only the KV that calls with the same salt have left."""
+    distribution: Mapping[str, float] = WHOLE_DISTRIBUTION
 
 
 class Piece(NamedTuple):

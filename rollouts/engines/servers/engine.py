@@ -27,7 +27,7 @@ from rollouts.engines.protocol import (
     Request,
     Rerank,
 )
-from rollouts.engines.servers.api import Api, Call, Description, Piece
+from rollouts.engines.servers.api import WHOLE_DISTRIBUTION, Api, Call, Description, Piece
 from rollouts.engines.servers.checks import draws_by_position
 from rollouts.engines.servers.http import ServerError
 from rollouts.engines.servers.meter import Meter
@@ -67,6 +67,7 @@ class ServerEngine:
         self._api, self._salt, self._deliver = api, salt, deliver
         self._max_batch = config.engine.max_batch or server.max_batch
         self._kv_lifetime = config.kv_lifetime
+        self._distribution = WHOLE_DISTRIBUTION | config.sampling.distortions
         self._meter = Meter(server.kv_tokens)
         self._turns: dict[str, Turn] = {}
         self._waiting: set[Turn] = set()
@@ -220,6 +221,7 @@ class ServerEngine:
             stop_ids=sorted(request.stop_ids),
             seed=derive_seed(request.seed, *place),
             salt=self._label(turn.kv_version),
+            distribution=self._distribution,
         )
         running.call_id = call.id
         try:

@@ -52,6 +52,10 @@ class Http:
             if re.search(rb'"success":\s*false', content := await response.read()):
                 raise ServerError(f"{path} failed: {_excerpt(content)}", response.status)
 
+    async def ask(self, path: str, body: object, kind: type[T]) -> T:
+        async with self._exchange(self._samples, "POST", path, body, LOAD_TIMEOUT_S) as response:
+            return msgspec.json.decode(await response.read(), type=kind)
+
     async def has_route(self, path: str) -> bool:
         """A route for POST refuses a GET in another way than one that is not there."""
         try:

@@ -10,7 +10,7 @@ from uuid import uuid4
 from msgspec import Struct
 
 from rollouts.config import Config
-from rollouts.engines.servers.api import WHOLE_DISTRIBUTION, Call, Description, Load, Piece
+from rollouts.engines.servers.api import Call, Description, Load, Piece
 from rollouts.engines.servers.http import LOAD_TIMEOUT_S, Http, ServerError
 from rollouts.errors import InputError
 
@@ -98,7 +98,7 @@ class Sglang:
             "cache_salt": call.salt,
             "stream": True,
             "return_logprob": True,
-            "sampling_params": WHOLE_DISTRIBUTION
+            "sampling_params": dict(call.distribution)
             | {"temperature": call.temperature, "sampling_seed": call.seed}
             | {"max_new_tokens": call.max_tokens, "stop_token_ids": call.stop_ids},
         }

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import Struct, field
 
 from rollouts.config import Config
-from rollouts.engines.servers.api import WHOLE_DISTRIBUTION, Call, Description, Load, Piece
+from rollouts.engines.servers.api import Call, Description, Load, Piece
 from rollouts.engines.servers.http import LOAD_TIMEOUT_S, Http, ServerError
 from rollouts.errors import InputError
 
@@ -142,7 +142,7 @@ class Vllm:
             "token_ids": call.token_ids,
             "cache_salt": call.salt,
             "stream": True,
-            "sampling_params": WHOLE_DISTRIBUTION
+            "sampling_params": dict(call.distribution)
             | {"temperature": call.temperature, "seed": call.seed, "max_tokens": call.max_tokens}
             | {"stop_token_ids": call.stop_ids, "logprobs": 0, "detokenize": False},
         }

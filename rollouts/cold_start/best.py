@@ -1,0 +1,54 @@
+"""The best trajectories of a stored run, as text, so that another model can learn from them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from math import ceil
+from pathlib import Path
+
+from rollouts.cold_start.demonstrations import Demonstration
+from rollouts.config import Config
+from rollouts.envs.protocol import Exchange
+from rollouts.errors import InputError
+from rollouts.runs import Trajectory, read_trajectories
+from rollouts.store.reader import read_run
+from rollouts.store.run_dir import RunDir
+
+
+def best_trajectories(folder: Path, share: float) -> list[Demonstration]:
+    """Each source's best `share`, by reward, of those that reached their environment's end.
+
+    Where few succeed, the share would be filled with failures, so one that has its source's worst
+    reward is taken only if all have. Evaluation sources are left out.
+    """
+    with read_run(RunDir(folder)) as view:
+        config = view.meta("config", Config)
+    prefaces = {each.name: config.preface(each) for each in config.tasks if not each.eval}
+
+    def finished() -> Iterator[Trajectory]:
+        rows = read_trajectories(folder)
+        return (each for each in rows if each.reward is not None and each.source in prefaces)
+
+    by_source = defaultdict(list)
+    for each in finished():
+        by_source[each.source].append((each.reward, _has_ended(each), each.trajectory_id))
+    chosen = set()
+    for rows in by_source.values():
+        worst, best = min(rows)[0], max(rows)[0]
+        good = [row for row in rows if row[1] and (row[0] != worst or worst == best)]
+        chosen |= {name for *_, name in sorted(good, reverse=True)[: ceil(share * len(rows))]}
+    if not chosen:
+        raise InputError(f"{folder}: has no trajectory that ended well enough to learn from.")
+    return [
+        Demonstration(f"{folder}, {e.trajectory_id}", _exchanges(e), preface=prefaces[e.source])
+        for e in finished()
+        if e.trajectory_id in chosen
+    ]
+
+
+def _has_ended(trajectory: Trajectory) -> bool:
+    return trajectory.stop_reason == "terminated"
+
+
+def _exchanges(trajectory: Trajectory) -> list[Exchange]:
+    texts = [message["content"] for message in trajectory.messages]
+    return list(map(Exchange, texts[::2], texts[1::2]))

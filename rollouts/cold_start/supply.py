@@ -1,0 +1,90 @@
+"""The cold start's batches. Its suppliers take turns, and each repeats, reshuffled."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from rollouts.cold_start.best import best_trajectories
+from rollouts.cold_start.chats import read_chats
+from rollouts.cold_start.demonstrations import Demonstration
+from rollouts.cold_start.solvers import Solver, play
+from rollouts.config import Config
+from rollouts.envs.catalog import Catalog
+from rollouts.envs.protocol import EnvError, Exchange, Task
+from rollouts.errors import InputError
+from rollouts.seeds import derive_seed
+from rollouts.user_code import load_function
+
+
+class Material(NamedTuple):
+    """What is read before Ray starts, so that a bad file is found at once."""
+
+    collections: Sequence[Sequence[Demonstration]] = ()
+    solvers: Mapping[int, Solver] = {}
+
+
+class Feed(Protocol):
+    async def task(self, source: int, index: int) -> Task: ...
+
+    async def solved_task(self, source: int, index: int) -> list[Exchange]: ...
+
+
+def read_material(config: Config) -> Material:
+    if not (cold := config.cold_start).steps:
+        return Material()
+    return Material(
+        [read_chats(Path(name)) for name in cold.chats]
+        + [best_trajectories(Path(name), cold.best_share) for name in cold.runs],
+        {
+            number: load_function(source.solver, f"tasks[{number}].solver")
+            for number, source in enumerate(config.tasks)
+            if source.solver and not source.eval
+        },
+    )
+
+
+class Supply:
+    def __init__(self, config: Config, material: Material, feed: Feed) -> None:
+        self._config, self._material, self._feed = config, material, feed
+        self._catalog = Catalog(config)
+        self._order = cache(self._shuffled)
+        self._suppliers: list[Callable[[int], Awaitable[Demonstration]]] = [
+            partial(self._solved, number)
+            for number, source in enumerate(config.tasks)
+            if (source.graph or source.solver) and not source.eval
+        ]
+        self._suppliers += [partial(self._stored, n) for n in range(len(material.collections))]
+
+    async def batch(self, step: int) -> list[Demonstration]:
+        size, suppliers = self._config.cold_start.batch_size, self._suppliers
+        turns = (divmod(place, len(suppliers)) for place in range(step * size, (step + 1) * size))
+        return await asyncio.gather(*(suppliers[which](index) for index, which in turns))
+
+    async def aclose(self) -> None:
+        await self._catalog.close()
+
+    async def _solved(self, number: int, index: int) -> Demonstration:
+        config, source = self._config, self._config.tasks[number]
+        origin, preface = f"tasks[{number}], solved task {index}", config.preface(source)
+        if source.graph:
+            return Demonstration(origin, await self._feed.solved_task(number, index), None, preface)
+        task = await self._feed.task(number, index)
+        env = self._catalog.environment(number, task, b"")
+        seed = derive_seed(config.seed, "solved", number, index, bits=31)
+        solver, turns = self._material.solvers[number], config.sampling.max_turns
+        try:
+            return Demonstration(origin, await play(solver, env, task, seed, turns), None, preface)
+        except EnvError as error:
+            raise InputError(f"tasks[{number}].solver, on task {task.id}: {error}.") from error
+
+    async def _stored(self, number: int, index: int) -> Demonstration:
+        epoch, place = divmod(index, len(self._material.collections[number]))
+        return self._order(number, epoch)[place]
+
+    def _shuffled(self, number: int, epoch: int) -> list[Demonstration]:
+        collection = self._material.collections[number]
+        shuffler = random.Random(derive_seed(self._config.seed, "cold start", number, epoch))
+        return shuffler.sample(collection, len(collection))

@@ -1,0 +1,102 @@
+"""Refuses a config whose keys are each valid, but do not go together."""
+
+from rollouts.config import Config, SourceConfig
+from rollouts.errors import InputError
+
+
+def check_combinations(config: Config) -> None:
+    _check_purpose(config)
+    _check_cold_start(config)
+    for number, source in enumerate(config.tasks):
+        _check_source(config, source, f"tasks[{number}]")
+    if config.effort.budgets and not any(source.taus for source in config.tasks):
+        raise InputError("effort.budgets has no effect. Give a [[tasks]] entry a tau.")
+    if config.teachers:
+        _check_teachers(config)
+
+
+def _check_purpose(config: Config) -> None:
+    is_cold_start_only = config.cold_start.steps and not (config.updates or config.is_collecting)
+    if not (config.tasks or is_cold_start_only):
+        raise InputError('has no tasks. Add a [[tasks]] entry with file = "..." and env = "...".')
+    if config.is_collecting:
+        return
+    if not (config.updates or config.cold_start.steps):
+        raise InputError(
+            "updates: 0 leaves nothing to do without cold_start.steps. Raise it, or use "
+            "`rollover collect` for rollouts alone."
+        )
+    if config.updates and all(source.eval for source in config.tasks):
+        raise InputError(
+            "has tasks for evaluation only. Add a [[tasks]] entry without eval, or use "
+            "`rollover collect`."
+        )
+    sampling = config.sampling
+    for key in [*sampling.distortions, *["temperature"] * (not sampling.temperature)]:
+        raise InputError(
+            f"sampling.{key} is refused at {getattr(sampling, key):g}: training needs samples from "
+            "the whole distribution. Remove it, or use `rollover collect`."
+        )
+
+
+def _check_cold_start(config: Config) -> None:
+    cold = config.cold_start
+    has_solver = any((each.graph or each.solver) and not each.eval for each in config.tasks)
+    if cold.steps and not (has_solver or cold.chats or cold.runs):
+        raise InputError(
+            "cold_start.steps needs a source of examples: cold_start.chats, cold_start.runs, or a "
+            "[[tasks]] entry with a solver or a graph. Add one, or remove the key."
+        )
+
+
+def _check_source(config: Config, source: SourceConfig, key: str) -> None:
+    is_played_once = source.eval or config.is_collecting
+    if source.count and not is_played_once and config.updates:
+        raise InputError(f"{key}.count is for eval = true, or `rollover collect`. Remove it.")
+    if source.graph and is_played_once and not source.count:
+        raise InputError(f"{key}: a graph has no end. Say how many tasks to play, with count.")
+    if source.held_out and not source.graph:
+        raise InputError(
+            f"{key}.held_out is for a graph. Put held-out rows in a file of their own."
+        )
+    if source.graph and source.eval:
+        trained = [e.held_out for e in config.tasks if e.graph == source.graph and not e.eval]
+        if not 0 < source.held_out <= min(trained, default=1):
+            raise InputError(
+                f"{key}: evaluation needs concepts that are not trained. Give it, and each other "
+                "entry with its graph, the same held_out, such as 0.2."
+            )
+    if source.taus and not config.effort.budgets:
+        raise InputError(
+            f"{key}.tau needs budgets. Make them with `rollover collect`, and name that run's "
+            "directory in effort.budgets."
+        )
+    if source.effort and "{effort}" not in config.effort.prompt:
+        raise InputError("effort.prompt: put {effort} where the level is to stand.")
+
+
+def _check_teachers(config: Config) -> None:
+    if config.is_collecting:
+        raise InputError("teachers have no effect on rollouts alone. Add --set teachers=[].")
+    routes = [(each.domain, each.effort) for each in config.teachers]
+    for number, teacher in enumerate(config.teachers):
+        key = f"teachers[{number}]"
+        if not (teacher.model or teacher.url):
+            raise InputError(f"{key}: give a model, or the url of a server.")
+        if routes.index(routes[number]) < number:
+            raise InputError(f"{key}: an earlier one has the same domain and effort. Keep one.")
+        if teacher.url and config.sampling.temperature != 1:
+            raise InputError(f"{key}.url: a server scores at sampling.temperature = 1 only.")
+    for number, source in enumerate(config.tasks):
+        if config.teacher_of(source) is None and not source.eval:
+            known = "; ".join(_route(*each) for each in routes)
+            raise InputError(
+                f"tasks[{number}]: no teacher has {_route(source.domain, source.effort)}. Add one, "
+                f"or set its domain and effort to those of one of these: {known}."
+            )
+        if source.taus and not source.eval:
+            raise InputError(f"tasks[{number}].tau has no effect under distillation. Remove it.")
+
+
+def _route(domain: str, effort: str | None) -> str:
+    return f"domain {domain!r} and " + (f"effort {effort!r}" if effort else "no effort")

@@ -1,0 +1,68 @@
+"""Teachers that are models of our own: loaded on demand, and kept within a limit of host memory.
+
+One at a time is on the device, for as long as it scores.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rollouts.config import Config
+from rollouts.errors import InputError
+from rollouts.learn.examples import Example
+from rollouts.learn.objectives import supervised
+from rollouts.learn.tree_model import TreeModel
+from rollouts.models.loading import HOST, give_back_memory, load_model, load_tokenizer
+
+
+class Shelf:
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self.loaded: dict[str, TreeModel] = {}
+        """By name, the least recently used first."""
+        self._config, self._device = config, device
+        self._sizes: dict[str, int] = {}
+
+    def examine(self, name: str, folder: Path, student_tokenizer: Any) -> None:
+        """It reads no weights. Raises `InputError` if the model cannot teach this student."""
+        theirs, ours = load_tokenizer(folder).get_vocab(), student_tokenizer.get_vocab()
+        if unlike := {token for token, _ in theirs.items() ^ ours.items()}:
+            raise InputError(
+                f"{name} has another vocabulary than the student: they differ in {len(unlike):,} "
+                f"tokens, such as {min(unlike)!r}. Use a teacher with the student's tokenizer."
+            )
+        try:
+            with torch.device("meta"):
+                outline = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+        except (OSError, ValueError) as error:
+            raise InputError(f"{name} is no causal language model: {error!s:.200}") from error
+        size = self._sizes[name] = outline.num_parameters() * torch.float32.itemsize
+        if size > self._config.distill.memory_bytes:
+            raise InputError(
+                f"{name} takes {size:,} bytes. Raise distill.memory_bytes, or put it behind a "
+                "server and give its url."
+            )
+
+    def load(self, name: str, folder: Path) -> None:
+        room = self._config.distill.memory_bytes - self._sizes[name]
+        while sum(map(self._sizes.__getitem__, self.loaded)) > room:
+            del self.loaded[next(iter(self.loaded))]
+            give_back_memory()
+        self.loaded[name] = TreeModel(load_model(folder, self._device)).to(HOST)
+
+    @torch.no_grad()
+    def score(self, name: str, examples: Sequence[Example]) -> list[list[float]]:
+        teacher = self.loaded[name] = self.loaded.pop(name).to(self._device)
+        # A family's models pad their vocabulary to different sizes, with ids that mean nothing.
+        last = teacher.model.config.get_text_config().vocab_size - 1
+        scores: dict[int, list[float]] = {}
+        for tree in teacher.pack(examples, self._config.train.micro_batch_tokens):
+            for ids in (tree.tokens, tree.target_tokens):
+                ids[:] = (min(each, last) for each in ids)
+            _, logprobs = teacher(tree, self._config.sampling.temperature, supervised)
+            parts = logprobs.split([len(examples[number].targets) for number in tree.numbers])
+            scores |= {n: part.tolist() for n, part in zip(tree.numbers, parts, strict=True)}
+        teacher.to(HOST)
+        return [scores[number] for number in range(len(examples))]

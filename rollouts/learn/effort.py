@@ -1,0 +1,32 @@
+"""Effort budgets: a trajectory that samples more than tau times its task's b0 is penalized."""
+
+from math import floor, isfinite
+
+from msgspec import Struct
+
+from rollouts.config import SourceConfig
+
+PENALIZED_REWARD = -1.0
+
+
+class DomainBudgets(Struct, frozen=True):
+    by_task: dict[str, float]
+    """b0: the median of the tokens that the cold-start model sampled."""
+    typical: float
+    """The median of those, for a task that it was not given."""
+
+
+class Budgets(Struct, frozen=True):
+    by_domain: dict[str, DomainBudgets]
+
+    def tokens(self, source: SourceConfig, task_id: str, stage: int) -> int:
+        """The last stage goes on for ever."""
+        domain, tau = self.by_domain[source.domain], source.taus[: stage + 1][-1]
+        # Rounded first, because 0.29 * 100 is a little under 29 in floating point.
+        return min(2**62, floor(round(tau * domain.by_task.get(task_id, domain.typical), 6)))
+
+
+def with_penalty(reward: float, sampled_tokens: int, budget_tokens: int | None) -> float:
+    """A reward that is not valid stays so."""
+    is_over = budget_tokens is not None and sampled_tokens > budget_tokens
+    return PENALIZED_REWARD if is_over and isfinite(reward) else reward

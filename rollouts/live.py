@@ -1,0 +1,132 @@
+"""Runs Rollover from a trainer of your own. This module is public, and imports no Ray.
+
+The run's driver is a child process, so sampling goes on while the trainer works, and Ray stays out
+of the trainer's process. A batch counts as trained once its weights are published, and not before:
+after any crash, it is the first to be handed out again.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from rollouts.errors import InputError, RunError
+from rollouts.runs import Batch, Trajectory
+from rollouts.store.run_dir import RunDir
+from rollouts.trainer_link import Failure, Link, Offer, Saved, Standing
+
+__all__ = ["Batch", "Checkpoint", "InputError", "LiveRun", "RunError", "Trajectory"]
+
+
+class Checkpoint(NamedTuple):
+    version: int
+    weights: Path
+    """A transformers folder."""
+    state: Path
+    """A folder for whatever else the trainer needs to go on. Version 0 has none."""
+
+
+class LiveRun:
+    """Entering it starts the run, or resumes the one in `run_dir`. Leaving it stops the run.
+
+    Bad input raises `InputError`, and any other failure `RunError`.
+    """
+
+    checkpoint: Checkpoint
+    """The newest that is committed."""
+
+    def __init__(
+        self,
+        config: str | PathLike[str],
+        run_dir: str | PathLike[str],
+        *,
+        overrides: Sequence[str] = (),
+        address: str | None = None,
+    ) -> None:
+        """`overrides` and `address` are as `--set` and `--address`."""
+        self._config, self._run_dir = Path(config).absolute(), RunDir(Path(run_dir).resolve())
+        self._options = [f"--set={each}" for each in (*overrides, "train.kind=own")]
+        self._options += [f"--address={address}"] if address else []
+        self._offer: Offer | None = None
+        self._is_checked = False
+
+    def __enter__(self) -> Self:
+        folder = self._run_dir.path
+        is_there = self._run_dir.resting_journal.exists()
+        words = ["resume", folder] if is_there else ["run", self._config, "--run-dir", folder]
+        ours, theirs = socket.socketpair()
+        with theirs:
+            words += [*self._options, f"--trainer-link={theirs.fileno()}"]
+            self._driver = subprocess.Popen(
+                [sys.executable, "-P", "-m", "launch", *map(str, words)],
+                stdin=subprocess.DEVNULL,
+                env=os.environ | {"TTY_COMPATIBLE": "0"},  # plain lines, as the trainer prints too
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # so that it hears of Ctrl-C once, from here
+            )
+        self._link = Link(ours)
+        try:
+            self._await_commit()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._link.close()
+        self._driver.wait()
+
+    def batches(self) -> Iterator[Batch]:
+        """Each as soon as it is ready, until the run has reached `updates`."""
+        while True:
+            if self._offer:
+                raise InputError("publish the weights of a batch before asking for the next.")
+            if (offer := self._receive()) is None:
+                return
+            self._offer = offer
+            yield offer.batch
+
+    @contextmanager
+    def publishing(self) -> Iterator[Checkpoint]:
+        """Yields empty folders to save into. When the block ends, they are the next version."""
+        if not (offer := self._offer):
+            raise InputError("each version follows a batch. Take one from batches() first.")
+        yield Checkpoint(offer.batch.version + 1, Path(offer.weights), Path(offer.state))
+        self._check(Path(offer.weights))
+        self._link.send(Saved())
+        self._await_commit()
+        self._offer = None
+
+    def _check(self, weights: Path) -> None:
+        """A version that no engine can load would, once committed, end the run for good."""
+        if not ((weights / "config.json").is_file() and any(weights.glob("*.safetensors"))):
+            raise InputError(
+                "the new weights are missing. Call model.save_pretrained(new.weights)."
+            )
+        if not self._is_checked:
+            from rollouts.models.loading import check_successor
+
+            check_successor(weights, self.checkpoint.weights)
+            self._is_checked = True
+
+    def _await_commit(self) -> None:
+        if not isinstance(standing := self._receive(), Standing):
+            raise RunError("the run's driver has ended before its time.")
+        version, run_dir = standing.version, self._run_dir
+        self.checkpoint = Checkpoint(
+            version, run_dir.checkpoint(version), run_dir.optimizer(version)
+        )
+
+    def _receive(self) -> Any:
+        message = self._link.receive()
+        if isinstance(message, Failure):
+            self._driver.wait()
+            raise (InputError if message.is_bad_input else RunError)(message.message)
+        if message is None and (code := self._driver.wait()):
+            raise RunError(f"the run's driver ended with status {code}. Start again to resume.")
+        return message
