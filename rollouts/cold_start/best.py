@@ -15,7 +15,7 @@ from rollouts.store.run_dir import RunDir
 
 
 def best_trajectories(folder: Path, share: float) -> list[Demonstration]:
-    """Each source's best `share`, by reward, of those that reached their environment's end.
+    """Each source's best `share`, by reward.
 
     Where few succeed, the share would be filled with failures, so one that has its source's worst
     reward is taken only if all have. Evaluation sources are left out.
@@ -30,23 +30,19 @@ def best_trajectories(folder: Path, share: float) -> list[Demonstration]:
 
     by_source = defaultdict(list)
     for each in finished():
-        by_source[each.source].append((each.reward, _has_ended(each), each.trajectory_id))
+        by_source[each.source].append((each.reward, each.trajectory_id))
     chosen = set()
     for rows in by_source.values():
         worst, best = min(rows)[0], max(rows)[0]
-        good = [row for row in rows if row[1] and (row[0] != worst or worst == best)]
-        chosen |= {name for *_, name in sorted(good, reverse=True)[: ceil(share * len(rows))]}
+        good = [row for row in rows if row[0] != worst or worst == best]
+        chosen |= {name for _, name in sorted(good, reverse=True)[: ceil(share * len(rows))]}
     if not chosen:
-        raise InputError(f"{folder}: has no trajectory that ended well enough to learn from.")
+        raise InputError(f"{folder}: has no trajectory that has finished, outside evaluation.")
     return [
         Demonstration(f"{folder}, {e.trajectory_id}", _exchanges(e), preface=prefaces[e.source])
         for e in finished()
         if e.trajectory_id in chosen
     ]
-
-
-def _has_ended(trajectory: Trajectory) -> bool:
-    return trajectory.stop_reason == "terminated"
 
 
 def _exchanges(trajectory: Trajectory) -> list[Exchange]:

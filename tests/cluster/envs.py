@@ -19,5 +19,5 @@ class Letters:
         time.sleep(self.task.get("wait_s", 0))
         self.turn += 1
         letters = sum("a" <= each <= "z" for each in action) / max(1, len(action))
-        reward = self.task.get("reward", letters / self.task["turns"])
+        reward = self.task.get("reward", letters / self.task["turns"]) * self.task.get("scale", 1)
         return "More.", reward, self.turn == self.task["turns"], False, {}

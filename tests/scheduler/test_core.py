@@ -208,3 +208,21 @@ def test_the_run_ends_at_its_last_update():
     run = Run(spec={"updates": 1})
     run.finish_group(0)
     assert run.train()[-1] == do.EndRun(True, "reached version 1")
+
+
+def test_a_distilled_trajectory_waits_for_no_sibling_and_needs_no_reward():
+    run = Run(spec={"sources": (SourceSpec(distilled=True),)})
+    [released] = only(do.ReleaseTrajectory, run.finish({0: 0.0}))
+    assert (released.trajectory, released.baseline, released.advantage) == (0, None, None)
+    [update] = only(do.StartUpdate, run.finish({1: 0.0, 4: 0.0, 5: 0.0}))
+    assert [each.trajectory for each in update.members if each.in_loss] == [0, 1, 4, 5]
+
+
+def test_a_skipped_step_trains_nothing_and_only_five_in_a_row_end_the_run():
+    run = Run(policy="sync")
+    for group, skipped in enumerate([*[True] * 4, False, *[True] * 5]):
+        assert not only(do.EndRun, run.log)
+        run.finish_group(group)
+        run.load(run.tell(saw.UpdateFinished(group + 1, skipped)))
+    assert (run.core.ledger.trained, run.core.ledger.no_signal) == (4, 36)
+    assert "not finite in 5 updates in a row" in only(do.EndRun, run.log)[0].reason

@@ -53,7 +53,7 @@ MUTANTS = {
         "trained first|grows late|all admitted work ends",
     ),
     "the newest work is trained first": (
-        Work._release,
+        Work._make_ready,
         ("min(trajectory.by_version, default=0)", "max(trajectory.by_version, default=0)"),
         "trained first|grows late",
     ),

@@ -6,6 +6,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
+from cluster.actors.synthesis import SynthesisActor
+from rollouts.config import SourceConfig
 from rollouts.envs.bundles import decode_bundle, read_bundle
 from rollouts.errors import InputError
 from synth.crawl import crawl
@@ -96,3 +98,15 @@ def test_a_crawl_stays_on_its_host_and_within_its_limits():
 
     assert [page.url.rpartition("/")[2] for page in asyncio.run(main())] == ["", "x", "xx", "xxx"]
     assert not asked_elsewhere
+
+
+async def test_held_out_concepts_are_asked_about_in_evaluation_alone(concepts, tmp_path):
+    write_graph(tmp_path / "graph", concepts)
+    worker, clues = SynthesisActor(), {}
+    for is_eval in (True, False):
+        source = SourceConfig(graph=str(tmp_path / "graph"), held_out=0.25, eval=is_eval)
+        tasks = [await worker.task(source, seed, tmp_path) for seed in range(150)]
+        clues[is_eval] = {json.loads(task.row)["prompt"] for task in tasks}
+        solved = [await worker.solved_task(source, seed) for seed in range(150, 250)]
+        clues[is_eval] |= {each[0].observation.partition("\n")[0] for each in solved}
+    assert min(map(len, clues.values())) > 80 and not clues[True] & clues[False]

@@ -1,0 +1,20 @@
+"""Gives a config to the `rollover` command, as a user would."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from rollouts.report.status import status_json
+from rollouts.store.run_dir import RunDir
+
+HERE = Path(__file__).resolve().parent
+
+
+def rollover(command, config, run_dir, *settings):
+    """Returns the status. A run that is there already is not made again."""
+    if not run_dir.exists():
+        words = [command, config, "--run-dir", run_dir, *(f"--set={each}" for each in settings)]
+        with run_dir.with_name(f"{run_dir.name}.log").open("w") as log:
+            subprocess.run([sys.executable, "-m", "launch", *words], stdout=log)
+    return json.loads(status_json(RunDir(run_dir)))

@@ -1,0 +1,75 @@
+import asyncio
+from contextlib import aclosing, nullcontext
+
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+from rollouts.config import ClusterConfig, Config, DistillConfig, TeacherConfig
+from rollouts.distill.faculty import Faculty
+from rollouts.engines.servers.process import free_port
+from rollouts.errors import InputError
+from rollouts.learn.examples import Example, Lesson
+from tests import tiny
+
+EXAMPLE = Example(token_ids=list(range(20, 50)), targets=[10, 11, 29])
+MODEL_BYTES = 140_416
+
+
+def faculty(teachers, words=None, **config):
+    config = Config(teachers=tuple(teachers), **config)
+    return aclosing(Faculty(config, words or tiny.tokenizer(), torch.device("cpu")))
+
+
+def expected(folder):
+    logprobs = tiny.plain_logprobs(tiny.load(folder), EXAMPLE.token_ids)[EXAMPLE.targets]
+    return pytest.approx(logprobs.tolist(), abs=1e-3)
+
+
+async def test_teachers_load_when_needed_and_those_in_memory_go_first(tmp_path):
+    folders = [tiny.save_model(tmp_path / str(seed), seed=seed) for seed in range(3)]
+    teachers = [TeacherConfig(domain=each.name, model=str(each)) for each in folders]
+    fetched = []
+
+    def fetch(number):
+        fetched.append(number)
+        return nullcontext(folders[number])
+
+    async with faculty(teachers, distill=DistillConfig(memory_bytes=2 * MODEL_BYTES)) as staff:
+        await staff.examine(fetch)
+        assert not staff.shelf.loaded
+        for needed, loads in [([1], 1), ([0, 1, 2], 2), ([0, 1, 2], 1), ([0, 1, 2], 1)]:
+            fetched.clear()
+            lessons = {7 + each: Lesson(teacher=each, example=EXAMPLE) for each in needed}
+            scores = await staff.score(lessons, fetch)
+            assert scores == {7 + each: expected(folders[each]) for each in needed}
+            assert len(fetched) == loads and len(staff.shelf.loaded) <= 2
+    async with faculty(teachers, distill=DistillConfig(memory_bytes=MODEL_BYTES - 1)) as staff:
+        with pytest.raises(InputError, match=r"teachers\[0\].*Raise distill.memory_bytes"):
+            await staff.examine(fetch)
+
+
+async def test_a_server_that_is_not_there_is_refused_at_the_start():
+    teacher = TeacherConfig(domain="d", url=f"http://127.0.0.1:{free_port()}")
+    async with faculty([teacher], cluster=ClusterConfig(wait_s=1)) as staff:
+        with pytest.raises(InputError, match=r"teachers\[0\].*could not be reached"):
+            await staff.examine(None)
+
+
+@pytest.mark.slow
+async def test_vllm_scores_as_the_model_does_and_another_vocabulary_is_refused(servers):
+    url = (await asyncio.to_thread(servers.shared, "vllm")).url
+    teachers = [TeacherConfig(domain="d", url=url)]
+    async with faculty(teachers) as staff:
+        await staff.examine(None)
+        scores = await staff.score({3: Lesson(teacher=0, example=EXAMPLE)}, None)
+    assert any(scores == {3: expected(folder)} for folder in servers.models)
+
+    swapped, larger = tiny.tokenizer(), tiny.tokenizer()
+    text = swapped.backend_tokenizer.to_str().replace('"a"', '"@@"').replace('"b"', '"a"')
+    swapped._tokenizer = Tokenizer.from_str(text.replace('"@@"', '"b"'))
+    larger.add_tokens(["another", "and another"])
+    for words in (swapped, larger):
+        async with faculty(teachers, words) as staff:
+            with pytest.raises(InputError, match="another vocabulary"):
+                await staff.examine(None)

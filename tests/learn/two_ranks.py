@@ -1,0 +1,50 @@
+"""One of two trainer ranks, as a process: RANK MEETING_PORT LISTENER FOLDER..."""
+
+import socket
+import sys
+from pathlib import Path
+
+import msgspec
+import torch
+
+from rollouts.config import TrainConfig
+from rollouts.learn.examples import Example
+from rollouts.learn.ranks import Ranks, join, own_part
+from rollouts.learn.trainer import Trainer
+
+CONFIG = TrainConfig(
+    learning_rate=1e-3, micro_batch_tokens=26, max_grad_norm=0.05, ratio_min=0, ratio_max=1e9
+)
+
+
+def steps(trainer, folder, name):
+    """Batches of three trees and of one, so that a rank has none of its own in a pass."""
+    batch = msgspec.json.decode((folder / "batch.json").read_bytes(), type=list[Example])
+    huge = Example(token_ids=[2, 3], targets=[1], logprobs=[-5.5], advantage=float("inf"))
+    metrics = [trainer.update(each, 40) for each in (batch, [*batch, huge], batch[:1])]
+    metrics.append(trainer.imitate(batch))
+    trainer.save(folder / name)
+    trainer.save_optimizer(folder / name)
+    (folder / name / "metrics.json").write_bytes(msgspec.json.encode(metrics))
+
+
+def resumed(folder, name, config, *ranks):
+    trainer = Trainer(folder / name, config, 1.0, torch.device("cpu"), *ranks)
+    if name != "start":
+        trainer.load_optimizer(folder / name)
+    return trainer
+
+
+if __name__ == "__main__":
+    rank, port, listener = map(int, sys.argv[1:4])
+    ranks = Ranks(rank, 2)
+    join(ranks, "127.0.0.1", ("127.0.0.1", port), None if rank else socket.socket(fileno=listener))
+    for folder in map(Path, sys.argv[4:]):
+        trainer = resumed(folder, "start", CONFIG, ranks)
+        parameters = list(trainer._model.parameters())
+        held = sum(own_part(each).numel() for each in parameters)
+        assert held < 0.55 * sum(each.numel() for each in parameters)
+        steps(trainer, folder, "two")
+        recomputing = msgspec.structs.replace(CONFIG, activation_checkpointing=True)
+        steps(resumed(folder, "one", recomputing, ranks), folder, "one-two")
+    torch.distributed.destroy_process_group()
