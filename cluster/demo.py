@@ -30,6 +30,7 @@ group_size = 4
 [train]
 learning_rate = 1.5e-5
 micro_batch_tokens = 512
+free_memory = true
 
 [[tasks]]
 graph = "graph"

@@ -84,6 +84,8 @@ def spawn(kind: type, seat: Seat, *arguments: object, **options: object) -> Acto
         # The engine waits for the KV pool on a thread of its own, which Ray takes for its loop.
         "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
     }
+    if malloc := getattr(kind, "MALLOC", None):
+        variables["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{each}" for each in malloc)
     strategy = (
         PlacementGroupSchedulingStrategy(seat.group, seat.share.bundle)
         if seat.group

@@ -95,6 +95,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True):
     distill_clip: PositiveFloat = 5.0
     micro_batch_tokens: Positive = 2048
     activation_checkpointing: bool = False
+    free_memory: bool | None = None
     threads: Positive | None = None
 
     @property

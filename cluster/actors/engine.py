@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 from cluster.actors.pool import RemotePool
 from cluster.nodes import Actor
@@ -17,6 +18,8 @@ from rollouts.engines.switchboard import Switchboard
 
 class EngineActor:
     """`start` and `serve` raise `ServerError` where a server is lost, and no other method does."""
+
+    MALLOC = ("hugetlb=1",)
 
     async def start(
         self, model: Parcel, terms: Terms, share: Share, url: str | None
@@ -78,8 +81,8 @@ class EngineActor:
 
         torch.set_num_threads(threads)
         async with fetched(model) as folder:
-            engine = EmbeddedEngine(folder, terms.config, self._pool, best_device())
-        return EmbeddedService(engine, self._switchboard.deliver)
+            make = partial(EmbeddedEngine, folder, terms.config, self._pool, best_device())
+            return EmbeddedService(make, self._switchboard.deliver)
 
     @asynccontextmanager
     async def _unless_lost(self) -> AsyncIterator[None]:

@@ -16,6 +16,9 @@ from rollouts.learn.examples import Example, Lesson, StepMetrics
 
 
 class TrainerActor:
+    MALLOC = ("hugetlb=1", "arena_max=1", "mmap_max=0", f"trim_threshold={2**40}")
+    """Or on a CPU, each micro-batch would fault in the pages that the last one gave back."""
+
     async def start(self, config: Config, share: Share) -> None:
         import torch
 
@@ -24,7 +27,9 @@ class TrainerActor:
 
         torch.set_num_threads(share.threads)
         self._config, self._device, self._ranks = config, best_device(), Ranks()
-        self._takes_turns = 0 < share.gpus < 1 and config.schedule.placement == "colocated"
+        self._shares_gpu = 0 < share.gpus < 1
+        takes_turns = self._shares_gpu and config.schedule.placement == "colocated"
+        self._leaves = takes_turns if config.train.free_memory is None else config.train.free_memory
         self._version: int | None = None
 
     async def convene(self) -> tuple[str, int]:
@@ -110,8 +115,8 @@ class TrainerActor:
             self._version = None
             with suppress(AttributeError):
                 del self._trainer
-            give_back_memory()
-        elif self._takes_turns:
+        elif self._leaves:
             self._trainer.move_to(HOST)
-        elif self._device.type != "cpu":
-            give_back_memory()
+        elif not self._shares_gpu:
+            return
+        give_back_memory()

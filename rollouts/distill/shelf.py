@@ -3,6 +3,7 @@
 One at a time is on the device, for as long as it scores.
 """
 
+import gc
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from rollouts.errors import InputError
 from rollouts.learn.examples import Example
 from rollouts.learn.objectives import supervised
 from rollouts.learn.tree_model import TreeModel
-from rollouts.models.loading import HOST, give_back_memory, load_model, load_tokenizer
+from rollouts.models.loading import HOST, load_model, load_tokenizer
 
 
 class Shelf:
@@ -49,7 +50,7 @@ class Shelf:
         room = self._config.distill.memory_bytes - self._sizes[name]
         while sum(map(self._sizes.__getitem__, self.loaded)) > room:
             del self.loaded[next(iter(self.loaded))]
-            give_back_memory()
+            gc.collect()
         self.loaded[name] = TreeModel(load_model(folder, self._device)).to(HOST)
 
     @torch.no_grad()

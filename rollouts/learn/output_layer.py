@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-CHUNK_LOGITS = {"cpu": 2**23 - 2**19, "cuda": 2**28}
-"""On a CPU, under the 32 MiB past which malloc maps fresh pages for every tensor."""
+CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 
 Objective = Callable[[Tensor, Tensor], Tensor]
 """From some targets' log-probabilities, and their places among all targets, to their loss."""

@@ -14,7 +14,7 @@ from rollouts.learn.output_layer import Objective
 from rollouts.learn.packing import Tree
 from rollouts.learn.ranks import Ranks, whole
 from rollouts.learn.tree_model import TreeModel
-from rollouts.models.loading import HOST, give_back_memory, load_model, load_tokenizer
+from rollouts.models.loading import HOST, load_model, load_tokenizer
 
 _ALONE = Ranks()
 _FILLER = Example(token_ids=[0, 0], targets=[1])
@@ -90,7 +90,6 @@ class Trainer:
         self._optimizer.param_groups[0]["params"] = parameters = list(self._model.parameters())
         for parameter, state in zip(parameters, states, strict=True):
             self._optimizer.state[parameter] = {key: state.pop(key).to(device) for key in [*state]}
-        give_back_memory()
 
     def _accumulate(
         self,

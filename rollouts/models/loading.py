@@ -1,7 +1,6 @@
 """Loads models and tokenizers, and lets go of their memory."""
 
 import ctypes
-import gc
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,6 @@ def best_device() -> torch.device:
 
 def give_back_memory() -> None:
     """What the allocators keep for later use, so that another process can have it."""
-    gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     with suppress(AttributeError):  # only glibc has it

@@ -49,7 +49,7 @@ def tokens(reports, kind=object):
 
 async def serve(engine, model, client):
     board = Switchboard()
-    service = EmbeddedService(engine, board.deliver)
+    service = EmbeddedService(lambda: engine, board.deliver)
     channel = client.connect(
         lambda messages: service.accept(board.note(0, messages)), partial(board.receive, 0)
     )

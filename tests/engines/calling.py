@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from uuid import uuid4
 
 from rollouts.config import Config, EngineConfig, KvConfig
@@ -61,9 +62,8 @@ async def calling(models, engine: EngineConfig, api_key=None, **kv):
             server = attached(engine.urls[0], models[0], terms, caller.take)
             caller.engine = await stack.enter_async_context(server)
         else:
-            inner = EmbeddedEngine(
-                models[0], config, TieredPool(2**26, 0, models[0]), best_device()
-            )
+            pool = TieredPool(2**26, 0, models[0])
+            inner = partial(EmbeddedEngine, models[0], config, pool, best_device())
             caller.engine = EmbeddedService(inner, caller.take)
         caller.serving = asyncio.create_task(caller.engine.serve())
         stack.push_async_callback(asyncio.wait, [caller.serving])

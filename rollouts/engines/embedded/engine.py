@@ -34,7 +34,7 @@ from rollouts.kv.external import ExternalKv
 from rollouts.kv.forecast import Forecast
 from rollouts.kv.keys import BLOCK_TOKENS
 from rollouts.kv.prefixes import PrefixCache
-from rollouts.models.loading import load_model
+from rollouts.models.loading import give_back_memory, load_model
 
 PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}
 PREFETCHED_CALLS = 16
@@ -159,6 +159,7 @@ class EmbeddedEngine:
             self._expire(self._version + 1)
             self._runner = None  # `load` brings the next weights
             self._cache.vacate()
+            give_back_memory()
         return self.flush()
 
     def load(self, folder: Path, version: int) -> list[Reply]:

@@ -23,11 +23,13 @@ IDLE_INTERVAL_S = 0.1
 
 
 class EmbeddedService:
-    def __init__(self, engine: EmbeddedEngine, deliver: Deliver) -> None:
-        self.facts = engine.facts
-        self._engine = engine
-        self._deliver = deliver
+    def __init__(self, make: Callable[[], EmbeddedEngine], deliver: Deliver) -> None:
         self._thread = ThreadPoolExecutor(1, "engine")
+        # Made there too. Each thread that runs torch gets an OpenMP team of its own, and with more
+        # of those threads than cores, OpenMP puts them to sleep between any two operations.
+        engine = self._engine = self._thread.submit(make).result()
+        self.facts = engine.facts
+        self._deliver = deliver
         self._wake = asyncio.Event()
         engine.pause(free_memory=False)
 
