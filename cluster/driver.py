@@ -74,9 +74,10 @@ class Driver:
         self._progress.activity = f"loading {self._model_name()}"
         await self._learn_from_first_engine()
         await self._training.check_teachers()
-        if not coordinator.has_checkpoint:
+        if not coordinator.has_checkpoint or self._engines.must_make_room:
             await self._until_staffed()
             await self._engines.pause(free_memory=True)
+        if not coordinator.has_checkpoint:
             await self._training.make_first_version(self._feed)
         if own_trainer := self._context.own_trainer:
             own_trainer.send(Standing(coordinator.scheduler.version))

@@ -48,6 +48,12 @@ class Engines:
         self._terms = Terms(context.config, uuid4().hex[:12], os.environ.get(API_KEY_VARIABLE))
         self._last_seen_at = time.monotonic()
 
+    @property
+    def must_make_room(self) -> bool:
+        """Whether a colocated update is under way, perhaps from before the run was resumed."""
+        is_colocated = self._context.config.schedule.placement == "colocated"
+        return is_colocated and self._context.coordinator.scheduler.is_training
+
     def staff_home(self) -> None:
         """Start what needs no room: the KV pool, and a connection to each running server."""
         context, home = self._context, Seat(this_node())
@@ -109,6 +115,8 @@ class Engines:
     async def _serve(self, actor: Actor, seat: Seat) -> None:
         number = next(self._numbers)
         actor.use_pool.remote(self._pool)
+        if self._is_open and self.must_make_room:
+            actor.pause.remote(True)
         self.live[number] = (actor, seat)
         self._announce(number, actor)
         try:

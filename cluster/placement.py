@@ -94,7 +94,8 @@ def _site(config: Config, node: Node, engines: int, ranks: int, are_own: bool) -
         gpus, engine_gpus = engines * config.engine.gpus, config.engine.gpus
     elif gpus:
         # Ray packs fractions, so each is large enough that the engines spread over all GPUs.
-        parts = ceil(engines / gpus) + (0.5 if ranks and not own_gpus else 0)
+        is_user_s_too = config.train.kind == "own" and config.schedule.placement == "colocated"
+        parts = ceil(engines / gpus) + (0.5 if is_user_s_too or (ranks and not own_gpus) else 0)
         engine_gpus = floor(1000 / parts) / 1000
     rank_gpus, bundles = 1.0 if own_gpus else engine_gpus / 2, 1
     if gpus and ranks > 1 and not own_gpus:

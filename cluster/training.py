@@ -21,7 +21,7 @@ from rollouts.cold_start.supply import Supply
 from rollouts.durable import replacing, sync_tree
 from rollouts.errors import RunError
 from rollouts.learn.examples import Example, Lesson, StepMetrics
-from rollouts.models.files import copy_model
+from rollouts.models.files import copy_model, require_weights
 from rollouts.report.wording import cold_start_line, update_line
 from rollouts.scheduler.commands import StartUpdate
 from rollouts.store.batch import batch_of, examples_of, lessons_of
@@ -55,6 +55,7 @@ class Training:
         if config.train.kind == "embedded" or config.cold_start.steps:
             await self._team.do(job)
         else:
+            require_weights(context.model, "model.name")
             async with self._new_version(0) as [weights]:
                 await asyncio.to_thread(copy_model, context.model, weights)
         context.coordinator.first_version_saved()
@@ -135,6 +136,8 @@ class Training:
                 lambda _, actor, seat: actor.meet_teachers.remote(
                     context.courier.model(seat, context.model, weights=False),
                     self._teachers(seat, weights=False),
+                    context.coordinator.status.max_context,
+                    not context.coordinator.has_started,  # later, a server is waited for
                 )
             )
 

@@ -3,13 +3,12 @@
 import os
 import re
 from collections.abc import Sequence
-from math import ceil
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from rollouts.config import Config, EngineConfig, SourceConfig
+from rollouts.config import ColdStartConfig, Config, EngineConfig, SourceConfig
 from rollouts.config_rules import check_combinations
 from rollouts.errors import InputError
 from rollouts.scheduler.config import ScheduleConfig
@@ -32,6 +31,8 @@ def anchor_schedule(schedule: ScheduleConfig, folder: Path) -> ScheduleConfig:
 
 def anchor(config: Config, folder: Path) -> Config:
     """With its paths absolute, and the defaults that follow from other keys filled in."""
+    if config.is_collecting:
+        config = replace(config, updates=0, cold_start=ColdStartConfig(), teachers=())
     sources: list[SourceConfig] = []
     for number, entry in enumerate(config.tasks):
         source = _anchor_source(entry, f"tasks[{number}]", folder)
@@ -45,7 +46,7 @@ def anchor(config: Config, folder: Path) -> Config:
 
     cold, effort = config.cold_start, config.effort
     stages = max((len(source.taus) for source in sources), default=0)
-    stage_updates = effort.stage_updates or (stages and ceil(config.updates / stages)) or None
+    stage_updates = effort.stage_updates or (max(1, config.updates // stages) if stages else None)
     teachers = (
         replace(
             each,
@@ -56,7 +57,6 @@ def anchor(config: Config, folder: Path) -> Config:
     )
     anchored = replace(
         config,
-        updates=0 if config.is_collecting else config.updates,
         model=replace(config.model, name=_model(config.model.name, folder)),
         schedule=anchor_schedule(config.schedule, folder),
         engine=_anchor_engine(config.engine, folder),

@@ -16,7 +16,7 @@ def check_combinations(config: Config) -> None:
 
 
 def _check_purpose(config: Config) -> None:
-    is_cold_start_only = config.cold_start.steps and not (config.updates or config.is_collecting)
+    is_cold_start_only = config.cold_start.steps and not config.updates
     if not (config.tasks or is_cold_start_only):
         raise InputError('has no tasks. Add a [[tasks]] entry with file = "..." and env = "...".')
     if config.is_collecting:
@@ -42,6 +42,9 @@ def _check_purpose(config: Config) -> None:
 def _check_cold_start(config: Config) -> None:
     cold = config.cold_start
     has_solver = any((each.graph or each.solver) and not each.eval for each in config.tasks)
+    if (cold.chats or cold.runs) and not cold.steps:
+        key = "chats" if cold.chats else "runs"
+        raise InputError(f"cold_start.{key} has no effect without cold_start.steps. Set that.")
     if cold.steps and not (has_solver or cold.chats or cold.runs):
         raise InputError(
             "cold_start.steps needs a source of examples: cold_start.chats, cold_start.runs, or a "
@@ -76,8 +79,6 @@ def _check_source(config: Config, source: SourceConfig, key: str) -> None:
 
 
 def _check_teachers(config: Config) -> None:
-    if config.is_collecting:
-        raise InputError("teachers have no effect on rollouts alone. Add --set teachers=[].")
     routes = [(each.domain, each.effort) for each in config.teachers]
     for number, teacher in enumerate(config.teachers):
         key = f"teachers[{number}]"

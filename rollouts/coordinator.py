@@ -207,7 +207,7 @@ class Coordinator:
         if not (self._budgets and source.taus):
             return None
         stage = self.scheduler.version // (self._config.effort.stage_updates or 1)
-        return self._budgets.tokens(source, task.id, stage)
+        return self._budgets.tokens(source, task.row, stage)
 
     @contextmanager
     def _committing(self, snapshot: bool = False) -> Iterator[Edit]:

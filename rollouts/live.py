@@ -96,8 +96,13 @@ class LiveRun:
         """Yields empty folders to save into. When the block ends, they are the next version."""
         if not (offer := self._offer):
             raise InputError("each version follows a batch. Take one from batches() first.")
-        yield Checkpoint(offer.batch.version + 1, Path(offer.weights), Path(offer.state))
-        self._check(Path(offer.weights))
+        new = Checkpoint(offer.batch.version + 1, Path(offer.weights), Path(offer.state))
+        try:
+            yield new
+        finally:
+            if not new.state.exists():  # the driver has cleared up, and its reason is on its way
+                self._await_commit()
+        self._check(new.weights)
         self._link.send(Saved())
         self._await_commit()
         self._offer = None

@@ -39,6 +39,17 @@ def test_overrides_take_toml_values_and_bare_words(load):
     assert (config.tasks[0].weight, config.kv.host_bytes) == (2.0, 10**9)
 
 
+def test_collecting_leaves_out_what_trains_and_allows_any_sampling(load):
+    training = ["cold_start={steps=2, chats=['c']}", "teachers=[{domain='d', model='m'}]"]
+    config = load(SOURCE, *training, "train.kind=none", "sampling={temperature=0, top_p=0.5}")
+    assert (config.updates, config.trainer_ranks) == (0, 0)
+
+
+def test_every_tau_gets_its_stage(load):
+    config = load(SOURCE, "updates=4", "tasks.0.tau=[3, 2, 1]", "effort.budgets=b")
+    assert config.effort.stage_updates == 1
+
+
 def test_ages_default_to_one_another(load):
     assert (load().schedule.overdue_age, load().kv_lifetime) == (4, 4)
     assert load(SOURCE, "schedule.max_staleness=2").kv_lifetime == 2
@@ -69,6 +80,7 @@ def test_ages_default_to_one_another(load):
         ("sampling.temperature=0", "sampling.temperature is refused .*whole distribution"),
         ("sampling.presence_penalty=1", "sampling.presence_penalty is refused"),
         ("updates=0", "updates: 0 leaves nothing to do"),
+        ("cold_start.chats=['c.jsonl']", "chats has no effect without cold_start.steps"),
         ("tasks.0.count=5", r"tasks\[0\].count is for eval"),
         ("tasks.0.held_out=0.2", "held_out is for a graph"),
         ("tasks=[{graph='g'}, {graph='g', eval=true}]", "Say how many tasks to play"),

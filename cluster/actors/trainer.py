@@ -1,5 +1,6 @@
 """A trainer rank's process. It imports torch only once it runs, so the driver never does."""
 
+import gc
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
@@ -11,7 +12,6 @@ from cluster.transfer import Parcel, fetched, sending
 from rollouts.agent.chat import ChatFormat
 from rollouts.cold_start.demonstrations import Demonstration
 from rollouts.config import Config
-from rollouts.errors import InputError
 from rollouts.learn.examples import Example, Lesson, StepMetrics
 
 
@@ -46,19 +46,28 @@ class TrainerActor:
         self._ranks = Ranks(rank, size)
         join(self._ranks, get_node_ip_address(), meeting, None if rank else self._listener)
 
-    async def meet_teachers(self, student: Parcel, teachers: Mapping[int, Parcel]) -> None:
+    async def meet_teachers(
+        self, student: Parcel, teachers: Mapping[int, Parcel], max_context: int, servers_too: bool
+    ) -> None:
         """None of these parcels needs its weights."""
         from rollouts.distill.faculty import Faculty
         from rollouts.models.loading import load_tokenizer
 
         async with fetched(student) as folder:
             self._faculty = Faculty(self._config, load_tokenizer(folder), self._device)
-        await self._faculty.examine(lambda number: fetched(teachers[number]))
+        await self._faculty.examine(
+            lambda number: fetched(teachers[number]), max_context, servers_too
+        )
 
     async def score(
         self, lessons: Mapping[int, Lesson], teachers: Mapping[int, Parcel]
     ) -> dict[int, list[float]]:
-        return await self._faculty.score(lessons, lambda number: fetched(teachers[number]))
+        from rollouts.models.loading import give_back_memory
+
+        scores = await self._faculty.score(lessons, lambda number: fetched(teachers[number]))
+        if self._config.train.kind == "own":
+            give_back_memory()
+        return scores
 
     async def take_up(self, version: int, weights: Parcel, optimizer: Parcel | None) -> None:
         """It reads nothing if it made that version itself."""
@@ -83,14 +92,7 @@ class TrainerActor:
         if not step:
             trainer.start_optimizer(replace(train, learning_rate=cold.learning_rate))
         chat = ChatFormat(trainer.tokenizer)
-        examples = [each.example(chat) for each in batch]
-        for each, example in zip(batch, examples, strict=True):
-            if trainer.max_context and len(example.token_ids) > trainer.max_context:
-                raise InputError(
-                    f"{each.origin}: has {len(example.token_ids):,} tokens, and the model reads "
-                    f"{trainer.max_context:,}. Shorten or remove it."
-                )
-        metrics = trainer.imitate(examples)
+        metrics = trainer.imitate([each.example(chat, trainer.max_context) for each in batch])
         if step == cold.steps - 1:
             trainer.start_optimizer(train)
         return metrics
@@ -115,6 +117,7 @@ class TrainerActor:
             self._version = None
             with suppress(AttributeError):
                 del self._trainer
+            gc.collect()
         elif self._leaves:
             self._trainer.move_to(HOST)
         elif not self._shares_gpu:

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from jinja2 import TemplateError
 from msgspec import Struct
 
 from rollouts.agent.chat import ChatFormat
 from rollouts.envs.protocol import Exchange
+from rollouts.errors import InputError
 from rollouts.learn.examples import Example
 
 
@@ -16,7 +18,19 @@ class Demonstration(Struct, frozen=True):
     system: str | None = None
     preface: str = ""
 
-    def example(self, chat: ChatFormat) -> Example:
+    def example(self, chat: ChatFormat, max_context: int | None = None) -> Example:
+        try:
+            example = self._tokenized(chat)
+        except TemplateError as error:
+            raise InputError(f"{self.origin}: the chat template refuses it: {error}") from error
+        if max_context and len(example.token_ids) > max_context:
+            raise InputError(
+                f"{self.origin}: has {len(example.token_ids):,} tokens, and the model reads "
+                f"{max_context:,}. Shorten or remove it."
+            )
+        return example
+
+    def _tokenized(self, chat: ChatFormat) -> Example:
         ids: list[int] = []
         targets: list[int] = []
         for exchange in self.exchanges:

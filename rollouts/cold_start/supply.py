@@ -74,9 +74,9 @@ class Supply:
         task = await self._feed.task(number, index)
         env = self._catalog.environment(number, task, b"")
         seed = derive_seed(config.seed, "solved", number, index, bits=31)
-        solver, turns = self._material.solvers[number], config.sampling.max_turns
+        solver = self._material.solvers[number]
         try:
-            return Demonstration(origin, await play(solver, env, task, seed, turns), None, preface)
+            return Demonstration(origin, await play(solver, env, task, seed, config), None, preface)
         except EnvError as error:
             raise InputError(f"tasks[{number}].solver, on task {task.id}: {error}.") from error
 

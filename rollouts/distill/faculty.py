@@ -38,15 +38,15 @@ class Faculty:
         for server in self._servers.values():
             await server.aclose()
 
-    async def examine(self, fetch: Fetch) -> None:
+    async def examine(self, fetch: Fetch, max_context: int, servers_too: bool = True) -> None:
         """Raises `InputError` unless all can teach. The folders need not hold the weights."""
         for number in range(len(self._teachers)):
             try:
-                if number in self._servers:
-                    await self._servers[number].examine(self._tokenizer)
-                else:
+                if number not in self._servers:
                     async with fetch(number) as folder:
-                        self.shelf.examine(self._name(number), folder, self._tokenizer)
+                        self.shelf.examine(self._name(number), folder, self._tokenizer, max_context)
+                elif servers_too:
+                    await self._servers[number].examine(self._tokenizer, max_context)
             except InputError as error:
                 raise _blamed(number, error) from error
 

@@ -19,6 +19,8 @@ API_KEY_VARIABLE = "ROLLOVER_TEACHER_API_KEY"
 CALLS_AT_ONCE = 64
 RETRY_INTERVAL_S = 2.0
 PROBE_TOKENS = 96
+SPARE_TOKENS = 8
+"""A server must have room to sample after a prompt."""
 
 
 class _Logprobs(Struct):
@@ -36,6 +38,7 @@ class _Completion(Struct):
 
 class _Model(Struct):
     id: str
+    max_model_len: int | None = None
 
 
 class _Models(Struct):
@@ -52,7 +55,7 @@ class ServedTeacher:
     async def aclose(self) -> None:
         await self._http.aclose()
 
-    async def examine(self, student_tokenizer: Any) -> None:
+    async def examine(self, student_tokenizer: Any, max_context: int) -> None:
         """A server does not list its vocabulary, so ids from all over ours must read the same."""
         url, added = self._http.url, student_tokenizer.added_tokens_decoder
         ids = sorted(set(student_tokenizer.get_vocab().values()) - added.keys())
@@ -60,8 +63,12 @@ class ServedTeacher:
         words = [each for each in words if student_tokenizer.decode([each]).isascii()]
         probe = [*words[:: len(words) // PROBE_TOKENS + 1], *sorted(added)[:16], words[-1]]
         try:
-            served = (await self._http.get("/v1/models", _Models)).data
-            self._model = self._model or next((each.id for each in served), None)
+            limit = (await self._described()).max_model_len
+            if limit and limit < max_context + SPARE_TOKENS:
+                raise InputError(
+                    f"{url} reads {limit:,} tokens, and contexts reach {max_context:,}. Raise its "
+                    f"limit, or set sampling.max_context to {limit - SPARE_TOKENS} or less."
+                )
             echo = (await self._echo(probe)).text
         except ServerError as error:
             if error.status in (401, 403):
@@ -95,7 +102,17 @@ class ServedTeacher:
                         ) from error
                 await asyncio.sleep(RETRY_INTERVAL_S)
 
+    async def _described(self) -> _Model:
+        served = (await self._http.get("/v1/models", _Models)).data
+        for each in served:
+            if self._model in (None, each.id):
+                self._model = each.id
+                return each
+        raise ServerError(f"it serves {[each.id for each in served]}, and not {self._model}", 404)
+
     async def _echo(self, token_ids: Sequence[int]) -> _Choice:
+        if not self._model:
+            await self._described()
         body = {
             **{"model": self._model, "prompt": token_ids, "max_tokens": 1, "temperature": 1.0},
             **{"echo": True, "logprobs": 1, "skip_special_tokens": False},

@@ -26,7 +26,7 @@ class Shelf:
         self._config, self._device = config, device
         self._sizes: dict[str, int] = {}
 
-    def examine(self, name: str, folder: Path, student_tokenizer: Any) -> None:
+    def examine(self, name: str, folder: Path, student_tokenizer: Any, max_context: int) -> None:
         """It reads no weights. Raises `InputError` if the model cannot teach this student."""
         theirs, ours = load_tokenizer(folder).get_vocab(), student_tokenizer.get_vocab()
         if unlike := {token for token, _ in theirs.items() ^ ours.items()}:
@@ -39,6 +39,9 @@ class Shelf:
                 outline = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
         except (OSError, ValueError) as error:
             raise InputError(f"{name} is no causal language model: {error!s:.200}") from error
+        limit = getattr(outline.config, "max_position_embeddings", None) or max_context
+        if limit < max_context:
+            raise InputError(f"{name} reads {limit:,} tokens. Set sampling.max_context to that.")
         size = self._sizes[name] = outline.num_parameters() * torch.float32.itemsize
         if size > self._config.distill.memory_bytes:
             raise InputError(

@@ -6,7 +6,7 @@ from statistics import median
 
 from rollouts.config import Config
 from rollouts.errors import InputError
-from rollouts.learn.effort import Budgets, DomainBudgets
+from rollouts.learn.effort import Budgets, DomainBudgets, task_key
 from rollouts.runs import read_trajectories
 from rollouts.store.reader import read_run
 from rollouts.store.records import RunState
@@ -46,5 +46,5 @@ def _lengths(folder: Path) -> dict[str, dict[str, list[int]]]:
     for each in read_trajectories(folder):
         if each.outcome == "collected":
             sampled = len(each.versions) - each.versions.count(None)
-            lengths[domains[each.source]][each.task_id].append(sampled)
+            lengths[domains[each.source]][task_key(each.task)].append(sampled)
     return lengths

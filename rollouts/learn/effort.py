@@ -1,5 +1,7 @@
 """Effort budgets: a trajectory that samples more than tau times its task's b0 is penalized."""
 
+import json
+from hashlib import blake2b
 from math import floor, isfinite
 
 from msgspec import Struct
@@ -19,11 +21,17 @@ class DomainBudgets(Struct, frozen=True):
 class Budgets(Struct, frozen=True):
     by_domain: dict[str, DomainBudgets]
 
-    def tokens(self, source: SourceConfig, task_id: str, stage: int) -> int:
+    def tokens(self, source: SourceConfig, row: str, stage: int) -> int:
         """The last stage goes on for ever."""
         domain, tau = self.by_domain[source.domain], source.taus[: stage + 1][-1]
+        b0 = domain.by_task.get(task_key(json.loads(row)), domain.typical)
         # Rounded first, because 0.29 * 100 is a little under 29 in floating point.
-        return min(2**62, floor(round(tau * domain.by_task.get(task_id, domain.typical), 6)))
+        return min(2**62, floor(round(tau * b0, 6)))
+
+
+def task_key(row: object) -> str:
+    """Not its id, which two files may both use, and which changes as a file is reordered."""
+    return blake2b(json.dumps(row, sort_keys=True).encode(), digest_size=12).hexdigest()
 
 
 def with_penalty(reward: float, sampled_tokens: int, budget_tokens: int | None) -> float:

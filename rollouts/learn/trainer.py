@@ -83,8 +83,6 @@ class Trainer:
 
     def move_to(self, device: torch.device) -> None:
         """The weights and the optimizer. They must be back on the trainer's own for a step."""
-        if self._model.device.type == device.type:
-            return
         states = [self._optimizer.state.pop(each, {}) for each in self._model.parameters()]
         self._trees.to(device)
         self._optimizer.param_groups[0]["params"] = parameters = list(self._model.parameters())

@@ -50,6 +50,10 @@ class TreeAttention:
         if window not in self._runs:
             self._runs[window] = self._plan(window, query.dtype)
         runs = self._runs[window]
+        if query.is_cuda:  # in float32, only the kernel of quadratic memory takes grouped heads
+            key, value = (
+                e.repeat_interleave(query.shape[1] // e.shape[1], 1) for e in (key, value)
+            )
         # Gathered once and split: each slice of its own would have a gradient of the whole size.
         paths, depths = torch.cat([run.path for run in runs]), [len(run.path) for run in runs]
         keys, values = (
@@ -64,7 +68,7 @@ class TreeAttention:
                 run.mask,
                 is_causal=run.mask is None,
                 scale=scale,
-                enable_gqa=True,
+                enable_gqa=not query.is_cuda,
             ).transpose(1, 2)
             for run, queries, own_keys, own_values in zip(
                 runs, query.split(self._sizes, 2), keys, values, strict=True

@@ -41,9 +41,13 @@ def teacher_folders(config: Config) -> dict[int, Path]:
         if teacher.model and not teacher.url:
             key = f"teachers[{number}].model"
             folders[number] = model_folder(teacher.model, key)
-            if not any(folders[number].glob("*.safetensors")):
-                raise InputError(f"{key}: {folders[number]} has no weights as safetensors.")
+            require_weights(folders[number], key)
     return folders
+
+
+def require_weights(folder: Path, key: str) -> None:
+    if not any(folder.glob("*.safetensors")):
+        raise InputError(f"{key}: {folder} has no safetensors. Save it with save_pretrained.")
 
 
 def copy_model(source: Path, target: Path, weights: bool = True) -> None:

@@ -21,7 +21,7 @@ tasks = [{ graph = "graph", held_out = 0.25 }]
 """
 COLD_START = ["updates=0", "cold_start={steps = 6, batch_size = 6, learning_rate = 1e-4}"]
 TRAINING = [
-    "updates=60",
+    "updates=44",
     "schedule={groups_per_update = 8, group_size = 8}",
     "train={learning_rate = 3e-5, micro_batch_tokens = 1024, keep_checkpoints = 1}",
 ]

@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 
-from rollouts.live import InputError, LiveRun
+from rollouts.live import InputError, LiveRun, RunError
 from rollouts.runs import read_batches
 from tests import tiny
 from tests.project import ROOT
@@ -91,3 +91,15 @@ def test_a_bad_config_is_raised_in_the_trainer_s_own_process(project):
     with pytest.raises(InputError, match="Did you mean updates"), bad:
         pass
     assert not project.run_dir.exists()
+
+
+@pytest.mark.slow
+def test_a_driver_that_stops_during_a_step_is_reported_in_place_of_the_failed_save(
+    project, address
+):
+    with LiveRun(project.config, project.run_dir, address=address) as run:
+        next(run.batches())
+        run._driver.terminate()
+        run._driver.wait()
+        with pytest.raises(RunError, match="Start again to resume"), run.publishing() as new:
+            (new.state / "note").write_text("")

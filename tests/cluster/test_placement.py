@@ -87,6 +87,11 @@ def test_no_two_ranks_can_land_on_one_gpu():
     }
 
 
+def test_a_server_leaves_room_for_a_colocated_trainer_of_the_user_s():
+    config = Config(train=TrainConfig(kind="own"), engine=EngineConfig(kind="vllm"))
+    assert lay_out(config, [Node("a", 8, 1)], True)["a"].engines == (Share(8, 0.666),)
+
+
 def test_rollouts_alone_leave_everything_to_the_engines():
     config = Config(train=TrainConfig(kind="none"))
     assert lay_out(config, [Node("a", 8, 2)], True) == {"a": Site((Share(4, 1),) * 2, (), 8, 2)}

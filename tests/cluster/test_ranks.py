@@ -13,7 +13,12 @@ def test_two_ranks_outlive_the_death_of_one_and_a_single_rank_goes_on_from_them(
     project, address, background
 ):
     project.use_chains()
-    settings = ["train.ranks=2", "kv.across_updates=recompute", "updates=1000"]
+    settings = [
+        "train.ranks=2",
+        "train.free_memory=true",
+        "kv.across_updates=recompute",
+        "updates=1000",
+    ]
     driver = background(project.run_command(*settings, address=address))
     before = project.until(driver, lambda status: status["version"] >= 2)
     assert not addresses_off_loopback(psutil.Process().children(recursive=True))

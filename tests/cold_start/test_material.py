@@ -1,4 +1,5 @@
 import json
+import time
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -7,7 +8,12 @@ import pytest
 from rollouts.agent.chat import ChatFormat
 from rollouts.cold_start.best import best_trajectories
 from rollouts.cold_start.chats import read_chats
-from rollouts.envs.protocol import Exchange
+from rollouts.cold_start.solvers import play
+from rollouts.cold_start.supply import Supply, read_material
+from rollouts.config import ColdStartConfig, Config, EnvConfig
+from rollouts.envs.bundles import Bundle, BundlePage
+from rollouts.envs.navigation import NavigationEnv, NavigationRow
+from rollouts.envs.protocol import EnvError, Exchange, Task
 from rollouts.errors import InputError
 from rollouts.runs import read_trajectories
 from tests import tiny
@@ -99,3 +105,38 @@ def test_the_best_of_a_run_are_its_highest_rewards_and_never_its_worst(stored):
 
     assert chosen(2.5 / len(rewards)) == rewards[-3:]
     assert chosen(1) == [each for each in rewards if each > rewards[0]]
+
+
+def test_a_chat_that_the_model_cannot_take_is_named(tmp_path):
+    chat = read(tmp_path, {"messages": [say("system", "S"), ASK, REPLY]})
+    with pytest.raises(InputError, match=r"line 2: has \d+ tokens, and the model reads 9"):
+        chat.example(ChatFormat(tiny.tokenizer()), max_context=9)
+    strict = "{{ raise_exception('no system') if messages[0].role == 'system' else '' }}"
+    with pytest.raises(InputError, match="line 2: the chat template refuses it: no system"):
+        chat.example(ChatFormat(tiny.tokenizer(strict + tiny.CHATML)))
+
+
+async def test_suppliers_take_turns_and_each_goes_through_all_that_it_has(stored, tmp_path):
+    rows = [{"prompt": "Q", "completion": str(number)} for number in range(4)]
+    (tmp_path / "chats.json").write_text(json.dumps(rows))
+    cold = ColdStartConfig(steps=2, batch_size=4, chats=("chats.json",), runs=("run",))
+    config = Config(cold_start=cold)
+    supply = Supply(config, read_material(config), feed=None)
+    taken = [*await supply.batch(0), *await supply.batch(1)]
+    assert sorted(each.exchanges[0].action for each in taken[::2]) == list("0123")
+    assert len({each.origin for each in taken[1::2] if each.origin.startswith("run, t")}) == 4
+
+
+@pytest.mark.parametrize(
+    ("solver", "message"),
+    [
+        (lambda task, messages: task["gone"], "raised KeyError"),
+        (lambda task, messages: None, "returned None"),
+        (lambda task, messages: time.sleep(3), "no action in 0.5 s"),
+    ],
+)
+async def test_a_solver_that_fails_says_how(solver, message):
+    row = NavigationRow(id="", prompt="", answer="", sources=(), route=("a",), bundle="")
+    env = NavigationEnv(row, Bundle((BundlePage("", "", {"a": 0}),)))
+    with pytest.raises(EnvError, match=message):
+        await play(solver, env, Task("t", "{}"), 0, Config(env=EnvConfig(timeout_s=0.5)))

@@ -3,12 +3,15 @@ from contextlib import aclosing, nullcontext
 
 import pytest
 import torch
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
 from tokenizers import Tokenizer
 
 from rollouts.config import ClusterConfig, Config, DistillConfig, TeacherConfig
+from rollouts.distill import served
 from rollouts.distill.faculty import Faculty
 from rollouts.engines.servers.process import free_port
-from rollouts.errors import InputError
+from rollouts.errors import InputError, RunError
 from rollouts.learn.examples import Example, Lesson
 from tests import tiny
 
@@ -36,7 +39,7 @@ async def test_teachers_load_when_needed_and_those_in_memory_go_first(tmp_path):
         return nullcontext(folders[number])
 
     async with faculty(teachers, distill=DistillConfig(memory_bytes=2 * MODEL_BYTES)) as staff:
-        await staff.examine(fetch)
+        await staff.examine(fetch, 1000)
         assert not staff.shelf.loaded
         for needed, loads in [([1], 1), ([0, 1, 2], 2), ([0, 1, 2], 1), ([0, 1, 2], 1)]:
             fetched.clear()
@@ -46,14 +49,35 @@ async def test_teachers_load_when_needed_and_those_in_memory_go_first(tmp_path):
             assert len(fetched) == loads and len(staff.shelf.loaded) <= 2
     async with faculty(teachers, distill=DistillConfig(memory_bytes=MODEL_BYTES - 1)) as staff:
         with pytest.raises(InputError, match=r"teachers\[0\].*Raise distill.memory_bytes"):
-            await staff.examine(fetch)
+            await staff.examine(fetch, 1000)
 
 
 async def test_a_server_that_is_not_there_is_refused_at_the_start():
     teacher = TeacherConfig(domain="d", url=f"http://127.0.0.1:{free_port()}")
     async with faculty([teacher], cluster=ClusterConfig(wait_s=1)) as staff:
         with pytest.raises(InputError, match=r"teachers\[0\].*could not be reached"):
-            await staff.examine(None)
+            await staff.examine(None, 1000)
+
+
+async def test_a_busy_server_is_asked_again_and_one_that_stays_so_stops_the_run(monkeypatch):
+    """Against a stand-in."""
+    monkeypatch.setattr(served, "RETRY_INTERVAL_S", 0.01)
+    statuses = [503, 429, 200]
+
+    async def complete(request):
+        logprobs = [None, *(-each for each in (await request.json())["prompt"][1:]), 0]
+        body = {"choices": [{"text": "", "logprobs": {"token_logprobs": logprobs}}]}
+        return web.json_response(body, status=statuses.pop(0) if statuses else 503)
+
+    app = web.Application()
+    app.router.add_post("/v1/completions", complete)
+    lessons = {0: Lesson(teacher=0, example=EXAMPLE)}
+    async with Server(app) as server:
+        teacher = TeacherConfig(domain="d", model="m", url=f"http://127.0.0.1:{server.port}")
+        async with faculty([teacher], cluster=ClusterConfig(wait_s=2)) as staff:
+            assert await staff.score(lessons, None) == {0: [-30, -31, -49]}
+            with pytest.raises(RunError, match=r"cannot score.*503"):
+                await staff.score(lessons, None)
 
 
 @pytest.mark.slow
@@ -61,7 +85,11 @@ async def test_vllm_scores_as_the_model_does_and_another_vocabulary_is_refused(s
     url = (await asyncio.to_thread(servers.shared, "vllm")).url
     teachers = [TeacherConfig(domain="d", url=url)]
     async with faculty(teachers) as staff:
-        await staff.examine(None)
+        await staff.examine(None, 1000)
+        with pytest.raises(InputError, match="max_context to 1016 or less"):
+            await staff.examine(None, 1024)
+        full = Example(token_ids=[5] * 1016, targets=[1015])
+        assert (await staff.score({0: Lesson(teacher=0, example=full)}, None))[0][0] < 0
         scores = await staff.score({3: Lesson(teacher=0, example=EXAMPLE)}, None)
     assert any(scores == {3: expected(folder)} for folder in servers.models)
 
@@ -72,4 +100,4 @@ async def test_vllm_scores_as_the_model_does_and_another_vocabulary_is_refused(s
     for words in (swapped, larger):
         async with faculty(teachers, words) as staff:
             with pytest.raises(InputError, match="another vocabulary"):
-                await staff.examine(None)
+                await staff.examine(None, 1000)

@@ -22,6 +22,7 @@ def steps(trainer, folder, name):
     batch = msgspec.json.decode((folder / "batch.json").read_bytes(), type=list[Example])
     huge = Example(token_ids=[2, 3], targets=[1], logprobs=[-5.5], advantage=float("inf"))
     metrics = [trainer.update(each, 40) for each in (batch, [*batch, huge], batch[:1])]
+    trainer.move_to(torch.device("cpu"))
     metrics.append(trainer.imitate(batch))
     trainer.save(folder / name)
     trainer.save_optimizer(folder / name)
