@@ -54,6 +54,7 @@ def test_collect_plays_each_task_of_files_and_graphs_with_a_truncated_distributi
 def test_budgets_come_from_collected_rollouts_and_tau_tightens_in_stages(project, address, model):
     early = Project(project.folder, model)
     early.run_dir = project.folder / "budgets"
+    project.write_tasks([{"id": f"t{turns}", "turns": turns} for turns in (1, 2, 3, 5, 8)])
     long_turns = "sampling.max_turn_tokens=60"
     collect(
         early, sources({"domain": "d", "count": 4}), "eval.samples=3", long_turns, address=address
