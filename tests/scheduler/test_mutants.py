@@ -76,7 +76,7 @@ MUTANTS = {
         Work.discard_tokens,
         ("trajectory.tokens = ", ""),
         "counted once|has a signal|trained first|complete or overdue|as its group freezes"
-        r"|trajectory \d+ is pending",
+        r"|grows late|trajectory \d+ is pending",
     ),
     "an old update's reply ends the next one": (
         Scheduler._apply,
