@@ -10,7 +10,9 @@ from tokenizers import Tokenizer
 from rollouts.config import ClusterConfig, Config, DistillConfig, TeacherConfig
 from rollouts.distill import served
 from rollouts.distill.faculty import Faculty
+from rollouts.engines.servers.http import Http
 from rollouts.engines.servers.process import free_port
+from rollouts.engines.servers.vllm import Vllm
 from rollouts.errors import InputError, RunError
 from rollouts.learn.examples import Example, Lesson
 from tests import tiny
@@ -83,6 +85,8 @@ async def test_a_busy_server_is_asked_again_and_one_that_stays_so_stops_the_run(
 @pytest.mark.slow
 async def test_vllm_scores_as_the_model_does_and_another_vocabulary_is_refused(servers):
     url = (await asyncio.to_thread(servers.shared, "vllm")).url
+    async with aclosing(Http(url)) as http:  # earlier tests have left their own weights there
+        await Vllm(http).load(servers.models[1], "teacher")
     teachers = [TeacherConfig(domain="d", url=url)]
     async with faculty(teachers) as staff:
         await staff.examine(None, 1000)
@@ -91,7 +95,7 @@ async def test_vllm_scores_as_the_model_does_and_another_vocabulary_is_refused(s
         full = Example(token_ids=[5] * 1016, targets=[1015])
         assert (await staff.score({0: Lesson(teacher=0, example=full)}, None))[0][0] < 0
         scores = await staff.score({3: Lesson(teacher=0, example=EXAMPLE)}, None)
-    assert any(scores == {3: expected(folder)} for folder in servers.models)
+    assert scores == {3: expected(servers.models[1])}
 
     swapped, larger = tiny.tokenizer(), tiny.tokenizer()
     text = swapped.backend_tokenizer.to_str().replace('"a"', '"@@"').replace('"b"', '"a"')
