@@ -53,11 +53,8 @@ def lay_out(config: Config, nodes: Sequence[Node], needs_gpus: bool) -> dict[str
     seats = [node for node in hosts for _ in range(node.gpus or node.cpus)]
     if not hosts or len(seats) < config.trainer_ranks:
         return {}
-    ranks, count, size = (
-        Counter(seats[: config.trainer_ranks]),
-        config.engine.count,
-        config.engine.gpus,
-    )
+    ranks = Counter(seats[: config.trainer_ranks])
+    count, size = config.engine.count, config.engine.gpus
     if config.engine.urls:
         return {node.id: _site(config, node, 0, ranks[node], True) for node in ranks or hosts[:1]}
     is_apart = config.schedule.placement == "disaggregated"

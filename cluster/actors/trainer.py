@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 from msgspec.structs import replace
 from ray.util import get_node_ip_address
@@ -75,7 +74,8 @@ class TrainerActor:
 
         config = self._config
         if self._version == version:
-            self._trainer.move_to(self._device)
+            if self._leaves:
+                self._trainer.move_to(self._device)
             return
         async with fetched(weights) as folder:
             self._trainer: Trainer = Trainer(
@@ -91,8 +91,8 @@ class TrainerActor:
         trainer, train, cold = self._trainer, self._config.train, self._config.cold_start
         if not step:
             trainer.start_optimizer(replace(train, learning_rate=cold.learning_rate))
-        chat = ChatFormat(trainer.tokenizer)
-        metrics = trainer.imitate([each.example(chat, trainer.max_context) for each in batch])
+            self._chat = ChatFormat(trainer.tokenizer)
+        metrics = trainer.imitate([each.example(self._chat, trainer.max_context) for each in batch])
         if step == cold.steps - 1:
             trainer.start_optimizer(train)
         return metrics
@@ -115,8 +115,7 @@ class TrainerActor:
 
         if self._config.train.kind != "embedded":
             self._version = None
-            with suppress(AttributeError):
-                del self._trainer
+            del self._trainer
             gc.collect()
         elif self._leaves:
             self._trainer.move_to(HOST)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+
+from rollouts.models.onednn import fast_linear
 
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 
@@ -49,20 +50,22 @@ class _ChunkedLoss(torch.autograd.Function):
             d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight)
             d_bias = None if bias is None else torch.zeros_like(bias)
             context.gradients = (d_hidden, d_weight, d_bias)
+        temperature = targets.temperature
+        offsets = None if bias is None else bias / temperature
         size = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
         for start in range(0, len(hidden), size):
-            scaled = hidden[start : start + size] / targets.temperature
+            scaled = hidden[start : start + size] / temperature
             [places] = torch.where((targets.rows >= start) & (targets.rows < start + size))
             picks = (targets.rows[places] - start, targets.tokens[places])
-            table = linear(scaled, weight, None if bias is None else bias / targets.temperature)
+            table = fast_linear(scaled, weight, offsets)
             logprobs[places] = torch.log_softmax(table, -1, out=table)[picks]
             if objective:
                 loss, d_logits = _differentiate(objective, table, picks, places)
                 total += loss
-                d_hidden[start : start + size] = d_logits @ weight / targets.temperature
+                d_hidden[start : start + size] = fast_linear(d_logits, weight.T) / temperature
                 d_weight.addmm_(d_logits.T, scaled)
                 if d_bias is not None:
-                    d_bias += d_logits.sum(0) / targets.temperature
+                    d_bias += d_logits.sum(0) / temperature
         context.mark_non_differentiable(logprobs)
         return total, logprobs
 

@@ -18,6 +18,7 @@ from rollouts.learn.output_layer import Objective, Targets, chunked_loss
 from rollouts.learn.packing import Tree, pack
 from rollouts.learn.tree_attention import TreeAttention
 from rollouts.models.attention import packed_logits, replace_attention
+from rollouts.models.onednn import train_with_onednn
 from rollouts.models.support import probing, recurrent_layers, require_same
 
 
@@ -29,6 +30,7 @@ class TreeModel(nn.Module):
         with probing(model) as (tokens, plain):
             self._is_chunked = _ends_in_a_linear_layer(model, tokens)
             replace_attention(model)
+            train_with_onednn(model)
             rows = [Example(token_ids=[*row, 0], targets=[len(row)]) for row in tokens.tolist()]
             logits = [
                 self._logits(tree, torch.arange(len(tree.tokens), device=model.device))

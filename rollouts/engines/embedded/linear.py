@@ -9,18 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from rollouts.models.onednn import onednn_linear, suits_onednn
+
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-
-
-def suits_onednn(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-
-
-def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    outputs: Tensor = torch.ops.mkldnn._linear_pointwise.default(
-        inputs, weight, bias, "none", [], ""
-    )
-    return outputs
 
 
 class _Product:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from rollouts.engines.embedded.linear import onednn_linear, suits_onednn
 from rollouts.engines.embedded.spans import Span
 from rollouts.kv.keys import BLOCK_TOKENS, blocks_for
+from rollouts.models.onednn import onednn_linear, suits_onednn
 
 TILE_TOKENS = 256
 MIN_TILED_PAIRS = 2**14
