@@ -1,8 +1,9 @@
 """A task whose best strategy is the slow one. A model with a byte tokenizer acts by one token.
 
-A random model quits half of the time, for 0; is quick a fifth of the time, for 0.6; and otherwise
-waits. If the deciding action is early, waiting earns 1. If it is late, waiting earns only 0.6 too,
-unless the right action follows it.
+A random model quits half of the time, for 0; is quick two fifths of the time, for 0.6; and waits
+a tenth of the time, which is rare enough for the others to fill several batches meanwhile. If the
+deciding action is early, waiting earns 1. If it is late, waiting earns only 0.6 too, unless the
+right action follows it.
 """
 
 import asyncio
@@ -11,7 +12,7 @@ import asyncio
 def choice(action):
     if not action or not action.isascii():
         return "quit"
-    return "wait" if ord(action[0]) % 5 < 3 else "quick"
+    return "wait" if ord(action[0]) % 5 == 0 else "quick"
 
 
 class Patience:

@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 import torch
+from transformers.utils import logging
 
 from rollouts.agent.chat import ChatFormat
 from tests import tiny
@@ -24,7 +25,7 @@ CONFIG = """
 model.name = "./model"
 sampling.max_turn_tokens = 1
 schedule = {{ groups_per_update = 8, group_size = 4 }}
-train = {{ learning_rate = 5e-3, keep_checkpoints = "all", threads = 1 }}
+train = {{ learning_rate = 1e-2, keep_checkpoints = "all", threads = 1 }}
 engine.threads = 1
 kv.device_bytes = 100_000_000
 tasks = [{{ file = "{variant}.jsonl", env = "{here}/slow_env.py:Patience" }}]
@@ -55,14 +56,15 @@ def expected_reward(folder, variant):
 
 
 def curve(options, variant, policy, seed):
-    """Seconds and expected reward, for each version."""
+    """Seconds and expected reward for each version, and the share of work that was dropped."""
     run_dir = options.folder / f"{variant}-{policy}-{seed}"
     settings = [f"seed={seed}", f"updates={options.updates}", *POLICIES[policy]]
     status = rollover("run", options.folder / f"{variant}.toml", run_dir, *settings)
     assert status["state"] == "finished" or "had no signal" in status["reason"], status["reason"]
     times = [0.0, *(each["elapsed_s"] - status["setup_s"] for each in status["history"])]
     folders = (run_dir / f"checkpoints/v{version}" for version in range(len(times)))
-    return [(s, expected_reward(each, variant)) for s, each in zip(times, folders, strict=True)]
+    points = [(s, expected_reward(each, variant)) for s, each in zip(times, folders, strict=True)]
+    return points, status["ledger"]["dropped"] / status["ledger"]["admitted"]
 
 
 def main():
@@ -73,6 +75,7 @@ def main():
     parser.add_argument("--wait-s", type=float, default=2.0)
     parser.add_argument("--svg", type=Path)
     options = parser.parse_args()
+    logging.disable_progress_bar()
     folder, curves = options.folder, {}
     WORDS.save_pretrained(tiny.save_model(folder / "model", initializer_range=0.02))
     for variant in VARIANTS:
@@ -80,7 +83,8 @@ def main():
         (folder / f"{variant}.jsonl").write_text(json.dumps(row))
         (folder / f"{variant}.toml").write_text(CONFIG.format(variant=variant, here=HERE))
     for variant, policy in product(VARIANTS, POLICIES):
-        runs = [curve(options, variant, policy, seed) for seed in range(options.seeds)]
+        made = [curve(options, variant, policy, seed) for seed in range(options.seeds)]
+        runs, dropped = zip(*made, strict=True)
         curves.setdefault(f"the deciding action is {variant}", {})[policy] = runs
         ends = [run[-1][1] for run in runs]
         times = [next((f"{s:.0f}" for s, r in run if r >= LEARNED), "never") for run in runs]
@@ -90,7 +94,7 @@ def main():
             *(f"{each:.3f}" for each in ends),
             f"| seconds to {LEARNED}:",
             *times,
-            "| updates:",
+            f"| {fmean(dropped):.0%} dropped | updates:",
             *(len(run) - 1 for run in runs),
             flush=True,
         )
