@@ -25,7 +25,7 @@ CONFIG = """
 model.name = "./model"
 sampling.max_turn_tokens = 1
 schedule = {{ groups_per_update = 8, group_size = 4 }}
-train = {{ learning_rate = 1e-2, keep_checkpoints = "all", threads = 1 }}
+train = {{ keep_checkpoints = "all", threads = 1 }}
 engine.threads = 1
 kv.device_bytes = 100_000_000
 tasks = [{{ file = "{variant}.jsonl", env = "{here}/slow_env.py:Patience" }}]
@@ -38,7 +38,7 @@ POLICIES = {
 }
 VARIANTS = ("early", "late")
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}"
-LEARNED = 0.9
+LEARNED = 0.8
 WORDS = tiny.tokenizer(TEMPLATE)
 CHAT = ChatFormat(WORDS)
 CHOICES = [choice(CHAT.action([token])) for token in range(tiny.VOCABULARY)]
@@ -59,6 +59,7 @@ def curve(options, variant, policy, seed):
     """Seconds and expected reward for each version, and the share of work that was dropped."""
     run_dir = options.folder / f"{variant}-{policy}-{seed}"
     settings = [f"seed={seed}", f"updates={options.updates}", *POLICIES[policy]]
+    settings.append(f"train.learning_rate={options.learning_rate}")
     status = rollover("run", options.folder / f"{variant}.toml", run_dir, *settings)
     assert status["state"] == "finished" or "had no signal" in status["reason"], status["reason"]
     times = [0.0, *(each["elapsed_s"] - status["setup_s"] for each in status["history"])]
@@ -71,8 +72,9 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--updates", type=int, default=40)
-    parser.add_argument("--wait-s", type=float, default=2.0)
+    parser.add_argument("--updates", type=int, default=80)
+    parser.add_argument("--wait-s", type=float, default=1.0)
+    parser.add_argument("--learning-rate", type=float, default=5e-3)
     parser.add_argument("--svg", type=Path)
     options = parser.parse_args()
     logging.disable_progress_bar()
