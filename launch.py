@@ -19,6 +19,7 @@ from rollouts.report.status import status_json, status_text
 from rollouts.report.wording import printable
 from rollouts.store.claims import claim_existing, claim_new
 from rollouts.store.run_dir import RunDir
+from synth import flags
 
 _REPLAY_OPTIONS = {"out": ["rescore"], "run_dir": ["train"], "set": ["train", "episode"]}
 
@@ -223,6 +224,30 @@ def _simulate(arguments: argparse.Namespace) -> None:
     print(msgspec.json.encode(result).decode() if arguments.json else result_text(result))
 
 
+def _crawl(arguments: argparse.Namespace) -> None:
+    plan = flags.plan_of(arguments)
+
+    from cluster.synthesis import crawl
+    from synth.wording import survey_text
+
+    report = crawl(plan, arguments.graph, arguments.workers, arguments.address)
+    print(f"{printable(survey_text(report, arguments.graph))}\n\nTry next:")
+    _suggest("synth", "--graph", arguments.graph, "--count", 1000, "--out", "tasks.jsonl")
+
+
+def _synth(arguments: argparse.Namespace) -> None:
+    import msgspec
+
+    from rollouts.report.progress import Progress
+    from synth.tasks.file import write_tasks
+    from synth.wording import written_text
+
+    with Progress(stderr=True) as progress:
+        written = write_tasks(flags.commission_of(arguments), progress)
+    text = printable(written_text(written, arguments.out))
+    print(msgspec.json.encode(written).decode() if arguments.json else text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="rollover", description="A rollout scheduler for long-horizon agent RL."
@@ -280,14 +305,20 @@ def _parser() -> argparse.ArgumentParser:
     )
     simulate.add_argument("--config", type=Path, metavar="FILE.toml", help="settings and hardware")
 
+    crawl = add("crawl", _crawl, "Build or extend a concept graph, from sites or seed concepts.")
+    synth = add("synth", _synth, "Write tasks from a concept graph.")
+    flags.add_crawl_flags(crawl)
+    flags.add_synth_flags(synth)
+
     for driver in (run, collect, resume):
         driver.add_argument("--trainer-link", type=int, help=argparse.SUPPRESS)
+    for driver in (run, collect, resume, crawl):
         driver.add_argument("--address", help="of a Ray cluster; by default a private one starts")
     for configured in (run, collect, resume, replay, simulate):
         configured.add_argument(
             "--set", action="append", default=[], metavar="KEY=VALUE", help="override a config key"
         )
-    for printer in (status, simulate):
+    for printer in (status, simulate, synth):
         printer.add_argument("--json", action="store_true", help="print one JSON object")
     for reader in (resume, status, export, replay):
         reader.add_argument("dir", type=Path, metavar="DIR", help="a run's directory")

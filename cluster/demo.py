@@ -3,10 +3,14 @@
 from cluster.feed import TaskFeed
 from cluster.run import Runner
 from rollouts.config_file import load_config
+from rollouts.durable import replacing
 from rollouts.preparation import prepare_start
 from rollouts.report.progress import Progress
 from rollouts.store.run_dir import RunDir
+from synth.graph.store import write_graph
 from synth.pydoc_site import serve_site
+from synth.survey import Plan
+from synth.web.scope import scope_of
 
 CONFIG = """\
 # The demo's settings. Copy or change them, and start another run with `rollover run`.
@@ -35,6 +39,7 @@ free_memory = true
 [[tasks]]
 graph = "graph"
 name = "library"
+mix.types.navigate = 1
 """
 
 
@@ -48,6 +53,7 @@ async def crawl_library(run_dir: RunDir, feed: TaskFeed, progress: Progress) -> 
     """Does nothing in another run's directory, or where the demo has its graph already."""
     if run_dir.demo_config.exists() and not run_dir.demo_graph.exists():
         async with serve_site() as url:
-            progress.activity = f"crawling {url}"
-            pages = await feed.explore(url, run_dir.demo_graph)
-        progress.say(f"crawled {pages:,} pages of {url} into a concept graph")
+            plan, scope = Plan(urls=(url,)), scope_of([url])
+            with replacing(run_dir.demo_graph) as partial, write_graph(partial) as store:
+                report = await feed.synthesizers.survey(store, plan, scope, progress)
+        progress.say(f"crawled {report.crawl.pages:,} pages of {url} into a concept graph")

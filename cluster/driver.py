@@ -68,9 +68,10 @@ class Driver:
         supervisor, coordinator = self._context.supervisor, self._coordinator
         supervisor.start(self._crew.keep())
         self._engines.staff_home()
-        self._feed.staff(supervisor)
+        self._feed.synthesizers.staff(supervisor)
         await prelude()
-        await self._feed.check_graphs()
+        for notice in await self._feed.check_graphs():
+            self._progress.warn(notice)
         self._progress.activity = f"loading {self._model_name()}"
         await self._learn_from_first_engine()
         await self._training.check_teachers()

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from cluster.actors.episodes import Connect
 from cluster.context import Context
 from cluster.nodes import Actor, Seat
@@ -30,6 +32,7 @@ class _Worker:
     actor: Actor
     orders: Mailbox[Order | Connect] = field(default_factory=Mailbox)
     trajectories: set[int] = field(default_factory=set)
+    bundles: set[bytes] = field(default_factory=set)
     has_left: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -98,7 +101,10 @@ class Episodes:
         for start in self._context.coordinator.episodes(waiting):
             worker = min(self.live.values(), key=lambda each: len(each.trajectories))
             worker.trajectories.add(start.trajectory)
-            worker.orders.put(start)
+            has_bundle = start.bundle in worker.bundles
+            worker.orders.put(replace(start, bundle=b"") if has_bundle else start)
+            if start.is_bundle_kept:
+                worker.bundles.add(start.bundle)
             self._owners[start.trajectory] = worker
 
     async def stop(self) -> None:

@@ -75,11 +75,16 @@ class Supervisor:
         self._deaths.clear()
 
     async def hold(
-        self, name: str, kind: type, seat: Seat, work: Callable[[Actor, Seat], Awaitable[None]]
+        self,
+        name: str,
+        kind: type,
+        seat: Seat,
+        work: Callable[[Actor, Seat], Awaitable[None]],
+        *arguments: object,
     ) -> None:
         """Keep an actor in a seat, each at `work` for as long as it lives."""
         while not self.is_stopping:
-            actor = spawn(kind, seat)
+            actor = spawn(kind, seat, *arguments)
             try:
                 await work(actor, seat)
             except RayError as error:

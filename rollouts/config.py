@@ -4,11 +4,13 @@ They stand here, apart from the components that they configure, so that reading 
 stored run imports neither torch nor Ray. docs/config.md describes each key.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from rollouts.envs.rows import TaskType
 from rollouts.scheduler.config import (
     Count,
     CurriculumConfig,
@@ -138,6 +140,21 @@ class StoreConfig(Struct, frozen=True, kw_only=True):
     journal_dir: Text | None = None
 
 
+class MixConfig(Struct, frozen=True):
+    """Weights, by name or by a span such as "4-8". An empty table leaves the default."""
+
+    types: dict[TaskType, PositiveFloat] = {}
+    domains: dict[str, PositiveFloat] = {}
+    depths: dict[str, PositiveFloat] = {}
+    hops: dict[str, PositiveFloat] = {}
+
+
+def span_of(key: str) -> range:
+    """Empty unless it is a number, or two in order."""
+    ends = re.fullmatch(r"(\d{1,6})(?:-(\d{1,6}))?", key)
+    return range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else range(0)
+
+
 class SourceConfig(Struct, frozen=True, kw_only=True):
     file: Text | None = None
     graph: Text | None = None
@@ -148,6 +165,7 @@ class SourceConfig(Struct, frozen=True, kw_only=True):
     eval: bool = False
     count: Positive | None = None
     held_out: Annotated[float, Meta(ge=0, lt=1)] = 0.0
+    mix: MixConfig = MixConfig()
     solver: Text | None = None
     domain: str = ""
     effort: Text | None = None

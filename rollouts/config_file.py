@@ -130,7 +130,7 @@ def _anchor_source(source: SourceConfig, key: str, folder: Path) -> SourceConfig
     return replace(
         source,
         file=_absolute(source.file, folder),
-        env=_code(source.env, folder, env_hint),
+        env=_code(source.env, folder, env_hint) if source.env or source.solver else None,
         solver=source.solver and _code(source.solver, folder, solver_hint),
         name=source.name or source.file,
     )

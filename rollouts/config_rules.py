@@ -1,6 +1,6 @@
 """Refuses a config whose keys are each valid, but do not go together."""
 
-from rollouts.config import Config, SourceConfig
+from rollouts.config import Config, MixConfig, SourceConfig, span_of
 from rollouts.errors import InputError
 
 
@@ -13,6 +13,15 @@ def check_combinations(config: Config) -> None:
         raise InputError("effort.budgets has no effect. Give a [[tasks]] entry a tau.")
     if config.teachers:
         _check_teachers(config)
+
+
+def check_mix(mix: MixConfig, prefix: str) -> None:
+    for name, weights in {"depths": mix.depths, "hops": mix.hops}.items():
+        for key in weights:
+            if not span_of(key):
+                raise InputError(f"{prefix}{name}: write {key!r} as a number, or as in 4-8.")
+    if mix.hops and mix.types and not mix.types.keys() & {"browse", "navigate"}:
+        raise InputError(f"{prefix}hops is for browse and navigate tasks. Remove it.")
 
 
 def _check_purpose(config: Config) -> None:
@@ -41,7 +50,7 @@ def _check_purpose(config: Config) -> None:
 
 def _check_cold_start(config: Config) -> None:
     cold = config.cold_start
-    has_solver = any((each.graph or each.solver) and not each.eval for each in config.tasks)
+    has_solver = any((each.solver or not each.env) and not each.eval for each in config.tasks)
     if (cold.chats or cold.runs) and not cold.steps:
         key = "chats" if cold.chats else "runs"
         raise InputError(f"cold_start.{key} has no effect without cold_start.steps. Set that.")
@@ -62,6 +71,9 @@ def _check_source(config: Config, source: SourceConfig, key: str) -> None:
         raise InputError(
             f"{key}.held_out is for a graph. Put held-out rows in a file of their own."
         )
+    if source.mix != MixConfig() and not source.graph:
+        raise InputError(f"{key}.mix is for a graph. A file has the mix that it was written with.")
+    check_mix(source.mix, f"{key}.mix.")
     if source.graph and source.eval:
         trained = [e.held_out for e in config.tasks if e.graph == source.graph and not e.eval]
         if not 0 < source.held_out <= min(trained, default=1):

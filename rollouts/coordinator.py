@@ -15,7 +15,7 @@ from rollouts.agent.episode import StartEpisode
 from rollouts.agent.reports import PieceAdded, Report
 from rollouts.config import Config, SourceConfig
 from rollouts.engines.protocol import Measurement
-from rollouts.envs.catalog import bundle_of
+from rollouts.envs.catalog import Bundle, bundle_of
 from rollouts.envs.protocol import Task
 from rollouts.kv.counters import KvCounters
 from rollouts.learn.effort import Budgets, with_penalty
@@ -108,7 +108,8 @@ class Coordinator:
                     budget_tokens=self._budget_tokens(source, task),
                 )
                 edit.put("groups", key(draw.group), group)
-                commands += self._decide(edit, events.TaskDrawn(draw.group, draw.index, task.id))
+                event = events.TaskDrawn(draw.group, draw.index, task.topic or task.id)
+                commands += self._decide(edit, event)
         return commands
 
     def first_version_saved(self) -> None:
@@ -181,7 +182,7 @@ class Coordinator:
         with self._store.view() as view:
 
             @cache
-            def group_and_bundle(number: int) -> tuple[GroupRecord, bytes]:
+            def group_and_bundle(number: int) -> tuple[GroupRecord, Bundle]:
                 group, bundles = view.group(number), self._store.run_dir.bundles
                 return group, bundle_of(config.tasks[group.source], group.task, bundles)
 
@@ -196,7 +197,8 @@ class Coordinator:
                     task=group.task,
                     env_seed=group.env_seed,
                     sampling_seed=derive_seed(config.seed, each.id, each.attempt),
-                    bundle=bundle,
+                    bundle=bundle.data,
+                    is_bundle_kept=bundle.is_kept,
                     preface=config.preface(config.tasks[group.source]),
                     pieces=pieces,
                     env_snapshot=view.env_snapshot(each.id) if pieces else None,

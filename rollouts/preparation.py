@@ -9,7 +9,13 @@ import lmdb
 
 from rollouts.cold_start.supply import Material, read_material
 from rollouts.config import Config
-from rollouts.envs.sources import TaskFiles, changed_files, check_classes, read_task_files
+from rollouts.envs.sources import (
+    TaskFiles,
+    changed_files,
+    check_classes,
+    keep_bundles,
+    read_task_files,
+)
 from rollouts.errors import InputError, RunError
 from rollouts.learn.budgets import estimate_budgets
 from rollouts.scheduler.ranking import Ranking
@@ -52,6 +58,7 @@ def prepare_start(run_dir: RunDir, config: Config, config_folder: Path) -> Prepa
     files, budgets = read_task_files(config), estimate_budgets(config)
     material = read_material(config)
     try:
+        keep_bundles(config, files, run_dir.bundles)
         create_store(run_dir, config, config_folder, files, budgets)
     except (OSError, lmdb.Error) as error:
         raise RunError(f"{run_dir.path}: the store cannot be made: {error}") from error

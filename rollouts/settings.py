@@ -83,7 +83,8 @@ def _override(table: dict[str, Any], override: str) -> None:
 
 def convert(table: dict[str, Any], kind: type[T]) -> T:
     known = keys_of(kind)
-    for key in _keys_in(table):
+    free = tuple(f"{key}." for key, each in known.items() if isinstance(each, inspect.DictType))
+    for key in (each for each in _keys_in(table) if not each.startswith(free)):
         if key in _REFUSED:
             raise InputError(f"{key} is refused: {_REFUSED[key]}.")
         if key not in known:

@@ -1,12 +1,13 @@
 """Tiny random models with a byte tokenizer, made on the spot, and plain forward passes on them."""
 
+import asyncio
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from synth.graph import build_graph, write_graph
-from synth.pages import parse_page
 from synth.pydoc_site import render_site
+from tests.sites import serve, survey
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -77,8 +78,8 @@ def save_model(folder, family="llama", seed=0, **changes):
 
 
 def save_graph(folder):
-    pages = [parse_page(f"http://127.0.0.1{path}", html) for path, html in render_site().items()]
-    write_graph(folder, build_graph(sorted(pages, key=lambda page: len(page.url))))
+    with serve(render_site()) as site:
+        asyncio.run(survey(folder, site.url))
 
 
 def load(folder):

@@ -1,37 +1,47 @@
-"""A synthesis worker's process: it crawls sites into graphs, and writes tasks from graphs."""
+"""A synthesis worker's process: it fetches and explores pages, and writes tasks from graphs."""
 
+from functools import cache
 from pathlib import Path
 
-from rollouts.config import SourceConfig
-from rollouts.durable import replacing
+import msgspec
+
+from rollouts.config import Config
+from rollouts.envs.bundles import write_bundle
 from rollouts.envs.protocol import Exchange, Task
-from synth.graph import build_graph, read_graph, write_graph
-from synth.navigation import NavigationWriter
-from synth.pages import Page, fetch_pages
+from synth.graph.outline import Furniture, outline_encoded
+from synth.graph.store import read_graph
+from synth.site import Part, Site
+from synth.tasks.stream import Stream, Workroom
+from synth.web.fetch import Fetcher, Reply, Request
+from synth.web.scope import Scope
 
 
 class SynthesisActor:
-    def __init__(self) -> None:
-        self._writers: dict[SourceConfig, NavigationWriter] = {}
+    def __init__(self, config: Config | None = None) -> None:
+        """A crawl has no config."""
+        self._config = config or Config()
+        self._fetcher = cache(Fetcher)
+        self._room = cache(lambda graph: Workroom(Site(read_graph(Path(graph)))))
+        self._stream = cache(self._new_stream)
 
-    async def fetch(self, urls: list[str]) -> list[Page | None]:
-        return await fetch_pages(urls)
+    async def fetch(self, scope: Scope, request: Request) -> Reply:
+        return await self._fetcher(scope).fetch(request)
 
-    async def build(self, pages: list[Page], graph: Path) -> int:
-        concepts = build_graph(pages)
-        if not graph.exists():  # it does if a worker died just after this
-            with replacing(graph) as partial:
-                write_graph(partial, concepts)
-        return len(concepts)
+    async def explore(self, pages: list[bytes], furniture: Furniture) -> bytes:
+        return outline_encoded(pages, furniture)
 
-    async def task(self, source: SourceConfig, seed: int, bundles: Path) -> Task:
-        return await self._writer(source).task(seed, bundles)
+    async def notices(self, source: int) -> list[str]:
+        return self._stream(source).notices
 
-    async def solved_task(self, source: SourceConfig, seed: int) -> list[Exchange]:
-        return await self._writer(source).solved_task(seed)
+    async def task(self, source: int, seed: int, bundles: Path) -> Task:
+        row, bundle, _ = await self._stream(source).draw(seed)
+        write_bundle(bundles, bundle)
+        return Task(row.id, msgspec.json.encode(row).decode(), f"{row.type} in {row.topic}")
 
-    def _writer(self, source: SourceConfig) -> NavigationWriter:
-        if source not in self._writers:
-            part = (0.0, source.held_out) if source.eval else (source.held_out, 1.0)
-            self._writers[source] = NavigationWriter(read_graph(Path(str(source.graph))), part)
-        return self._writers[source]
+    async def solved_task(self, source: int, seed: int) -> list[Exchange]:
+        return (await self._stream(source).draw(seed)).solution
+
+    def _new_stream(self, number: int) -> Stream:
+        source = self._config.tasks[number]
+        part = Part(source.held_out, source.eval)
+        return Stream(self._room(source.graph), source.mix, part, self._config.sampling.max_turns)

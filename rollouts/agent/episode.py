@@ -41,6 +41,7 @@ class StartEpisode(Struct, frozen=True, kw_only=True):
     env_seed: int
     sampling_seed: int
     bundle: bytes = b""
+    is_bundle_kept: bool = False
     preface: str = ""
     """What the model reads before the first observation."""
     pieces: Sequence[Piece] = ()

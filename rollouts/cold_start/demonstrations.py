@@ -17,12 +17,17 @@ class Demonstration(Struct, frozen=True):
     exchanges: Sequence[Exchange]
     system: str | None = None
     preface: str = ""
+    may_be_cut: bool = False
+    """To the model's context, where no user could shorten it."""
 
     def example(self, chat: ChatFormat, max_context: int | None = None) -> Example:
         try:
             example = self._tokenized(chat)
         except TemplateError as error:
             raise InputError(f"{self.origin}: the chat template refuses it: {error}") from error
+        if self.may_be_cut and max_context and example.targets[0] < max_context:
+            targets = [each for each in example.targets if each < max_context]
+            return Example(token_ids=example.token_ids[:max_context], targets=targets)
         if max_context and len(example.token_ids) > max_context:
             raise InputError(
                 f"{self.origin}: has {len(example.token_ids):,} tokens, and the model reads "

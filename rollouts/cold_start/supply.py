@@ -54,7 +54,7 @@ class Supply:
         self._suppliers: list[Callable[[int], Awaitable[Demonstration]]] = [
             partial(self._solved, number)
             for number, source in enumerate(config.tasks)
-            if (source.graph or source.solver) and not source.eval
+            if (source.solver or not source.env) and not source.eval
         ]
         self._suppliers += [partial(self._stored, n) for n in range(len(material.collections))]
 
@@ -69,8 +69,9 @@ class Supply:
     async def _solved(self, number: int, index: int) -> Demonstration:
         config, source = self._config, self._config.tasks[number]
         origin, preface = f"tasks[{number}], solved task {index}", config.preface(source)
-        if source.graph:
-            return Demonstration(origin, await self._feed.solved_task(number, index), None, preface)
+        if not source.env:
+            played = await self._feed.solved_task(number, index)
+            return Demonstration(origin, played, None, preface, may_be_cut=True)
         task = await self._feed.task(number, index)
         env = self._catalog.environment(number, task, b"")
         seed = derive_seed(config.seed, "solved", number, index, bits=31)

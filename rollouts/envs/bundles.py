@@ -1,51 +1,35 @@
-"""The pages that a task is played on, stored under the hash of their content.
+"""What a synthesized task is played on, stored under the hash of its content.
 
 An episode reads its bundle and never the live site, so a task stays the same for ever.
 """
 
+import re
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
-
-import msgspec
-from msgspec import Struct
 
 from rollouts.durable import replacing
 from rollouts.errors import InputError
 
 
-class BundlePage(Struct, frozen=True):
-    title: str
-    text: str
-    links: dict[str, int]
-    """From a link's label to the number of its page."""
+@lru_cache(maxsize=8)  # a whole site is the bundle of many tasks
+def bundle_name(data: bytes) -> str:
+    return sha256(data).hexdigest()[:32]
 
 
-class Bundle(Struct, frozen=True):
-    pages: tuple[BundlePage, ...]
-    """An episode starts on the first."""
+def bundles_beside(task_file: Path) -> Path:
+    return task_file.with_name("bundles")
 
 
-def write_bundle(folder: Path, bundle: Bundle) -> str:
-    data = msgspec.json.encode(bundle)
-    name = _name(data)
-    with replacing(folder / f"{name}.json") as partial:
-        partial.write_bytes(data)
-    return name
+def write_bundle(folder: Path, data: bytes) -> None:
+    if not (path := folder / f"{bundle_name(data)}.json").exists():
+        with replacing(path) as partial:
+            partial.write_bytes(data)
 
 
 def read_bundle(folder: Path, name: str) -> bytes:
     path = folder / f"{name}.json"
-    data = path.read_bytes() if path.is_file() else b""
-    if _name(data) != name:
+    data = path.read_bytes() if re.fullmatch("[0-9a-f]{32}", name) and path.is_file() else b""
+    if bundle_name(data) != name:
         raise InputError(f"{path}: is missing or damaged. Restore it from a copy.")
     return data
-
-
-@lru_cache(maxsize=64)  # a group's members share one
-def decode_bundle(data: bytes) -> Bundle:
-    return msgspec.json.decode(data, type=Bundle)
-
-
-def _name(data: bytes) -> str:
-    return sha256(data).hexdigest()[:32]

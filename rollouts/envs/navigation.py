@@ -1,4 +1,4 @@
-"""The built-in browsing environment: follow links to the page that a clue describes.
+"""The built-in environment of navigation: follow links to the page that a clue describes.
 
 The one tool is `open <link>`. Each link on the right route earns an equal share of a reward of 1.
 There is no way back: the episode ends on a page without links, or when its turns run out.
@@ -8,32 +8,25 @@ import re
 
 from msgspec import Struct
 
-from rollouts.envs.bundles import Bundle
-from rollouts.envs.protocol import Exchange, Past, Step
-
-SPARE_TURNS = 2
-"""Turns beyond the route's length, so that a slip in the tool format is not the end."""
+from rollouts.envs.protocol import Past, Step
+from rollouts.envs.rows import Row
 
 _OPEN = re.compile(r"open\s+(.+)", re.IGNORECASE)
 
 
-class NavigationRow(Struct, frozen=True, kw_only=True):
-    id: str
-    type: str = "navigate"
-    prompt: str
-    answer: str
-    """The title of the page to reach."""
-    sources: tuple[str, ...]
-    route: tuple[str, ...]
-    """The labels of the links that lead there."""
-    bundle: str
+class Menu(Struct, frozen=True):
+    title: str
+    text: str
+    links: dict[str, int]
+    """From a link's label to the number of its page."""
 
 
 class NavigationEnv:
-    def __init__(self, row: NavigationRow, bundle: Bundle) -> None:
+    def __init__(self, row: Row, pages: list[Menu]) -> None:
+        """The row's clues are the labels of the route, which starts on the first page."""
         self._row = row
-        self._pages = bundle.pages
-        self._page = bundle.pages[0]
+        self._pages = pages
+        self._page = pages[0]
         self._followed: tuple[str, ...] = ()
         self._turns = 0
 
@@ -47,9 +40,9 @@ class NavigationEnv:
             await self.step(action)
 
     async def step(self, action: str) -> Step:
-        route = self._row.route
+        route = self._row.clues
         self._turns += 1
-        out_of_turns = self._turns >= len(route) + SPARE_TURNS
+        out_of_turns = self._turns >= self._row.max_turns
         call = _OPEN.fullmatch(action.strip())
         if not call or call[1] not in self._page.links:
             return Step(f"No such link. {self._view()}", 0.0, truncated=out_of_turns)
@@ -66,17 +59,3 @@ class NavigationEnv:
         if self._page.links:
             return f"Links: {', '.join(self._page.links)}"
         return f"{self._page.title}: {self._page.text}"
-
-
-async def solve(row: NavigationRow, bundle: Bundle) -> list[Exchange] | None:
-    """Follow the route with the agent's own tool. None unless that ends on the answer's page."""
-    env = NavigationEnv(row, bundle)
-    step = await env.reset(seed=0)
-    exchanges = []
-    for label in row.route:
-        exchanges.append(Exchange(step.observation, f"open {label}"))
-        step = await env.step(exchanges[-1].action)
-        if not step.reward:
-            return None
-    arrived = step.terminated and step.observation.startswith(f"{row.answer}:")
-    return exchanges if arrived else None

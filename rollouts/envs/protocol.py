@@ -9,6 +9,8 @@ class Task(Struct, frozen=True):
     id: str
     row: str
     """A JSON object, as its source wrote it, so that it comes back exactly as it went in."""
+    topic: str = ""
+    """What its pass rate is kept under, where it will hardly come up again itself."""
 
 
 class Step(Struct, frozen=True):

@@ -5,8 +5,15 @@ from contextlib import suppress
 from itertools import permutations
 from pathlib import Path
 
+from msgspec import DecodeError
+from msgspec.json import decode
+
 from rollouts.config import Config
+from rollouts.envs.bundles import bundles_beside, read_bundle, write_bundle
+from rollouts.envs.catalog import row_of
 from rollouts.envs.protocol import EnvError, Task
+from rollouts.envs.repair import Workshop, workshop_problem
+from rollouts.envs.rows import Row
 from rollouts.envs.task_file import first_shared, read_tasks
 from rollouts.envs.user.environment import Hosts
 from rollouts.errors import InputError
@@ -26,6 +33,31 @@ def read_task_files(config: Config) -> TaskFiles:
                 f"{sources[trained].file}, which is trained. Remove it from one of them."
             )
     return files
+
+
+def keep_bundles(config: Config, files: TaskFiles, folder: Path) -> None:
+    """Copies the bundles of synthesized tasks from beside their files."""
+    for number, tasks in files.items():
+        file = Path(str(config.tasks[number].file))
+        rows = [] if config.tasks[number].env else [_synthesized(e, number, file) for e in tasks]
+        for name, row in {row.bundle: row for row in rows}.items():
+            data = read_bundle(bundles_beside(file), name)
+            if row.type == "repair" and (problem := workshop_problem(decode(data, type=Workshop))):
+                raise InputError(f"{file}: task {row.id} cannot be played: {problem}")
+            write_bundle(folder, data)
+
+
+def _synthesized(task: Task, number: int, file: Path) -> Row:
+    problem = "it names no bundle"
+    try:
+        if (row := row_of(task)).bundle:
+            return row
+    except DecodeError as error:
+        problem = str(error)
+    raise InputError(
+        f'tasks[{number}].env: name a file and a class in it, as in "my_env.py:MyEnv". Only the '
+        f"tasks of `rollover synth` need none, and {task.id} of {file} is not one ({problem})."
+    )
 
 
 def changed_files(config: Config, stored: TaskFiles) -> list[str]:

@@ -33,7 +33,8 @@ async def _play(config: Config, run_dir: RunDir, row: dict[str, Any]) -> None:
     await check_classes(config)
     source = [each.name for each in config.tasks].index(row["source"])
     catalog, task = Catalog(config), Task(row["task_id"], row["task"])
-    env = catalog.environment(source, task, bundle_of(config.tasks[source], task, run_dir.bundles))
+    bundle = bundle_of(config.tasks[source], task, run_dir.bundles)
+    env = catalog.environment(source, task, bundle.data)
     try:
         await _compare(env, row)
     finally:

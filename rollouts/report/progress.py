@@ -21,11 +21,11 @@ MAX_WARNINGS = 20
 
 
 class Progress:
-    def __init__(self) -> None:
+    def __init__(self, stderr: bool = False) -> None:
         self.activity = "starting"
         self._status: Status | None = None
         self._warnings: set[str] = set()
-        self._console = Console(highlight=False)
+        self._console = Console(highlight=False, stderr=stderr)
         self._started_at = self._printed_at = time.monotonic()
         self._spinner = Spinner("dots")
         self._live = Live(

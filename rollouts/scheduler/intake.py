@@ -33,8 +33,7 @@ class Intake(Struct):
         sources = {}
         for number, source in enumerate(spec.sources):
             if not source.eval:
-                remembers = spec.curriculum.enabled and source.tasks
-                tasks: dict[str, TaskRecord] | None = {} if remembers else None
+                tasks: dict[str, TaskRecord] | None = {} if spec.curriculum.enabled else None
                 sources[number] = Source(source.weight, source.distilled, tasks=tasks)
         return Intake(sources)
 

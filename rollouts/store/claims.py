@@ -63,7 +63,7 @@ def _require_empty(run_dir: RunDir) -> None:
     if run_dir.resting_journal.exists():
         advice = "its driver is running" if has_driver(run_dir) else "`rollover resume` can go on"
         raise InputError(f"--run-dir {path}: is not empty. It holds a run, and {advice}.")
-    leftovers = {run_dir.lock, run_dir.demo_config, *run_dir.partials()}
+    leftovers = {run_dir.lock, run_dir.demo_config, run_dir.bundles, *run_dir.partials()}
     if set(path.iterdir()) - (leftovers if run_dir.lock.exists() else set()):
         raise InputError(f"--run-dir {path}: is not empty. Name a new or empty directory.")
 

@@ -42,7 +42,7 @@ train = {{ learning_rate = 1e-4, keep_checkpoints = "all" }}
 tasks = [
     {{ file = "tasks.jsonl", env = "{here}/chain_env.py:Chain" }},
     {{ file = "tasks.jsonl", env = "{here}/chain_env.py:SavedChain" }},
-    {{ graph = "graph", weight = 0.5 }},
+    {{ graph = "graph", weight = 0.5, mix.types.navigate = 1 }},
 ]
 """
 ACTORS = {

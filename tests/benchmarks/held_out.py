@@ -17,7 +17,7 @@ from tests.benchmarks.running import rollover
 
 CONFIG = """
 sampling.max_turn_tokens = 12
-tasks = [{ graph = "graph", held_out = 0.25 }]
+tasks = [{ graph = "graph", held_out = 0.25, mix.types.navigate = 1 }]
 """
 COLD_START = ["updates=0", "cold_start={steps = 6, batch_size = 6, learning_rate = 1e-4}"]
 TRAINING = [

@@ -7,13 +7,15 @@ Parquet files are real. The engine, the trainer and the tokenizer are stand-ins 
 """
 
 import argparse
+import asyncio
 import random
 import subprocess
 import sys
 import time
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from statistics import fmean
+from string import ascii_lowercase
 
 import msgspec
 
@@ -23,15 +25,15 @@ from rollouts.preparation import prepare_resumption, prepare_start
 from rollouts.scheduler import commands, events
 from rollouts.store.claims import claim_new
 from rollouts.store.reader import read_run
-from synth.graph import Concept, Fact, write_graph
 from tests.benchmarks.free_actors import FREE, LINKS, TURN_TOKENS
+from tests.sites import serve, survey
 
 ROLLOVER = [sys.executable, str(Path(__file__).parents[2] / "launch.py")]
 CONFIG = """
 updates = {updates}
 model.name = "./model"
 schedule = {{ groups_per_update = {groups}, group_size = 16, placement = "disaggregated" }}
-tasks = [{{ graph = "graph" }}]
+tasks = [{{ graph = "graph", mix.types.navigate = 1 }}]
 """
 PEAK = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); \
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
@@ -39,15 +41,13 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
 
 def site():
     """Four links a page, four levels deep."""
-    chance, concepts = random.Random(0), []
-    for number in range(sum(len(LINKS) ** depth for depth in range(5))):
-        text = " ".join(f"w{chance.randrange(10**6)}" for _ in range(6))
-        parent, place = divmod(number - 1, len(LINKS))
-        fact = Fact("definition", text, f"/{number}", (0, len(text)))
-        concepts.append(Concept(name=f"page{number}", url=fact.url, definition=fact))
-        if number:
-            concepts[number].parent, concepts[parent].children[LINKS[place]] = parent, number
-    return concepts
+    chance, pages = random.Random(0), {}
+    for route in (each for depth in range(5) for each in product(LINKS, repeat=depth)):
+        path = "".join(f"/{label}" for label in route)
+        text = " ".join("".join(chance.sample(ascii_lowercase, 6)) for _ in range(6))
+        links = "".join(f'<li><a href="{path}/{e}">{e}</a>' for e in LINKS if len(route) < 4)
+        pages[path or "/"] = f"<h1>page{len(pages)}</h1><p>{text}</p><ul>{links}</ul>"
+    return pages
 
 
 def report_turns(run_dir):
@@ -90,7 +90,8 @@ def main():
     folder = options.folder.resolve()
     (folder / "model").mkdir(parents=True)
     (folder / "model/config.json").write_text("{}")
-    write_graph(folder / "graph", site())
+    with serve(site()) as served:
+        asyncio.run(survey(folder / "graph", served.url))
     (folder / "run.toml").write_text(CONFIG.format(**vars(options)))
     with claim_new(folder / "run") as run_dir:
         prepared = prepare_start(run_dir, load_config(folder / "run.toml"), folder)

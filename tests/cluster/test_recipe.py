@@ -36,7 +36,7 @@ def test_collect_plays_each_task_of_files_and_graphs_with_a_truncated_distributi
     project, address, model
 ):
     tiny.save_graph(project.folder / "graph")
-    both = sources({}).replace("}]", '}, {graph = "graph", count = 3}]')
+    both = sources({}).replace("}]", '}, {graph = "graph", count = 3, mix.types.navigate = 1}]')
     collect(project, both, "eval.samples=2", "sampling.top_k=3", address=address)
     rows, reference = project.rows(), tiny.load(model)
     assert {row["outcome"] for row in rows} == {"collected"}

@@ -136,7 +136,8 @@ def test_the_example_runs(project, address, model):
 
 def test_a_graph_feeds_a_cold_start_and_a_run_beside_a_file(project, address, tmp_path):
     tiny.save_graph(tmp_path / "graph")
-    project.config.write_text(project.config.read_text().replace("}]", '}, { graph = "graph" }]'))
+    both = '}, { graph = "graph", mix.types.navigate = 1 }]'
+    project.config.write_text(project.config.read_text().replace("}]", both))
     done = project.run(
         "cold_start.steps=2", "cold_start.batch_size=2", "updates=2", address=address
     )

@@ -11,9 +11,9 @@ from rollouts.cold_start.chats import read_chats
 from rollouts.cold_start.solvers import play
 from rollouts.cold_start.supply import Supply, read_material
 from rollouts.config import ColdStartConfig, Config, EnvConfig
-from rollouts.envs.bundles import Bundle, BundlePage
-from rollouts.envs.navigation import NavigationEnv, NavigationRow
+from rollouts.envs.navigation import Menu, NavigationEnv
 from rollouts.envs.protocol import EnvError, Exchange, Task
+from rollouts.envs.rows import Row
 from rollouts.errors import InputError
 from rollouts.runs import read_trajectories
 from tests import tiny
@@ -136,7 +136,7 @@ async def test_suppliers_take_turns_and_each_goes_through_all_that_it_has(stored
     ],
 )
 async def test_a_solver_that_fails_says_how(solver, message):
-    row = NavigationRow(id="", prompt="", answer="", sources=(), route=("a",), bundle="")
-    env = NavigationEnv(row, Bundle((BundlePage("", "", {"a": 0}),)))
+    row = Row(type="navigate", prompt="", answer="", clues=("a",))
+    env = NavigationEnv(row, [Menu("", "", {"a": 0})])
     with pytest.raises(EnvError, match=message):
         await play(solver, env, Task("t", "{}"), 0, Config(env=EnvConfig(timeout_s=0.5)))

@@ -3,18 +3,17 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from rollouts.envs.bundles import Bundle, BundlePage
-from rollouts.envs.navigation import NavigationEnv, NavigationRow, solve
+from rollouts.envs.navigation import Menu, NavigationEnv
+from rollouts.envs.rows import Row
+from synth.tasks.solver import solve
 
-BUNDLE = Bundle(
-    (
-        BundlePage("top", "", {"a": 1, "b": 2}),
-        BundlePage("a", "", {"x": 3, "y": 4}),
-        BundlePage("b", "", {"x": 5}),
-        *(BundlePage(title, "text", {}) for title in ("a.x", "a.y", "b.x")),
-    )
-)
-ROW = NavigationRow(id="", prompt="Find it.", answer="a.x", sources=(), route=("a", "x"), bundle="")
+BUNDLE = [
+    Menu("top", "", {"a": 1, "b": 2}),
+    Menu("a", "", {"x": 3, "y": 4}),
+    Menu("b", "", {"x": 5}),
+    *(Menu(title, "text", {}) for title in ("a.x", "a.y", "b.x")),
+]
+ROW = Row(type="navigate", prompt="?", answer="a.x", form="route", clues=("a", "x"), max_turns=4)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +34,8 @@ def test_only_links_on_the_route_earn_their_share(actions, reward, terminated):
     assert (steps[-1].terminated, steps[-1].truncated) == (terminated, not terminated)
 
 
-@pytest.mark.parametrize("wrong", [{"route": ("a", "z")}, {"route": ("a",)}, {"answer": "a.y"}])
+@pytest.mark.parametrize("wrong", [{"clues": ("a", "z")}, {"clues": ("a",)}, {"answer": "a.y"}])
 def test_the_solver_fails_a_task_whose_route_does_not_reach_its_answer(wrong):
-    assert asyncio.run(solve(ROW, BUNDLE))
-    assert asyncio.run(solve(replace(ROW, **wrong), BUNDLE)) is None
+    assert asyncio.run(solve(ROW, NavigationEnv(ROW, BUNDLE)))
+    row = replace(ROW, **wrong)
+    assert asyncio.run(solve(row, NavigationEnv(row, BUNDLE))) is None

@@ -1,0 +1,30 @@
+"""Makes the environment of a synthesized task."""
+
+from msgspec.json import decode
+
+from rollouts.envs.library import Entry, Library
+from rollouts.envs.navigation import Menu, NavigationEnv
+from rollouts.envs.protocol import Environment
+from rollouts.envs.repair import RepairEnv, Workshop
+from rollouts.envs.research import ResearchEnv
+from rollouts.envs.rows import Row
+
+
+def is_on_a_library(row: Row) -> bool:
+    """Then its bundle is large, and is shared by all the tasks of its site."""
+    return row.type not in ("navigate", "repair")
+
+
+class BuiltIn:
+    def __init__(self) -> None:
+        self._libraries: dict[str, Library] = {}
+
+    def environment(self, row: Row, bundle: bytes) -> Environment:
+        """A library is kept, so its bundle is needed only the first time."""
+        if row.type == "navigate":
+            return NavigationEnv(row, decode(bundle, type=list[Menu]))
+        if row.type == "repair":
+            return RepairEnv(row, decode(bundle, type=Workshop))
+        if row.bundle not in self._libraries:
+            self._libraries[row.bundle] = Library(decode(bundle, type=list[Entry]))
+        return ResearchEnv(row, self._libraries[row.bundle])

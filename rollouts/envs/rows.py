@@ -1,0 +1,25 @@
+"""A synthesized task, as it stands in a file and in a run."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+TaskType = Literal["search", "browse", "compare", "aggregate", "repair", "written", "navigate"]
+
+
+class Row(Struct, frozen=True, kw_only=True):
+    id: str = ""
+    type: TaskType
+    prompt: str
+    answer: str
+    sources: tuple[str, ...] = ()
+    concept: str = ""
+    """The one that it is about, by which tasks are split."""
+    topic: str = ""
+    hops: int = 1
+    form: str = ""
+    """Which question of its type it asks."""
+    clues: tuple[str, ...] = ()
+    """What the scripted solver works from."""
+    max_turns: int = 100
+    bundle: str = ""

@@ -1,0 +1,148 @@
+"""The flags of `rollover crawl` and `rollover synth`, and the settings that they stand for.
+
+Every command loads this module, so it imports the rest of the package only when it must.
+"""
+
+import os
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, get_args
+
+from rollouts.config import MixConfig
+from rollouts.config_rules import check_mix
+from rollouts.envs.rows import TaskType
+from rollouts.errors import InputError
+
+if TYPE_CHECKING:
+    from synth.endpoint import ModelOptions
+    from synth.survey import Plan
+    from synth.tasks.file import Commission
+
+MAX_DEFAULT_WORKERS = 8
+
+
+def _number(kind: type, least: float, most: float = 1e18) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        value: float = kind(text)
+        if not least <= value <= most:
+            limit = f"from {least:g} to {most:g}" if most < 1e18 else f"at least {least:g}"
+            raise ArgumentTypeError(f"{text} is not {limit}")
+        return value
+
+    return number
+
+
+_COUNT, _AMOUNT = _number(int, 1), _number(float, 0.001)
+
+
+def _weighted(text: str) -> tuple[str, float]:
+    name, equals, weight = text.rpartition("=")
+    try:
+        return (name, _AMOUNT(weight)) if equals else (text, 1.0)
+    except ValueError:
+        raise ArgumentTypeError(f"the weight in {text} is not a number") from None
+
+
+def add_crawl_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("urls", nargs="*", metavar="URL", help="where to start; the crawl stays on these hosts")
+    add("--graph", type=Path, required=True, metavar="DIR", help="new, or one to extend")
+    add("--concept", action="append", default=[], help="a seed concept to grow the graph from")
+    add("--search", metavar="URL", help="a SearXNG endpoint; by default the pages' own index")
+    add("--max-pages", type=_COUNT, metavar="N", help="by default 10,000")
+    add("--max-depth", type=_number(int, 0), metavar="N", help="links from a URL; by default 50")
+    add("--max-seconds", type=_AMOUNT, metavar="S", help="for fetching; by default no limit")
+    add("--max-page-bytes", type=_COUNT, metavar="N", help="by default 10,000,000")
+    add("--timeout-s", type=_AMOUNT, metavar="S", help="for one reply; by default 20")
+    add(
+        "--rate", type=_AMOUNT, help="requests a second to a host; by default 1, or any on loopback"
+    )
+    workers = min(MAX_DEFAULT_WORKERS, os.cpu_count() or 1)
+    add("--workers", type=_number(int, 1, 256), default=workers, metavar="N", help="Ray actors")
+    _add_model_flags(parser)
+
+
+def add_synth_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--graph", type=Path, required=True, metavar="DIR", help="made by `rollover crawl`")
+    add("--count", type=_COUNT, required=True, metavar="N", help="how many tasks")
+    add("--out", type=Path, required=True, metavar="FILE.jsonl", help="with bundles/ beside it")
+    add("--seed", type=int, default=0, metavar="S")
+    mix = parser.add_argument_group("the mix", "Each may be repeated, and may end in =WEIGHT.")
+    for flag, text in {
+        "--type": ", ".join(get_args(TaskType)),
+        "--domain": "a concept's name, for all that is under it",
+        "--depth": "of concepts in the graph, such as 2 or 3-5",
+        "--hops": "of browse and navigate tasks, such as 2 or 9-36",
+    }.items():
+        mix.add_argument(flag, type=_weighted, action="append", default=[], help=text)
+    add(
+        "--held-out", type=_number(float, 0, 0.99), default=0.0, metavar="SHARE", help="of concepts"
+    )
+    add("--eval", action="store_true", help="ask about the held-out concepts, and no others")
+    _add_model_flags(parser)
+
+
+def _add_model_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "a model", "Its key is read from ROLLOVER_API_KEY."
+    ).add_argument
+    add("--model-url", metavar="URL", help="an OpenAI-compatible endpoint")
+    add("--model", metavar="NAME")
+    add("--budget-tokens", type=_COUNT, metavar="N", help="by default 1,000,000")
+
+
+def plan_of(flags: Namespace) -> "Plan":
+    from synth.survey import Plan
+    from synth.web.crawl import Limits
+
+    concepts = tuple(filter(None, (" ".join(each.split()) for each in flags.concept)))
+    if flags.search and not (concepts or flags.model_url):
+        raise InputError("--search has no effect without a --concept to search for.")
+    if not (flags.urls or (concepts and (flags.search or (flags.graph / "data.mdb").exists()))):
+        raise InputError("give a URL to crawl, or a --concept and a --search endpoint.")
+    given = {name: getattr(flags, name) for name in Limits.__struct_fields__}
+    return Plan(
+        urls=tuple(map(_url, flags.urls)),
+        concepts=concepts,
+        limits=Limits(**{name: value for name, value in given.items() if value is not None}),
+        search_url=flags.search and _url(flags.search),
+        model=_model(flags),
+    )
+
+
+def commission_of(flags: Namespace) -> "Commission":
+    from synth.site import Part
+    from synth.tasks.file import Commission
+
+    if flags.out.suffix != ".jsonl" or flags.out.is_dir():
+        raise InputError(f"--out {flags.out}: name a .jsonl file.")
+    if flags.eval and not flags.held_out:
+        raise InputError("--eval needs --held-out, the same as for the training tasks.")
+    for name, _ in flags.type:
+        if name not in get_args(TaskType):
+            raise InputError(f"--type {name}: use one of {', '.join(get_args(TaskType))}.")
+    mix = MixConfig(*map(dict, (flags.type, flags.domain, flags.depth, flags.hops)))
+    check_mix(mix, "")
+    part = Part(flags.held_out, flags.eval)
+    return Commission(flags.graph, flags.out, flags.count, flags.seed, mix, part, _model(flags))
+
+
+def _model(flags: Namespace) -> "ModelOptions | None":
+    from synth.endpoint import ModelOptions
+
+    if not (flags.model_url or flags.model or flags.budget_tokens):
+        return None
+    if not (flags.model_url and flags.model):
+        raise InputError("a model needs both --model-url and --model.")
+    budget = [flags.budget_tokens] if flags.budget_tokens else []
+    return ModelOptions(_url(flags.model_url), flags.model, *budget)
+
+
+def _url(text: str) -> str:
+    from synth.web.urls import canonical
+
+    if url := canonical(text):
+        return url
+    raise InputError(f"{text}: is no web address. Write it as https://HOST/PATH.")

@@ -1,0 +1,1 @@
+"""The concept graph: its explorers, its store and its export."""

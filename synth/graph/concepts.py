@@ -1,0 +1,95 @@
+"""What a graph is made of. Every fact, and every edge, names the page that it comes from."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct
+
+ConceptKind = Literal["page", "section", "term", "topic"]
+"""A topic is a seed, or a model's finding. The others come from the structure of a page."""
+
+
+class Fact(Struct, frozen=True, array_like=True, gc=False):
+    kind: Literal["definition", "quantity", "example"]
+    text: str
+    url: str
+    span: tuple[int, int]
+    """Where it stands in its page's text."""
+
+
+class Mention(Struct, frozen=True, array_like=True, gc=False):
+    """A cross link, from a stretch of one concept's text to another concept."""
+
+    start: int
+    end: int
+    target: int
+
+
+class Concept(Struct, frozen=True, kw_only=True, gc=False):
+    name: str
+    kind: ConceptKind
+    url: str
+    text: str = ""
+    """Its own, without that of finer concepts. A term's begins with the term as it is written."""
+    facts: tuple[Fact, ...] = ()
+    mentions: tuple[Mention, ...] = ()
+
+    @property
+    def definition(self) -> str:
+        return next((fact.text for fact in self.facts if fact.kind == "definition"), "")
+
+
+class Edge(Struct, frozen=True, array_like=True, gc=False):
+    parent: int
+    child: int
+    label: str
+    url: str
+
+
+class Name(Struct, frozen=True):
+    """A concept as it is known from one build of the graph to the next."""
+
+    text: str
+    url: str = ""
+
+
+class Finding(Struct, frozen=True):
+    """That `child` is a finer concept than `parent`. A seed has no parent."""
+
+    parent: Name | None
+    child: Name
+    quote: str = ""
+
+
+@dataclass
+class Graph:
+    """A concept's number is its place in the list."""
+
+    concepts: Sequence[Concept]
+    edges: Sequence[Edge]
+
+    def __post_init__(self) -> None:
+        self.children: list[list[Edge]] = [[] for _ in self.concepts]
+        self.parent: list[int | None] = [None] * len(self.concepts)
+        """The first, which is the one in the site's own outline where there is one."""
+        for edge in self.edges:
+            self.children[edge.parent].append(edge)
+            if self.parent[edge.child] is None:
+                self.parent[edge.child] = edge.parent
+
+    def lineage(self, number: int) -> Iterator[int]:
+        """From the concept itself to its root."""
+        current: int | None = number
+        while current is not None:
+            yield current
+            current = self.parent[current]
+
+    def below(self, numbers: Sequence[int]) -> set[int]:
+        """These, and all that are finer."""
+        found, stack = set(numbers), list(numbers)
+        while stack:
+            new = {edge.child for edge in self.children[stack.pop()]} - found
+            found |= new
+            stack += new
+        return found

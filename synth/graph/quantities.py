@@ -1,0 +1,61 @@
+"""The numbers that a text states about its subject, as far as they can be compared."""
+
+import re
+from decimal import Decimal
+from typing import NamedTuple
+
+VERSION_ADDED = "version added"
+VERSION_DEPRECATED = "version deprecated"
+DEFAULT = "default value"
+PARAMETERS = "parameters"
+
+_NUMBER = r"(?P<number>(?:\d{1,3}(?:,\d{3})+|\d{1,15})(?:\.\d{1,9})?)"
+_UNIT = r"(?: ?(?P<unit>[^\W\d_]{1,12}|%))?"
+_VERSION = r"(?: version)?:? v?(?P<version>\d{1,4}(?:\.\d{1,4})+)"
+_A_PART = r"\b(?i:parameters?|arguments?|options?|support|passing|using|calling|setting)\b"
+_LABEL = r"(?!Version|Release)(?P<label>[A-Z][^\W\d]{2,20}(?: [^\W\d]+){0,2})"
+_END = r"(?=\.?$|[.,;] | \()"
+_PATTERNS = {
+    VERSION_ADDED: rf"^(?:(?:New|Added|Introduced) in|(?:Available s|S)ince){_VERSION}\.?$",
+    VERSION_DEPRECATED: rf"^Deprecated (?:since|in){_VERSION}(?!\.?\d|.*{_A_PART})",
+    DEFAULT: rf"\b(?:[Tt]he default(?: value)? is|[Dd]efaults to) {_NUMBER}{_UNIT}{_END}",
+    "": rf"^{_LABEL}(?::? \||:) {_NUMBER}{_UNIT}\.?$",
+}
+_COMPILED = {name: re.compile(pattern, re.MULTILINE) for name, pattern in _PATTERNS.items()}
+_SIGNATURE = re.compile(r"[\w.*: ]*\w\((?P<list>[^\n]*)\)(?: ?(?:→|->) [^\n]+)?$", re.MULTILINE)
+
+
+class Quantity(NamedTuple):
+    attribute: str
+    unit: str
+    value: tuple[Decimal, ...]
+    """One number, or the parts of a version."""
+    text: str
+
+
+def quantities(text: str) -> list[Quantity]:
+    """An attribute that is stated twice is left out, since it is unclear which is meant."""
+    found: dict[str, list[Quantity]] = {}
+    signature = _SIGNATURE.match(text)
+    for name, pattern in _COMPILED.items():
+        if name == DEFAULT and signature:  # it would be some parameter's
+            continue
+        for match in pattern.finditer(text):
+            parts = match.groupdict()
+            numbers = parts["version"].split(".") if "version" in parts else [parts["number"]]
+            value = tuple(Decimal(each.replace(",", "")) for each in numbers)
+            attribute = name or parts["label"].lower()
+            quantity = Quantity(attribute, parts.get("unit") or "", value, match[0])
+            found.setdefault(attribute, []).append(quantity)
+    if signature and not _SIGNATURE.match(text, signature.end() + 1):
+        found[PARAMETERS] = _parameters(signature)
+    return [each[0] for each in found.values() if len(each) == 1]
+
+
+def _parameters(signature: re.Match[str]) -> list[Quantity]:
+    """None where there may be any number, or where commas are not all between parameters."""
+    listed = re.sub(r"'[^']*'|\"[^\"]*\"", "x", signature["list"])
+    if re.search(r"[][(){}<>…]|\.\.\.|(?:^|, )\*\*?\w", listed):
+        return []
+    count = sum(each.strip() not in ("", "*", "/", "void") for each in listed.split(","))
+    return [Quantity(PARAMETERS, "", (Decimal(count),), signature[0])]

@@ -1,0 +1,112 @@
+"""A graph as an agent meets it: a library with an entry for each concept, under the same number."""
+
+import re
+from collections import Counter
+from functools import cached_property
+from typing import NamedTuple
+
+import msgspec
+
+from rollouts.envs.library import PART_OF, PARTS, Entry, Library, link, normal, sentences
+from rollouts.seeds import derive_seed
+from synth.graph.concepts import Concept, Graph
+from synth.web.urls import page_of
+
+SUMMARY_CHARS = 100
+_TAKES_THE = re.compile(r"(?!the ).*\b(documentation|docs|manual|reference|guide|wiki|handbook)")
+
+
+class Part(NamedTuple):
+    """One side of a split. What is held out at one share is held out at any larger one."""
+
+    held_out: float = 0.0
+    is_eval: bool = False
+
+    def holds(self, text: str) -> bool:
+        return (derive_seed(0, text, bits=32) / 2**32 < self.held_out) == self.is_eval
+
+
+class Site:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.titles = _titles(graph)
+        self._title_counts = Counter(map(normal, self.titles))
+
+    @cached_property
+    def library(self) -> Library:
+        return Library([self._entry(*each) for each in enumerate(self.graph.concepts)])
+
+    @cached_property
+    def bundle(self) -> bytes:
+        return msgspec.json.encode(self.library.entries)
+
+    @cached_property
+    def pages(self) -> Library:
+        """The same text by whole web pages, as a search engine on the site would see it."""
+        texts: dict[str, list[str]] = {}
+        for concept in self.graph.concepts:
+            texts.setdefault(page_of(concept.url), []).append(f"{concept.name}\n{concept.text}")
+        return Library([Entry(url, "", "\n".join(each)) for url, each in texts.items()])
+
+    def page(self, number: int) -> str:
+        return page_of(self.graph.concepts[number].url)
+
+    def is_nameable(self, number: int) -> bool:
+        """Its name means it alone, and could be said aloud."""
+        concept, title = self.graph.concepts[number], self.titles[number]
+        is_plain = len(title.split()) <= 8 and re.fullmatch(r"[\w-][\w .+#/'’():-]+", title)  # noqa: RUF001
+        is_alone = title == concept.name and self._title_counts[normal(title)] == 1
+        return bool(is_plain and is_alone and concept.text and re.search(r"[^\W\d_]", title))
+
+    def is_in(self, part: Part, number: int) -> bool:
+        """Two concepts that say the same are never on both sides of a split."""
+        concept = self.graph.concepts[number]
+        return part.holds(first_sentence(concept) or concept.name)
+
+    def home(self, number: int) -> str:
+        """What a person calls the site, as it follows "in"."""
+        concepts = self.graph.concepts
+        pages = [n for n in self.graph.lineage(number) if concepts[n].kind == "page"]
+        name = re.sub(r"^Welcome to |!$", "", concepts[pages[-1] if pages else number].name)
+        return f"the {name}" if _TAKES_THE.fullmatch(name.lower()) else name
+
+    def topic(self, number: int) -> str:
+        """The nearest page with something under it. Pass rates are kept for each."""
+        graph = self.graph
+        pages = (n for n in graph.lineage(number) if graph.concepts[n].kind == "page")
+        return self.titles[next((n for n in pages if graph.children[n]), number)]
+
+    def _entry(self, number: int, concept: Concept) -> Entry:
+        pieces, done = [], 0
+        for mention in concept.mentions:
+            if mention.end > done:
+                pieces.append(link(_escaped(concept.text[done : mention.end]), mention.target))
+                done = mention.end
+        lines = ["".join(pieces) + _escaped(concept.text[done:] or concept.definition * (not done))]
+        linked = {mention.target for mention in concept.mentions}
+        parts = [edge.child for edge in self.graph.children[number] if edge.child not in linked]
+        if parts:
+            lines.append(PARTS + ", ".join(link(self.titles[each], each) for each in parts))
+        if (parent := self.graph.parent[number]) is not None:
+            lines.append(PART_OF + link(self.titles[parent], parent))
+        summary = _escaped(first_sentence(concept)[:SUMMARY_CHARS])
+        return Entry(self.titles[number], summary, "\n".join(filter(None, lines)))
+
+
+def first_sentence(concept: Concept) -> str:
+    return next(iter(sentences(concept.definition)), "")
+
+
+def _titles(graph: Graph) -> list[str]:
+    """A name that several concepts have is qualified by its parent's."""
+    names = [_escaped(concept.name) for concept in graph.concepts]
+    counts = Counter(map(normal, names))
+    return [
+        name if counts[normal(name)] == 1 or parent is None else f"{name} (in {names[parent]})"
+        for name, parent in zip(names, graph.parent, strict=True)
+    ]
+
+
+def _escaped(text: str) -> str:
+    """A page's own text never passes for a link."""
+    return text.replace("[#", "[ #")

@@ -1,0 +1,120 @@
+"""From two hops to dozens: follow a trail of links, each known by a phrase in its sentence.
+
+A trail is laid backward from its answer, so that much-cited entries are no likelier as answers.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import pairwise, starmap
+from random import Random
+
+from rollouts.envs.library import own_text, targets
+from rollouts.envs.rows import Row
+from synth.site import Site
+from synth.tasks import gates
+from synth.tasks.clues import Clues
+from synth.tasks.gates import Gate, RejectedError, require
+from synth.tasks.writer import Draft, Order, listed, sources, spoken
+
+STEPS_PER_HOP = 20
+"""How long the search for one trail may go on."""
+
+_TWO = (
+    "In {home}, the entry on {start} refers to another where it mentions {0}. That one refers to "
+    "a third where it mentions {1}. What is the third called?",
+    "I was reading about {start} in {home}, and followed the link in the sentence about {0}. "
+    "From there I followed the one in the sentence about {1}. Where did I end up?",
+    "Look up {start} in {home}, and see what it links to when it mentions {0}. What does that "
+    "entry in turn link to when it mentions {1}?",
+)
+_MANY = (
+    "I lost my place in {home}. I began at {start}, and on each entry I followed the link in the "
+    "sentence that mentions, in turn, {all}. Where did I end up?",
+    "A colleague sent me these directions for {home}: start at {start}, follow the link in the "
+    "sentence about {0}, then do the same for {rest}. Which entry were they pointing me to?",
+    "Yesterday I got from {start} to a useful entry of {home} in {count} clicks. The sentences "
+    "whose links I clicked mentioned {all}, in that order. What was that entry called?",
+)
+
+
+class BrowseWriter:
+    def __init__(self, site: Site) -> None:
+        self._site, self._clues = site, Clues(site.library)
+        self._cited_by: dict[int, list[int]] = {}
+        for number, entry in enumerate(site.library.entries):
+            for target in targets(own_text(entry.text)):
+                self._cited_by.setdefault(target, []).append(number)
+        self._ways_to = cache(self._find_ways_to)
+        self._targets = cache(lambda number: set(targets(site.library.entries[number].text)))
+
+    def subjects(self) -> Iterable[int]:
+        return filter(self._site.is_nameable, sorted(self._cited_by))
+
+    async def write(self, order: Order) -> Draft:
+        site, answer, chance = self._site, order.subject, order.chance
+        trail = self._lay(answer, order.hops, chance)
+        choices = [
+            self._clues.of(trail[0])[trail[1]],
+            *starmap(self._clues.hidden, pairwise(trail[1:])),
+        ]
+        clues = [chance.choice([e for e in each if " " in e] or each) for each in choices]
+        prompt = self._prompt(trail[0], clues, chance)
+        gates.keep_answer_out(prompt, site.titles[answer])
+        self._require_every_clue(trail, clues)
+        gates.hide_from_search(site, answer, [prompt, site.titles[trail[0]], *clues[-2:]])
+        gates.hide_from_page_search(site, answer, prompt)
+        row = Row(
+            type="browse",
+            prompt=prompt,
+            answer=site.titles[answer],
+            sources=sources(site, trail),
+            hops=order.hops,
+            form="trail",
+            clues=(site.titles[trail[0]], *clues),
+        )
+        return Draft(row, site.bundle)
+
+    def _find_ways_to(self, number: int) -> list[int]:
+        return [each for each in self._cited_by.get(number, ()) if number in self._clues.of(each)]
+
+    def _lay(self, answer: int, hops: int, chance: Random) -> list[int]:
+        """Depth first. No entry of it links to any that is more than one step further on."""
+
+        def ways(number: int) -> Iterator[int]:
+            return iter(chance.sample(self._ways_to(number), len(self._ways_to(number))))
+
+        site, trail, untried = self._site, [answer], [ways(answer)]
+        for _ in range(STEPS_PER_HOP * hops):
+            fresh = (e for e in untried[-1] if e not in trail)
+            before = next((e for e in fresh if self._targets(e).isdisjoint(trail[:-1])), None)
+            if before is None:
+                del trail[-1], untried[-1]
+                if not trail:
+                    break
+            elif len(trail) < hops:
+                if self._clues.hidden(before, trail[-1]):
+                    trail.append(before)
+                    untried.append(ways(before))
+            elif site.is_nameable(before) and site.page(before) != site.page(answer):
+                return [before, *reversed(trail)]
+        raise RejectedError(Gate.NO_MATERIAL)
+
+    def _require_every_clue(self, trail: list[int], clues: list[str]) -> None:
+        """Each leads one way only, and with any one left out, the others do not reach the end."""
+        for place, clue in enumerate(clues):
+            require(self._clues.follow(trail[place], clue) == [trail[place + 1]], Gate.ONE_ANSWER)
+            reached = {trail[place]}
+            for later in clues[place + 1 :]:
+                reached = {there for here in reached for there in self._clues.follow(here, later)}
+            require(trail[-1] not in reached, Gate.NEEDLESS_CLUE)
+
+    def _prompt(self, start: int, clues: list[str], chance: Random) -> str:
+        quoted = [f"“{each}”" for each in clues]
+        return chance.choice(_TWO if len(clues) == 2 else _MANY).format(
+            *quoted,
+            home=self._site.home(start),
+            start=spoken(self._site, start),
+            count=len(clues),
+            all=listed(quoted, "and"),
+            rest=listed(quoted[1:], "and then"),
+        )

@@ -1,0 +1,213 @@
+"""Comparing, and adding up, the facts of several pages."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from decimal import Decimal
+from functools import cache
+from itertools import combinations
+
+from rollouts.envs.library import own_text, targets
+from rollouts.envs.research import RESULTS, SCREEN_CHARS, results
+from rollouts.envs.rows import Row
+from synth.graph.quantities import (
+    DEFAULT,
+    PARAMETERS,
+    VERSION_ADDED,
+    VERSION_DEPRECATED,
+    Quantity,
+    quantities,
+)
+from synth.site import Site
+from synth.tasks import gates
+from synth.tasks.gates import Gate, RejectedError, require
+from synth.tasks.writer import Draft, Order, listed, sources, spoken
+
+MAX_ENTRY_CHARS = 4 * SCREEN_CHARS
+CANDIDATES = (3, 4, 4, 5, 5)
+TRIES = 40
+
+_QUESTIONS = {
+    VERSION_ADDED: {
+        "least": "According to {home}, which has been around the longest: {any}?",
+        "most": "According to {home}, which was added most recently: {any}?",
+        "order": "Going by {home}, in what order were {all} added, oldest first?",
+    },
+    VERSION_DEPRECATED: {
+        "least": "According to {home}, which was deprecated first: {any}?",
+        "most": "According to {home}, which was deprecated most recently: {any}?",
+        "order": "Going by {home}, in what order were {all} deprecated, earliest first?",
+    },
+    PARAMETERS: {
+        "least": "Counting optional ones, which takes the fewest parameters in {home}: {any}?",
+        "most": "Counting optional ones, which takes the most parameters in {home}: {any}?",
+        "order": "Going by {home}, can you rank {all} from the fewest parameters to the most?",
+        "total": "I have to write wrappers for {all}. Going by {home}, how many parameters is "
+        "that in all, optional ones included?",
+    },
+    DEFAULT: {
+        "least": "According to {home}, which has the lowest default: {any}?",
+        "most": "According to {home}, which has the highest default: {any}?",
+        "order": "Going by {home}, can you rank {all} by their defaults, lowest first?",
+        "total": "According to {home}, what do the defaults of {all} add up to{unit}?",
+    },
+}
+_ANY_ATTRIBUTE = {
+    "least": "According to {home}, which has the lowest {attribute}: {any}?",
+    "most": "According to {home}, which has the highest {attribute}: {any}?",
+    "order": "Going by {home}, can you rank {all} by {attribute}, lowest first?",
+    "total": "According to {home}, what is the total {attribute} of {all}{unit}?",
+}
+_SHARED = (
+    "In {home}, {all} both refer to one and the same entry. Which is it?",
+    "I am reading about {all} in {home}. What is the one thing that both of them link to?",
+)
+
+
+class Facts:
+    """The quantities of a site, and their holders under each concept."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self.of: dict[int, list[Quantity]] = {}
+        self._holders: dict[tuple[str, str, int], list[tuple[int, Quantity]]] = defaultdict(list)
+        for number, concept in enumerate(site.graph.concepts):
+            stated = {e.text.replace("\n", ": ") for e in concept.facts if e.kind == "quantity"}
+            if stated and site.is_nameable(number) and len(concept.text) <= MAX_ENTRY_CHARS:
+                self.of[number] = [e for e in quantities(concept.text) if e.text in stated]
+                for each in self.of[number]:
+                    for ancestor in site.graph.lineage(number):
+                        self._holders[each.attribute, each.unit, ancestor].append((number, each))
+
+    def draft(self, order: Order, forms: list[str]) -> Draft:
+        site, chance = self._site, order.chance
+        askable = [
+            (each, form)
+            for each in self.of.get(order.subject, ())
+            for form in forms
+            if form != "total" or each.unit or each.attribute == PARAMETERS
+        ]
+        require(askable, Gate.NO_MATERIAL)
+        own, form = chance.choice(askable)
+        held = self._company(order, own, form)
+        numbers = chance.sample(list(held), len(held))
+        names = [spoken(site, each) for each in numbers]
+        prompt = _QUESTIONS.get(own.attribute, _ANY_ATTRIBUTE)[form].format(
+            home=site.home(order.subject),
+            any=listed(names, "or"),
+            all=listed(names, "and"),
+            attribute=own.attribute,
+            unit=f", in {own.unit}" * bool(own.unit),
+        )
+        answer = answer_of(form, {site.titles[each]: held[each].value for each in numbers})
+        if form == "total":
+            gates.keep_answer_out(prompt, answer)
+        self._require_reading(prompt, answer, {each: held[each] for each in numbers})
+        row = Row(
+            type="aggregate" if form == "total" else "compare",
+            prompt=prompt,
+            answer=answer,
+            sources=sources(site, numbers),
+            hops=len(numbers),
+            form=f"{form} {own.attribute}",
+            clues=tuple(site.titles[each] for each in numbers),
+        )
+        return Draft(row, site.bundle)
+
+    def _require_reading(self, prompt: str, answer: str, held: dict[int, Quantity]) -> None:
+        """Neither the order of the question, nor that of a search for it, is the answer."""
+        site = self._site
+        require(answer != ", ".join(site.titles[each] for each in held), Gate.ANSWER_IN_PROMPT)
+        found = site.library.search(prompt, 2 * RESULTS)
+        ranked, shown = [site.titles[e] for e in found if e in held], results(site.library, found)
+        require(answer not in (*ranked[:1], ", ".join(ranked)), Gate.ONE_SEARCH)
+        require(sum(each.text in shown for each in held.values()) < 2, Gate.ONE_SEARCH)
+
+    def _company(self, order: Order, own: Quantity, form: str) -> dict[int, Quantity]:
+        """From as near as can be, each on a page of its own and with a value of its own."""
+        site, wanted = self._site, order.chance.choice(CANDIDATES)
+        held = {order.subject: own}
+        for ancestor in site.graph.lineage(order.subject):
+            near = self._holders[own.attribute, own.unit, ancestor]
+            for number, other in order.chance.sample(near, min(TRIES, len(near))):
+                fits = {"least": other.value > own.value, "most": other.value < own.value}
+                is_apart = all(
+                    site.page(number) != site.page(each) and other.value != quantity.value
+                    for each, quantity in held.items()
+                )
+                adds = form != "total" or (any(other.value) and any(own.value))
+                if fits.get(form, adds) and is_apart and site.is_in(order.part, number):
+                    held[number] = other
+                    if len(held) == wanted:
+                        return held
+        require(len(held) >= min(CANDIDATES), Gate.NO_MATERIAL)
+        return held
+
+
+def answer_of(form: str, values: dict[str, tuple[Decimal, ...]]) -> str:
+    if form == "total":
+        return f"{sum((value[0] for value in values.values()), Decimal()).normalize():f}"
+    ranked = sorted(values, key=values.__getitem__)
+    return {"least": ranked[0], "most": ranked[-1], "order": ", ".join(ranked)}[form]
+
+
+class CompareWriter:
+    def __init__(self, site: Site) -> None:
+        self._facts = Facts(site)
+
+    def subjects(self) -> Iterable[int]:
+        return self._facts.of
+
+    async def write(self, order: Order) -> Draft:
+        return self._facts.draft(order, ["least", "most", "order", "order"])
+
+
+class AggregateWriter:
+    """A total, or the one entry that two others both cite."""
+
+    def __init__(self, site: Site) -> None:
+        self._site, self._facts = site, Facts(site)
+        self._cites = cache(lambda n: set(targets(own_text(site.library.entries[n].text))))
+        self._cited_by: dict[int, list[int]] = defaultdict(list)
+        for number, entry in enumerate(site.library.entries):
+            is_prose = entry.summary and len(entry.text) <= MAX_ENTRY_CHARS
+            is_fit = is_prose and site.is_nameable(number)
+            for target in self._cites(number) if is_fit and len(self._cites(number)) > 1 else ():
+                self._cited_by[target].append(number)
+
+    def subjects(self) -> Iterable[int]:
+        cited = (number for number, others in self._cited_by.items() if len(others) > 1)
+        return sorted({*self._facts.of, *filter(self._site.is_nameable, cited)})
+
+    async def write(self, order: Order) -> Draft:
+        can_be_shared = len(self._cited_by.get(order.subject, ())) > 1
+        if can_be_shared and (order.subject not in self._facts.of or order.chance.random() < 0.5):
+            return self._shared(order)
+        return self._facts.draft(order, ["total"])
+
+    def _in_common(self, one: int, other: int) -> set[int]:
+        """A common parent counts, since both show a link to it."""
+        entries = self._site.library.entries
+        return set(targets(entries[one].text)) & set(targets(entries[other].text))
+
+    def _shared(self, order: Order) -> Draft:
+        site, answer, citing = self._site, order.subject, self._cited_by[order.subject]
+        pairs = combinations(order.chance.sample(citing, min(8, len(citing))), 2)
+        apart = [e for e in pairs if len({site.page(n) for n in (*e, answer)}) == 3]
+        require(apart, Gate.NO_MATERIAL)
+        pair = next((e for e in apart if self._in_common(*e) == {answer}), None)
+        if pair is None:
+            raise RejectedError(Gate.ONE_ANSWER)
+        names = listed([spoken(site, each) for each in pair], "and")
+        prompt = order.chance.choice(_SHARED).format(home=site.home(pair[0]), all=names)
+        gates.keep_answer_out(prompt, site.titles[answer])
+        gates.hide_from_search(site, answer, [prompt, *(site.titles[each] for each in pair)])
+        row = Row(
+            type="aggregate",
+            prompt=prompt,
+            answer=site.titles[answer],
+            sources=sources(site, [*pair, answer]),
+            hops=2,
+            form="shared",
+            clues=tuple(site.titles[each] for each in pair),
+        )
+        return Draft(row, site.bundle)

@@ -1,0 +1,89 @@
+"""What a task must pass to be kept. A writer applies those gates that bear on its type."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from enum import StrEnum
+from itertools import chain
+
+from rollouts.envs.library import normal, words_of
+from rollouts.envs.research import RESULTS, results
+from rollouts.envs.rows import Row
+from synth.site import Site
+
+NEAR = 0.6
+"""The share of their clues that makes two tasks near-duplicates."""
+ANSWER_SHARE = 0.01
+PAGE_RESULTS = 3
+
+
+class Gate(StrEnum):
+    NO_MATERIAL = "nothing to ask"
+    ONE_ANSWER = "more than one answer"
+    ANSWER_IN_PROMPT = "the answer is in the prompt"
+    NEEDLESS_CLUE = "a clue is not needed"
+    ONE_SEARCH = "one search reveals the answer"
+    SOLVER = "the solver fails"
+    TOO_LONG = "the solver needs too many turns"
+    NEAR_DUPLICATE = "a near-duplicate"
+    COMMON_ANSWER = "the answer is too common"
+    UNNOTICED = "no hidden test notices the fault"
+    MALFORMED = "a malformed reply"
+    UNSUPPORTED = "the source does not support it"
+
+
+class RejectedError(Exception):
+    def __init__(self, gate: Gate) -> None:
+        self.gate = gate
+
+
+def require(condition: object, otherwise: Gate) -> None:
+    if not condition:
+        raise RejectedError(otherwise)
+
+
+def mentions(text: str, name: str) -> bool:
+    text, name = text.lower(), name.lower()
+    return name in text and bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text))
+
+
+def keep_answer_out(prompt: str, answer: str) -> None:
+    """The last part of a dotted name gives it away too."""
+    is_said = normal(answer) in prompt.casefold() or mentions(prompt, answer.rpartition(".")[2])
+    require(not is_said, Gate.ANSWER_IN_PROMPT)
+
+
+def hide_from_search(site: Site, answer: int, queries: Iterable[str]) -> None:
+    """With a margin: twice as many results are looked at as the agent's tool shows."""
+    for query in queries:
+        found = site.library.search(query, 2 * RESULTS)
+        is_shown = answer in found or mentions(results(site.library, found), site.titles[answer])
+        require(not is_shown, Gate.ONE_SEARCH)
+
+
+def hide_from_page_search(site: Site, answer: int, prompt: str) -> None:
+    pages = [site.pages.entries[each] for each in site.pages.search(prompt, PAGE_RESULTS)]
+    require(all(page.title != site.page(answer) for page in pages), Gate.ONE_SEARCH)
+    require(not any(mentions(e.text, site.titles[answer]) for e in pages[:1]), Gate.ONE_SEARCH)
+
+
+class Novelty:
+    """The gates that compare a task with those of its type before it."""
+
+    def __init__(self) -> None:
+        self._sizes: list[int] = []
+        self._with_clue: dict[str, list[int]] = defaultdict(list)
+        self._answers: Counter[str] = Counter()
+
+    def admit(self, row: Row) -> None:
+        clues = {" ".join(words_of(each)) for each in row.clues}
+        shared = Counter(chain.from_iterable(self._with_clue[each] for each in clues))
+        overlaps = (n / (len(clues) + self._sizes[other] - n) for other, n in shared.items())
+        require(max(overlaps, default=0) < NEAR, Gate.NEAR_DUPLICATE)
+        answer = normal(row.answer)
+        most = max(1, ANSWER_SHARE * len(self._sizes))
+        require(self._answers[answer] + 1 <= most, Gate.COMMON_ANSWER)
+        self._answers[answer] += 1
+        for clue in clues:
+            self._with_clue[clue].append(len(self._sizes))
+        self._sizes.append(len(clues))

@@ -1,0 +1,166 @@
+"""Draws tasks from a site in a stated mix. The same seed gives the same tasks.
+
+The cell is chosen first, and tries stay within it, so the gates do not bend the mix.
+"""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import AsyncGenerator, Callable
+from functools import cache
+from random import Random
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from rollouts.config import MixConfig
+from rollouts.envs.builtin import BuiltIn
+from rollouts.envs.bundles import bundle_name
+from rollouts.envs.protocol import Exchange
+from rollouts.envs.rows import Row, TaskType
+from rollouts.errors import InputError
+from rollouts.sandbox.bubblewrap import sandbox_problem
+from rollouts.seeds import derive_seed
+from synth.endpoint import BudgetSpentError, Endpoint
+from synth.site import Part, Site
+from synth.tasks.browse import BrowseWriter
+from synth.tasks.compare import AggregateWriter, CompareWriter
+from synth.tasks.gates import Gate, Novelty, RejectedError, require
+from synth.tasks.mix import DEFAULT_HOPS, DEFAULT_TYPES, Cell, cells_of
+from synth.tasks.navigate import NavigateWriter
+from synth.tasks.repair import RepairWriter
+from synth.tasks.search import SearchWriter
+from synth.tasks.solver import solve
+from synth.tasks.writer import Order, Writer
+from synth.tasks.written import ModelWriter
+
+MAX_TRIES = 200
+"""For one cell of one draw."""
+TRIES_PER_SUBJECT = 12
+"""In a file. It is where the graph counts as having no more to give."""
+TURNS_OVER_SOLVER = 4
+
+_ONE_TRY: tuple[TaskType, ...] = ("search", "written")
+_WRITERS: dict[TaskType, Callable[[Site], Writer]] = {
+    "search": SearchWriter,
+    "browse": BrowseWriter,
+    "compare": CompareWriter,
+    "aggregate": AggregateWriter,
+    "repair": RepairWriter,
+    "navigate": NavigateWriter,
+}
+
+
+class Made(NamedTuple):
+    row: Row
+    bundle: bytes
+    solution: list[Exchange]
+
+
+class Workroom:
+    """What all the streams of one site share."""
+
+    def __init__(self, site: Site, endpoint: Endpoint | None = None) -> None:
+        self.site, self.endpoint, self.built_in = site, endpoint, BuiltIn()
+        self.writer = cache(self._writer)
+
+    def _writer(self, kind: TaskType) -> Writer:
+        if kind == "repair" and (problem := sandbox_problem()):
+            raise InputError(f"repair tasks need a sandbox, but {problem}")
+        if kind != "written":
+            return _WRITERS[kind](self.site)
+        if self.endpoint:
+            return ModelWriter(self.site, self.endpoint)
+        raise InputError("written tasks come from `rollover synth`, with --model-url and --model.")
+
+
+class Stream:
+    def __init__(
+        self, room: Workroom, mix: MixConfig, part: Part, max_turns: int | None = None
+    ) -> None:
+        self.rejections: dict[TaskType, Counter[Gate]] = defaultdict(Counter)
+        self.notices: list[str] = []
+        self.ran_out: dict[str, None] = {}
+        self._room, self._part, self._max_turns = room, part, max_turns
+        stated, mix = mix.types, replace(mix, types=mix.types or self._default_types())
+        self._cells = list(cells_of(room.site, mix, lambda e: room.writer(e).subjects(), part))
+        for kind in sorted(stated.keys() - {cell.type for cell in self._cells}):
+            self.notices.append(f"The graph has nothing for {kind} tasks.")
+
+    async def draw(self, seed: int) -> Made:
+        """It depends on no draw before it, so a task may come up again."""
+        chance, cells = Random(seed), list(self._cells)
+        while cells:
+            [place] = chance.choices(range(len(cells)), [cell.weight for cell in cells])
+            cell = cells.pop(place)
+            for _ in range(min(MAX_TRIES, TRIES_PER_SUBJECT * len(cell.subjects))):
+                if made := await self._try(cell, chance.choice(cell.subjects), chance):
+                    return made
+        raise self.barren()
+
+    def barren(self) -> InputError:
+        refused = sum(self.rejections.values(), Counter[Gate]())
+        reasons = ", ".join(f"{gate} ({count})" for gate, count in refused.most_common())
+        problem = f"the graph gives no task of that mix: {reasons or 'no concept fits'}."
+        return InputError(" ".join([problem, *self.notices]))
+
+    async def distinct(self, seed: int) -> AsyncGenerator[Made]:
+        """Until there is no more. Every concept of a cell has a turn before any has another."""
+        chance, novelty = Random(seed), defaultdict[TaskType, Novelty](Novelty)
+        turns = [(cell, _turns(cell, chance)) for cell in self._cells]
+        while turns:
+            [place] = chance.choices(range(len(turns)), [cell.weight for cell, _ in turns])
+            (cell, waiting), made = turns[place], None
+            try:
+                while waiting and not made:
+                    made = await self._try(cell, waiting.popleft(), chance, novelty[cell.type])
+            except BudgetSpentError:
+                self.notices.append("The model's budget is spent.")
+            if made:
+                yield made
+            else:
+                del turns[place]
+                hops = f" of {cell.hops[0]} to {cell.hops[-1]} hops" * (cell.type in DEFAULT_HOPS)
+                self.ran_out[f"{cell.type}{hops}"] = None
+
+    async def _try(
+        self, cell: Cell, subject: int, chance: Random, novelty: Novelty | None = None
+    ) -> Made | None:
+        room, site = self._room, self._room.site
+        order = Order(subject, chance.choice(cell.hops), Random(chance.random()), self._part)
+        try:
+            row, bundle = await room.writer(cell.type).write(order)
+            row = replace(row, bundle=bundle_name(bundle), max_turns=10**6)
+            solution = await solve(row, room.built_in.environment(row, bundle)) or []
+            require(solution, Gate.SOLVER)
+            require(len(solution) <= (self._max_turns or len(solution)), Gate.TOO_LONG)
+            if novelty:
+                novelty.admit(row)
+        except RejectedError as rejected:
+            self.rejections[cell.type][rejected.gate] += 1
+            return None
+        row = replace(
+            row,
+            id=f"{row.type}-{derive_seed(row.prompt, row.bundle, bits=48):012x}",
+            concept=site.titles[subject],
+            topic=site.topic(subject),
+            max_turns=_turn_limit(row, len(solution)),
+        )
+        return Made(row, bundle, solution)
+
+    def _default_types(self) -> dict[TaskType, float]:
+        types = dict(DEFAULT_TYPES)
+        if self._room.endpoint:
+            types["written"] = types["search"]
+        if problem := sandbox_problem():
+            del types["repair"]
+            self.notices.append(f"There are no repair tasks, because {problem}")
+        return types
+
+
+def _turns(cell: Cell, chance: Random) -> deque[int]:
+    rounds = 1 if cell.type in _ONE_TRY else TRIES_PER_SUBJECT
+    return deque(chance.sample(cell.subjects, len(cell.subjects)) * rounds)
+
+
+def _turn_limit(row: Row, solver_turns: int) -> int:
+    """In navigation there is no way back, so only a slip in the tool's format needs a turn."""
+    return solver_turns + 2 if row.type == "navigate" else max(24, TURNS_OVER_SOLVER * solver_turns)

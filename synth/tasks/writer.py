@@ -1,0 +1,42 @@
+"""What the writers of all types have in common."""
+
+from collections.abc import Iterable, Sequence
+from random import Random
+from typing import NamedTuple, Protocol
+
+from rollouts.envs.rows import Row
+from synth.site import Part, Site
+
+
+class Order(NamedTuple):
+    subject: int
+    hops: int
+    chance: Random
+    part: Part
+
+
+class Draft(NamedTuple):
+    row: Row
+    bundle: bytes
+
+
+class Writer(Protocol):
+    def subjects(self) -> Iterable[int]:
+        """The concepts that are worth a try."""
+
+    async def write(self, order: Order) -> Draft:
+        """Raises `RejectedError`."""
+
+
+def spoken(site: Site, number: int) -> str:
+    """A concept's title within a sentence."""
+    title = site.titles[number]
+    return f"“{title}”" if " " in title or title.isalpha() else title
+
+
+def listed(items: Sequence[str], conjunction: str) -> str:
+    return f"{', '.join(items[:-1])} {conjunction} {items[-1]}"
+
+
+def sources(site: Site, numbers: Iterable[int]) -> tuple[str, ...]:
+    return tuple(site.graph.concepts[each].url for each in numbers)

@@ -1,0 +1,1 @@
+"""A polite crawler, and what it reads from a page."""

@@ -1,0 +1,76 @@
+"""Good manners toward one host: its robots.txt, a rate limit, and Retry-After."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from protego import Protego
+
+from synth.web.fetch import AGENT, MAX_ROBOTS_BYTES, Outcome, Reply, Request
+from synth.web.scope import Scope
+
+TRIES = 3
+BACKOFF_S = 0.25
+MAX_WAIT_S = 120.0
+"""A host that asks for a longer wait is left alone until the next crawl."""
+MAX_REDIRECTS = 10
+UNLIMITED_CONNECTIONS = 4
+
+Fetch = Callable[[Request], Awaitable[Reply]]
+
+
+class Host:
+    def __init__(self, origin: str, fetch: Fetch, scope: Scope, interval_s: float) -> None:
+        self._origin, self._fetch, self._scope = origin, fetch, scope
+        self._interval_s = interval_s
+        self._next_at = 0.0
+        self._connections = asyncio.Semaphore(1 if interval_s else UNLIMITED_CONNECTIONS)
+        self._introduction = asyncio.Lock()
+        self._robots: Protego | None = None
+        self._closed: Reply | None = None  # the answer to all requests from now on
+
+    async def get(self, request: Request) -> Reply:
+        async with self._introduction:
+            if self._robots is None:
+                self._robots = await self._read_robots(request.timeout_s)
+        if not self._robots.can_fetch(request.url, AGENT):
+            return Reply(Outcome.FORBIDDEN)
+        return await self._patiently(request)
+
+    async def _read_robots(self, timeout_s: float) -> Protego:
+        """As RFC 9309 has it: no file allows everything, and a server's error allows nothing."""
+        url = f"{self._origin}/robots.txt"
+        for _ in range(MAX_REDIRECTS):
+            reply = await self._patiently(Request(url, MAX_ROBOTS_BYTES, timeout_s, is_robots=True))
+            if reply.outcome is not Outcome.REDIRECTED or not self._scope.holds(reply.detail):
+                break
+            url = reply.detail
+        if reply.outcome in (Outcome.FAILED, Outcome.PRIVATE):
+            self._closed = Reply(reply.outcome, f"robots.txt: {reply.detail}")
+        robots = Protego.parse(reply.body.decode("utf-8-sig", "replace"))
+        self._interval_s = max(self._interval_s, robots.crawl_delay(AGENT) or 0.0)
+        self._next_at = time.monotonic() + self._interval_s
+        if (robots.crawl_delay(AGENT) or 0) > MAX_WAIT_S:
+            self._closed = Reply(Outcome.FORBIDDEN, f"its Crawl-delay is over {MAX_WAIT_S:g} s")
+        return robots
+
+    async def _patiently(self, request: Request) -> Reply:
+        async with self._connections:
+            for attempt in range(TRIES):
+                while not self._closed and (wait_s := self._next_at - time.monotonic()) > 0:
+                    await asyncio.sleep(min(wait_s, 1.0))
+                if self._closed:
+                    return self._closed
+                self._hold(self._interval_s)
+                reply = await self._fetch(request)
+                self._hold(self._interval_s)
+                if reply.retry_after_s is None:
+                    break
+                if reply.retry_after_s > MAX_WAIT_S:
+                    problem = f"the host asks for a wait of {reply.retry_after_s:,.0f} s"
+                    self._closed = Reply(Outcome.FAILED, problem)
+                self._hold(max(reply.retry_after_s, BACKOFF_S * 2**attempt * (attempt < TRIES - 1)))
+        return reply
+
+    def _hold(self, seconds: float) -> None:
+        self._next_at = max(self._next_at, time.monotonic() + seconds)

@@ -1,0 +1,100 @@
+"""A web page as a list of blocks of text. Nothing of its markup is kept."""
+
+import re
+import zlib
+from collections.abc import Iterable
+from hashlib import blake2b
+from typing import Literal
+
+from msgspec import Struct
+
+EDGE_BLOCKS = 60
+"""How far from a page's two ends its furniture is looked for."""
+
+_DATES = re.compile(
+    r"\d+|\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun)[a-z]*"
+)
+
+BlockKind = Literal["heading", "term", "text", "item", "row", "code"]
+
+
+class Link(Struct, frozen=True, array_like=True, gc=False):
+    start: int
+    end: int
+    url: str
+
+
+class Block(Struct, frozen=True, array_like=True, gc=False):
+    kind: BlockKind
+    text: str
+    level: int = 0
+    """A heading's, from 1 to 6. For the others, how many definitions they stand within."""
+    anchors: tuple[str, ...] = ()
+    links: tuple[Link, ...] = ()
+
+    @property
+    def mark(self) -> int:
+        return mark_of(self.text)
+
+    @property
+    def is_label(self) -> bool:
+        """It may be one of many alike, such as "Examples", and then it names no concept."""
+        return self.kind == "heading" or (self.kind == "term" and not self.anchors)
+
+
+class Page(Struct, frozen=True):
+    url: str
+    title: str
+    blocks: tuple[Block, ...]
+
+    @property
+    def text(self) -> str:
+        """What the spans of facts count in."""
+        return "\n".join(block.text for block in self.blocks)
+
+
+class Summary(Struct, frozen=True, kw_only=True):
+    """What a crawl must know of a page, without its text."""
+
+    title: str
+    links: tuple[str, ...]
+    """All that may be followed, those of its navigation too."""
+    listed: tuple[tuple[str, str], ...]
+    """The label and URL of each page that it lists, as a table of contents does."""
+    canonical: str | None
+    is_indexable: bool
+    digest: str
+    shape: str
+    """The same for pages whose URLs and texts differ only in numbers and dates."""
+    edges: tuple[int, ...]
+    labels: tuple[int, ...]
+
+
+def summarize(page: Page, links: Iterable[str], canonical: str | None, indexable: bool) -> Summary:
+    blocks, text = page.blocks, page.text
+    listed: dict[str, str] = {}
+    for block in blocks:
+        if block.kind == "item" and block.links and not block.links[0].start:
+            first = block.links[0]
+            if "#" not in first.url:
+                listed.setdefault(first.url, block.text[: first.end])
+    words = set(_DATES.sub("", text[:5000].lower()).split())
+    return Summary(
+        title=page.title,
+        links=tuple(dict.fromkeys(links)),
+        listed=tuple((label, url) for url, label in listed.items()),
+        canonical=canonical,
+        is_indexable=indexable and bool(blocks),
+        digest=digest(f"{page.title}\n{text}".encode()),
+        shape=digest(repr((_DATES.sub("", page.url.partition("?")[0]), sorted(words))).encode()),
+        edges=tuple(sorted({e.mark for e in blocks[:EDGE_BLOCKS] + blocks[-EDGE_BLOCKS:]})),
+        labels=tuple(sorted({block.mark for block in blocks if block.is_label})),
+    )
+
+
+def mark_of(text: str) -> int:
+    return zlib.crc32(text.encode())
+
+
+def digest(data: bytes) -> str:
+    return blake2b(data, digest_size=16).hexdigest()

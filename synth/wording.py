@@ -1,0 +1,49 @@
+"""What `rollover crawl` and `rollover synth` say as they end."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from synth.survey import Report
+from synth.tasks.file import Written
+
+
+def survey_text(report: Report, folder: Path) -> str:
+    crawl, totals = report.crawl, ("pages", "concepts", "edges", "cross links", "facts")
+    others = {name: count for name, count in report.graph.items() if name not in totals}
+    flags = ", ".join(f"--{each.replace('_', '-')}" for each in sorted(crawl.limits))
+    return _table(
+        {
+            "Visits": _counts(crawl.outcomes),
+            "Not read": "; ".join(f"{url}: {text}" for url, text in crawl.problems.items()),
+            "Stopped by": flags and f"{flags}. With more, a crawl goes on from here.",
+            "Explorers": _counts(report.growth),
+            "Model": _counts(report.model),
+            "Graph": _counts({name: report.graph[name] for name in totals} | others),
+            "Parquet": str(folder / "parquet"),
+        }
+    )
+
+
+def written_text(written: Written, out: Path) -> str:
+    total = sum(written.tasks.values())
+    rows = {
+        "Wrote": f"{total:,} tasks to {out}, of which {written.multi_hop:,} are multi-hop",
+        "Types": _counts(written.tasks),
+        "Ran out of": ", ".join(written.ran_out),
+        "Model": _counts(written.model),
+    }
+    rejected = [
+        f"  {kind}: {', '.join(f'{gate} ({count:,})' for gate, count in gates.items())}"
+        for kind, gates in written.rejections.items()
+    ]
+    short = f"That is all that the graph gives: {total:,} of the {written.asked:,} asked for."
+    ending = [*written.notices, *[short] * (total < written.asked)]
+    return "\n".join([_table(rows), *["Rejected"] * bool(rejected), *rejected, *ending])
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+
+
+def _table(rows: Mapping[str, str]) -> str:
+    return "\n".join(f"{name:<12} {text}" for name, text in rows.items() if text)

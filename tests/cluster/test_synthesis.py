@@ -1,0 +1,80 @@
+"""From a site to a run, through the commands."""
+
+import json
+import shutil
+import time
+from collections import Counter
+
+import pytest
+
+from launch import main
+from synth.graph.store import read_graph
+from tests import tiny
+from tests.sites import handbook, serve
+
+
+def test_a_killed_crawl_goes_on_and_its_tasks_feed_a_run(project, address, background, tmp_path):
+    pages, graph, out = handbook()[0], tmp_path / "graph", tmp_path / "made/tasks.jsonl"
+    with serve(pages) as site:
+        crawl = project.command("crawl", site.url, "--graph", graph, "--address", address)
+        crawling = background([*crawl, "--rate=50"])
+        while len(site.paths) < 60:
+            assert crawling.poll() is None
+            time.sleep(0.01)
+        crawling.kill()
+        crawling.wait()
+        assert f"{len(pages)} pages" in project.finish(crawl).stdout
+    assert len(read_graph(graph).concepts) == len(pages) >= len(site.paths) - 5
+
+    project.output("synth", "--graph", graph, "--count", 20, "--out", out)
+    model = tiny.save_model(tmp_path / "long", max_position_embeddings=1500)
+    project.config.write_text(
+        f"""
+        updates = 1
+        model.name = "{model}"
+        sampling = {{ max_turn_tokens = 4, max_turns = 5 }}
+        schedule = {{ groups_per_update = 4, group_size = 2 }}
+        cold_start = {{ steps = 1, batch_size = 4 }}
+        curriculum.enabled = true
+        train.beta = 0.1
+        tasks = [{{ file = "made/tasks.jsonl" }}, {{ graph = "graph", mix.domains.Kilns = 1 }}]
+        """
+    )
+    project.run(address=address)
+    shutil.rmtree(out.parent)
+    project.resume("updates=2", address=address)
+    rows = [row for row in project.rows() if row["outcome"] == "trained"]
+    assert Counter(row["source"] for row in rows).keys() == {"made/tasks.jsonl", "graph"}
+    assert {json.loads(e["task"])["topic"] for e in rows if e["source"] == "graph"} == {"Kilns"}
+    assert all("search <words>" in row["messages"][0]["content"] for row in rows)
+    assert "same" in project.output(
+        "replay", project.run_dir, "--episode", rows[0]["trajectory_id"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "give a URL"),
+        (["docs/index.html"], "is no web address"),
+        (["file:///etc"], "is no web address"),
+        (["http://127.0.0.1/", "--search=http://127.0.0.1/"], "without a --concept"),
+    ],
+)
+def test_a_crawl_s_bad_input_is_named_before_anything_starts(tmp_path, capsys, words, message):
+    assert main(["crawl", *words, f"--graph={tmp_path / 'graph'}"]) == 2
+    assert message in capsys.readouterr().err and not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"question": "?"}, "tasks[0].env: name a file and a class"),
+        ({"type": "search", "prompt": "", "answer": "", "bundle": "0" * 32}, "missing or damaged"),
+        ({"type": "search", "prompt": "", "answer": "", "bundle": "../run"}, "missing or damaged"),
+    ],
+)
+def test_a_file_without_an_env_must_be_a_synthesized_one(project, row, message):
+    project.write_tasks([row])
+    assert message in project.run('tasks=[{file = "tasks.jsonl"}]', code=2).stderr
+    assert not project.run_dir.exists()
