@@ -13,6 +13,7 @@ from synth.graph.concepts import Concept, Graph
 from synth.web.urls import page_of
 
 SUMMARY_CHARS = 100
+_SAYABLE = re.compile(r"\w[\w .+#/'’():-]+|-[\w-]+")  # noqa: RUF001
 _TAKES_THE = re.compile(r"(?!the ).*\b(documentation|docs|manual|reference|guide|wiki|handbook)")
 
 
@@ -54,7 +55,7 @@ class Site:
     def is_nameable(self, number: int) -> bool:
         """Its name means it alone, and could be said aloud."""
         concept, title = self.graph.concepts[number], self.titles[number]
-        is_plain = len(title.split()) <= 8 and re.fullmatch(r"[\w-][\w .+#/'’():-]+", title)  # noqa: RUF001
+        is_plain = len(title.split()) <= 8 and _SAYABLE.fullmatch(title)
         is_alone = title == concept.name and self._title_counts[normal(title)] == 1
         return bool(is_plain and is_alone and concept.text and re.search(r"[^\W\d_]", title))
 

@@ -51,7 +51,7 @@ class Survey:
         store.set_crawls(Crawls(before.finished, seeds))
         crawl = Crawl(before.finished, store, self.fetch, self.scope, plan.limits, self._show_crawl)
         await crawl.walk(plan.urls)
-        if crawl.tally.pages and not crawl.tally.limits:  # those that nothing links to may have gone
+        if crawl.tally.pages and not crawl.tally.limits:  # an unlinked page may have gone
             visits = store.all("visits", Visit)
             await crawl.walk([e.url for e in visits if e.summary], follow=False)
         report = Report(crawl.tally)

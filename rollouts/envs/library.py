@@ -58,7 +58,7 @@ class Library:
             if len(words) > 1
             else Query.term_query(self._schema, "words", words[0])
         )
-        return self.searcher.search(query, 1).count or 0
+        return int(self.searcher.search(query, 1).count)  # type: ignore[attr-defined]
 
     @cached_property
     def searcher(self) -> tantivy.Searcher:
@@ -103,10 +103,16 @@ def sentences(text: str) -> list[str]:
     return list(filter(None, _SENTENCE_END.split(text)))
 
 
-def sentences_with(phrase: str, text: str) -> list[str]:
+def passages_with(phrase: str, text: str) -> list[str]:
+    """Each sentence that has it, together with the next one of its paragraph."""
     wanted = phrase.lower()
-    lines = (line for line in text.split("\n") if wanted in plain(line).lower())
-    return [each for line in lines for each in sentences(line) if wanted in plain(each).lower()]
+    paragraphs = (sentences(line) for line in text.split("\n") if wanted in plain(line).lower())
+    return [
+        " ".join(each[place : place + 2])
+        for each in paragraphs
+        for place, sentence in enumerate(each)
+        if wanted in plain(sentence).lower()
+    ]
 
 
 def words_of(text: str) -> list[str]:

@@ -4,7 +4,7 @@ import asyncio
 import re
 from decimal import Decimal
 
-from rollouts.envs.library import Library, link, normal, sentences_with
+from rollouts.envs.library import Library, link, normal, passages_with
 from rollouts.envs.protocol import Past, Step
 from rollouts.envs.rows import Row
 
@@ -16,7 +16,7 @@ TOOLS = """\
 Reply with one command:
 search <words>
 open <number>, for a link such as [#12]
-find <words>, for the sentences of the open entry that have them
+find <words>, for the passages of the open entry that have them
 more, for the rest of the open entry
 answer <answer>, once. Name an entry by its title, and part a list with commas."""
 
@@ -64,7 +64,7 @@ class ResearchEnv:
 
     def _find(self, argument: str) -> str:
         phrase = argument.strip("\"'`“” ")
-        found = sentences_with(phrase, self._text) if phrase else []
+        found = passages_with(phrase, self._text) if phrase else []
         return "\n".join(found[:RESULTS])[: 2 * SCREEN_CHARS] or "The open entry does not say that."
 
     def _more(self) -> str:

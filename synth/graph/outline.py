@@ -9,12 +9,14 @@ import msgspec
 from msgspec import Struct
 
 from synth.graph.concepts import Concept, ConceptKind, Fact
-from synth.graph.quantities import PARAMETERS, quantities
+from synth.graph.quantities import IN_PROSE, PARAMETERS, quantities
 from synth.web.pages import Block, Link, Page
 
 MAX_NAME_CHARS = 100
 DEFINITION_WORDS = 3
 MAX_QUANTITIES = 30
+OPENING_BLOCKS = 4
+"""Further down a page, a version or a default is seldom that of the page's subject."""
 
 _CALLOUTS = {"note", "tip", "warning", "caution", "important", "see also", "contents"}
 _NUMBERING = re.compile(
@@ -148,6 +150,8 @@ def _term_name(block: Block) -> str:
     for anchor in block.anchors:
         if re.fullmatch(r"[^\W\d]\w*(\.\w+)+", anchor) and anchor.rpartition(".")[2] in words:
             return re.sub(r"^\w\.", "", anchor)
+        if re.fullmatch(rf"(class|exception|struct|type) {re.escape(anchor)}", name):
+            return anchor
     return name if len(name) <= MAX_NAME_CHARS else ""
 
 
@@ -192,9 +196,11 @@ def _quantities(part: _Part, text: str, url: str) -> Iterator[Fact]:
     """Under a heading many things are spoken of, so a number there need not be the subject's."""
     blocks = [*part.blocks[:1], *takewhile(lambda e: e[1].kind != "heading", part.blocks[1:])]
     own = "\n".join(block.text for _, block in blocks)
+    opening = "\n".join(block.text for _, block in blocks[:OPENING_BLOCKS])
     for quantity in quantities(text)[:MAX_QUANTITIES] if part.kind != "section" else ():
         forms = (quantity.text, quantity.text.replace(": ", "\n", 1))  # a field is two blocks
-        stated = next((each for each in forms if each in own), None)
+        within = opening if part.kind == "page" and quantity.attribute in IN_PROSE else own
+        stated = next((each for each in forms if each in within), None)
         if stated and (quantity.attribute != PARAMETERS or part.kind == "term"):
             first = stated.partition("\n")[0]
             start = next(at + e.text.find(first) for at, e in blocks if first in e.text)

@@ -8,6 +8,7 @@ VERSION_ADDED = "version added"
 VERSION_DEPRECATED = "version deprecated"
 DEFAULT = "default value"
 PARAMETERS = "parameters"
+IN_PROSE = (VERSION_ADDED, VERSION_DEPRECATED, DEFAULT)
 
 _NUMBER = r"(?P<number>(?:\d{1,3}(?:,\d{3})+|\d{1,15})(?:\.\d{1,9})?)"
 _UNIT = r"(?: ?(?P<unit>[^\W\d_]{1,12}|%))?"

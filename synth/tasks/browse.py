@@ -1,4 +1,4 @@
-"""From two hops to dozens: follow a trail of links, each known by a phrase in its sentence.
+"""From two hops to dozens: follow a trail of links, each known by a phrase beside it.
 
 A trail is laid backward from its answer, so that much-cited entries are no likelier as answers.
 """
@@ -12,7 +12,7 @@ from rollouts.envs.library import own_text, targets
 from rollouts.envs.rows import Row
 from synth.site import Site
 from synth.tasks import gates
-from synth.tasks.clues import Clues
+from synth.tasks.clues import Clues, phrase_of
 from synth.tasks.gates import Gate, RejectedError, require
 from synth.tasks.writer import Draft, Order, listed, sources, spoken
 
@@ -20,20 +20,20 @@ STEPS_PER_HOP = 20
 """How long the search for one trail may go on."""
 
 _TWO = (
-    "In {home}, the entry on {start} refers to another where it mentions {0}. That one refers to "
-    "a third where it mentions {1}. What is the third called?",
-    "I was reading about {start} in {home}, and followed the link in the sentence about {0}. "
-    "From there I followed the one in the sentence about {1}. Where did I end up?",
-    "Look up {start} in {home}, and see what it links to when it mentions {0}. What does that "
-    "entry in turn link to when it mentions {1}?",
+    "In {home}, which entry do I reach from {start} if I click the link {0}, and there the link "
+    "{1}?",
+    "I was reading about {start} in {home}, and followed the link {0}. From there I followed the "
+    "one {1}. Where did I end up?",
+    "Look up {start} in {home}, and follow the link {0}. On that entry, where does the link {1} "
+    "lead?",
 )
 _MANY = (
-    "I lost my place in {home}. I began at {start}, and on each entry I followed the link in the "
-    "sentence that mentions, in turn, {all}. Where did I end up?",
-    "A colleague sent me these directions for {home}: start at {start}, follow the link in the "
-    "sentence about {0}, then do the same for {rest}. Which entry were they pointing me to?",
-    "Yesterday I got from {start} to a useful entry of {home} in {count} clicks. The sentences "
-    "whose links I clicked mentioned {all}, in that order. What was that entry called?",
+    "I lost my place in {home}. I began at {start} and followed one link on each entry: the one "
+    "{0}, then {rest}. Where did I end up?",
+    "A colleague sent me these directions for {home}: start at {start}, take the link {0}, then "
+    "the ones {rest}. Which entry did they mean?",
+    "Yesterday I got from {start} to a useful entry of {home} in {count} clicks. The links came "
+    "{all}, in that order. What was that entry called?",
 )
 
 
@@ -57,11 +57,12 @@ class BrowseWriter:
             self._clues.of(trail[0])[trail[1]],
             *starmap(self._clues.hidden, pairwise(trail[1:])),
         ]
-        clues = [chance.choice([e for e in each if " " in e] or each) for each in choices]
+        clues = [max(chance.sample(each, len(each)), key=_clarity) for each in choices]
         prompt = self._prompt(trail[0], clues, chance)
         gates.keep_answer_out(prompt, site.titles[answer])
         self._require_every_clue(trail, clues)
-        gates.hide_from_search(site, answer, [prompt, site.titles[trail[0]], *clues[-2:]])
+        queries = [prompt, site.titles[trail[0]], *map(phrase_of, clues[-2:])]
+        gates.hide_from_search(site, answer, queries)
         gates.hide_from_page_search(site, answer, prompt)
         row = Row(
             type="browse",
@@ -109,12 +110,16 @@ class BrowseWriter:
             require(trail[-1] not in reached, Gate.NEEDLESS_CLUE)
 
     def _prompt(self, start: int, clues: list[str], chance: Random) -> str:
-        quoted = [f"“{each}”" for each in clues]
+        quoted = ["{} “{}”".format(*each.split(" ", 1)) for each in clues]
         return chance.choice(_TWO if len(clues) == 2 else _MANY).format(
             *quoted,
             home=self._site.home(start),
             start=spoken(self._site, start),
             count=len(clues),
             all=listed(quoted, "and"),
-            rest=listed(quoted[1:], "and then"),
+            rest=listed(quoted[1:], "and"),
         )
+
+
+def _clarity(clue: str) -> tuple[bool, bool]:
+    return clue.startswith("after"), " " in phrase_of(clue)

@@ -20,7 +20,7 @@ from synth.graph.quantities import (
 from synth.site import Site
 from synth.tasks import gates
 from synth.tasks.gates import Gate, RejectedError, require
-from synth.tasks.writer import Draft, Order, listed, sources, spoken
+from synth.tasks.writer import Draft, Order, listed, sources, spoken_alike
 
 MAX_ENTRY_CHARS = 4 * SCREEN_CHARS
 CANDIDATES = (3, 4, 4, 5, 5)
@@ -90,7 +90,7 @@ class Facts:
         own, form = chance.choice(askable)
         held = self._company(order, own, form)
         numbers = chance.sample(list(held), len(held))
-        names = [spoken(site, each) for each in numbers]
+        names = spoken_alike(site, numbers)
         prompt = _QUESTIONS.get(own.attribute, _ANY_ATTRIBUTE)[form].format(
             home=site.home(order.subject),
             any=listed(names, "or"),
@@ -172,7 +172,8 @@ class AggregateWriter:
             is_prose = entry.summary and len(entry.text) <= MAX_ENTRY_CHARS
             is_fit = is_prose and site.is_nameable(number)
             for target in self._cites(number) if is_fit and len(self._cites(number)) > 1 else ():
-                self._cited_by[target].append(number)
+                if number not in site.graph.lineage(target):
+                    self._cited_by[target].append(number)
 
     def subjects(self) -> Iterable[int]:
         cited = (number for number, others in self._cited_by.items() if len(others) > 1)
@@ -197,10 +198,11 @@ class AggregateWriter:
         pair = next((e for e in apart if self._in_common(*e) == {answer}), None)
         if pair is None:
             raise RejectedError(Gate.ONE_ANSWER)
-        names = listed([spoken(site, each) for each in pair], "and")
+        names = listed(spoken_alike(site, pair), "and")
         prompt = order.chance.choice(_SHARED).format(home=site.home(pair[0]), all=names)
         gates.keep_answer_out(prompt, site.titles[answer])
         gates.hide_from_search(site, answer, [prompt, *(site.titles[each] for each in pair)])
+        gates.hide_from_page_search(site, answer, prompt)
         row = Row(
             type="aggregate",
             prompt=prompt,

@@ -45,7 +45,7 @@ class Written(Struct):
 def write_tasks(asked: Commission, progress: Progress) -> Written:
     """The file appears only when it is whole, and not at all if there is no task."""
     progress.activity = "reading the graph"
-    endpoint = asked.model and Endpoint(asked.model, asked.graph)
+    endpoint = Endpoint(asked.model, asked.graph) if asked.model else None
     room = Workroom(Site(read_graph(asked.graph)), endpoint)
     stream = Stream(room, asked.mix, asked.part)
     try:

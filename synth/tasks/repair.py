@@ -26,8 +26,8 @@ MAX_PROMPT_CHARS = 1500
 _REPORTS = (
     "{Home} has this example under {name}:\n\n{example}\n\nWith my copy of {path}, I get this "
     "instead:\n\n{got}\n\nCan you find the bug and fix it?",
-    "Something is wrong in {path}. According to {home}, under {name}, this should happen:"
-    "\n\n{example}\n\nBut the last statement gives:\n\n{got}\n\nWould you repair it?",
+    "Something is wrong in {path}. I tried this example from {home}, under {name}:"
+    "\n\n{example}\n\nFor me, the last statement gives:\n\n{got}\n\nWould you repair it?",
 )
 
 
@@ -120,6 +120,8 @@ def _to_show(failures: list[_Failure], subject: int) -> _Failure:
     own = [each for each in failures if each.test.concept == subject]
     wanted = {each.test.outputs[each.place] for each in failures}
     require(own and len(wanted) > 1, Gate.UNNOTICED)
+    # A module that cannot even be imported makes for a misleading report.
+    require(not any((each.got or "").startswith("NameError") for each in own), Gate.NO_MATERIAL)
     return own[0]
 
 

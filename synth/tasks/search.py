@@ -11,16 +11,16 @@ from synth.tasks.writer import Draft, Order, sources
 
 CLUE_WORDS = range(5, 31)
 
-_DESCRIBED = (
+_DESCRIBED: tuple[str, ...] = (
     "Which {noun} does {home} describe as “{clue}”?",
-    "I remember a {noun} in {home} whose description begins “{clue}”. What is it called?",
-    "What is the name of the {noun} in {home} that is introduced with “{clue}”?",
+    "I remember that one {noun} in {home} begins “{clue}”. What is it called?",
+    "What is the name of the {noun} in {home} whose description begins “{clue}”?",
 )
 _DOES = (
     "According to {home}, what “{clue}”?",
     "I am looking in {home} for the {noun} that “{clue}”. What is it called?",
 )
-_LEANS_ON_CONTEXT = re.compile(r"(See|Like|Same|Similar|Also|However|For example|Note|If so)\b")
+_LEANS_ON_CONTEXT = re.compile(r"\(|(See|Like|Same|Similar|Also|However|For example|Note|If so)\b")
 
 
 class SearchWriter:
@@ -36,16 +36,14 @@ class SearchWriter:
         concept = site.graph.concepts[number]
         clue, forms = first_sentence(concept).removesuffix("."), _DESCRIBED
         own = rf"(?:The |An? )?{re.escape(concept.name)}(?:\(\))?(?: (?:module|function|command))?"
-        if said := re.match(rf"{own}(?: [—–-] (.*)| ([a-z]+s\b.*))", clue, re.I):  # noqa: RUF001
+        if said := re.match(rf"{own}(?: [—–-] (.*)| ([a-z]{(2,)}s\b.*))", clue, re.I):  # noqa: RUF001
             clue, forms = (said[1], forms) if said[1] else (said[2], _DOES)
-        is_whole = not (_LEANS_ON_CONTEXT.match(clue) or re.search("[“”]|:$", clue))
+        is_cut = said is None and concept.kind != "term" and clue == first_sentence(concept)
+        is_whole = not (is_cut or _LEANS_ON_CONTEXT.match(clue) or re.search("[“”]|:$", clue))
         require(is_whole and len(clue.split()) in CLUE_WORDS, Gate.NO_MATERIAL)
         require(site.library.count(clue) == 1, Gate.ONE_ANSWER)
         form = order.chance.choice(forms)
         prompt = form.format(noun=_noun(concept), home=site.home(number), clue=clue)
-        prompt = prompt.replace(" a entry ", " an entry ").replace(
-            " a exception ", " an exception "
-        )
         keep_answer_out(prompt, concept.name)
         row = Row(
             type="search",

@@ -7,11 +7,12 @@ Those of `search`, `browse`, `compare` and `aggregate` work the answer out from 
 from contextlib import suppress
 from typing import TypeVar
 
-from rollouts.envs.library import own_text, plain, sentences_with, targets
+from rollouts.envs.library import own_text, plain, passages_with, targets
 from rollouts.envs.protocol import Environment, Exchange, Step
 from rollouts.envs.research import MORE
 from rollouts.envs.rows import Row
 from synth.graph.quantities import quantities
+from synth.tasks.clues import links_by, phrase_of
 from synth.tasks.compare import answer_of
 
 T = TypeVar("T")
@@ -54,11 +55,11 @@ class _Solver:
             await self._do(f"answer {self._row.answer}")
 
     async def trail(self) -> None:
-        start, *phrases = self._row.clues
+        start, *clues = self._row.clues
         title, screen = await self._look_up(start)
-        for phrase in phrases:
-            linked = targets(" ".join(sentences_with(phrase, screen)))
-            title, screen = await self._open(_only(linked or targets(await self._find(phrase))))
+        for clue in clues:
+            linked = links_by(clue, screen) or links_by(clue, await self._find(phrase_of(clue)))
+            title, screen = await self._open(_only(linked))
         await self._do(f"answer {title}")
 
     async def shared(self) -> None:
@@ -99,7 +100,7 @@ class _Solver:
         return plain(heading), screen
 
     async def _find(self, phrase: str) -> str:
-        return " ".join(sentences_with(phrase, await self._do(f"find {phrase}")))
+        return "\n".join(passages_with(phrase, await self._do(f"find {phrase}")))
 
     async def _look_up(self, title: str) -> tuple[str, str]:
         return await self._open(_only(targets(await self._do(f"search {title}"))[:1]))
@@ -114,7 +115,7 @@ class _Solver:
         """The title of the first result that has the phrase, and its sentence."""
         for number in targets(await self._do(f"search {query}")):
             title, screen = await self._open(number)
-            if sentence := " ".join(sentences_with(phrase, screen)) or await self._find(phrase):
+            if sentence := " ".join(passages_with(phrase, screen)) or await self._find(phrase):
                 return title, plain(sentence)
         raise _StuckError
 

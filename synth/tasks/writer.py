@@ -34,6 +34,13 @@ def spoken(site: Site, number: int) -> str:
     return f"“{title}”" if " " in title or title.isalpha() else title
 
 
+def spoken_alike(site: Site, numbers: Sequence[int]) -> list[str]:
+    """If one needs quotes, all have them."""
+    titles = [site.titles[each] for each in numbers]
+    are_bare = titles == [spoken(site, each) for each in numbers]
+    return titles if are_bare else [f"“{each}”" for each in titles]
+
+
 def listed(items: Sequence[str], conjunction: str) -> str:
     return f"{', '.join(items[:-1])} {conjunction} {items[-1]}"
 

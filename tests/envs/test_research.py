@@ -22,7 +22,7 @@ ROW = Row(type="search", prompt="Which?", answer="os.valve", max_turns=20)
         (['Let me look.\n`Search: title:"hums NOT (*'], "Pump [#0] Moves water."),
         (["search"], "Nothing found."),
         (["open [#0]"], "Pump [#0]\nMoves water. See e.g. the valve [#1]. It hums."),
-        (["open pump", 'find "VALVE"'], "See e.g. the valve [#1]."),
+        (["open pump", 'find "VALVE"'], "See e.g. the valve [#1]. It hums."),
         (["open 0", "more"], "There is no more."),
         (["open 2"], "There is no such entry."),
         (["find water"], "The open entry does not say that."),

@@ -70,6 +70,7 @@ def test_headings_and_definitions_become_concepts_with_their_own_text():
         ("<h2>History<span>[<a href='?edit'>edit</a>]</span></h2>", "History", ""),
         ("<h2><button>2.3 Tutorial - Testing</button></h2>", "Tutorial - Testing", ""),
         ("<h3>int size(a)</h3>Counts.<button>Copy</button>", "size", "int size(a)\nCounts."),
+        ("<dl><dt id=Oops>exception Oops<dd>It failed.</dl>", "Oops", "exception Oops\nIt failed."),
         ("<h2>Sums</h2><pre>>>> 1+1<br>2</pre>", "Sums", ">>> 1+1\n2"),
     ],
 )

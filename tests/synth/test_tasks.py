@@ -15,6 +15,7 @@ from rollouts.config import Config, MixConfig, SamplingConfig, SourceConfig
 from rollouts.envs.rows import Row
 from rollouts.errors import InputError
 from synth.site import Part
+from synth.tasks.clues import links_by
 from synth.tasks.gates import Gate, Novelty, RejectedError
 from tests import tiny
 from tests.benchmarks.audit import audit
@@ -180,7 +181,27 @@ def test_a_trail_with_a_shortcut_or_a_fork_is_rejected(tmp_path, out, change, ga
             synthesize(graph, out, 1, mix)
     else:
         [row] = synthesize(graph, out, 9, mix)[1]
-        assert (row["clues"], row["answer"]) == (["Ana", "brass lever", "spare valve"], "Cyd")
+        assert (row["clues"], row["answer"]) == (
+            ["Ana", "after brass lever", "after spare valve"],
+            "Cyd",
+        )
+
+
+@pytest.mark.parametrize(
+    ("clue", "linked"),
+    [
+        ("after pump", [1]),
+        ("before pump", []),
+        ("after valve", [2]),
+        ("before valve", [1]),
+        ("after lever", [3]),
+        ("after rotor", []),
+        ("before gasket", []),
+    ],
+)
+def test_a_clue_picks_the_nearest_link_within_reach(clue, linked):
+    text = "A pump, a [#1], a valve, b [#2] and a lever. See c [#3], a rotor.\nA gasket, d [#4]."
+    assert links_by(clue, text) == linked
 
 
 def test_near_duplicates_and_common_answers_are_rejected():
