@@ -81,7 +81,7 @@ def phrase_of(clue: str) -> str:
 
 def links_by(clue: str, text: str) -> list[int]:
     """For each place that has the phrase, the nearest link on its side that `find` would show."""
-    found = []
+    found: list[int | str] = []
     for passage in passages_with(phrase := phrase_of(clue), text):
         before, is_whole, after = passage.lower().partition(phrase)
         if is_whole:

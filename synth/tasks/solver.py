@@ -7,7 +7,7 @@ Those of `search`, `browse`, `compare` and `aggregate` work the answer out from 
 from contextlib import suppress
 from typing import TypeVar
 
-from rollouts.envs.library import own_text, plain, passages_with, targets
+from rollouts.envs.library import own_text, passages_with, plain, targets
 from rollouts.envs.protocol import Environment, Exchange, Step
 from rollouts.envs.research import MORE
 from rollouts.envs.rows import Row

@@ -11,9 +11,9 @@ from typing import Any
 import aiohttp
 import msgspec
 from msgspec import Struct
+from w3lib.encoding import html_to_unicode
 from yarl import URL
 
-from synth.web.encodings import decode
 from synth.web.markup import read_page
 from synth.web.pages import Summary, digest
 from synth.web.scope import Scope
@@ -143,7 +143,7 @@ async def _with_body(request: Request, response: aiohttp.ClientResponse) -> Repl
     version = Version(etag, dated, digest(body))
     if version.digest == request.known.digest:
         return Reply(Outcome.UNCHANGED, version=version)
-    html = decode(body, response.charset)
+    _, html = html_to_unicode(headers.get("Content-Type"), body, url=request.url)
     if response.content_type == _UNTYPED and not html.lstrip().startswith("<"):
         return Reply(Outcome.NOT_HTML, _UNTYPED)
     page, summary = read_page(request.url, html, headers.get("X-Robots-Tag", ""))

@@ -10,6 +10,7 @@ import pytest
 from launch import main
 from synth.graph.store import read_graph
 from tests import tiny
+from tests.project import ROOT
 from tests.sites import handbook, serve
 
 
@@ -36,14 +37,19 @@ def test_a_killed_crawl_goes_on_and_its_tasks_feed_a_run(project, address, backg
         schedule = {{ groups_per_update = 4, group_size = 2 }}
         cold_start = {{ steps = 1, batch_size = 4 }}
         curriculum.enabled = true
-        train.beta = 0.1
-        tasks = [{{ file = "made/tasks.jsonl" }}, {{ graph = "graph", mix.domains.Kilns = 1 }}]
+        tasks = [
+          {{ file = "made/tasks.jsonl" }},
+          {{ graph = "graph", mix.domains.Kilns = 1 }},
+          {{ file = "tasks.jsonl", env = "{ROOT}/tests/cluster/envs.py:Letters" }},
+        ]
         """
     )
     project.run(address=address)
     shutil.rmtree(out.parent)
     project.resume("updates=2", address=address)
-    rows = [row for row in project.rows() if row["outcome"] == "trained"]
+    # A random model earns nothing on the synthesized tasks, so the third source gives the signal.
+    rows = [row for row in project.rows() if row["outcome"] == "no_signal"]
+    rows = [row for row in rows if row["source"] != "tasks.jsonl"]
     assert Counter(row["source"] for row in rows).keys() == {"made/tasks.jsonl", "graph"}
     assert {json.loads(e["task"])["topic"] for e in rows if e["source"] == "graph"} == {"Kilns"}
     assert all("search <words>" in row["messages"][0]["content"] for row in rows)

@@ -181,7 +181,8 @@ async def test_the_export_has_every_concept_and_the_place_of_every_fact(tmp_path
     graph = read_graph(tmp_path)
     tables = {e.stem: pq.read_table(e).to_pylist() for e in (tmp_path / "parquet").iterdir()}
     names = [row["name"] for row in tables["concepts"]]
-    assert len(names) == len(render_site()) and len(tables["edges"]) == len(names) - 1
+    assert len(names) == sum(not path.endswith(".pdf") for path in render_site())
+    assert len(tables["edges"]) == len(names) - 1
     assert len(tables["links"]) == sum(len(each.mentions) for each in graph.concepts) > 0
     lineage = [
         names[each] for each in graph.lineage(names.index("json.decoder.JSONDecoder.decode"))

@@ -175,7 +175,7 @@ def test_a_model_s_questions_pass_the_same_gates(graph, tmp_path):
 def test_the_replies_of_a_real_server_s_random_model_are_all_rejected_and_counted(
     servers, graph, tmp_path
 ):
-    url = servers.start(servers, "vllm", "--served-model-name=m", "--max-model-len=4096").url
+    url = servers.start(servers, "vllm", "--served-model-name=m").url
     options = ModelOptions(url, "m", 6000)
     with serve(PAGES) as site:
         report = asyncio.run(survey(tmp_path / "g", site.url, concepts=("soil",), model=options))

@@ -35,6 +35,11 @@ True
 '1!2.0rc1'
 >>> str(Version("1!2.0.post3"))
 '1!2.0.post3'</pre>"""
+MANUAL += "".join(
+    f"<h2>{part}</h2><pre>>>> from packaging.version import Version\n"
+    f">>> Version('1.2.3').{part}\n{number}\n>>> Version('4.5.6').{part}\n{number + 3}</pre>"
+    for number, part in enumerate(("major", "minor", "micro"), 1)
+)
 
 
 def test_a_slip_changes_one_line_of_a_function():
@@ -57,7 +62,7 @@ def tasks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repair")
     with serve({"/": MANUAL}) as site:
         asyncio.run(survey(folder / "graph", site.url))
-    _, rows = synthesize(folder / "graph", folder / "t.jsonl", 12, {"types": {"repair": 1}})
+    _, rows = synthesize(folder / "graph", folder / "t.jsonl", 20, {"types": {"repair": 1}})
     assert audit(folder / "t.jsonl")["solved"] == 1
     return {
         row["clues"][0].partition(":")[0]: (

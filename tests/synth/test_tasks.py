@@ -173,7 +173,7 @@ CHAIN = {
 def test_a_trail_with_a_shortcut_or_a_fork_is_rejected(tmp_path, out, change, gate):
     others = {f"Part{n}": f"A spare valve and brass lever, size {n}." for n in range(3)}
     texts = CHAIN | others | change
-    pages = {f"/{name}": page(name, text=text) for name, text in texts.items()}
+    pages = {f"/{name}": page(name, text=f"Quite small. {text}") for name, text in texts.items()}
     graph = crawled(pages | {"/": page("Home", "/Ana", *others)}, tmp_path / "g")
     mix = {"types": {"browse": 1}, "hops": {"2": 1}, "domains": {"Cyd": 1}}
     if gate:
@@ -235,7 +235,8 @@ async def test_a_run_s_draws_repeat_and_fit_its_limit_on_turns(graph, tmp_path):
     one, other = SynthesisActor(config), SynthesisActor(config)
     tasks = [await one.task(0, seed, tmp_path) for seed in range(60)]
     assert tasks[::-1] == [await other.task(0, seed, tmp_path) for seed in reversed(range(60))]
-    assert len({task.id for task in tasks}) > 55 and "browse in Pumps" in {e.topic for e in tasks}
+    assert len({task.id for task in tasks}) > 55
+    assert {task.topic.partition(" in ")[0] for task in tasks} == RESEARCH["types"].keys()
     assert max([len(await one.solved_task(0, seed)) for seed in range(60)]) <= 8
 
 
