@@ -26,13 +26,21 @@ PASSAGE_CHARS = 1200
 MAX_PROPOSALS = 8
 
 PROMPT = """\
+List up to five narrower concepts that are part of a concept, and that some passages explain. Give \
+each one's name, and one sentence that has the name in it, copied exactly. If the concept cannot \
+be divided, list none. Reply with JSON only.
+
+Here are passages about "knots".
+
+## Sailing
+Learn two first. The bowline makes a fixed loop. A cleat hitch holds a boat to the dock.
+
+{{"concepts": [{{"name": "bowline", "quote": "The bowline makes a fixed loop."}}, \
+{{"name": "cleat hitch", "quote": "A cleat hitch holds a boat to the dock."}}]}}
+
 Here are passages about "{name}".
 
-{passages}
-
-List up to five narrower concepts that are part of "{name}" and that these passages explain. Give \
-each one's name, and one sentence that has the name in it, copied exactly. If "{name}" cannot be \
-divided, list none. Reply with JSON only: {{"concepts": [{{"name": "...", "quote": "..."}}]}}"""
+{passages}"""
 
 
 class Lead(NamedTuple):

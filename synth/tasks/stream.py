@@ -111,6 +111,8 @@ class Stream:
             (cell, waiting), made = turns[place], None
             try:
                 while waiting and not made:
+                    if isinstance(writer := self._room.writer(cell.type), ModelWriter):
+                        await writer.ask_ahead(waiting)
                     made = await self._try(cell, waiting.popleft(), chance, novelty[cell.type])
             except BudgetSpentError:
                 self.notices.append("The model's budget is spent.")

@@ -1,13 +1,15 @@
 """Questions that a model writes about one entry. Nothing that it says is taken on trust."""
 
+import asyncio
 import re
 from collections.abc import Iterable
+from itertools import islice
 
 from msgspec import Struct
 
 from rollouts.envs.library import sentences
 from rollouts.envs.rows import Row
-from synth.endpoint import Endpoint, MalformedReplyError
+from synth.endpoint import CONNECTIONS, BudgetSpentError, Endpoint, MalformedReplyError
 from synth.quotes import located
 from synth.site import Site
 from synth.tasks.gates import Gate, RejectedError, keep_answer_out, mentions, require
@@ -17,14 +19,20 @@ PASSAGE_CHARS = range(80, 1500)
 MAX_ANSWER_WORDS = 4
 
 PROMPT = """\
+Write one question that a user might ask, which a passage answers in one to four words. Name the \
+passage's subject in it, and do not refer to the passage. Give the answer, and the sentence that \
+has the answer in it, copied exactly. Reply with JSON only.
+
+This is what a gardening guide says about sorrel:
+
+A hardy herb. Its leaves taste sour because of oxalic acid. Sow it in spring.
+
+{{"question": "What makes the leaves of sorrel sour?", "answer": "oxalic acid", \
+"quote": "Its leaves taste sour because of oxalic acid."}}
+
 This is what {home} says about {name}:
 
-{passage}
-
-Write one question that a user might ask, which this passage answers in one to four words. Name \
-{name} in it, and do not refer to the passage. Give the answer, and the sentence that has the \
-answer in it, copied exactly. Reply with JSON only: \
-{{"question": "...", "answer": "...", "quote": "..."}}"""
+{passage}"""
 
 _NEEDS_THE_PASSAGE = re.compile(r"\b(passage|excerpt|the text|above)\b", re.IGNORECASE)
 _GUESSABLE = {"yes", "no", "true", "false", "none"}
@@ -39,6 +47,7 @@ class _Question(Struct):
 class ModelWriter:
     def __init__(self, site: Site, endpoint: Endpoint) -> None:
         self._site, self._endpoint = site, endpoint
+        self._replies: dict[int, _Question | BaseException] = {}
 
     def subjects(self) -> Iterable[int]:
         concepts = enumerate(self._site.graph.concepts)
@@ -46,15 +55,27 @@ class ModelWriter:
             n for n, e in concepts if len(e.text) in PASSAGE_CHARS and self._site.is_nameable(n)
         )
 
-    async def write(self, order: Order) -> Draft:
-        site, concept = self._site, self._site.graph.concepts[order.subject]
-        asked = PROMPT.format(
-            home=site.home(order.subject), name=concept.name, passage=concept.text
-        )
+    async def ask_ahead(self, subjects: Iterable[int]) -> None:
+        """About the next few at once, when there is no reply left from the last time."""
+        if (batch := list(islice(subjects, CONNECTIONS))) and batch[0] not in self._replies:
+            replies = await asyncio.gather(*map(self._ask, batch), return_exceptions=True)
+            for subject, reply in zip(batch, replies, strict=True):
+                if not isinstance(reply, BudgetSpentError):  # more was set aside than was spent
+                    self._replies[subject] = reply
+
+    async def _ask(self, subject: int) -> _Question:
+        concept, home = self._site.graph.concepts[subject], self._site.home(subject)
+        asked = PROMPT.format(home=home, name=concept.name, passage=concept.text)
         try:
-            reply = await self._endpoint.ask(asked, _Question)
+            return await self._endpoint.ask(asked, _Question)
         except MalformedReplyError:
             raise RejectedError(Gate.MALFORMED) from None
+
+    async def write(self, order: Order) -> Draft:
+        site, concept = self._site, self._site.graph.concepts[order.subject]
+        reply = self._replies.pop(order.subject, None) or await self._ask(order.subject)
+        if isinstance(reply, BaseException):
+            raise reply
         prompt, answer = " ".join(reply.question.split()), reply.answer.strip().removesuffix(".")
         is_question = prompt.endswith("?") and not _NEEDS_THE_PASSAGE.search(prompt)
         is_short = 0 < len(answer.split()) <= MAX_ANSWER_WORDS and answer.lower() not in _GUESSABLE

@@ -133,10 +133,10 @@ class Crawl:
         return Visit(old.url, self.number, reply.outcome, reply.detail, version, summary)
 
     def _host(self, url: str) -> Host:
-        if (origin := origin_of(url)) not in self._hosts:
+        if (name := origin_of(url).partition("://")[2]) not in self._hosts:
             rate = self.limits.rate or (None if self.scope.is_loopback(url) else POLITE_RATE)
-            self._hosts[origin] = Host(origin, self.fetch, self.scope, 1 / rate if rate else 0.0)
-        return self._hosts[origin]
+            self._hosts[name] = Host(self.fetch, self.scope, 1 / rate if rate else 0.0)
+        return self._hosts[name]
 
     def _take(self, stop: _Stop, visit: Visit, follow: bool) -> None:
         tally, summary = self.tally, visit.summary

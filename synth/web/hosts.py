@@ -8,6 +8,7 @@ from protego import Protego
 
 from synth.web.fetch import AGENT, MAX_ROBOTS_BYTES, Outcome, Reply, Request
 from synth.web.scope import Scope
+from synth.web.urls import origin_of
 
 TRIES = 3
 BACKOFF_S = 0.25
@@ -20,38 +21,41 @@ Fetch = Callable[[Request], Awaitable[Reply]]
 
 
 class Host:
-    def __init__(self, origin: str, fetch: Fetch, scope: Scope, interval_s: float) -> None:
-        self._origin, self._fetch, self._scope = origin, fetch, scope
-        self._interval_s = interval_s
+    """Its http and https share a rate limit, and have a robots.txt each."""
+
+    def __init__(self, fetch: Fetch, scope: Scope, interval_s: float) -> None:
+        self._fetch, self._scope, self._interval_s = fetch, scope, interval_s
         self._next_at = 0.0
         self._connections = asyncio.Semaphore(1 if interval_s else UNLIMITED_CONNECTIONS)
         self._introduction = asyncio.Lock()
-        self._robots: Protego | None = None
+        self._rules: dict[str, Protego | Reply] = {}  # or the answer to all of an origin's requests
         self._closed: Reply | None = None  # the answer to all requests from now on
 
     async def get(self, request: Request) -> Reply:
         async with self._introduction:
-            if self._robots is None:
-                self._robots = await self._read_robots(request.timeout_s)
-        if not self._robots.can_fetch(request.url, AGENT):
+            if (origin := origin_of(request.url)) not in self._rules:
+                self._rules[origin] = await self._read_robots(origin, request.timeout_s)
+        if isinstance(rules := self._rules[origin], Reply):
+            return rules
+        if not rules.can_fetch(request.url, AGENT):
             return Reply(Outcome.FORBIDDEN)
         return await self._patiently(request)
 
-    async def _read_robots(self, timeout_s: float) -> Protego:
+    async def _read_robots(self, origin: str, timeout_s: float) -> Protego | Reply:
         """As RFC 9309 has it: no file allows everything, and a server's error allows nothing."""
-        url = f"{self._origin}/robots.txt"
+        url = f"{origin}/robots.txt"
         for _ in range(MAX_REDIRECTS):
             reply = await self._patiently(Request(url, MAX_ROBOTS_BYTES, timeout_s, is_robots=True))
             if reply.outcome is not Outcome.REDIRECTED or not self._scope.holds(reply.detail):
                 break
             url = reply.detail
         if reply.outcome in (Outcome.FAILED, Outcome.PRIVATE):
-            self._closed = Reply(reply.outcome, f"robots.txt: {reply.detail}")
+            return Reply(reply.outcome, f"robots.txt: {reply.detail}")
         robots = Protego.parse(reply.body.decode("utf-8-sig", "replace"))
-        self._interval_s = max(self._interval_s, robots.crawl_delay(AGENT) or 0.0)
-        self._next_at = time.monotonic() + self._interval_s
-        if (robots.crawl_delay(AGENT) or 0) > MAX_WAIT_S:
-            self._closed = Reply(Outcome.FORBIDDEN, f"its Crawl-delay is over {MAX_WAIT_S:g} s")
+        if (delay_s := robots.crawl_delay(AGENT) or 0.0) > MAX_WAIT_S:
+            return Reply(Outcome.FORBIDDEN, f"its Crawl-delay is over {MAX_WAIT_S:g} s")
+        self._interval_s = max(self._interval_s, delay_s)
+        self._hold(self._interval_s)
         return robots
 
     async def _patiently(self, request: Request) -> Reply:

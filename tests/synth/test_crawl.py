@@ -9,8 +9,8 @@ import pytest
 
 from rollouts.errors import InputError, RunError
 from synth.graph.store import read_graph, write_graph
-from synth.web.crawl import MAX_ALIKE
-from synth.web.fetch import Fetcher, Outcome, Request
+from synth.web.crawl import MAX_ALIKE, Crawl, Limits
+from synth.web.fetch import Fetcher, Outcome, Reply, Request
 from synth.web.scope import Scope, is_public
 from synth.web.urls import canonical
 from tests.sites import handbook, page, serve, survey
@@ -128,6 +128,22 @@ async def test_requests_to_a_host_keep_their_distance(tmp_path, robots, rate):
         await survey(tmp_path, site.url, rate=rate)
     assert len(site.requests) == 5
     assert all(later.at - one.at >= 0.1 for one, later in pairwise(site.requests))
+
+
+async def test_http_and_https_share_a_rate_and_not_their_rules(tmp_path):
+    times = []
+
+    async def fetch(request):
+        times.append(time.monotonic())
+        if request.url == "http://h/robots.txt":
+            return Reply(Outcome.FETCHED, body=b"User-agent: *\nDisallow: /a")
+        return Reply(Outcome.MISSING)
+
+    with write_graph(tmp_path) as store:
+        crawl = Crawl(0, store, fetch, Scope(), Limits(rate=20))
+        await crawl.walk(["http://h/a", "https://h/a", "http://h/b"])
+    assert crawl.tally.outcomes == {Outcome.FORBIDDEN: 1, Outcome.MISSING: 2}
+    assert len(times) == 4 and all(later - one >= 0.05 for one, later in pairwise(times))
 
 
 @pytest.mark.parametrize("wait", [lambda: "1", lambda: formatdate(time.time() + 2, usegmt=True)])

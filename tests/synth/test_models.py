@@ -90,7 +90,7 @@ async def test_a_model_s_claims_are_kept_only_where_the_source_supports_them(tmp
     }
 
     def model(seen):
-        return completion(replies[re.search('about "(.*?)"', prompt_of(seen))[1]])
+        return completion(replies[re.findall('about "(.*?)"', prompt_of(seen))[-1]])
 
     with serve(PAGES) as site, serve(model) as server:
         options = {"concepts": ("irrigation",), "model": ModelOptions(server.url, "m")}
@@ -141,7 +141,7 @@ def graph(tmp_path_factory):
 
 def test_a_model_s_questions_pass_the_same_gates(graph, tmp_path):
     def model(seen):
-        name = re.search(r"says about (.*):", prompt_of(seen))[1]
+        name = re.findall(r"says about (.*):", prompt_of(seen))[-1]
         quote = re.search(r"When the (.*) is worn, use (\w+) instead\.", prompt_of(seen))
         if not quote:
             return completion("")
@@ -158,10 +158,10 @@ def test_a_model_s_questions_pass_the_same_gates(graph, tmp_path):
             {"question": "What should be used instead?"},
             {"answer": 5},
         ]
-        return completion(good | faults[len(server.requests) % len(faults)])
+        return completion(good | faults[sum(name.encode()) % len(faults)])
 
     with serve(model) as server:
-        options = {"mix": {"types": {"written": 1}}, "model": ModelOptions(server.url, "m", 3500)}
+        options = {"mix": {"types": {"written": 1}}, "model": ModelOptions(server.url, "m", 7000)}
         written, rows = synthesize(graph, tmp_path / "tasks.jsonl", 100, **options)
     assert written.notices == ["The model's budget is spent."] and len(rows) >= 5
     assert all(row["prompt"].startswith(f"What replaces {row['concept']} once") for row in rows)
