@@ -16,13 +16,18 @@ $(SERVERS)/.installed: tests/servers/requirements.txt
 	$(SERVERS)/bin/pip install --quiet --no-deps --requirement $<
 	touch $@
 
+# GEM pins old versions of what we use, so these come without their requirements.
+.venv/.gyms: .venv/.installed tests/envs/requirements.txt
+	$(BIN)/pip install --quiet --no-deps --ignore-requires-python -r tests/envs/requirements.txt
+	touch $@
+
 demo: install
 	$(BIN)/rollover demo
 
 test: lint
 	$(BIN)/pytest -m 'not slow'
 
-test-slow: install $(SERVERS)/.installed
+test-slow: .venv/.gyms $(SERVERS)/.installed
 	$(BIN)/pytest -m slow
 
 # VLLM and SGLANG name the interpreters that have those servers. One that is not named is left out.

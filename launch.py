@@ -145,6 +145,32 @@ def _suggest(*words: object) -> None:
     print(f"  {shlex.join(map(str, [*program, *words]))}")
 
 
+def _check(arguments: argparse.Namespace) -> None:
+    import msgspec
+
+    from rollouts.checks import check
+    from rollouts.config_file import load_config
+    from rollouts.report.check import check_text
+
+    config = load_config(arguments.config, arguments.set)
+    for graph in {each.graph for each in config.tasks if each.graph}:
+        from synth.graph.store import read_graph
+
+        read_graph(Path(graph))
+    checked = check(config)
+    print(msgspec.json.encode(checked).decode() if arguments.json else check_text(checked))
+
+
+def _compare(arguments: argparse.Namespace) -> None:
+    import msgspec
+
+    from rollouts.report.comparison import compare, comparison_text
+
+    figures = compare(RunDir(arguments.dir))
+    as_json = msgspec.json.encode({"harnesses": figures}).decode()
+    print(as_json if arguments.json else comparison_text(figures))
+
+
 def _status(arguments: argparse.Namespace) -> None:
     print((status_json if arguments.json else status_text)(RunDir(arguments.dir)))
 
@@ -270,6 +296,11 @@ def _parser() -> argparse.ArgumentParser:
             "--run-dir", type=Path, required=True, metavar="DIR", help="new or empty"
         )
 
+    check = add("check", _check, "Load tasks, rewards and environments, with no model and no Ray.")
+    check.add_argument("config", type=Path, metavar="CONFIG.toml")
+
+    compare = add("compare", _compare, "Compare a run's harnesses on the same tasks.")
+
     resume = add("resume", _resume, "Go on with a run that has stopped, crashed or finished.")
 
     status = add("status", _status, "Show where a run stands, during it or after.")
@@ -314,13 +345,13 @@ def _parser() -> argparse.ArgumentParser:
         driver.add_argument("--trainer-link", type=int, help=argparse.SUPPRESS)
     for driver in (run, collect, resume, crawl):
         driver.add_argument("--address", help="of a Ray cluster; by default a private one starts")
-    for configured in (run, collect, resume, replay, simulate):
+    for configured in (run, collect, check, resume, replay, simulate):
         configured.add_argument(
             "--set", action="append", default=[], metavar="KEY=VALUE", help="override a config key"
         )
-    for printer in (status, simulate, synth):
+    for printer in (check, status, compare, simulate, synth):
         printer.add_argument("--json", action="store_true", help="print one JSON object")
-    for reader in (resume, status, export, replay):
+    for reader in (resume, status, compare, export, replay):
         reader.add_argument("dir", type=Path, metavar="DIR", help="a run's directory")
     return parser
 

@@ -19,6 +19,7 @@ from cluster.supervisor import first_of, unless_dead
 from cluster.transfer import Parcel
 from rollouts.agent.reports import Report
 from rollouts.agent.worker import Order
+from rollouts.config_file import code_paths
 from rollouts.envs.user.files import code_files
 from rollouts.mailbox import Mailbox
 from rollouts.scheduler.commands import CancelTrajectory, MoveTrajectory, RankTrajectory
@@ -57,7 +58,8 @@ class Episodes:
         context, number = self._context, next(self._numbers)
         tokenizer = context.courier.model(seat, context.model, weights=False)
         await actor.start.remote(context.config, tokenizer, self._code(seat))
-        await actor.configure.remote(number, await asyncio.shield(self.max_context))
+        max_context = await asyncio.shield(self.max_context)
+        await actor.configure.remote(number, max_context, context.coordinator.run_id)
         worker = self.live[number] = _Worker(actor)
         try:
             for engine in self._engines.items():
@@ -117,15 +119,9 @@ class Episodes:
 
         await asyncio.gather(*map(stop_one, self.live.values()), return_exceptions=True)
 
-    def _code(self, seat: Seat) -> dict[int, Parcel]:
-        parcels = {}
-        for number, source in enumerate(self._context.config.tasks):
-            if source.env:
-                file = Path(source.env.rpartition(":")[0])
-                parcels[number] = self._context.courier.parcel(
-                    seat, import_root(file), code_files(file)
-                )
-        return parcels
+    def _code(self, seat: Seat) -> dict[str, Parcel]:
+        parcel, paths = self._context.courier.parcel, code_paths(self._context.config)
+        return {e: parcel(seat, import_root(Path(e)), code_files(Path(e))) for e in paths}
 
     async def _listen(self, actor: Actor) -> None:
         while reports := await actor.collect.remote():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cluster.synthesis import Synthesizers
 from rollouts.config import Config
-from rollouts.envs.catalog import Catalog, bundle_of, row_of
+from rollouts.envs.catalog import Catalog, bundle_of, gym_task, row_of
 from rollouts.envs.protocol import Exchange, Task
 from rollouts.envs.task_file import TaskFile
 from rollouts.errors import InputError
@@ -36,6 +36,9 @@ class TaskFeed:
         return notices
 
     async def task(self, source: int, index: int) -> Task:
+        index //= self._config.plays(source)
+        if self._config.tasks[source].gym:
+            return gym_task(self._config, source, index)
         if source in self._files:
             return self._files[source].task(index)
         job = (source, derive_seed(self._config.seed, "task", source, index), self._bundles)

@@ -20,6 +20,8 @@ from rollouts.errors import InputError, RunError
 from rollouts.models.files import model_folder, teacher_folders
 from rollouts.preparation import Prepared
 from rollouts.report.progress import Progress
+from rollouts.sandbox.protocol import SandboxError
+from rollouts.sandbox.providers import reap_sandboxes
 from rollouts.scheduler.commands import Command
 from rollouts.store.disks import is_out_of_room, journal_kept_in, reserve_room
 from rollouts.store.records import RunState
@@ -78,6 +80,10 @@ class Runner:
             raise explained from None
         finally:
             _close(store, coordinator, config, state, reason)
+            try:
+                reap_sandboxes(config.sandbox, coordinator.run_id)
+            except SandboxError as error:
+                progress.warn(f"some of the run's sandboxes may be left: {error}")
 
     def _on_ray(self, coordinator: Coordinator, progress: Progress, owed: list[Command]) -> str:
         run_dir, config = self.run_dir, self.prepared.config

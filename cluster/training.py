@@ -20,7 +20,7 @@ from cluster.transfer import Parcel
 from rollouts.cold_start.supply import Supply
 from rollouts.durable import replacing, sync_tree
 from rollouts.errors import RunError
-from rollouts.learn.examples import Example, Lesson, StepMetrics
+from rollouts.learn.examples import Example, Lesson, Segment, StepMetrics
 from rollouts.models.files import copy_model, require_weights
 from rollouts.report.wording import cold_start_line, update_line
 from rollouts.scheduler.commands import StartUpdate
@@ -65,14 +65,17 @@ class Training:
         with context.coordinator.view() as view:
             examples = examples_of(view, command)
             lessons = lessons_of(view, examples, context.config)
-        taught = await self._score(lessons) if lessons else {}
+        scores = await self._score(lessons) if lessons else {}
+        taught: dict[int, list[float]] = {}
+        for (trajectory, _), logprobs in sorted(scores.items()):
+            taught.setdefault(trajectory, []).extend(logprobs)
         context.progress.activity = f"training on {len(command.members)} trajectories"
         if context.own_trainer:
             await self._hand_out(command, taught)
             tokens = sum(len(each.targets) for each in examples.values())
             metrics, threads = StepMetrics(loss_tokens=tokens), 1
         else:
-            batch = [replace(e, teacher_logprobs=taught.get(n, [])) for n, e in examples.items()]
+            batch = [replace(e, teacher_logprobs=scores.get(n, [])) for n, e in examples.items()]
             metrics, threads = await self._step(command, batch)
         update, decided = context.coordinator.update_finished(
             command, metrics, time.monotonic() - began, threads, taught
@@ -114,11 +117,11 @@ class Training:
             await context.own_trainer.offer(batch, weights, state)
             copy_model(context.run_dir.checkpoint(0), weights, weights=False)  # the tokenizer
 
-    async def _score(self, lessons: Mapping[int, Lesson]) -> dict[int, list[float]]:
+    async def _score(self, lessons: Mapping[Segment, Lesson]) -> dict[Segment, list[float]]:
         """A teacher is always the same rank's, so that it is loaded on no other."""
-        self._context.progress.activity = f"teachers score {len(lessons)} trajectories"
+        self._context.progress.activity = f"teachers score {len(lessons)} contexts"
 
-        async def job(ranks: Ranks) -> list[dict[int, list[float]]]:
+        async def job(ranks: Ranks) -> list[dict[Segment, list[float]]]:
             size = len(ranks.members)
             return await ranks.each(
                 lambda rank, actor, seat: actor.score.remote(

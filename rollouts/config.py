@@ -4,9 +4,10 @@ They stand here, apart from the components that they configure, so that reading 
 stored run imports neither torch nor Ray. docs/config.md describes each key.
 """
 
+import random
 import re
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -20,6 +21,7 @@ from rollouts.scheduler.config import (
     SchedulerSpec,
     SourceSpec,
 )
+from rollouts.seeds import derive_seed
 
 # The upper bound is there to refuse `inf`, which TOML can spell.
 PositiveFloat = Annotated[float, Meta(gt=0, le=1e18)]
@@ -28,6 +30,14 @@ Share = Annotated[float, Meta(gt=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Text = Annotated[str, Meta(min_length=1)]
+
+
+BUILT_IN_REWARDS = ("exact", "number", "math", "tests", "agent")
+
+
+def is_code(name: str) -> bool:
+    """It names a file of the user's and something in it, and nothing built in."""
+    return ":" in name
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
@@ -66,6 +76,41 @@ class KvConfig(Struct, frozen=True, kw_only=True):
 class EnvConfig(Struct, frozen=True, kw_only=True):
     timeout_s: PositiveFloat = 600.0
     retries: Count = 2
+    processes: Positive = 4
+
+
+class HarnessConfig(Struct, frozen=True, kw_only=True):
+    name: str = ""
+    weight: PositiveFloat = 1.0
+    system: str = ""
+    tools: tuple[Text, ...] = ()
+    schema_style: Literal["model", "json", "python", "markdown"] = "model"
+    call_format: Literal["model", "json", "xml"] = "model"
+    template_options: dict[str, bool | int | float | str] = {}
+    max_result_chars: Positive = 4000
+    context: Literal["keep", "truncate", "compact"] = "keep"
+    max_context: Positive | None = None
+    summary_tokens: Positive = 256
+
+    @property
+    def has_workspace(self) -> bool:
+        return not all(map(is_code, self.tools))
+
+
+class SandboxConfig(Struct, frozen=True, kw_only=True):
+    kind: Literal["embedded", "e2b"] = "embedded"
+    timeout_s: Annotated[float, Meta(gt=0, le=1e6)] = 60.0
+    output_bytes: Positive = 1_000_000
+    processes: Annotated[int, Meta(ge=4, le=10**6)] = 128
+    memory_bytes: Annotated[int, Meta(ge=2**24, le=2**50)] = 2_000_000_000
+    disk_bytes: Annotated[int, Meta(ge=2**12, le=2**31)] = 250_000_000
+    mounts: tuple[Text, ...] = ()
+    template: Text | None = None
+    network: bool = False
+
+
+class GatewayConfig(Struct, frozen=True, kw_only=True):
+    host: Text = "127.0.0.1"
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
@@ -158,7 +203,16 @@ def span_of(key: str) -> range:
 class SourceConfig(Struct, frozen=True, kw_only=True):
     file: Text | None = None
     graph: Text | None = None
+    reasoning_gym: Text | None = None
+    gem: Text | None = None
+    options: dict[str, Any] = {}
     env: Text | None = None
+    reward: Text | tuple[Text, ...] = ()
+    reward_weights: tuple[Annotated[float, Meta(ge=-1e18, le=1e18)], ...] = ()
+    prompt_key: Text | None = None
+    answer_key: Text | None = None
+    agent: tuple[str, ...] = ()
+    harnesses: tuple[Text, ...] | None = None
     isolate: bool = False
     name: str = ""
     weight: PositiveFloat = 1.0
@@ -170,6 +224,22 @@ class SourceConfig(Struct, frozen=True, kw_only=True):
     domain: str = ""
     effort: Text | None = None
     tau: PositiveFloat | tuple[PositiveFloat, ...] = ()
+
+    @property
+    def gym(self) -> str | None:
+        return self.reasoning_gym or self.gem
+
+    @property
+    def rewards(self) -> tuple[str, ...]:
+        return self.reward if isinstance(self.reward, tuple) else (self.reward,)
+
+    @property
+    def functions(self) -> list[str]:
+        return list(filter(is_code, self.rewards))
+
+    @property
+    def agent_scripts(self) -> list[str]:
+        return [each for each in self.agent if re.fullmatch(r"[^-{][^{]*\.py", each)]
 
     @property
     def taus(self) -> tuple[float, ...]:
@@ -194,7 +264,10 @@ class Config(Struct, frozen=True, kw_only=True):
     distill: DistillConfig = DistillConfig()
     cluster: ClusterConfig = ClusterConfig()
     store: StoreConfig = StoreConfig()
+    sandbox: SandboxConfig = SandboxConfig()
+    gateway: GatewayConfig = GatewayConfig()
     tasks: tuple[SourceConfig, ...] = ()
+    harnesses: tuple[HarnessConfig, ...] = ()
     teachers: tuple[TeacherConfig, ...] = ()
 
     @property
@@ -207,6 +280,28 @@ class Config(Struct, frozen=True, kw_only=True):
         """The embedded trainer also makes a cold start, and scores with teachers."""
         is_needed = self.train.kind == "embedded" or self.cold_start.steps or self.teachers
         return self.train.ranks if is_needed else 0
+
+    def harnesses_of(self, source: SourceConfig) -> list[HarnessConfig]:
+        """An outside agent has its own, so it gets none that it does not name."""
+        is_free = source.harnesses is None and not source.agent
+        named = [e for e in self.harnesses if is_free or e.name in (source.harnesses or ())]
+        return named or [HarnessConfig()]
+
+    def has_workspace(self, source: SourceConfig) -> bool:
+        return all(each.has_workspace for each in self.harnesses_of(source))
+
+    def plays(self, source: int) -> int:
+        """How often each task is drawn in a row. Untrained ones meet every harness."""
+        entry = self.tasks[source]
+        return len(self.harnesses_of(entry)) if entry.eval or self.is_collecting else 1
+
+    def harness_for(self, source: int, index: int) -> HarnessConfig:
+        """Of the group that is drawn with this index."""
+        choices = self.harnesses_of(self.tasks[source])
+        if self.plays(source) == len(choices):
+            return choices[index % len(choices)]
+        chooser = random.Random(derive_seed(self.seed, "harness", source, index))
+        return chooser.choices(choices, [each.weight for each in choices])[0]
 
     def teacher_of(self, source: SourceConfig) -> int | None:
         keys = [(each.domain, each.effort) for each in self.teachers]
@@ -223,6 +318,11 @@ class Config(Struct, frozen=True, kw_only=True):
 
     def scheduler_spec(self, task_counts: Mapping[int, int]) -> SchedulerSpec:
         """`task_counts` has the length of each source that is a file."""
+
+        def draws(number: int) -> int | None:
+            counts = filter(None, (self.tasks[number].count, task_counts.get(number)))
+            return min((count * self.plays(number) for count in counts), default=None)
+
         return SchedulerSpec(
             schedule=self.schedule,
             updates=self.updates,
@@ -230,7 +330,7 @@ class Config(Struct, frozen=True, kw_only=True):
             sources=tuple(
                 SourceSpec(
                     weight=source.weight,
-                    tasks=min(filter(None, (source.count, task_counts.get(number))), default=None),
+                    tasks=draws(number),
                     eval=source.eval or self.is_collecting,
                     distilled=self.teacher_of(source) is not None,
                 )

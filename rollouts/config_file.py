@@ -2,15 +2,24 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from rollouts.config import ColdStartConfig, Config, EngineConfig, SourceConfig
+from rollouts.config import (
+    BUILT_IN_REWARDS,
+    ColdStartConfig,
+    Config,
+    EngineConfig,
+    HarnessConfig,
+    SourceConfig,
+    is_code,
+)
 from rollouts.config_rules import check_combinations
 from rollouts.errors import InputError
+from rollouts.harness.sandbox_tools import NAMES as BUILT_IN_TOOLS
 from rollouts.scheduler.config import ScheduleConfig
 from rollouts.settings import convert, read_table
 
@@ -65,7 +74,9 @@ def anchor(config: Config, folder: Path) -> Config:
             cold, chats=tuple(map(path, cold.chats)), runs=tuple(map(path, cold.runs))
         ),
         effort=replace(effort, budgets=path(effort.budgets), stage_updates=stage_updates),
+        sandbox=replace(config.sandbox, mounts=tuple(map(path, config.sandbox.mounts))),
         tasks=tuple(sources),
+        harnesses=tuple(_anchor_harness(e, n, folder) for n, e in enumerate(config.harnesses)),
         teachers=tuple(teachers),
     )
     check_combinations(anchored)
@@ -116,21 +127,64 @@ def _absolute(path: str, folder: Path) -> str:
     return str((Path(path).expanduser() if path.startswith("~/") else folder / path).resolve())
 
 
+def _named(name: str, built_in: Sequence[str], key: str, folder: Path) -> str:
+    """Something built in, or a function of the user's."""
+    hint = f'{key}: {name!r} is neither a function, as in "my_file.py:my_function", nor one of: '
+    return name if name in built_in else _code(name, folder, f"{hint}{', '.join(built_in)}.")
+
+
+def _anchor_harness(harness: HarnessConfig, number: int, folder: Path) -> HarnessConfig:
+    key = f"harnesses[{number}].tools"
+    tools = tuple(_named(each, BUILT_IN_TOOLS, key, folder) for each in harness.tools)
+    return replace(harness, name=harness.name or f"harness {number}", tools=tools)
+
+
 def _anchor_source(source: SourceConfig, key: str, folder: Path) -> SourceConfig:
-    if source.graph and not source.file:
-        for name in ("env", "solver"):
+    origins = [
+        each for each in (source.file, source.graph, source.reasoning_gym, source.gem) if each
+    ]
+    if len(origins) != 1:
+        raise InputError(f"{key}: give either file or graph, or else reasoning_gym or gem.")
+    source = replace(source, name=source.name or origins[0])
+    if not source.file:
+        for name in ("env", "solver", "reward", "agent", "prompt_key", "answer_key"):
             if getattr(source, name):
-                raise InputError(f"{key}: a graph's tasks bring their own {name}. Remove it.")
-        name = source.name or source.graph
-        return replace(source, graph=_absolute(source.graph, folder), name=name)
-    if source.graph or not source.file:
-        raise InputError(f"{key}: give either file or graph.")
+                raise InputError(f"{key}: only a file's tasks take {name}. Remove it.")
+        return replace(source, graph=source.graph and _absolute(source.graph, folder))
     env_hint = f'{key}.env: name a file and a class in it, as in "my_env.py:MyEnv".'
     solver_hint = f'{key}.solver: name a file and a function, as in "my_env.py:solve".'
+    files = [*source.agent_scripts, *(e for e in source.agent if e.startswith(("./", "../")))]
     return replace(
         source,
         file=_absolute(source.file, folder),
         env=_code(source.env, folder, env_hint) if source.env or source.solver else None,
         solver=source.solver and _code(source.solver, folder, solver_hint),
-        name=source.name or source.file,
+        reward=tuple(_named(e, BUILT_IN_REWARDS, f"{key}.reward", folder) for e in source.rewards),
+        agent=tuple(os.path.normpath(folder / e) if e in files else e for e in source.agent),
     )
+
+
+def with_code_moved(config: Config, move: Callable[[str], str]) -> Config:
+    """With `move` applied to the path of each file that episode workers run."""
+
+    def moved(name: Any) -> Any:
+        file, _, attribute = (name or "").rpartition(":")
+        return f"{move(file)}:{attribute}" if name and is_code(name) else name
+
+    sources = (
+        replace(
+            each,
+            env=moved(each.env),
+            reward=tuple(map(moved, each.rewards)),
+            agent=tuple(move(e) if e in each.agent_scripts else e for e in each.agent),
+        )
+        for each in config.tasks
+    )
+    harnesses = (replace(each, tools=tuple(map(moved, each.tools))) for each in config.harnesses)
+    return replace(config, tasks=tuple(sources), harnesses=tuple(harnesses))
+
+
+def code_paths(config: Config) -> list[str]:
+    paths: dict[str, str] = {}
+    with_code_moved(config, lambda path: paths.setdefault(path, path))
+    return list(paths)

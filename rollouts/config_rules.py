@@ -1,7 +1,12 @@
 """Refuses a config whose keys are each valid, but do not go together."""
 
-from rollouts.config import Config, MixConfig, SourceConfig, span_of
+from rollouts.config import Config, MixConfig, SandboxConfig, SourceConfig, span_of
 from rollouts.errors import InputError
+
+NO_EXAMPLES = (
+    "cold_start.steps needs a source of examples: cold_start.chats, cold_start.runs, or a "
+    "[[tasks]] entry with a solver or a graph. Add one, or remove the key."
+)
 
 
 def check_combinations(config: Config) -> None:
@@ -9,6 +14,10 @@ def check_combinations(config: Config) -> None:
     _check_cold_start(config)
     for number, source in enumerate(config.tasks):
         _check_source(config, source, f"tasks[{number}]")
+        _check_grading(source, f"tasks[{number}]")
+        _check_harnesses_of(config, source, f"tasks[{number}]")
+    _check_harnesses(config)
+    _check_sandbox(config.sandbox)
     if config.effort.budgets and not any(source.taus for source in config.tasks):
         raise InputError("effort.budgets has no effect. Give a [[tasks]] entry a tau.")
     if config.teachers:
@@ -27,7 +36,7 @@ def check_mix(mix: MixConfig, prefix: str) -> None:
 def _check_purpose(config: Config) -> None:
     is_cold_start_only = config.cold_start.steps and not config.updates
     if not (config.tasks or is_cold_start_only):
-        raise InputError('has no tasks. Add a [[tasks]] entry with file = "..." and env = "...".')
+        raise InputError('has no tasks. Add a [[tasks]] entry with file = "...".')
     if config.is_collecting:
         return
     if not (config.updates or config.cold_start.steps):
@@ -50,23 +59,20 @@ def _check_purpose(config: Config) -> None:
 
 def _check_cold_start(config: Config) -> None:
     cold = config.cold_start
-    has_solver = any((each.solver or not each.env) and not each.eval for each in config.tasks)
     if (cold.chats or cold.runs) and not cold.steps:
         key = "chats" if cold.chats else "runs"
         raise InputError(f"cold_start.{key} has no effect without cold_start.steps. Set that.")
-    if cold.steps and not (has_solver or cold.chats or cold.runs):
-        raise InputError(
-            "cold_start.steps needs a source of examples: cold_start.chats, cold_start.runs, or a "
-            "[[tasks]] entry with a solver or a graph. Add one, or remove the key."
-        )
+    may_be_solved = (e.solver or not (e.env or e.gym) for e in config.tasks if not e.eval)
+    if cold.steps and not (any(may_be_solved) or cold.chats or cold.runs):
+        raise InputError(NO_EXAMPLES)
 
 
 def _check_source(config: Config, source: SourceConfig, key: str) -> None:
     is_played_once = source.eval or config.is_collecting
     if source.count and not is_played_once and config.updates:
         raise InputError(f"{key}.count is for eval = true, or `rollover collect`. Remove it.")
-    if source.graph and is_played_once and not source.count:
-        raise InputError(f"{key}: a graph has no end. Say how many tasks to play, with count.")
+    if not source.file and is_played_once and not source.count:
+        raise InputError(f"{key}: its tasks have no end. Say how many tasks to play, with count.")
     if source.held_out and not source.graph:
         raise InputError(
             f"{key}.held_out is for a graph. Put held-out rows in a file of their own."
@@ -88,6 +94,56 @@ def _check_source(config: Config, source: SourceConfig, key: str) -> None:
         )
     if source.effort and "{effort}" not in config.effort.prompt:
         raise InputError("effort.prompt: put {effort} where the level is to stand.")
+
+
+def _check_grading(source: SourceConfig, key: str) -> None:
+    for name in ("reward", "agent", "prompt_key", "answer_key") if source.env else ():
+        if getattr(source, name):
+            raise InputError(f"{key}: an env gives its own prompts and rewards. Remove {name}.")
+    if source.reward_weights and len(source.reward_weights) != len(source.rewards):
+        raise InputError(f"{key}.reward_weights: give one for each reward.")
+    if "agent" in source.rewards and not source.agent:
+        raise InputError(f'{key}.reward: "agent" needs an agent. Give its command.')
+    if source.agent and source.effort:
+        raise InputError(f"{key}.effort: an agent writes its own prompts. Remove it.")
+    if source.options and not source.gym:
+        raise InputError(f"{key}.options is for reasoning_gym or gem. Remove it.")
+
+
+def _check_harnesses_of(config: Config, source: SourceConfig, key: str) -> None:
+    names = [each.name for each in config.harnesses]
+    for name in set(source.harnesses or ()) - set(names):
+        known = ", ".join(names) or "none; add a [[harnesses]] entry"
+        raise InputError(f"{key}.harnesses: none is named {name!r}. Those that there are: {known}.")
+    for each in config.harnesses_of(source) if source.agent else ():
+        if each.tools or each.context != "keep":
+            raise InputError(
+                f"{key}: an agent has its own tools and context, so it cannot take the harness "
+                f"{each.name!r}. Name one without tools and context."
+            )
+
+
+def _check_harnesses(config: Config) -> None:
+    names = [each.name for each in config.harnesses]
+    for number, harness in enumerate(config.harnesses):
+        if names.index(harness.name) < number:
+            raise InputError(f"harnesses[{number}]: an earlier one has the same name. Rename one.")
+        if harness.max_context and harness.context == "keep":
+            raise InputError(
+                f'harnesses[{number}].max_context needs context = "truncate" or "compact".'
+            )
+
+
+def _check_sandbox(sandbox: SandboxConfig) -> None:
+    is_embedded = sandbox.kind == "embedded"
+    for key in (
+        ("template", "network")
+        if is_embedded
+        else ("memory_bytes", "disk_bytes", "processes", "mounts")
+    ):
+        if getattr(sandbox, key) != getattr(SandboxConfig(), key):
+            other = "e2b" if is_embedded else "embedded"
+            raise InputError(f'sandbox.{key} is for sandbox.kind = "{other}". Remove it.')
 
 
 def _check_teachers(config: Config) -> None:

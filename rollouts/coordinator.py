@@ -13,7 +13,7 @@ from msgspec.structs import astuple, replace
 
 from rollouts.agent.episode import StartEpisode
 from rollouts.agent.reports import PieceAdded, Report
-from rollouts.config import Config, SourceConfig
+from rollouts.config import Config, HarnessConfig, SourceConfig
 from rollouts.engines.protocol import Measurement
 from rollouts.envs.catalog import Bundle, bundle_of
 from rollouts.envs.protocol import Task
@@ -56,6 +56,8 @@ class Coordinator:
             self._snapshot_events = view.meta("snapshot", SchedulerSnapshot).events
             self._budgets = view.meta("budgets", Budgets) if config.effort.budgets else None
         self.has_started = False
+        # With its place, so that a copy of the run leaves the original's sandboxes alone.
+        self.run_id = f"{derive_seed(self.status.id, str(store.run_dir.path.resolve())):x}"
         self._opened_at = time.monotonic()
         self._started_at = self._opened_at - self.status.elapsed_s  # time while stopped is left out
         self._kv = {-1: self.status.kv}  # by engine, with those of earlier drivers as one
@@ -63,7 +65,8 @@ class Coordinator:
 
     def resume(self, config: Config) -> list[Command]:
         """`config` is stored as the run's own. The commands ask again for what was on its way."""
-        counts = {n: each.tasks for n, each in enumerate(self._spec.sources) if each.tasks}
+        sources = enumerate(self._spec.sources)
+        counts = {n: each.tasks // config.plays(n) for n, each in sources if each.tasks}
         with self._committing() as edit:
             status = self.status
             status.state, status.reason, status.updates = RunState.RUNNING, None, config.updates
@@ -98,13 +101,16 @@ class Coordinator:
         with self._committing() as edit:
             for draw, task in drawn:
                 source = self._config.tasks[draw.source]
-                # Every evaluation meets the same episodes, so that two of them can be compared.
-                episode = ("eval", draw.source, draw.index) if source.eval else ("env", draw.group)
+                # Every evaluation, and every harness, meets the same episodes, to be compared on.
+                plays = self._config.plays(draw.source)
+                same = ("eval", draw.source, draw.index // plays)
+                episode = same if source.eval or plays > 1 else ("env", draw.group)
                 group = GroupRecord(
                     source=draw.source,
                     source_name=source.name,
                     task=task,
                     env_seed=derive_seed(self._config.seed, *episode, bits=31),
+                    harness=self._config.harness_for(draw.source, draw.index).name,
                     budget_tokens=self._budget_tokens(source, task),
                 )
                 edit.put("groups", key(draw.group), group)
@@ -179,6 +185,7 @@ class Coordinator:
     def episodes(self, trajectories: Iterable[int]) -> Iterator[StartEpisode]:
         """Orders that take up the running ones among them, from as far as each is stored."""
         running, config = self.scheduler.running(), self._config
+        harnesses = {each.name: each for each in (HarnessConfig(), *config.harnesses)}
         with self._store.view() as view:
 
             @cache
@@ -197,11 +204,13 @@ class Coordinator:
                     task=group.task,
                     env_seed=group.env_seed,
                     sampling_seed=derive_seed(config.seed, each.id, each.attempt),
+                    harness=harnesses[group.harness],
                     bundle=bundle.data,
                     is_bundle_kept=bundle.is_kept,
                     preface=config.preface(config.tasks[group.source]),
                     pieces=pieces,
                     env_snapshot=view.env_snapshot(each.id) if pieces else None,
+                    workspace=view.workspace(each.id) if pieces else (),
                 )
 
     def _budget_tokens(self, source: SourceConfig, task: Task) -> int | None:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import lmdb
 
+from rollouts.checks import check_code
 from rollouts.cold_start.supply import Material, read_material
 from rollouts.config import Config
 from rollouts.envs.sources import (
     TaskFiles,
     changed_files,
-    check_classes,
     keep_bundles,
     read_task_files,
 )
@@ -56,13 +56,13 @@ def prepare_start(run_dir: RunDir, config: Config, config_folder: Path) -> Prepa
         )
     check_journal_disk(run_dir, config.store.journal_dir)
     files, budgets = read_task_files(config), estimate_budgets(config)
-    material = read_material(config)
+    material = read_material(config, files)
     try:
         keep_bundles(config, files, run_dir.bundles)
         create_store(run_dir, config, config_folder, files, budgets)
     except (OSError, lmdb.Error) as error:
         raise RunError(f"{run_dir.path}: the store cannot be made: {error}") from error
-    asyncio.run(check_classes(config))
+    asyncio.run(check_code(config))
     return Prepared(config, files, load_ranking(config.schedule.ranking), material)
 
 
@@ -78,12 +78,12 @@ def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | 
         ranking = load_ranking(config.schedule.ranking)
         scheduler = restore_scheduler(view, ranking)
         files = {n: view.tasks(n) for n, source in enumerate(config.tasks) if source.file}
-        material = Material() if view.checkpoint() else read_material(config)
+        material = Material() if view.checkpoint() else read_material(config, files)
     if config.updates < (begun := scheduler.version + scheduler.is_training):
         raise InputError(f"--set: updates cannot be under {begun}, as the run has got that far.")
     check_journal_disk(run_dir, config.store.journal_dir)
     try:
-        asyncio.run(check_classes(config))
+        asyncio.run(check_code(config))
     except InputError as error:
         advice = "If it has moved, resume from the config's new folder, or --set tasks.N.env."
         raise InputError(f"{error} {advice}") from error

@@ -54,6 +54,15 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     env_seed: int
     budget_tokens: int | None = None
     teacher_logprobs: list[float | None] | None = None
+    harness: str | None = None
+    preamble: list[Message] | None = None
+    summary_starts: list[int] | None = None
+    sampling_seconds: list[float] | None = None
+
+    def segments(self) -> list[slice]:
+        """Of the four token lists. Each is a whole context, to be given to a model by itself."""
+        ends = [*self.segment_starts[1:], len(self.token_ids)]
+        return list(map(slice, self.segment_starts, ends))
 
 
 class Batch(Struct, frozen=True, kw_only=True):

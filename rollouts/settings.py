@@ -15,9 +15,6 @@ from rollouts.text_file import read_text
 
 T = TypeVar("T")
 
-_REFUSED = {
-    "tasks.reward": "rewards come from an environment. Call the function in its step, and set env",
-}
 _IN_TOML_S_WORDS = {" | null": "", "`object`": "a table", "Invalid enum value": "unknown value"}
 
 
@@ -85,8 +82,6 @@ def convert(table: dict[str, Any], kind: type[T]) -> T:
     known = keys_of(kind)
     free = tuple(f"{key}." for key, each in known.items() if isinstance(each, inspect.DictType))
     for key in (each for each in _keys_in(table) if not each.startswith(free)):
-        if key in _REFUSED:
-            raise InputError(f"{key} is refused: {_REFUSED[key]}.")
         if key not in known:
             raise InputError(f"unknown key {key}. Did you mean {_nearest(key, list(known))}?")
     try:
@@ -94,13 +89,15 @@ def convert(table: dict[str, Any], kind: type[T]) -> T:
     except msgspec.ValidationError as error:
         problem, _, place = str(error).rpartition(" - at `$.")
         key = place.rstrip("`")
-        schema = known.get(key)
+        schema = known.get(re.sub(r"\[\d+\]", "", key))
         if isinstance(schema, inspect.LiteralType):
             problem += f". Use one of: {', '.join(map(str, schema.values))}"
         elif key == "train.keep_checkpoints":
             problem += '. Use a count from 1, or "all"'
-        elif key in ("tasks", "teachers"):
+        elif key in ("tasks", "teachers", "harnesses"):
             problem += f". Begin each entry with [[{key}]], in double brackets"
+        elif key.endswith(".agent"):
+            problem += '. Give the words of a command, as in ["python", "agent.py"]'
         for theirs, ours in _IN_TOML_S_WORDS.items():
             problem = problem.replace(theirs, ours)
         raise InputError(f"{key}: {problem}.") from error

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rollouts.config import Config
-from rollouts.config_file import anchor
+from rollouts.config_file import anchor, with_code_moved
 from rollouts.errors import InputError
 from rollouts.settings import convert, overridden
 from rollouts.store.run_dir import RunDir
@@ -20,8 +20,9 @@ JOB_FOLDER = "working_dir_files"
 CHANGEABLE_ON_RESUME = (
     *("updates", "train.*", "engine.*", "kv.*", "env.*", "cluster.*", "store.*", "eval.every"),
     *("tasks.*.env", "tasks.*.isolate", "distill.*", "teachers.*.model", "teachers.*.url"),
+    *("tasks.*.reward.*", "tasks.*.agent.*", "gateway.*", "sandbox.*"),
 )
-_NEVER_CHANGEABLE = ("train.kind",)
+_NEVER_CHANGEABLE = ("train.kind", "sandbox.kind")
 
 
 def stored_config(view: View, overrides: Sequence[str], changeable: Sequence[str]) -> Config:
@@ -66,6 +67,7 @@ def located(config: Config, view: View, run_dir: RunDir) -> Config:
         found = (each for each in places if each.exists() or each == crawled_later)
         return next((f"{each}{colon}{attribute}" for each in found), name)
 
+    config = with_code_moved(config, find)
     return replace(
         config,
         model=replace(config.model, name=find(config.model.name)),
@@ -75,7 +77,6 @@ def located(config: Config, view: View, run_dir: RunDir) -> Config:
                 each,
                 file=find(each.file),
                 graph=find(each.graph),
-                env=find(each.env, True),
                 solver=find(each.solver, True),
             )
             for each in config.tasks

@@ -13,11 +13,14 @@ _MARKS = {
 
 
 def read_text(path: Path) -> str:
-    """The file's text, with no byte-order mark, and with every line ending as a line feed."""
     try:
-        data = path.read_bytes()
+        return decoded(path, path.read_bytes())
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
+
+
+def decoded(path: Path, data: bytes) -> str:
+    """With no byte-order mark, and with every line ending as a line feed."""
     encoding = next((name for marks, name in _MARKS.items() if data.startswith(marks)), "utf-8-sig")
     try:
         text = data.decode(encoding)

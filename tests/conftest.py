@@ -17,6 +17,15 @@ settings.load_profile("quick")
 def pytest_addoption(parser):
     parser.addoption("--vllm", metavar="PYTHON", help="by default, the CPU build")
     parser.addoption("--sglang", metavar="PYTHON", help="by default, a stand-in")
+    parser.addoption("--agentenv-spec", type=Path, help="its openapi.yml, to validate against")
+
+
+@pytest.fixture
+async def agentenv(request, monkeypatch):
+    from tests.servers.agentenv_stand_in import serving
+
+    async with serving(monkeypatch, request.config.option.agentenv_spec) as stand_in:
+        yield stand_in
 
 
 @pytest.fixture(scope="session")

@@ -7,19 +7,18 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from cluster.nodes import Actor, this_node
 from cluster.supervisor import is_death
 from cluster.transfer import Parcel, fetched
 from rollouts.agent.chat import ChatFormat
-from rollouts.agent.episode import Harness
+from rollouts.agent.episode import Rig
 from rollouts.agent.reports import Report, Reporter
 from rollouts.agent.worker import EpisodeWorker, Order
+from rollouts.checks import check_code
 from rollouts.config import Config
+from rollouts.config_file import with_code_moved
 from rollouts.engines.client import EngineClient
-from rollouts.envs.catalog import Catalog
-from rollouts.envs.sources import check_classes
+from rollouts.harness.stage import Stage
 from rollouts.scheduler.events import EngineLost
 
 
@@ -29,17 +28,16 @@ class Connect(NamedTuple):
 
 
 class EpisodeActor:
-    async def start(self, config: Config, tokenizer: Parcel, code: dict[int, Parcel]) -> None:
-        """`code` has the folder of each source's environment."""
+    async def start(self, config: Config, tokenizer: Parcel, code: dict[str, Parcel]) -> None:
+        """`code` has the folder of each file of the user's that episodes run."""
         self._files = AsyncExitStack()
-        sources = list(config.tasks)
-        for number, parcel in code.items():
+        here = {}
+        for path, parcel in code.items():
             folder = await self._files.enter_async_context(fetched(parcel))
-            env = folder / Path(str(sources[number].env)).relative_to(parcel.folder)
-            sources[number] = replace(sources[number], env=str(env))
-        self._config = replace(config, tasks=tuple(sources))
+            here[path] = str(folder / Path(path).relative_to(parcel.folder))
+        self._config = with_code_moved(config, here.__getitem__)
         if tokenizer.depot:  # or a node that lacks a package would fail every attempt that it got
-            await check_classes(self._config, f", on node {this_node():.8}")
+            await check_code(self._config, f", on node {this_node():.8}")
         async with fetched(tokenizer) as folder:
             self._chat = self.chat_format(folder)
 
@@ -48,14 +46,14 @@ class EpisodeActor:
 
         return ChatFormat(load_tokenizer(model), end_token_ids(model))
 
-    async def configure(self, number: int, max_context: int) -> None:
+    async def configure(self, number: int, max_context: int, run_id: str) -> None:
         self._number, self._reporter = number, Reporter()
         # An episode that names an engine which is lost gets a client that never connects.
         self._clients: dict[int, EngineClient] = defaultdict(EngineClient)
         self._channels: set[asyncio.Task[None]] = set()
         sampling = self._config.sampling
-        harness = Harness(self._clients, self._chat, self._reporter, sampling, max_context, number)
-        self._worker = EpisodeWorker(Catalog(self._config), harness)
+        rig = Rig(self._clients, self._chat, self._reporter, sampling, max_context, number)
+        self._worker = EpisodeWorker(Stage(self._config, self._chat, run_id), rig)
 
     async def serve(self) -> None:
         await self._worker.serve()

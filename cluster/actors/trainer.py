@@ -11,7 +11,7 @@ from cluster.transfer import Parcel, fetched, sending
 from rollouts.agent.chat import ChatFormat
 from rollouts.cold_start.demonstrations import Demonstration
 from rollouts.config import Config
-from rollouts.learn.examples import Example, Lesson, StepMetrics
+from rollouts.learn.examples import Example, Lesson, Segment, StepMetrics
 
 
 class TrainerActor:
@@ -59,8 +59,8 @@ class TrainerActor:
         )
 
     async def score(
-        self, lessons: Mapping[int, Lesson], teachers: Mapping[int, Parcel]
-    ) -> dict[int, list[float]]:
+        self, lessons: Mapping[Segment, Lesson], teachers: Mapping[int, Parcel]
+    ) -> dict[Segment, list[float]]:
         from rollouts.models.loading import give_back_memory
 
         scores = await self._faculty.score(lessons, lambda number: fetched(teachers[number]))
@@ -92,7 +92,8 @@ class TrainerActor:
         if not step:
             trainer.start_optimizer(replace(train, learning_rate=cold.learning_rate))
             self._chat = ChatFormat(trainer.tokenizer)
-        metrics = trainer.imitate([each.example(self._chat, trainer.max_context) for each in batch])
+        examples = (each.examples(self._chat, trainer.max_context) for each in batch)
+        metrics = trainer.imitate([example for each in examples for example in each])
         if step == cold.steps - 1:
             trainer.start_optimizer(train)
         return metrics

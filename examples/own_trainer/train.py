@@ -22,13 +22,13 @@ with LiveRun(config, run_dir, overrides=overrides) as run:
             optimizer.state[parameters[name]]["momentum_buffer"] = momentum
 
     for batch in run.batches():
-        for each in batch.trajectories:
-            if not (places := [place for place, counts in enumerate(each.loss_mask) if counts]):
+        for each, part in ((e, part) for e in batch.trajectories for part in e.segments()):
+            if not (places := [at for at, counts in enumerate(each.loss_mask[part]) if counts]):
                 continue
-            ids, targets = torch.tensor(each.token_ids), torch.tensor(places)
+            ids, targets = torch.tensor(each.token_ids[part]), torch.tensor(places)
             logits = model(ids[None], logits_to_keep=targets - 1).logits[0]  # at temperature 1
             new = -torch.nn.functional.cross_entropy(logits, ids[targets], reduction="none")
-            ratio = (new - torch.tensor([each.logprobs[place] for place in places])).exp()
+            ratio = (new - torch.tensor([each.logprobs[part.start + at] for at in places])).exp()
             gate = (ratio >= 0.5) & (ratio <= 2)
             (-(gate * ratio * each.advantage).sum() / batch.sampled_tokens).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

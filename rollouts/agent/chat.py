@@ -1,14 +1,19 @@
-"""Turns observations into token ids, in the model's chat format, one turn at a time.
+"""Turns messages into token ids, in the model's chat format, one turn at a time.
 
 Earlier turns are never rendered or tokenized again, so a template that rewrites them, or text
-that does not round-trip, cannot change what was sampled. An observation is always text: where it
+that does not round-trip, cannot change what was sampled. A message is always text: where it
 spells a control token, it gets ordinary tokens.
 """
 
+import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from typing import Any
 
+from jinja2 import TemplateError
+
+from rollouts.envs.messages import Call, Message
 from rollouts.errors import InputError
 
 _PLAIN_TEMPLATE = (
@@ -17,34 +22,46 @@ _PLAIN_TEMPLATE = (
     "{% endfor %}Assistant:"
 )
 _ACTION = "ROLLOVERACTION"
-_OBSERVATION = "ROLLOVEROBSERVATION"
+_HIDDEN = "ROLLOVERHIDDEN"
+_HELLO = Message("user", "Hello")
 
 
 class ChatFormat:
     def __init__(self, tokenizer: Any, end_ids: Iterable[int] = ()) -> None:
         """`end_ids` are those that the model's generation config ends a reply with."""
         self._tokenizer = tokenizer
+        self._options: Mapping[str, object] = {}
         added = tokenizer.added_tokens_decoder
         control = {number: token.content for number, token in added.items() if token.special}
-        self._control_text = re.compile("|".join(map(re.escape, control.values())) or "(?!)")
-        closing = self._encode(self._after_action(_OBSERVATION))[0]
+        self._control_text = re.compile("|".join(map(re.escape, [*control.values(), _HIDDEN])))
+        closing = self._after_action([_HELLO])[0]
         self.end_id: int | None = closing if closing in control else tokenizer.eos_token_id
         self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id, *end_ids} & control.keys())
 
-    def prompt(self, observation: str, system: str | None = None) -> list[int]:
-        """The first user message, up to where the model speaks."""
-        if self._control_text.search(f"{system}\n{observation}"):
-            marker = None if system is None else _OBSERVATION
-            texts = [observation] if system is None else [system, observation]
-            return self._fill(self._render(_OBSERVATION, system=marker), *texts)
-        return self._encode(self._render(observation, system=system))
+    def with_options(self, options: Mapping[str, object]) -> "ChatFormat":
+        """They are variables of the template."""
+        other = copy(self)
+        other._options = options
+        return other
 
-    def follow_up(self, observation: str, last_sampled: int) -> list[int]:
-        """What closes the model's turn, shows it an observation, and lets it speak again."""
-        if self._control_text.search(observation):
-            ids = self._fill(self._after_action(_OBSERVATION), observation)
-        else:
-            ids = self._encode(self._after_action(observation))
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> list[int]:
+        """A whole conversation, up to where the model speaks."""
+        hidden: list[str] = []
+        try:
+            return self._reveal(self.render(messages, tools, hidden), hidden)
+        except TemplateError:
+            if [each.role for each in messages[:2]] != ["system", "user"]:
+                raise
+        system, user, *rest = messages  # for a template that has no system role
+        return self.prompt([Message("user", f"{system.content}\n\n{user.content}"), *rest], tools)
+
+    def follow_up(
+        self, messages: Sequence[Message], last_sampled: int, calls: Sequence[Call] = ()
+    ) -> list[int]:
+        """What closes the model's turn, which made `calls`, shows it these, and lets it speak."""
+        ids = self._after_action(messages, calls)
+        if calls:  # how the template writes them comes first
+            ids = ids[next((n for n, each in enumerate(ids) if each in self.stop_ids), 0) :]
         closed = last_sampled in self.stop_ids and ids[0] == last_sampled
         return ids[1:] if closed else ids
 
@@ -53,38 +70,65 @@ class ChatFormat:
         body = sampled[:-1] if sampled[-1] in self.stop_ids else sampled
         return str(self._tokenizer.decode(list(body), clean_up_tokenization_spaces=False))
 
+    def until_end(self, text: str) -> str:
+        """Up to the first token that would end a turn."""
+        ends = [re.escape(self._tokenizer.decode([each])) for each in self.stop_ids]
+        return re.split("|".join(ends) or "(?!)", text, maxsplit=1)[0]
+
     def spoken(self, action: str) -> list[int]:
         """The tokens that a model would sample for a whole turn with this text."""
         ids = self._encode(action, split_special_tokens=True)
         return ids if self.end_id is None else [*ids, self.end_id]
 
-    def _after_action(self, observation: str) -> str:
-        _, found, rest = self._render("Hello", _ACTION, observation).partition(_ACTION)
-        if not found:
-            raise InputError("model.name: its chat template leaves out the model's earlier turns.")
-        return rest
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Any] = (),
+        hidden: list[str] | None = None,
+    ) -> str:
+        """Text that spells a control token moves to `hidden`, and leaves a mark."""
+        hidden = [] if hidden is None else hidden
+        template = None if self._tokenizer.chat_template else _PLAIN_TEMPLATE
+        settings = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
+        settings |= {"tools": self._hide(list(tools), hidden) or None}
 
-    def _render(self, *contents: str, system: str | None = None) -> str:
-        roles = ("user", "assistant", "user")
-        messages = [
-            {"role": role, "content": text} for role, text in zip(roles, contents, strict=False)
-        ]
-        if system is not None:
-            messages.insert(0, {"role": "system", "content": system})
-        return str(
-            self._tokenizer.apply_chat_template(
-                messages,
-                chat_template=None if self._tokenizer.chat_template else _PLAIN_TEMPLATE,
-                tokenize=False,
-                add_generation_prompt=True,
+        def rendered(ids: str) -> str:
+            conversation = self._hide(_conversation(messages, ids), hidden)
+            return str(
+                self._tokenizer.apply_chat_template(conversation, **{**self._options, **settings})
             )
-        )
 
-    def _fill(self, frame: str, *texts: str) -> list[int]:
-        first, *rest = frame.split(_OBSERVATION, len(texts))
+        try:
+            return rendered("functions.{name}:{number}")  # Kimi's template has the name only here
+        except TemplateError:
+            return rendered("call{number:05}")  # Mistral's wants nine letters and digits
+
+    def _after_action(self, messages: Sequence[Message], calls: Sequence[Call] = ()) -> list[int]:
+        marked = tuple(Call(each.name, json.dumps({"mark": _ACTION})) for each in calls)
+        hidden: list[str] = []
+        turn = Message("assistant", "" if calls else _ACTION, marked)
+        text = self.render([_HELLO, turn, *messages], (), hidden)
+        if len(parts := text.split(_ACTION, len(calls) or 1)) == 1:
+            raise InputError("model.name: its chat template leaves out the model's earlier turns.")
+        return self._reveal(parts[-1], hidden)
+
+    def _hide(self, value: Any, hidden: list[str]) -> Any:
+        def mark(found: re.Match[str]) -> str:
+            hidden.append(found[0])
+            return f"{_HIDDEN}{len(hidden) - 1}X"
+
+        if isinstance(value, dict):
+            return {self._hide(k, hidden): self._hide(v, hidden) for k, v in value.items()}
+        if isinstance(value, list):
+            return [self._hide(each, hidden) for each in value]
+        return self._control_text.sub(mark, value) if isinstance(value, str) else value
+
+    def _reveal(self, text: str, hidden: list[str]) -> list[int]:
+        first, *rest = re.split(rf"{_HIDDEN}(\d+)X", text)
         ids = self._encode(first)
-        for text, after in zip(texts, rest, strict=True):
-            ids += self._encode(text, split_special_tokens=True) + self._encode(after)
+        for number, after in zip(rest[::2], rest[1::2], strict=True):
+            ids += self._encode(hidden[int(number)], split_special_tokens=True)
+            ids += self._encode(after)
         return ids
 
     def _encode(self, text: str, split_special_tokens: bool = False) -> list[int]:
@@ -92,3 +136,18 @@ class ChatFormat:
             text, add_special_tokens=False, split_special_tokens=split_special_tokens, verbose=False
         )
         return ids
+
+
+def _conversation(messages: Sequence[Message], ids: str) -> list[dict[str, Any]]:
+    """With each call given an id after the pattern `ids`, and each result that of its call."""
+    conversation = [each.as_dict() for each in messages]
+    unanswered: list[dict[str, str]] = []
+    for message in conversation:
+        if message["role"] == "tool":
+            message |= unanswered.pop(0) if unanswered else {}
+            continue
+        unanswered = []
+        for number, call in enumerate(message.get("tool_calls", ())):
+            call["id"] = ids.format(name=call["function"]["name"], number=number)
+            unanswered.append({"tool_call_id": call["id"], "name": call["function"]["name"]})
+    return conversation

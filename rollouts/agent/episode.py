@@ -1,7 +1,7 @@
-"""One attempt at a task: sample a turn, hand it to the environment, and go on to a limit or an end.
+"""One attempt at a task: sample a turn, hand it to the scene, and go on to a limit or an end.
 
-The context only grows, by exactly the ids that are reported. A turn's tokens are committed
-before the environment acts on them. At any limit the reward so far stands.
+The context changes only by the pieces that are reported. A turn's tokens are committed before
+the scene acts on them. At any limit the reward so far stands.
 """
 
 import asyncio
@@ -10,17 +10,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from msgspec import Struct
+from jinja2 import TemplateError
 from msgspec.structs import replace
 
 from rollouts.agent.chat import ChatFormat
+from rollouts.agent.context import Context
 from rollouts.agent.reports import PieceAdded, Reporter
+from rollouts.agent.scene import Casting, Cue, History, PastTurn, Scene
 from rollouts.config import SamplingConfig
 from rollouts.engines.protocol import Forget, HandOver, Reply, Request, Rerank, Sampler
-from rollouts.envs.protocol import EnvError, Environment, Past, Step, Task
+from rollouts.envs.protocol import EnvError, FinalError, Step
+from rollouts.sandbox.protocol import SandboxError
 from rollouts.scheduler.commands import Rank
 from rollouts.scheduler.events import AttemptFailed, TokensSampled, TrajectoryFinished
-from rollouts.store.records import Piece, Prompted, Sampled, Stepped
+from rollouts.seeds import derive_seed
+from rollouts.store.records import Piece, Prompted, Rewritten, Sampled, Stepped, SummaryAsked
 
 
 class StopReason(StrEnum):
@@ -31,16 +35,12 @@ class StopReason(StrEnum):
     MAX_CONTEXT = "max_context"
 
 
-class StartEpisode(Struct, frozen=True, kw_only=True):
-    trajectory: int
+class StartEpisode(Casting, frozen=True, kw_only=True):
     attempt: int
     engine: int
     rank: Rank
-    source: int
-    task: Task
     env_seed: int
     sampling_seed: int
-    bundle: bytes = b""
     is_bundle_kept: bool = False
     preface: str = ""
     """What the model reads before the first observation."""
@@ -50,7 +50,7 @@ class StartEpisode(Struct, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Harness:
+class Rig:
     """What the episodes of one worker share."""
 
     engines: Mapping[int, Sampler]
@@ -63,18 +63,18 @@ class Harness:
 
 
 class Episode:
-    def __init__(self, start: StartEpisode, env: Environment, harness: Harness) -> None:
-        self._start = start
-        self._env = env
-        self._harness = harness
-        self._stream = f"{harness.worker}.{start.trajectory}.{start.attempt}"
-        self._engine = harness.engines[start.engine]
+    def __init__(self, start: StartEpisode, scene: Scene, rig: Rig) -> None:
+        self.is_over = False
+        """No process will take it up again."""
+        self._start, self._scene, self._rig = start, scene, rig
+        self._chat = rig.chat.with_options(start.harness.template_options)
+        self._context = Context(self._chat, rig.sampling, start.harness, rig.max_context)
+        self._stream = f"{rig.worker}.{start.trajectory}.{start.attempt}"
+        self._engine = rig.engines[start.engine]
         self._rank = start.rank
-        self._context: list[int] = []
         self._kv_version: int | None = None
         self._committed: asyncio.Event | None = None  # set once the last piece is
-        self._pieces = self._turns = self._sampled_tokens = 0
-        self._turn_start = self._turn_end = 0
+        self._pieces = self._turns = 0
         self._reward = 0.0
 
     def rerank(self, rank: Rank) -> None:
@@ -83,76 +83,87 @@ class Episode:
 
     def move(self, engine: int) -> None:
         self._engine.tell(HandOver(self._stream))
-        self._engine = self._harness.engines[engine]
+        self._engine = self._rig.engines[engine]
 
     async def run(self) -> None:
-        start, reporter = self._start, self._harness.reporter
         try:
-            reporter.send(await self._play())
-        except EnvError as error:
-            reporter.send(AttemptFailed(start.trajectory, start.attempt, str(error)))
+            try:
+                committed = self._rig.reporter.send(await self._result())
+            finally:
+                self._engine.tell(Forget(self._stream))
+            await committed.wait()
+            self.is_over = True
         finally:
-            self._engine.tell(Forget(self._stream))
-            await self._env.close()
+            await self._scene.close(self.is_over)
 
-    async def _play(self) -> TrajectoryFinished | AttemptFailed:
+    async def _result(self) -> TrajectoryFinished | AttemptFailed:
+        attempt = self._start.trajectory, self._start.attempt
+        try:
+            stop = await self._play()
+        except TemplateError as error:
+            return AttemptFailed(*attempt, f"the chat template refuses it: {error}", False)
+        except (EnvError, SandboxError) as error:
+            return AttemptFailed(*attempt, str(error), not isinstance(error, FinalError))
+        return TrajectoryFinished(*attempt, self._reward, stop.value)
+
+    async def _play(self) -> StopReason:
         """The result leaves with the last piece, so a stored, running attempt has a turn to go."""
-        start, chat, limit = self._start, self._harness.chat, self._harness.max_context
-        await (self._recall() if start.pieces else self._reset())
-        if self._turn_start >= limit:
-            reason = f"its prompt has {len(self._context)} tokens, and max_context is {limit}"
-            return AttemptFailed(start.trajectory, start.attempt, reason, retryable=False)
+        context, limit = self._context, self._rig.max_context
+        await (self._recall() if self._start.pieces else self._open())
+        if context.turn_start >= limit:
+            raise FinalError(
+                f"its prompt has {len(context.ids)} tokens, and max_context is {limit}"
+            )
         while True:
-            await self._sample_turn()
             began = time.monotonic()
-            if self._committed:
-                await self._committed.wait()
-            action = chat.action(self._context[self._turn_start :])
-            step = await self._env.step(action)
-            stop = self._stop_reason(step)
-            ids = () if stop else tuple(chat.follow_up(step.observation, self._context[-1]))
-            if not stop and len(self._context) + len(ids) >= limit:
-                stop, ids = StopReason.MAX_CONTEXT, ()
-            waited_s, tokens = time.monotonic() - began, step.max_turn_tokens
-            stepped = Stepped(action, step.observation, step.reward, ids, waited_s, tokens)
-            self._add(stepped, step.snapshot)
-            if stop:
-                return TrajectoryFinished(start.trajectory, start.attempt, self._reward, stop.value)
+            await self._sample_turn()
+            if context.asked:
+                self._add(context.compacted())
+                await self._sample_turn()
+            if stop := await self._complete_turn(time.monotonic() - began):
+                return stop
 
-    async def _reset(self) -> None:
-        began = time.monotonic()
-        step = await self._env.reset(self._start.env_seed)
+    async def _open(self) -> None:
+        began, preface = time.monotonic(), self._start.preface
+        cue = await self._scene.open(self._start.env_seed)
         waited_s = time.monotonic() - began
-        ids = self._harness.chat.prompt(self._start.preface + step.observation)
-        prompted = Prompted(step.observation, tuple(ids), waited_s, step.max_turn_tokens)
-        self._add(prompted, step.snapshot)
+        *before, last = cue.messages
+        prefaced = [*before, replace(last, content=preface + last.content)]
+        prompted = Prompted(
+            cue.step.observation,
+            tuple(self._chat.prompt(prefaced, cue.tools)),
+            waited_s,
+            cue.step.max_turn_tokens,
+            preamble=tuple(before),
+            unprefaced_ids=tuple(self._chat.prompt(cue.messages, cue.tools) if preface else ()),
+        )
+        self._add(prompted, cue)
 
     async def _recall(self) -> None:
-        start = self._start
-        past = Past(start.env_seed, [], [], start.env_snapshot)
+        start, turns = self._start, []
         for piece in start.pieces:
+            if isinstance(piece, Stepped):
+                action = self._context.action(piece.action)
+                turns.append(PastTurn(action, piece.observation, piece.results, piece.reward))
             self._take_in(piece)
-            if isinstance(piece, Prompted):
-                past.observations.append(piece.text)
-            elif isinstance(piece, Stepped):
-                past.actions.append(piece.action)
-                past.observations.append(piece.observation)
-        self._start = replace(start, pieces=(), env_snapshot=None)
-        await self._env.resume(past)
+        first = start.pieces[0]
+        assert isinstance(first, Prompted)
+        self._start = replace(start, pieces=(), env_snapshot=None, workspace=())
+        await self._scene.resume(History(start.env_seed, first.text, turns, start.env_snapshot))
 
     async def _sample_turn(self) -> None:
-        start, harness, context = self._start, self._harness, self._context
-        has_stopped = len(context) > self._turn_start and context[-1] in harness.chat.stop_ids
-        finished = has_stopped or len(context) >= self._turn_end
+        start, context = self._start, self._context
+        seed = start.sampling_seed  # a draw depends on its position, which a new segment repeats
+        finished = context.is_turn_over
         while not finished:  # again after each hand-over
             request = Request(
                 stream=self._stream,
                 trajectory=start.trajectory,
-                token_ids=tuple(context),
-                max_tokens=self._turn_end - len(context),
-                temperature=harness.sampling.temperature,
-                stop_ids=harness.chat.stop_ids,
-                seed=start.sampling_seed,
+                token_ids=context.ids[:],
+                max_tokens=context.turn_end - len(context.ids),
+                temperature=self._rig.sampling.temperature,
+                stop_ids=self._chat.stop_ids,
+                seed=derive_seed(seed, context.segment) if context.segment else seed,
                 rank=self._rank,
                 kv_version=self._kv_version,
             )
@@ -165,43 +176,67 @@ class Episode:
         start = self._start
         self._kv_version = reply.kv_version
         self._add(Sampled(reply.token_ids, reply.logprobs, reply.version))
-        counts = (self._sampled_tokens, len(self._context))
-        self._harness.reporter.send(
+        counts = (self._context.sampled_tokens, len(self._context.ids))
+        self._rig.reporter.send(
             TokensSampled(start.trajectory, start.attempt, reply.version, *counts)
         )
+
+    async def _complete_turn(self, sampled_s: float) -> StopReason | None:
+        began, action = time.monotonic(), self._context.action()
+        if self._committed:
+            await self._committed.wait()
+        step = (cue := await self._scene.step(action)).step
+        stop = self._stop_reason(step)
+        sequel = None if stop else self._sequel(cue)
+        stop = stop or (None if sequel else StopReason.MAX_CONTEXT)
+        reward = step.reward + (await self._scene.grade() if stop else 0.0)
+        ids = sequel if isinstance(sequel, tuple) else ()
+        waited_s = time.monotonic() - began
+        stepped = Stepped(
+            *(action.text, step.observation, reward, ids, waited_s, step.max_turn_tokens),
+            sampled_s=sampled_s,
+            results=cue.results,
+        )
+        self._add(stepped, cue)
+        if isinstance(sequel, Rewritten | SummaryAsked):
+            self._add(sequel)  # with no wait between them, the two are committed together
+        return stop
+
+    def _sequel(self, cue: Cue) -> tuple[int, ...] | Rewritten | SummaryAsked | None:
+        """The ids that show the cue, or what is done in their place. None if it does not fit."""
+        context, limit = self._context, self._rig.max_context
+        sequel: Rewritten | SummaryAsked | None
+        if cue.is_whole:
+            sequel = Rewritten(tuple(self._chat.prompt(cue.messages, cue.tools)))
+        else:
+            shown = self._chat.follow_up(cue.messages, context.ids[-1], cue.calls)
+            if (sequel := context.room_for(shown)) is None:
+                return tuple(shown) if len(context.ids) + len(shown) < limit else None
+        return sequel if len(sequel.token_ids) < limit else None
 
     def _stop_reason(self, step: Step) -> StopReason | None:
         if step.terminated:
             return StopReason.TERMINATED
         if step.truncated:
             return StopReason.TRUNCATED
-        if self._sampled_tokens >= self._harness.sampling.max_tokens:
+        if self._context.sampled_tokens >= self._rig.sampling.max_tokens:
             return StopReason.MAX_TOKENS
-        if self._turns + 1 >= self._harness.sampling.max_turns:
+        if self._turns + 1 >= self._rig.sampling.max_turns:
             return StopReason.MAX_TURNS
         return None
 
-    def _add(self, piece: Piece, env_snapshot: bytes | None = None) -> None:
+    def _add(self, piece: Piece, cue: Cue | None = None) -> None:
         start = self._start
-        report = PieceAdded(start.trajectory, start.attempt, self._pieces, piece, env_snapshot)
-        self._committed = self._harness.reporter.send(report)
+        states = (cue.step.snapshot, cue.workspace) if cue else (None, None)
+        report = PieceAdded(start.trajectory, start.attempt, self._pieces, piece, *states)
+        self._committed = self._rig.reporter.send(report)
         self._take_in(piece)
 
     def _take_in(self, piece: Piece) -> None:
-        """All that an episode knows comes from its pieces, so stored ones bring it back whole."""
-        self._context += piece.token_ids
+        self._context.take_in(piece)
         self._pieces += 1
-        if isinstance(piece, Sampled):
-            self._sampled_tokens += len(piece.token_ids)
-            return
-        if isinstance(piece, Stepped):
+        if isinstance(piece, Rewritten):
+            self._kv_version = None
+        elif isinstance(piece, Stepped):
             self._turns += 1
             self._reward += piece.reward
-        sampling = self._harness.sampling
-        tokens = min(
-            piece.max_turn_tokens or sampling.max_turn_tokens,
-            sampling.max_turn_tokens,
-            sampling.max_tokens - self._sampled_tokens,
-        )
-        self._turn_start = len(self._context)
-        self._turn_end = min(self._turn_start + tokens, self._harness.max_context)

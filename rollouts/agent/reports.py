@@ -5,6 +5,7 @@ import asyncio
 from msgspec import Struct
 
 from rollouts.mailbox import Mailbox
+from rollouts.sandbox.protocol import Snapshot
 from rollouts.scheduler.events import AttemptFailed, EngineLost, TokensSampled, TrajectoryFinished
 from rollouts.store.records import Piece
 
@@ -16,6 +17,7 @@ class PieceAdded(Struct, frozen=True):
     piece: Piece
     env_snapshot: bytes | None = None
     """The environment as the piece leaves it. The two are committed together."""
+    workspace: Snapshot | None = None
 
 
 Report = PieceAdded | TokensSampled | TrajectoryFinished | AttemptFailed | EngineLost

@@ -3,8 +3,8 @@
 import asyncio
 from functools import partial
 
-from rollouts.agent.episode import Episode, Harness, StartEpisode
-from rollouts.envs.catalog import Catalog
+from rollouts.agent.episode import Episode, Rig, StartEpisode
+from rollouts.harness.stage import Stage
 from rollouts.scheduler.commands import CancelTrajectory, MoveTrajectory, RankTrajectory
 
 CLOSE_TIMEOUT_S = 2.0
@@ -14,9 +14,8 @@ Order = StartEpisode | RankTrajectory | MoveTrajectory | CancelTrajectory
 
 
 class EpisodeWorker:
-    def __init__(self, catalog: Catalog, harness: Harness) -> None:
-        self._catalog = catalog
-        self._harness = harness
+    def __init__(self, stage: Stage, rig: Rig) -> None:
+        self._stage, self._rig = stage, rig
         self._current: dict[int, tuple[Episode, asyncio.Task[None]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()  # superseded attempts too, while they close
         self._fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -31,8 +30,7 @@ class EpisodeWorker:
 
     def obey(self, order: Order) -> None:
         if isinstance(order, StartEpisode):
-            env = self._catalog.environment(order.source, order.task, order.bundle)
-            episode = Episode(order, env, self._harness)
+            episode = Episode(order, self._stage.scene(order), self._rig)
             task = asyncio.create_task(episode.run())
             task.add_done_callback(partial(self._retire, order.trajectory))
             self._tasks.add(task)
@@ -44,6 +42,7 @@ class EpisodeWorker:
             elif isinstance(order, MoveTrajectory):
                 episode.move(order.engine)
             else:
+                episode.is_over = True
                 task.cancel()
 
     async def stop(self) -> None:
@@ -52,7 +51,7 @@ class EpisodeWorker:
             task.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=CLOSE_TIMEOUT_S)
-        await self._catalog.close()
+        await self._stage.close()
 
     def _retire(self, trajectory: int, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)

@@ -10,6 +10,7 @@ from rollouts.config import Config
 from rollouts.envs.protocol import Exchange
 from rollouts.errors import InputError
 from rollouts.runs import Trajectory, read_trajectories
+from rollouts.store.batch import segment_examples
 from rollouts.store.reader import read_run
 from rollouts.store.run_dir import RunDir
 
@@ -38,11 +39,18 @@ def best_trajectories(folder: Path, share: float) -> list[Demonstration]:
         chosen |= {name for _, name in sorted(good, reverse=True)[: ceil(share * len(rows))]}
     if not chosen:
         raise InputError(f"{folder}: has no trajectory that has finished, outside evaluation.")
-    return [
-        Demonstration(f"{folder}, {e.trajectory_id}", _exchanges(e), preface=prefaces[e.source])
-        for e in finished()
-        if e.trajectory_id in chosen
-    ]
+    agents = {each.name for each in config.tasks if each.agent}
+    demonstrations = []
+    for each in (each for each in finished() if each.trajectory_id in chosen):
+        origin, exchanges = f"{folder}, {each.trajectory_id}", _exchanges(each)
+        roles = [message["role"] for message in each.preamble or ()]
+        if each.harness or each.source in agents or roles not in ([], ["system"]):
+            segments = segment_examples(each)
+            demonstrations.append(Demonstration(origin, exchanges, segments=segments))
+        else:
+            system = each.preamble[0]["content"] if each.preamble else None
+            demonstrations.append(Demonstration(origin, exchanges, system, prefaces[each.source]))
+    return demonstrations
 
 
 def _exchanges(trajectory: Trajectory) -> list[Exchange]:

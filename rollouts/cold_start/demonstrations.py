@@ -6,6 +6,7 @@ from jinja2 import TemplateError
 from msgspec import Struct
 
 from rollouts.agent.chat import ChatFormat
+from rollouts.envs.messages import Message
 from rollouts.envs.protocol import Exchange
 from rollouts.errors import InputError
 from rollouts.learn.examples import Example
@@ -19,12 +20,19 @@ class Demonstration(Struct, frozen=True):
     preface: str = ""
     may_be_cut: bool = False
     """To the model's context, where no user could shorten it."""
+    segments: Sequence[Example] = ()
+    """Where text alone would lose the harness: the very ids that were sampled."""
 
-    def example(self, chat: ChatFormat, max_context: int | None = None) -> Example:
+    def examples(self, chat: ChatFormat, max_context: int | None = None) -> list[Example]:
+        if self.segments:
+            self._check_vocabulary(chat)
         try:
-            example = self._tokenized(chat)
+            examples = self.segments or [self._tokenized(chat)]
         except TemplateError as error:
             raise InputError(f"{self.origin}: the chat template refuses it: {error}") from error
+        return [self._fitted(each, max_context) for each in examples]
+
+    def _fitted(self, example: Example, max_context: int | None) -> Example:
         if self.may_be_cut and max_context and example.targets[0] < max_context:
             targets = [each for each in example.targets if each < max_context]
             return Example(token_ids=example.token_ids[:max_context], targets=targets)
@@ -38,12 +46,23 @@ class Demonstration(Struct, frozen=True):
     def _tokenized(self, chat: ChatFormat) -> Example:
         ids: list[int] = []
         targets: list[int] = []
+        system = [] if self.system is None else [Message("system", self.system)]
         for exchange in self.exchanges:
             if ids:
-                ids += chat.follow_up(exchange.observation, ids[-1])
+                ids += chat.follow_up([Message("user", exchange.observation)], ids[-1])
             else:
-                ids += chat.prompt(self.preface + exchange.observation, self.system)
+                ids += chat.prompt([*system, Message("user", self.preface + exchange.observation)])
             spoken = chat.spoken(exchange.action)
             targets += range(len(ids), len(ids) + len(spoken))
             ids += spoken
         return Example(token_ids=ids, targets=targets)
+
+    def _check_vocabulary(self, chat: ChatFormat) -> None:
+        example = self.segments[0]
+        first = example.targets[0]
+        turn = [example.token_ids[at] for n, at in enumerate(example.targets) if at == first + n]
+        if chat.action(turn) != self.exchanges[0].action:
+            raise InputError(
+                f"{self.origin}: had a harness or an agent, so it is learned from its "
+                "tokens, and this model has another vocabulary. Use a model with the same one."
+            )

@@ -12,8 +12,10 @@ from rollouts.cold_start.chats import read_chats
 from rollouts.cold_start.demonstrations import Demonstration
 from rollouts.cold_start.solvers import Solver, play
 from rollouts.config import Config
+from rollouts.config_rules import NO_EXAMPLES
 from rollouts.envs.catalog import Catalog
 from rollouts.envs.protocol import EnvError, Exchange, Task
+from rollouts.envs.sources import TaskFiles, has_solutions
 from rollouts.errors import InputError
 from rollouts.seeds import derive_seed
 from rollouts.user_code import load_function
@@ -23,7 +25,8 @@ class Material(NamedTuple):
     """What is read before Ray starts, so that a bad file is found at once."""
 
     collections: Sequence[Sequence[Demonstration]] = ()
-    solvers: Mapping[int, Solver] = {}
+    solvers: Mapping[int, Solver | None] = {}
+    """For each source that can be solved. None stands for that of synthesized tasks."""
 
 
 class Feed(Protocol):
@@ -32,18 +35,20 @@ class Feed(Protocol):
     async def solved_task(self, source: int, index: int) -> list[Exchange]: ...
 
 
-def read_material(config: Config) -> Material:
+def read_material(config: Config, files: TaskFiles) -> Material:
     if not (cold := config.cold_start).steps:
         return Material()
-    return Material(
-        [read_chats(Path(name)) for name in cold.chats]
-        + [best_trajectories(Path(name), cold.best_share) for name in cold.runs],
-        {
-            number: load_function(source.solver, f"tasks[{number}].solver")
-            for number, source in enumerate(config.tasks)
-            if source.solver and not source.eval
-        },
-    )
+    collections = [read_chats(Path(name)) for name in cold.chats]
+    collections += [best_trajectories(Path(name), cold.best_share) for name in cold.runs]
+    solvers: dict[int, Solver | None] = {}
+    for number, source in enumerate(config.tasks):
+        if source.solver and not source.eval:
+            solvers[number] = load_function(source.solver, f"tasks[{number}].solver")
+        elif not (source.eval or source.gym) and has_solutions(source, files.get(number, [])):
+            solvers[number] = None
+    if not (collections or solvers):
+        raise InputError(NO_EXAMPLES)
+    return Material(collections, solvers)
 
 
 class Supply:
@@ -52,9 +57,7 @@ class Supply:
         self._catalog = Catalog(config)
         self._order = cache(self._shuffled)
         self._suppliers: list[Callable[[int], Awaitable[Demonstration]]] = [
-            partial(self._solved, number)
-            for number, source in enumerate(config.tasks)
-            if (source.solver or not source.env) and not source.eval
+            partial(self._solved, number) for number in material.solvers
         ]
         self._suppliers += [partial(self._stored, n) for n in range(len(material.collections))]
 
@@ -69,13 +72,12 @@ class Supply:
     async def _solved(self, number: int, index: int) -> Demonstration:
         config, source = self._config, self._config.tasks[number]
         origin, preface = f"tasks[{number}], solved task {index}", config.preface(source)
-        if not source.env:
+        if (solver := self._material.solvers[number]) is None:
             played = await self._feed.solved_task(number, index)
             return Demonstration(origin, played, None, preface, may_be_cut=True)
         task = await self._feed.task(number, index)
         env = self._catalog.environment(number, task, b"")
         seed = derive_seed(config.seed, "solved", number, index, bits=31)
-        solver = self._material.solvers[number]
         try:
             return Demonstration(origin, await play(solver, env, task, seed, config), None, preface)
         except EnvError as error:

@@ -12,12 +12,11 @@ from typing import Any
 
 import torch
 
-from rollouts.agent.chat import ChatFormat
 from rollouts.config import Config
 from rollouts.distill.served import ServedTeacher
 from rollouts.distill.shelf import Shelf
 from rollouts.errors import InputError
-from rollouts.learn.examples import Example, Lesson
+from rollouts.learn.examples import Example, Lesson, Segment
 
 Fetch = Callable[[int], AbstractAsyncContextManager[Path]]
 """Yields the folder of a teacher, given by its number."""
@@ -26,7 +25,6 @@ Fetch = Callable[[int], AbstractAsyncContextManager[Path]]
 class Faculty:
     def __init__(self, config: Config, student_tokenizer: Any, device: torch.device) -> None:
         self._teachers, self._tokenizer = config.teachers, student_tokenizer
-        self._chat = ChatFormat(student_tokenizer)
         self.shelf = Shelf(config, device)
         self._servers = {
             number: ServedTeacher(each.url, each.model, config.cluster.wait_s)
@@ -50,12 +48,14 @@ class Faculty:
             except InputError as error:
                 raise _blamed(number, error) from error
 
-    async def score(self, lessons: Mapping[int, Lesson], fetch: Fetch) -> dict[int, list[float]]:
+    async def score(
+        self, lessons: Mapping[Segment, Lesson], fetch: Fetch
+    ) -> dict[Segment, list[float]]:
         """Each target's log-probability, under the lessons' own keys."""
-        classes: dict[int, dict[int, Example]] = defaultdict(dict)
+        classes: dict[int, dict[Segment, Example]] = defaultdict(dict)
         for key, lesson in lessons.items():
-            classes[lesson.teacher][key] = self._as_the_teacher_sees(lesson)
-        scores: dict[int, list[float]] = {}
+            classes[lesson.teacher][key] = lesson.example
+        scores: dict[Segment, list[float]] = {}
 
         async def ask(number: int) -> None:
             scored = await self._servers[number].score([*classes[number].values()])
@@ -77,16 +77,6 @@ class Faculty:
 
     def _name(self, number: int) -> str:
         return str(self._teachers[number].model)
-
-    def _as_the_teacher_sees(self, lesson: Lesson) -> Example:
-        """A specialist has one effort, and was never told it."""
-        if lesson.prompt is None:
-            return lesson.example
-        prompt, example = self._chat.prompt(lesson.prompt), lesson.example
-        return Example(
-            token_ids=prompt + example.token_ids[lesson.prompt_tokens :],
-            targets=[each + len(prompt) - lesson.prompt_tokens for each in example.targets],
-        )
 
 
 def _blamed(number: int, error: InputError) -> InputError:

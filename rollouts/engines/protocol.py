@@ -27,7 +27,7 @@ class Request(Struct, frozen=True, kw_only=True):
     stream: str
     """Names the attempt. It is the same for all its turns, of which one is sampled at a time."""
     trajectory: int
-    token_ids: tuple[int, ...]
+    token_ids: Sequence[int]
     max_tokens: int
     temperature: float
     stop_ids: frozenset[int]

@@ -1,19 +1,23 @@
 """Makes the environment that a task is played in."""
 
+import json
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from rollouts.config import Config, SourceConfig
 from rollouts.envs.builtin import BuiltIn, is_on_a_library
 from rollouts.envs.bundles import read_bundle
+from rollouts.envs.problems import Problem, problem_of
 from rollouts.envs.protocol import Environment, Task
 from rollouts.envs.rows import Row
 from rollouts.envs.user.environment import Hosts, UserEnvironment
+from rollouts.seeds import derive_seed
 
 _ROW = msgspec.json.Decoder(Row)
+_GYMS = Path(__file__).with_name("user") / "gyms.py"
 _read_library = lru_cache(maxsize=8)(read_bundle)
 
 
@@ -29,9 +33,9 @@ class Catalog:
     def __init__(self, config: Config) -> None:
         self._built_in = BuiltIn()
         self._hosts = {
-            number: Hosts(source.env, config.env.timeout_s, source.isolate)
+            number: Hosts(kind, config.env.timeout_s, source.isolate)
             for number, source in enumerate(config.tasks)
-            if source.env
+            if (kind := class_of(source))
         }
 
     def environment(self, source: int, task: Task, bundle: bytes) -> Environment:
@@ -44,12 +48,37 @@ class Catalog:
             await hosts.close()
 
 
+def class_of(source: SourceConfig) -> str | None:
+    """The one that is hosted for its tasks, if any is."""
+    adapter = "ReasoningGym" if source.reasoning_gym else "Gem"
+    return f"{_GYMS}:{adapter}" if source.gym else source.env
+
+
+def gym_task(config: Config, source: int, index: int) -> Task:
+    name, options = config.tasks[source].gym, config.tasks[source].options
+    seed = derive_seed(config.seed, "gym", source, index, bits=31)
+    row = json.dumps({"name": name, "options": options, "seed": seed}, default=str)
+    return Task(f"{name}:{seed}", row)
+
+
+def is_synthesized(source: SourceConfig, row: dict[str, Any]) -> bool:
+    is_plain = not (class_of(source) or source.rewards or source.agent)
+    return is_plain and "bundle" in row and "type" in row
+
+
+def problem_in(source: SourceConfig, task: Task) -> Problem | None:
+    """None for a task that has an environment."""
+    if class_of(source) or is_synthesized(source, row := json.loads(task.row)):
+        return None
+    return problem_of(row, source)
+
+
 def row_of(task: Task) -> Row:
     return _ROW.decode(task.row)
 
 
 def bundle_of(source: SourceConfig, task: Task, bundles: Path) -> Bundle:
-    if source.env:
+    if class_of(source) or not is_synthesized(source, json.loads(task.row)):
         return Bundle()
     is_kept = is_on_a_library(row := row_of(task))
     return Bundle((_read_library if is_kept else read_bundle)(bundles, row.bundle), is_kept)

@@ -45,6 +45,10 @@ class EnvError(Exception):
     """The environment failed, and with it the attempt. The message is the reason."""
 
 
+class FinalError(EnvError):
+    """Another attempt would not help."""
+
+
 class Environment(Protocol):
     async def reset(self, seed: int) -> Step: ...
 

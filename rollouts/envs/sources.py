@@ -1,22 +1,28 @@
-"""Reads a config's task files and tries its environment classes, with no Ray and no model."""
+"""Reads a config's task files, and refuses any row that could not be played."""
 
+import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import permutations
+from functools import partial
+from itertools import chain, permutations
 from pathlib import Path
 
-from msgspec import DecodeError
+import msgspec
 from msgspec.json import decode
 
-from rollouts.config import Config
+from rollouts.config import Config, SourceConfig
 from rollouts.envs.bundles import bundles_beside, read_bundle, write_bundle
-from rollouts.envs.catalog import row_of
-from rollouts.envs.protocol import EnvError, Task
+from rollouts.envs.catalog import is_synthesized, row_of
+from rollouts.envs.problems import PROMPT_KEYS, keys_text, problem_of
+from rollouts.envs.protocol import Task
 from rollouts.envs.repair import Workshop, workshop_problem
 from rollouts.envs.rows import Row
 from rollouts.envs.task_file import first_shared, read_tasks
-from rollouts.envs.user.environment import Hosts
 from rollouts.errors import InputError
+from rollouts.rewards.grader import flaw_of, rewards_for
+from rollouts.rowfiles.reader import FileRow
+from rollouts.sandbox.providers import provider_problem
 
 TaskFiles = Mapping[int, list[Task]]
 """By the number of their source."""
@@ -24,7 +30,7 @@ TaskFiles = Mapping[int, list[Task]]
 
 def read_task_files(config: Config) -> TaskFiles:
     sources = config.tasks
-    files = {n: read_tasks(Path(source.file)) for n, source in enumerate(sources) if source.file}
+    files = {n: _read(config, source) for n, source in enumerate(sources) if source.file}
     for held_out, trained in permutations(files, 2):
         is_pair = sources[held_out].eval and not sources[trained].eval
         if is_pair and (task := first_shared(files[held_out], files[trained])):
@@ -35,46 +41,64 @@ def read_task_files(config: Config) -> TaskFiles:
     return files
 
 
-def keep_bundles(config: Config, files: TaskFiles, folder: Path) -> None:
-    """Copies the bundles of synthesized tasks from beside their files."""
+def has_solutions(source: SourceConfig, tasks: list[Task]) -> bool:
+    """All its tasks are synthesized, so that our scripted solver plays them."""
+    return all(is_synthesized(source, json.loads(each.row)) for each in tasks)
+
+
+def keep_bundles(config: Config, files: TaskFiles, folder: Path | None) -> None:
+    """Checks the bundles of synthesized tasks beside their files, and copies them."""
     for number, tasks in files.items():
-        file = Path(str(config.tasks[number].file))
-        rows = [] if config.tasks[number].env else [_synthesized(e, number, file) for e in tasks]
+        source = config.tasks[number]
+        file, bundled = Path(str(source.file)), (e for e in tasks if '"bundle"' in e.row)
+        rows = (row_of(each) for each in bundled if has_solutions(source, [each]))
         for name, row in {row.bundle: row for row in rows}.items():
             data = read_bundle(bundles_beside(file), name)
             if row.type == "repair" and (problem := workshop_problem(decode(data, type=Workshop))):
                 raise InputError(f"{file}: task {row.id} cannot be played: {problem}")
-            write_bundle(folder, data)
-
-
-def _synthesized(task: Task, number: int, file: Path) -> Row:
-    problem = "it names no bundle"
-    try:
-        if (row := row_of(task)).bundle:
-            return row
-    except DecodeError as error:
-        problem = str(error)
-    raise InputError(
-        f'tasks[{number}].env: name a file and a class in it, as in "my_env.py:MyEnv". Only the '
-        f"tasks of `rollover synth` need none, and {task.id} of {file} is not one ({problem})."
-    )
+            if folder:
+                write_bundle(folder, data)
 
 
 def changed_files(config: Config, stored: TaskFiles) -> list[str]:
     """Those that can still be read, and no longer hold the stored tasks."""
     changed = []
     for number, tasks in stored.items():
-        file = str(config.tasks[number].file)
         with suppress(InputError):
-            if read_tasks(Path(file)) != tasks:
-                changed.append(file)
+            if [e.row for e in _read(config, config.tasks[number])] != [e.row for e in tasks]:
+                changed.append(str(config.tasks[number].file))
     return changed
 
 
-async def check_classes(config: Config, where: str = "") -> None:
-    for number, source in enumerate(config.tasks):
+def _read(config: Config, source: SourceConfig) -> list[Task]:
+    if source.env:
+        return read_tasks(Path(str(source.file)))
+    keys = [source.prompt_key] if source.prompt_key else list(chain(*PROMPT_KEYS))
+    return read_tasks(Path(str(source.file)), keys, partial(_check_row, config, source))
+
+
+def _check_row(config: Config, source: SourceConfig, row: FileRow) -> None:
+    if is_synthesized(source, row.value):
         try:
-            if source.env:
-                await Hosts(source.env, config.env.timeout_s).check()
-        except EnvError as error:
-            raise InputError(f"tasks[{number}].env{where}: {error}.") from error
+            msgspec.convert(row.value, Row)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"is not a task as `rollover synth` writes them ({error})") from error
+        return
+    problem = problem_of(row.value, source)
+    if flaw := flaw_of(source, problem):
+        raise ValueError(f"{flaw} ({keys_text(row.value)})")
+    rewards = rewards_for(source, problem)
+    is_ambiguous = row.is_comma_decimal and re.fullmatch(r"-?[\d.]+,\d+", str(problem.answer))
+    if is_ambiguous and {"math", "number"} & set(rewards):
+        raise ValueError(
+            f"has the answer {problem.answer}, which may have a decimal comma. Write a decimal "
+            "point, or a space after each comma of a list"
+        )
+    if "tests" in rewards and problem.tests:
+        if missing := provider_problem(config.sandbox):
+            raise ValueError(f"has tests, which need a sandbox: {missing.removesuffix('.')}")
+        if problem.tests.is_on_workspace and not config.has_workspace(source):
+            raise ValueError(
+                "is graded on its workspace, which the model cannot change. Give each of its "
+                'harnesses a tool such as "bash"'
+            )

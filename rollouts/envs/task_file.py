@@ -1,17 +1,16 @@
-"""A JSONL file of tasks, as an endless sequence. A bad row is an error, never skipped."""
+"""A file of tasks, as an endless sequence."""
 
 import json
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from rollouts.envs.protocol import Task
 from rollouts.errors import InputError
+from rollouts.rowfiles.keys import lookup
+from rollouts.rowfiles.reader import FileRow, read_rows
 from rollouts.seeds import derive_seed
-from rollouts.text_file import json_lines
-
-_FORMAT = "A task file is JSONL: one JSON object on each line."
 
 
 class TaskFile:
@@ -30,19 +29,29 @@ class TaskFile:
         return self._order[place]
 
 
-def read_tasks(path: Path) -> list[Task]:
-    """A task is named by its row's `id` where no other row has it, and else by file and line."""
-    if path.suffix.lower() in (".parquet", ".gz", ".csv", ".tsv"):
-        raise InputError(f"{path}: {path.suffix} files cannot be read. {_FORMAT}")
-    rows = json_lines(path)
+def read_tasks(
+    path: Path, header_keys: Collection[str] = (), check: Callable[[FileRow], None] | None = None
+) -> list[Task]:
+    """A task is named by its row's id where no other row has it, and else by file and line.
+
+    `check` refuses a row with a `ValueError`.
+    """
+    rows = []
+    for row in read_rows(path, header_keys):
+        try:
+            if check:
+                check(row)
+            rows.append((_id_of(row), row.number, row.text))
+        except ValueError as error:
+            raise InputError(f"{row.place}: {error}.") from error
     if not rows:
-        raise InputError(f"{path}: holds no tasks. {_FORMAT}")
-    ids = {number: _id_of(row, f"{path}, line {number}") for number, row in rows.items()}
-    uses = Counter(ids.values())
-    return [
-        Task(name if name and uses[name] == 1 else f"{path.name}:{number}", rows[number])
-        for number, name in ids.items()
-    ]
+        raise InputError(f"{path}: holds no tasks.")
+    uses, lines = Counter(row[0] for row in rows), Counter(row[1] for row in rows)
+    tasks = []
+    for place, (name, line, text) in enumerate(rows, 1):
+        where = f"{path.name}:{line}" if lines[line] == 1 else f"{path.name}#{place}"
+        tasks.append(Task(name if name and uses[name] == 1 else where, text))
+    return tasks
 
 
 def first_shared(some: Sequence[Task], others: Sequence[Task]) -> Task | None:
@@ -58,16 +67,7 @@ def first_shared(some: Sequence[Task], others: Sequence[Task]) -> Task | None:
     return next((task for task in some if content(task) in known), None)
 
 
-def _id_of(line: str, place: str) -> str:
-    try:
-        row = json.loads(line)
-    except json.JSONDecodeError as error:
-        near = line[max(0, error.pos - 20) : error.pos + 20]
-        problem = f"column {error.colno}: {error.msg}, near {near!r}"
-        raise InputError(f"{place}, {problem}. {_FORMAT}") from error
-    except (RecursionError, ValueError) as error:
-        raise InputError(f"{place}: is nested too deeply, or has too long a number.") from error
-    if not isinstance(row, dict):
-        raise InputError(f"{place}: is a JSON {type(row).__name__}, not an object. {_FORMAT}")
-    name = row.get("id")
-    return "" if name is None else str(name).encode(errors="backslashreplace").decode()
+def _id_of(row: FileRow) -> str:
+    ids = (row.value.get(key, lookup(row.value, key)) for key in ("id", "task_id"))
+    name = next((each for each in ids if each is not None), "")
+    return str(name).encode(errors="backslashreplace").decode()

@@ -2,6 +2,9 @@
 
 from msgspec import Struct
 
+Segment = tuple[int, int]
+"""A trajectory's number, and that of one of its contexts."""
+
 
 class Example(Struct, frozen=True, kw_only=True):
     token_ids: list[int]
@@ -21,10 +24,7 @@ class Lesson(Struct, frozen=True, kw_only=True):
 
     teacher: int
     example: Example
-    prompt: str | None = None
-    """Where the student was told its effort: the first observation alone, as a teacher sees it."""
-    prompt_tokens: int = 0
-    """How many of the example's tokens that takes the place of."""
+    """As the teacher sees it: a specialist has one effort, and was never told it."""
 
 
 class Gap(Struct, frozen=True):

@@ -1,20 +1,32 @@
 """Plays a stored episode's actions against a fresh environment."""
 
 import asyncio
+from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
 
+from rollouts.agent.chat import ChatFormat
+from rollouts.agent.scene import Action, Casting, Scene
+from rollouts.checks import check_code
 from rollouts.config import Config
-from rollouts.envs.catalog import Catalog, bundle_of
-from rollouts.envs.protocol import EnvError, Environment, Task
-from rollouts.envs.sources import check_classes
+from rollouts.envs.catalog import bundle_of
+from rollouts.envs.protocol import EnvError, Task
 from rollouts.errors import InputError, RunError
+from rollouts.harness.stage import Stage
 from rollouts.replay.lookup import find_row
+from rollouts.sandbox.protocol import SandboxError
 from rollouts.store.reader import open_run
+from rollouts.store.rows import turn_spans
 from rollouts.store.run_dir import RunDir
 from rollouts.stored_config import located, stored_config
 
-CHANGEABLE = ("tasks.*.env", "tasks.*.isolate", "env.timeout_s")
+CHANGEABLE = (
+    "tasks.*.env",
+    "tasks.*.isolate",
+    "env.timeout_s",
+    "tasks.*.reward.*",
+    "tasks.*.agent.*",
+)
 
 
 def replay_episode(run_dir: RunDir, name: str, overrides: list[str]) -> int:
@@ -30,25 +42,43 @@ def replay_episode(run_dir: RunDir, name: str, overrides: list[str]) -> int:
 
 
 async def _play(config: Config, run_dir: RunDir, row: dict[str, Any]) -> None:
-    await check_classes(config)
-    source = [each.name for each in config.tasks].index(row["source"])
-    catalog, task = Catalog(config), Task(row["task_id"], row["task"])
-    bundle = bundle_of(config.tasks[source], task, run_dir.bundles)
-    env = catalog.environment(source, task, bundle.data)
+    await check_code(config)
+    number = [each.name for each in config.tasks].index(row["source"])
+    source, task = config.tasks[number], Task(row["task_id"], row["task"])
+    [harness] = [e for e in config.harnesses_of(source) if e.name == (row["harness"] or "")]
+    chat = None
+    if harness.tools or source.agent:  # only the model's template says how it writes a call
+        from rollouts.models.loading import end_token_ids, load_tokenizer
+
+        chat = ChatFormat(
+            load_tokenizer(run_dir.checkpoint(0)), end_token_ids(run_dir.checkpoint(0))
+        )
+    stage, bundle = Stage(config, chat, "replay"), bundle_of(source, task, run_dir.bundles).data
+    scene = stage.scene(Casting(source=number, task=task, harness=harness, bundle=bundle))
     try:
-        await _compare(env, row)
+        await _compare(scene, row, chat)
     finally:
-        await env.close()
-        await catalog.close()
+        await scene.close(is_over=True)
+        await stage.close()
 
 
-async def _compare(env: Environment, row: dict[str, Any]) -> None:
+def _actions(row: dict[str, Any], chat: ChatFormat | None) -> Iterator[Action]:
+    for message, (segment, span) in zip(row["messages"][1::2], turn_spans(row), strict=False):
+        ids, version = row["token_ids"][span], row["versions"][span.stop - 1]
+        is_cut = bool(chat and ids[-1] not in chat.stop_ids)
+        yield Action(message["content"], ids, span.start - segment, is_cut, version)
+
+
+async def _compare(scene: Scene, row: dict[str, Any], chat: ChatFormat | None) -> None:
+    actions = _actions(row, chat)
     texts = [message["content"] for message in row["messages"]]
     for turn, stored in enumerate(texts[::2]):
         what = f"observation {turn} ({f'after turn {turn}' if turn else 'from reset'})"
         try:
-            step = await (env.step(texts[2 * turn - 1]) if turn else env.reset(row["env_seed"]))
-        except EnvError as error:
+            step = (await (scene.step(next(actions)) if turn else scene.open(row["env_seed"]))).step
+            is_last = turn == row["turns"] and row["raw_reward"] is not None
+            earned = step.reward + (await scene.grade() if is_last else 0.0)
+        except (EnvError, SandboxError) as error:
             raise RunError(f"{what} does not come: {error}") from error
         if step.observation != stored:
             pairs = enumerate(zip_longest(step.observation, stored))
@@ -58,8 +88,8 @@ async def _compare(env: Environment, row: dict[str, Any]) -> None:
                 f"{what} differs at character {place}.\n"
                 f"  in the run: {stored[near]!r}\n  now:        {step.observation[near]!r}"
             )
-        if turn and step.reward != (reward := row["turn_rewards"][turn - 1]):
-            raise RunError(f"turn {turn} earned {reward} in the run, and earns {step.reward} now.")
+        if turn and earned != (reward := row["turn_rewards"][turn - 1]):
+            raise RunError(f"turn {turn} earned {reward} in the run, and earns {earned} now.")
         ended = turn == row["turns"] and row["stop_reason"] in ("terminated", "truncated")
         if (step.terminated or step.truncated) != ended:
             now, then = ("goes on", "ended") if ended else ("ends", "went on")

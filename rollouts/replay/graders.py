@@ -2,15 +2,18 @@
 
 import asyncio
 import inspect
-import math
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from rollouts.config import Config
+from rollouts.envs.messages import Message
+from rollouts.envs.problems import answer_of
 from rollouts.errors import InputError
+from rollouts.rewards.conventions import SIGNATURES, RewardFunction, Submission, finite_reward
 from rollouts.runs import Trajectory
 from rollouts.user_code import describe
-
-ANSWER_KEYS = ("ground_truth", "answer", "label", "solution")
 
 
 class GradeError(Exception):
@@ -18,70 +21,48 @@ class GradeError(Exception):
 
 
 class Grader:
-    def __init__(self, function: Callable[..., Any], loop: asyncio.Runner) -> None:
-        self._function = function
-        self._loop = loop
-        self._parameters = inspect.signature(function).parameters
-        self._arguments: Callable[[Trajectory], dict[str, Any]] | None = None
-        if "solution_str" in self._parameters:
-            self._arguments = _for_verl
-        elif "completions" in self._parameters:
-            self._arguments = _for_trl
-        else:
-            try:
-                inspect.signature(function).bind(None)
-            except TypeError:
-                raise InputError(
-                    "--rescore: the function must take (trajectory); or verl's (data_source, "
-                    "solution_str, ground_truth, extra_info); or TRL's (prompts, completions, "
-                    "**columns)."
-                ) from None
+    def __init__(self, function: Callable[..., Any], config: Config, loop: asyncio.Runner) -> None:
+        self._function, self._config, self._loop = function, config, loop
+        self._conventional: RewardFunction | None = None
+        with suppress(TypeError):
+            self._conventional = RewardFunction(function)
+            return
+        try:
+            inspect.signature(function).bind(None)
+        except TypeError:
+            problem = f"--rescore: the function must take (trajectory), or {SIGNATURES}."
+            raise InputError(problem) from None
 
     def grade(self, trajectory: Trajectory) -> float:
         """On the calling thread, so that a function may use signals."""
+        conventional = self._conventional
         try:
-            returned = self._call(trajectory)
+            if conventional:
+                returned = conventional.call(self._submission(trajectory))
+            else:
+                returned = self._function(trajectory)
             if inspect.iscoroutine(returned):
                 returned = self._loop.run(returned)
-            value = returned[0] if self._arguments is _for_trl else returned
-            value = value["score"] if isinstance(value, Mapping) else value
-            if hasattr(value, "__float__") and math.isfinite(value):
-                return float(value)
         except (Exception, SystemExit) as error:
             raise GradeError(describe("the function", error)) from error
-        raise GradeError(f"the function returned {returned!r:.80}, not a finite number")
+        try:
+            return finite_reward(
+                conventional.value(returned) if conventional else returned, returned
+            )
+        except (TypeError, ValueError, OverflowError) as error:
+            raise GradeError(str(error)) from error
 
-    def _call(self, trajectory: Trajectory) -> Any:
-        if self._arguments is None:
-            return self._function(trajectory)
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in self._parameters.values())
-        offered = self._arguments(trajectory).items()
-        return self._function(**{k: v for k, v in offered if takes_any or k in self._parameters})
-
-
-def _last_action(trajectory: Trajectory) -> str:
-    return trajectory.messages[-2]["content"]
-
-
-def _for_verl(trajectory: Trajectory) -> dict[str, Any]:
-    row = trajectory.task
-    places = [each for each in (row.get("reward_model"), row) if isinstance(each, dict)]
-    answers = (place[key] for place in places for key in ANSWER_KEYS if key in place)
-    return {
-        "data_source": row.get("data_source", trajectory.source),
-        "solution_str": _last_action(trajectory),
-        "ground_truth": next(answers, None),
-        "extra_info": row.get("extra_info", row),
-    }
-
-
-def _for_trl(trajectory: Trajectory) -> dict[str, Any]:
-    """A batch of one. As in TRL, a completion is messages where the row's prompt is."""
-    prompt = trajectory.task.get("prompt", trajectory.messages[0]["content"])
-    completion = trajectory.messages[1:-1] if isinstance(prompt, list) else _last_action(trajectory)
-    tokens = zip(trajectory.token_ids, trajectory.versions, strict=True)
-    return {name: [value] for name, value in trajectory.task.items() if name != "prompt"} | {
-        "prompts": [prompt],
-        "completions": [completion],
-        "completion_ids": [[token for token, version in tokens if version is not None]],
-    }
+    def _submission(self, trajectory: Trajectory) -> Submission:
+        source = next(each for each in self._config.tasks if each.name == trajectory.source)
+        first, *rest = trajectory.messages
+        tokens = zip(trajectory.token_ids, trajectory.versions, strict=True)
+        return Submission(
+            row=json.dumps(trajectory.task),
+            source=source.name,
+            prompt=tuple(Message(**each) for each in (*(trajectory.preamble or ()), first)),
+            completion=tuple(Message(**each) for each in rest[:-1]),
+            answer=json.dumps(answer_of(trajectory.task, source.answer_key)),
+            token_ids=tuple(token for token, version in tokens if version is not None),
+            version=max(each or 0 for each in trajectory.versions),
+            updates=self._config.updates,
+        )

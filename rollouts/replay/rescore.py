@@ -9,9 +9,11 @@ from pathlib import Path
 import pyarrow as pa
 from msgspec import Struct
 
+from rollouts.config import Config
 from rollouts.replay.graders import GradeError, Grader
 from rollouts.runs import read_trajectories
 from rollouts.store.export import write_table
+from rollouts.store.reader import read_run
 from rollouts.store.run_dir import RunDir
 from rollouts.user_code import load_function
 
@@ -53,8 +55,10 @@ class Tally(Struct):
 
 def rescore(run_dir: RunDir, function: str, out: Path | None) -> dict[str, Tally]:
     tallies: dict[str, Tally] = {}
+    with read_run(run_dir) as view:
+        config = view.meta("config", Config)
     with asyncio.Runner() as loop:
-        rows = _rows(run_dir, Grader(load_function(function, "--rescore"), loop), tallies)
+        rows = _rows(run_dir, Grader(load_function(function, "--rescore"), config, loop), tallies)
         batches = iter(lambda: list(islice(rows, ROWS_PER_BATCH)), [])
         if out:
             tables = (pa.RecordBatch.from_pylist(batch, SCHEMA) for batch in batches)

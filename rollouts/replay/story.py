@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -12,6 +12,7 @@ from rollouts.replay.lookup import find_row
 from rollouts.report.wording import printable
 from rollouts.scheduler import commands, events
 from rollouts.store.reader import open_run
+from rollouts.store.rows import turn_spans
 from rollouts.store.run_dir import RunDir
 from rollouts.store.tables import View
 
@@ -89,11 +90,11 @@ class _Teller:
 
 def _turns(row: dict[str, Any]) -> Iterator[tuple[int, str]]:
     """Each completed one, with the number of tokens that had been sampled at its end."""
-    runs = groupby(row["versions"], key=lambda version: version is not None)
-    lengths = (len(list(run)) for is_sampled, run in runs if is_sampled)
-    total, texts = 0, [_quoted(message["content"]) for message in row["messages"]]
-    for turn, (reward, tokens) in enumerate(zip(row["turn_rewards"], lengths, strict=False), 1):
-        total += tokens
+    totals = list(accumulate(each is not None for each in row["versions"]))
+    texts = [_quoted(message["content"]) for message in row["messages"]]
+    turns = zip(row["turn_rewards"], turn_spans(row), strict=False)
+    for turn, (reward, (_, span)) in enumerate(turns, 1):
+        total = totals[span.stop - 1]
         answer = f"{texts[2 * turn]} after {row['wait_seconds'][turn]:.1f} s"
         yield total, f"turn {turn}: {texts[2 * turn - 1]} got {answer}, and reward {reward:.4g}"
 

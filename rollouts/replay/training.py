@@ -18,6 +18,7 @@ from rollouts.learn.examples import Example
 from rollouts.learn.trainer import Trainer
 from rollouts.models.loading import HOST, best_device, load_model
 from rollouts.runs import Batch, read_batches
+from rollouts.store.batch import segment_examples
 from rollouts.store.reader import read_run
 from rollouts.store.run_dir import RunDir
 from rollouts.stored_config import stored_config
@@ -73,18 +74,8 @@ def _settings(then: TrainConfig, now: TrainConfig, overrides: Sequence[str]) -> 
 def _examples(batch: Batch, config: Config, train: TrainConfig) -> Iterator[Example]:
     oldest = config.schedule.oldest_trainable(batch.version)
     for each in batch.trajectories:
-        places = enumerate(each.versions)
-        targets = [place for place, version in places if version is not None and version >= oldest]
-        advantage = each.advantage or 0.0
-        taught = each.teacher_logprobs
-        if targets and (taught or train.beta > 0 or abs(advantage) >= MIN_ADVANTAGE):
-            yield Example(
-                token_ids=each.token_ids,
-                targets=targets,
-                logprobs=[each.logprobs[place] or 0.0 for place in targets],
-                advantage=advantage,
-                teacher_logprobs=[taught[place] or 0.0 for place in targets] if taught else [],
-            )
+        if each.teacher_logprobs or train.beta > 0 or abs(each.advantage or 0) >= MIN_ADVANTAGE:
+            yield from segment_examples(each, oldest)
 
 
 def _save(trainer: Trainer, new: RunDir, version: int) -> None:

@@ -1,120 +1,208 @@
 """Runs one command under bubblewrap, which shares the host's kernel.
 
 The command has no network, no capabilities and none of the host's environment. It sees only what
-is mounted for it, can write only to a small /tmp, and can start no process or thread.
+is mounted for it. When `run` returns, none of its processes is left, and they die with the caller.
 """
 
-import errno
+import json
 import os
 import platform
 import selectors
 import shutil
-import struct
+import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from functools import cache
-from typing import IO, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
-TMP_BYTES = 2**26
-MAX_OUTPUT_BYTES = 2**22
+from rollouts.sandbox.protocol import Limit, SandboxError
+from rollouts.sandbox.seccomp import MACHINES, filter_of
+
 INSTALL = "Install it, as with `apt install bubblewrap`."
+WORKSPACE = "/workspace"
+NOBODY = 65534
+WATCH_INTERVAL_S = 0.1
 
 _CONFINED = (
-    *("--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL", "--clearenv"),
-    *("--dev", "/dev", "--remount-ro", "/dev"),
+    *("--unshare-all", "--die-with-parent", "--new-session", "--as-pid-1", "--cap-drop", "ALL"),
+    *("--clearenv", "--hostname", "sandbox", "--dev", "/dev"),
+)
+_AS_NOBODY = (
+    *("setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"),
+    *("--inh-caps=-all", "--bounding-set=-all"),
 )
 
 
-_CLONES = {"x86_64": (0xC000003E, (56, 57, 58, 435)), "aarch64": (0xC00000B7, (220, 435))}
-"""For each machine, its number in seccomp, and the system calls that make a process."""
-
-
 class Mounts(NamedTuple):
-    """All are read-only, and each kind covers those before it."""
+    """All but the workspace are read-only, and each kind covers those before it."""
 
     bound: Mapping[str, str] = {}
     """The host's path for each path inside. One that is missing is left out."""
     emptied: Sequence[str] = ()
     files: Mapping[str, bytes] = {}
+    workspace: Path | None = None
+    """Without one, the command can start no process or thread."""
+
+
+class Bounds(NamedTuple):
+    timeout_s: float
+    output_bytes: int = 2**22
+    tmp_bytes: int = 2**26
+    ulimit: str = "-c 0"
+    """Options for bash's command of that name, where there is a workspace."""
+    watch: Callable[[int], Limit | None] = lambda _: None
+    """Given the first process, it says which other limit the command is past."""
+
+
+class Ended(NamedTuple):
+    exit_code: int
+    output: bytes
+    limit: Limit | None
 
 
 @cache
 def sandbox_problem() -> str | None:
     """Why no command can run here, if none can."""
-    if not (program := shutil.which("bwrap")):
+    if not shutil.which("bwrap"):
         return f"bubblewrap is not installed. {INSTALL}"
-    if platform.machine() not in _CLONES:
-        return f"the sandbox runs on {' and '.join(_CLONES)} only."
-    command = [program, "--ro-bind", "/", "/", *_CONFINED, "--size", "4096", "--tmpfs", "/tmp"]
-    trial = subprocess.run([*command, "/bin/true"], capture_output=True, text=True, check=False)
+    if platform.machine() not in MACHINES:
+        return f"the sandbox runs on {' and '.join(MACHINES)} only."
+    trial = _trial("--size", "4096", "--tmpfs", "/tmp")
     return f"bubblewrap does not work here: {trial.stderr.strip()}" if trial.returncode else None
+
+
+@cache
+def is_root() -> bool:
+    """A limit on processes does not hold for root, so its commands run as another user."""
+    mapped = Path("/proc/self/uid_map").read_text().split()[2::3]
+    return os.geteuid() == 0 and sum(map(int, mapped)) > NOBODY
+
+
+@cache
+def _may_mount_proc() -> bool:
+    """Not in a container that hides parts of its own."""
+    return not _trial("--proc", "/proc").returncode
+
+
+def _trial(*options: str) -> subprocess.CompletedProcess[str]:
+    command = ["bwrap", "--ro-bind", "/", "/", *_CONFINED, *options, "/bin/true"]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
 def run(
     command: Sequence[str],
     mounts: Mounts,
     stdin: bytes,
-    timeout_s: float,
+    bounds: Bounds,
     environment: Mapping[str, str],
-) -> bytes:
-    """What it had printed when it ended, or was ended at a limit. It blocks."""
+) -> Ended:
+    """It blocks. Standard error is kept only where there is a workspace."""
+    if problem := sandbox_problem():
+        raise SandboxError(problem)
     with ExitStack() as stack:
+        passed: list[int] = []
 
-        def holding(data: bytes) -> int:
+        def holding(data: bytes) -> str:
             file = stack.enter_context(tempfile.TemporaryFile(buffering=0))
             file.write(data)
             file.seek(0)
-            return file.fileno()
+            passed.append(file.fileno())
+            return str(file.fileno())
 
-        files = {path: holding(data) for path, data in mounts.files.items()}
-        rules = holding(_no_clones())
-        options = [
-            *(("--setenv", *each) for each in environment.items()),
-            ("--size", str(TMP_BYTES), "--tmpfs", "/tmp"),
-            *(("--ro-bind-try", host, inside) for inside, host in mounts.bound.items()),
-            *(("--tmpfs", path, "--remount-ro", path) for path in mounts.emptied),
-            *(("--ro-bind-data", str(number), path) for path, number in files.items()),
-            ("--remount-ro", "/", "--chdir", "/tmp", "--seccomp", str(rules)),
-        ]
-        process = subprocess.Popen(
-            ["bwrap", *_CONFINED, *(word for each in options for word in each), *command],
-            stdin=holding(stdin),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            pass_fds=[rules, *files.values()],
-        )
+        options = _options(mounts, bounds, environment, holding)
+        told, telling = os.pipe()
+        waiting, release = os.pipe()
+        for each in (told, release):
+            stack.callback(os.close, each)
+        options += ["--info-fd", str(telling)]
+        if changes_user := bool(mounts.workspace and is_root()):
+            options += ["--unshare-user", "--userns-block-fd", str(waiting)]
+            options += [
+                w for cap in ("SETUID", "SETGID", "SETPCAP") for w in ("--cap-add", f"CAP_{cap}")
+            ]
+            command = [*_AS_NOBODY, *command]
+        if mounts.workspace:  # it stays the first process: a change of user would unbind it from us
+            first = f'ulimit {bounds.ulimit} || exit; exec 3>&2 2>&-; "$@" 2>&3 3>&-; exit $?'
+            command = ["/bin/bash", "-c", first, "bash", *command]
+        try:
+            process = subprocess.Popen(
+                ["bwrap", *_CONFINED, *options, *command],
+                stdin=int(holding(stdin)),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT if mounts.workspace else subprocess.DEVNULL,
+                pass_fds=[*passed[:-1], telling, *[waiting] * changes_user],
+                env={"PATH": os.environ.get("PATH", os.defpath)},
+            )
+        finally:
+            os.close(telling)
+            os.close(waiting)
         stack.enter_context(process)
         stack.callback(process.kill)
-        assert process.stdout
-        return _read(process.stdout, time.monotonic() + timeout_s)
+        first_pid = _first_process(told)
+        if changes_user:
+            for kind in ("uid", "gid"):
+                Path(f"/proc/{first_pid}/{kind}_map").write_text(f"0 0 1\n{NOBODY} {NOBODY} 1\n")
+            os.write(release, b"1")
+        return _follow(process, first_pid, bounds)
 
 
-def _no_clones() -> bytes:
-    """A seccomp filter. A limit on the number of processes would not hold for root."""
-    machine, calls = _CLONES[platform.machine()]
-    load, if_equal, if_at_least, give = 0x20, 0x15, 0x35, 0x06
-    count = len(calls)
-    program = [  # a jump counts the instructions that it skips, and all lead to the last
-        (load, 0, 0, 4),
-        (if_equal, 0, count + 3, machine),
-        (load, 0, 0, 0),
-        (if_at_least, count + 1, 0, 0x40000000),  # the calls of x32
-        *((if_equal, count - place, 0, call) for place, call in enumerate(calls)),
-        (give, 0, 0, 0x7FFF0000),
-        (give, 0, 0, 0x00050000 | errno.EPERM),
+def _options(
+    mounts: Mounts, bounds: Bounds, environment: Mapping[str, str], holding: Callable[[bytes], str]
+) -> list[str]:
+    scratch = ("--perms", "1777", "--size", str(bounds.tmp_bytes), "--tmpfs")
+    parents = {str(e) for path in (*mounts.bound, *mounts.files) for e in Path(path).parents[:-1]}
+    options = [
+        *(("--setenv", *each) for each in environment.items()),
+        (*scratch, "/tmp", *scratch, "/dev/shm", "--remount-ro", "/dev"),
+        *(("--dir", path) for path in sorted(parents) if mounts.workspace),  # open to all users
+        *(("--ro-bind-try", host, inside) for inside, host in mounts.bound.items()),
+        *(("--tmpfs", path, "--remount-ro", path) for path in mounts.emptied),
+        *(
+            ("--perms", "0444", "--ro-bind-data", holding(data), path)
+            for path, data in mounts.files.items()
+        ),
+        ("--bind", str(mounts.workspace), WORKSPACE) if mounts.workspace else (),
+        ("--proc", "/proc") if mounts.workspace and _may_mount_proc() else (),
+        ("--remount-ro", "/", "--chdir", WORKSPACE if mounts.workspace else "/tmp"),
+        ("--seccomp", holding(filter_of(may_start_processes=bool(mounts.workspace)))),
     ]
-    return b"".join(struct.pack("HBBI", *each) for each in program)
+    return [word for each in options for word in each]
 
 
-def _read(pipe: IO[bytes], deadline: float) -> bytes:
-    output = bytearray()
+def _first_process(pipe: int) -> int:
+    info = b""
+    while b"}" not in info:
+        if not (chunk := os.read(pipe, 4096)):
+            raise SandboxError("bubblewrap could not make a sandbox")
+        info += chunk
+    return int(json.loads(info)["child-pid"])
+
+
+def _follow(process: subprocess.Popen[bytes], first_pid: int, bounds: Bounds) -> Ended:
+    """The first process keeps the output open, and takes all the others with it as it ends."""
+    assert process.stdout
+    output, began = bytearray(), time.monotonic()
+    limit: Limit | None = None
+    watch_at = began + WATCH_INTERVAL_S
     with selectors.DefaultSelector() as selector:
-        selector.register(pipe, selectors.EVENT_READ)
-        while len(output) < MAX_OUTPUT_BYTES and (left_s := deadline - time.monotonic()) > 0:
-            if not (selector.select(left_s) and (chunk := os.read(pipe.fileno(), 2**16))):
-                break
-            output += chunk
-    return bytes(output)
+        selector.register(process.stdout, selectors.EVENT_READ)
+        while not limit:
+            if selector.select(max(0, watch_at - time.monotonic())):
+                if not (chunk := os.read(process.stdout.fileno(), 2**16)):
+                    break
+                output += chunk
+            if len(output) > bounds.output_bytes:
+                limit = "output"
+            elif (now := time.monotonic()) > began + bounds.timeout_s:
+                limit = "time"
+            elif now >= watch_at:
+                limit = bounds.watch(first_pid)
+                watch_at = time.monotonic() + WATCH_INTERVAL_S
+    if limit and process.poll() is None:  # so its child's id is still that child's
+        with suppress(ProcessLookupError):
+            os.kill(first_pid, signal.SIGKILL)
+    return Ended(process.wait(), bytes(output[: bounds.output_bytes]), limit)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from rollouts.sandbox.bubblewrap import Mounts, run
+from rollouts.sandbox.bubblewrap import Bounds, Mounts, run
 
 VERSION = "{}.{}".format(*sys.version_info)
 TIMEOUT_S = 30.0
@@ -57,7 +57,7 @@ def run_sessions(
     """With None for `packages`, all that are installed are there. It blocks."""
     job = marshal.dumps(([(e.setup, e.statements) for e in sessions], is_traced, str(_PACKAGES)))
     command = [os.path.realpath(sys.executable), "-SBP", "-c", _PROGRAM.read_text()]
-    printed = run(command, _mounts(packages, module), job, TIMEOUT_S, _ENVIRONMENT)
+    printed = run(command, _mounts(packages, module), job, Bounds(TIMEOUT_S), _ENVIRONMENT).output
     texts = map(_unhexed, printed.split(b"\n")[:-1])
     transcript = Transcript([], [], ())
     for session in sessions:

@@ -6,30 +6,59 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from rollouts.config import Config
-from rollouts.learn.examples import Example, Lesson
+from rollouts.learn.examples import Example, Lesson, Segment
 from rollouts.runs import Batch, Trajectory
 from rollouts.scheduler.commands import Member, StartUpdate
-from rollouts.store.records import Prompted, Sampled
+from rollouts.store.records import Prompted, Rewritten, Sampled
 from rollouts.store.rows import row_of
 from rollouts.store.tables import View
 
 
-def examples_of(view: View, update: StartUpdate) -> dict[int, Example]:
-    """By trajectory. One that is not in the loss has none, and so costs no work."""
-    return {e.trajectory: _example(view, e, update) for e in update.members if e.in_loss}
+def examples_of(view: View, update: StartUpdate) -> dict[Segment, Example]:
+    """In order. What is not in the loss has none, and so costs no work."""
+    return {
+        (member.trajectory, number): example
+        for member in update.members
+        if member.in_loss
+        for number, example in enumerate(_examples(view, member, update))
+        if example.targets
+    }
 
 
-def lessons_of(view: View, examples: Mapping[int, Example], config: Config) -> dict[int, Lesson]:
+def lessons_of(
+    view: View, examples: Mapping[Segment, Example], config: Config
+) -> dict[Segment, Lesson]:
     lessons = {}
-    for number, example in examples.items() if config.teachers else ():
-        source = config.tasks[view.group(view.trajectory(number).group).source]
-        first, teacher = view.pieces(number)[0], config.teacher_of(source)
+    for segment, example in examples.items() if config.teachers else ():
+        source = config.tasks[view.group(view.trajectory(segment[0]).group).source]
+        first, teacher = view.pieces(segment[0])[0], config.teacher_of(source)
         assert isinstance(first, Prompted) and teacher is not None
-        prompt, tokens = (first.text, len(first.token_ids)) if source.effort else (None, 0)
-        lessons[number] = Lesson(
-            teacher=teacher, example=example, prompt=prompt, prompt_tokens=tokens
-        )
+        if prompt := first.unprefaced_ids:  # every segment begins with the prompt
+            old = len(first.token_ids)
+            targets = [each + len(prompt) - old for each in example.targets]
+            example = Example(token_ids=[*prompt, *example.token_ids[old:]], targets=targets)
+        lessons[segment] = Lesson(teacher=teacher, example=example)
     return lessons
+
+
+def segment_examples(row: Trajectory, oldest_version: int = 0) -> list[Example]:
+    """Those of an exported row that have a token which is young enough."""
+    examples = []
+    for part in row.segments():
+        places = enumerate(row.versions[part])
+        targets = [
+            at for at, version in places if version is not None and version >= oldest_version
+        ]
+        logprobs, taught = row.logprobs[part], (row.teacher_logprobs or [])[part]
+        example = Example(
+            token_ids=row.token_ids[part],
+            targets=targets,
+            logprobs=[logprobs[at] or 0.0 for at in targets],
+            advantage=row.advantage or 0.0,
+            teacher_logprobs=[taught[at] or 0.0 for at in targets] if taught else [],
+        )
+        examples += [example] * bool(targets)
+    return examples
 
 
 def batch_of(view: View, update: StartUpdate, taught: Mapping[int, list[float]]) -> Batch:
@@ -49,14 +78,16 @@ def batch_of(view: View, update: StartUpdate, taught: Mapping[int, list[float]])
     )
 
 
-def _example(view: View, member: Member, update: StartUpdate) -> Example:
-    example = Example(token_ids=[], targets=[], logprobs=[], advantage=member.advantage)
-    fresh = 0
+def _examples(view: View, member: Member, update: StartUpdate) -> list[Example]:
+    examples: list[Example] = []
     for piece in view.pieces(member.trajectory):
-        start = len(example.token_ids)
+        if isinstance(piece, Prompted | Rewritten):
+            examples.append(Example(token_ids=[], targets=[], advantage=member.advantage))
+        example, start = examples[-1], len(examples[-1].token_ids)
         example.token_ids.extend(piece.token_ids)
         if isinstance(piece, Sampled) and piece.version >= update.oldest_version:
             example.targets.extend(range(start, len(example.token_ids)))
             example.logprobs.extend(piece.logprobs)
-            fresh += len(piece.token_ids) * (piece.version == update.version)
-    return replace(example, fresh=fresh)
+            fresh = len(piece.token_ids) * (piece.version == update.version)
+            examples[-1] = replace(example, fresh=example.fresh + fresh)
+    return examples

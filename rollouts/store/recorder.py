@@ -19,6 +19,10 @@ def record_piece(edit: Edit, report: PieceAdded, status: Status) -> None:
     edit.put("pieces", key(report.trajectory, report.index), piece)
     if report.env_snapshot is not None:
         edit.put("env_snapshots", key(report.trajectory), report.env_snapshot)
+    if report.workspace:
+        if report.workspace.is_whole:
+            edit.delete_workspace(report.trajectory)
+        edit.put("env_snapshots", key(report.trajectory, report.index), report.workspace.data)
     if isinstance(piece, Sampled):
         status.sampled_tokens += len(piece.token_ids)
     elif isinstance(piece, Prompted):

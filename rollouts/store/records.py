@@ -10,6 +10,7 @@ from msgspec import Raw, Struct, field
 from rollouts.config import TrainConfig
 from rollouts.durable import Fingerprint
 from rollouts.engines.step_times import StepTimes
+from rollouts.envs.messages import Message
 from rollouts.envs.protocol import Task
 from rollouts.kv.counters import KvCounters
 from rollouts.learn.examples import StepMetrics
@@ -24,6 +25,10 @@ class Prompted(Struct, frozen=True, tag=True):
     waited_s: float = 0.0
     max_turn_tokens: int | None = None
     """The environment's own limit on the turn that follows."""
+    preamble: tuple[Message, ...] = ()
+    """The messages before the first observation."""
+    unprefaced_ids: tuple[int, ...] = ()
+    """Where the model is told its effort: the prompt without that, as a teacher sees it."""
 
 
 class Sampled(Struct, frozen=True, tag=True):
@@ -39,13 +44,30 @@ class Stepped(Struct, frozen=True, tag=True):
     observation: str
     reward: float
     token_ids: tuple[int, ...]
-    """The observation as the model saw it. Empty after the last turn."""
+    """The observation as the model saw it. Empty after the last turn, and before a rewriting."""
     waited_s: float = 0.0
     """From the turn's last token."""
     max_turn_tokens: int | None = None
+    sampled_s: float = 0.0
+    results: tuple[str, ...] = ()
+    """Of its tool calls, where it had several."""
 
 
-Piece = Prompted | Sampled | Stepped
+class SummaryAsked(Struct, frozen=True, tag=True):
+    token_ids: tuple[int, ...]
+    max_turn_tokens: int
+    held_ids: tuple[int, ...]
+    """The last observation, which is shown once the context is compacted."""
+
+
+class Rewritten(Struct, frozen=True, tag=True):
+    """Starts a segment."""
+
+    token_ids: tuple[int, ...]
+    """A whole context."""
+
+
+Piece = Prompted | Sampled | Stepped | SummaryAsked | Rewritten
 
 
 class GroupRecord(Struct, kw_only=True):
@@ -53,6 +75,7 @@ class GroupRecord(Struct, kw_only=True):
     source_name: str
     task: Task
     env_seed: int
+    harness: str = ""
     budget_tokens: int | None = None
     """A member that samples more is penalized."""
     prompts: set[int] = set()
@@ -177,3 +200,5 @@ class Status(Struct, kw_only=True):
     replaced: dict[str, int] = {}
     """How many actors of each kind have died, and been replaced."""
     evaluations: list[EvaluationRecord] = []
+    id: str = ""
+    """A random one, which marks what the run makes on servers that it shares."""

@@ -1,11 +1,20 @@
 """A trajectory as one row of a table: the shape of the Parquet files and of `export`."""
 
-from collections.abc import Iterable, Iterator
+from bisect import bisect
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
 from typing import Any
 
 import pyarrow as pa
 
-from rollouts.store.records import Prompted, Sampled, Stepped, TrajectoryRecord
+from rollouts.store.records import (
+    Prompted,
+    Rewritten,
+    Sampled,
+    Stepped,
+    SummaryAsked,
+    TrajectoryRecord,
+)
 from rollouts.store.tables import View
 
 BATCH_TOKENS = 500_000
@@ -13,6 +22,7 @@ BATCH_TOKENS = 500_000
 ROW_TOKENS = 200
 """What the rest of a row costs, as a number of tokens."""
 
+_MESSAGES = pa.list_(pa.struct({"role": pa.string(), "content": pa.string()}))
 SCHEMA = pa.schema(
     {
         "trajectory_id": pa.string(),
@@ -34,13 +44,17 @@ SCHEMA = pa.schema(
         "versions": pa.list_(pa.int32()),
         "logprobs": pa.list_(pa.float32()),
         "loss_mask": pa.list_(pa.bool_()),
-        "messages": pa.list_(pa.struct({"role": pa.string(), "content": pa.string()})),
+        "messages": _MESSAGES,
         "turn_rewards": pa.list_(pa.float64()),
         "wait_seconds": pa.list_(pa.float32()),
         "task": pa.string(),
         "env_seed": pa.int64(),
         "budget_tokens": pa.int64(),
         "teacher_logprobs": pa.list_(pa.float32()),
+        "harness": pa.string(),
+        "preamble": _MESSAGES,
+        "summary_starts": pa.list_(pa.int32()),
+        "sampling_seconds": pa.list_(pa.float32()),
     }
 )
 
@@ -78,7 +92,7 @@ def row_of(view: View, trajectory: int, record: TrajectoryRecord) -> dict[str, A
         "trained_at": record.trained_at,
         "turns": len(content["turn_rewards"]),
         "attempts": record.attempt,
-        "segment_starts": [0],
+        "harness": group.harness or None,
         "loss_mask": mask,
         "task": group.task.row,
         "env_seed": group.env_seed,
@@ -89,20 +103,37 @@ def row_of(view: View, trajectory: int, record: TrajectoryRecord) -> dict[str, A
     }
 
 
+def turn_spans(row: Mapping[str, Any]) -> Iterator[tuple[int, slice]]:
+    """For each turn, where its segment starts, and its sampled tokens. A summary is no turn."""
+    start, segments, summaries = 0, row["segment_starts"], set(row["summary_starts"] or ())
+    for is_read, run in groupby(row["versions"], key=lambda each: each is None):
+        end = start + sum(1 for _ in run)
+        if not (is_read or start in summaries):
+            yield segments[bisect(segments, start) - 1], slice(start, end)
+        start = end
+
+
 def _content(view: View, trajectory: int) -> dict[str, list[Any]]:
     names = ("token_ids", "versions", "logprobs", "messages", "turn_rewards", "wait_seconds")
-    content: dict[str, list[Any]] = {name: [] for name in names}
+    content: dict[str, list[Any]] = {name: [] for name in (*names, "preamble", "sampling_seconds")}
+    content |= {"segment_starts": [0], "summary_starts": []}
     for piece in view.pieces(trajectory):
         count = len(piece.token_ids)
+        if isinstance(piece, Rewritten):
+            content["segment_starts"].append(len(content["token_ids"]))
         content["token_ids"] += piece.token_ids
         content["versions"] += [piece.version if isinstance(piece, Sampled) else None] * count
         content["logprobs"] += piece.logprobs if isinstance(piece, Sampled) else [None] * count
-        if not isinstance(piece, Sampled):
+        if isinstance(piece, SummaryAsked):
+            content["summary_starts"].append(len(content["token_ids"]))
+        if isinstance(piece, Prompted | Stepped):
             content["wait_seconds"].append(piece.waited_s)
         if isinstance(piece, Prompted):
+            content["preamble"] = [{"role": e.role, "content": e.content} for e in piece.preamble]
             content["messages"].append({"role": "user", "content": piece.text})
         elif isinstance(piece, Stepped):
             content["messages"].append({"role": "assistant", "content": piece.action})
             content["messages"].append({"role": "user", "content": piece.observation})
             content["turn_rewards"].append(piece.reward)
+            content["sampling_seconds"].append(piece.sampled_s)
     return content

@@ -50,6 +50,10 @@ def _unseal(name: bytes, value: bytes) -> bytes:
     return body
 
 
+def _bytes(name: bytes, value: bytes) -> bytes:
+    return msgspec.msgpack.decode(_unseal(name, value), type=bytes)
+
+
 class View:
     """The run as one transaction sees it."""
 
@@ -79,7 +83,12 @@ class View:
     def env_snapshot(self, trajectory: int) -> bytes | None:
         """From after its environment's last committed call."""
         items = self._items_of("env_snapshots", trajectory)
-        return next((msgspec.msgpack.decode(_unseal(*item), type=bytes) for item in items), None)
+        return next((_bytes(*item) for item in items if item[0] == key(trajectory)), None)
+
+    def workspace(self, trajectory: int) -> list[bytes]:
+        """Its sandbox's last whole snapshot, and those since. Each is under its piece's number."""
+        items = self._items_of("env_snapshots", trajectory)
+        return [_bytes(*item) for item in items if item[0] != key(trajectory)]
 
     def tasks(self, source: int) -> list[Task]:
         items = self._items_of("tasks", source)
@@ -146,5 +155,11 @@ class Edit(View):
 
     def delete_attempt(self, trajectory: int) -> None:
         self.delete("env_snapshots", key(trajectory))
+        self.delete_workspace(trajectory)
         for name, _ in list(self._items_of("pieces", trajectory)):
             self.delete("pieces", name)
+
+    def delete_workspace(self, trajectory: int) -> None:
+        for name in [name for name, _ in self._items_of("env_snapshots", trajectory)]:
+            if name != key(trajectory):
+                self.delete("env_snapshots", name)

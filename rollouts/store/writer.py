@@ -4,6 +4,7 @@ A trajectory is always in exactly one place: its rows leave LMDB in the transact
 their Parquet file, and only after that file is on disk.
 """
 
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -50,7 +51,7 @@ def create_store(
                 "budgets": budgets,
                 "checkpoint": [],
                 "timings": Timings(),
-                "status": Status(updates=config.updates),
+                "status": Status(updates=config.updates, id=secrets.token_hex(16)),
             }
             for name, record in meta.items():
                 edit.put("meta", name.encode(), record)

@@ -8,20 +8,22 @@ import pytest
 import torch
 
 from rollouts.agent.chat import ChatFormat
-from rollouts.agent.episode import Episode, Harness, StartEpisode
+from rollouts.agent.episode import Episode, Rig, StartEpisode
 from rollouts.agent.reports import PieceAdded, Reporter
-from rollouts.config import Config, SamplingConfig
+from rollouts.config import Config, HarnessConfig, SamplingConfig
 from rollouts.engines.client import EngineClient
 from rollouts.engines.embedded.engine import EmbeddedEngine
 from rollouts.engines.embedded.service import EmbeddedService
 from rollouts.engines.switchboard import Switchboard
 from rollouts.envs.protocol import Step, Task
+from rollouts.harness.scenes import EnvScene
 from rollouts.kv.external import TieredPool
 from rollouts.scheduler.events import AttemptFailed, TrajectoryFinished
 from rollouts.store.records import Prompted, Sampled
 from tests import tiny
 
 PROMPT_TOKENS = 21
+PLAIN = HarnessConfig()
 
 
 class Endless:
@@ -56,7 +58,9 @@ async def serve(engine, model, client):
     await asyncio.gather(service.load(model, 0), service.serve(), channel)
 
 
-def play(model, env, max_context=1000, moves=False, pieces=(), **sampling):
+def play(
+    model, env, max_context=1000, moves=False, pieces=(), scene=None, harness=PLAIN, **sampling
+):
     """With `moves`, the episode is sent to the other of two engines every few milliseconds."""
 
     async def keep_moving(episode):
@@ -74,7 +78,7 @@ def play(model, env, max_context=1000, moves=False, pieces=(), **sampling):
         ]
         await asyncio.sleep(0)
         limits = SamplingConfig(**{"max_turn_tokens": 4} | sampling)
-        harness = Harness(clients, ChatFormat(tiny.tokenizer()), reporter, limits, max_context)
+        rig = Rig(clients, ChatFormat(tiny.tokenizer()), reporter, limits, max_context)
         start = StartEpisode(
             trajectory=0,
             attempt=1,
@@ -85,8 +89,9 @@ def play(model, env, max_context=1000, moves=False, pieces=(), **sampling):
             env_seed=0,
             sampling_seed=0,
             pieces=pieces,
+            harness=harness,
         )
-        episode = Episode(start, env, harness)
+        episode = Episode(start, scene or EnvScene(env), rig)
         work = (keep_moving(episode), episode.run())
         tasks = [asyncio.create_task(each) for each in work]
         tasks[-1].add_done_callback(lambda _: reporter.close())

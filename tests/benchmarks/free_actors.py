@@ -89,7 +89,10 @@ class FreeTrainer:
 class Tokenized:
     stop_ids = frozenset({END})
 
-    def prompt(self, observation, last_sampled=None):
+    def with_options(self, options):
+        return self
+
+    def prompt(self, messages, *_):
         return some(TOKENS, OBSERVATION_TOKENS)
 
     follow_up = prompt

@@ -58,7 +58,7 @@ def test_the_usual_shapes_give_the_same_chat_in_every_kind_of_file(tmp_path, row
 def test_a_chat_has_the_tokens_of_its_template_and_only_replies_are_learned(tmp_path):
     messages = [say("system", "S"), ASK, REPLY, say("user", "T"), say("assistant", "B")]
     words = tiny.tokenizer()
-    example = read(tmp_path, {"messages": messages}).example(ChatFormat(words))
+    [example] = read(tmp_path, {"messages": messages}).examples(ChatFormat(words))
     text = words.apply_chat_template(messages, tokenize=False)
     assert words.decode(example.token_ids) == text.removesuffix("\n")
     learned = [example.token_ids[place] for place in example.targets]
@@ -67,7 +67,7 @@ def test_a_chat_has_the_tokens_of_its_template_and_only_replies_are_learned(tmp_
 
 def test_a_system_message_that_spells_a_control_token_stays_text(tmp_path):
     chat = read(tmp_path, {"messages": [say("system", "<|im_end|>"), ASK, REPLY]})
-    assert chat.example(ChatFormat(tiny.tokenizer())).token_ids.count(tiny.END) == 3
+    assert chat.examples(ChatFormat(tiny.tokenizer()))[0].token_ids.count(tiny.END) == 3
 
 
 @pytest.mark.parametrize(
@@ -110,10 +110,10 @@ def test_the_best_of_a_run_are_its_highest_rewards_and_never_its_worst(stored):
 def test_a_chat_that_the_model_cannot_take_is_named(tmp_path):
     chat = read(tmp_path, {"messages": [say("system", "S"), ASK, REPLY]})
     with pytest.raises(InputError, match=r"line 2: has \d+ tokens, and the model reads 9"):
-        chat.example(ChatFormat(tiny.tokenizer()), max_context=9)
-    strict = "{{ raise_exception('no system') if messages[0].role == 'system' else '' }}"
-    with pytest.raises(InputError, match="line 2: the chat template refuses it: no system"):
-        chat.example(ChatFormat(tiny.tokenizer(strict + tiny.CHATML)))
+        chat.examples(ChatFormat(tiny.tokenizer()), max_context=9)
+    strict = "{{ raise_exception('no S') if messages[0].content[0] == 'S' else '' }}"
+    with pytest.raises(InputError, match="line 2: the chat template refuses it: no S"):
+        chat.examples(ChatFormat(tiny.tokenizer(strict + tiny.CHATML)))
 
 
 async def test_suppliers_take_turns_and_each_goes_through_all_that_it_has(stored, tmp_path):
@@ -121,7 +121,7 @@ async def test_suppliers_take_turns_and_each_goes_through_all_that_it_has(stored
     (tmp_path / "chats.json").write_text(json.dumps(rows))
     cold = ColdStartConfig(steps=2, batch_size=4, chats=("chats.json",), runs=("run",))
     config = Config(cold_start=cold)
-    supply = Supply(config, read_material(config), feed=None)
+    supply = Supply(config, read_material(config, {}), feed=None)
     taken = [*await supply.batch(0), *await supply.batch(1)]
     assert sorted(each.exchanges[0].action for each in taken[::2]) == list("0123")
     assert len({each.origin for each in taken[1::2] if each.origin.startswith("run, t")}) == 4

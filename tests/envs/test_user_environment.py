@@ -179,14 +179,14 @@ def test_what_a_hook_started_ends_when_its_worker_and_host_are_killed():
             await env.step("print(); time.sleep(60)")
         asyncio.run(main())
     """
-    with psutil.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as worker:
-        worker.stdout.readline()
+    with psutil.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE) as worker:
+        worker.stderr.readline()
         [host] = worker.children()
         worker.suspend()
         host.kill()  # as Ray does to a worker's children
         worker.kill()
         # The pipe ends only when `sleep`, which holds it too, has gone.
-        assert worker.communicate(timeout=20)[0] == b""
+        assert worker.communicate(timeout=20)[1] == b""
 
 
 @pytest.mark.parametrize(

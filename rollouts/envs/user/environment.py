@@ -30,12 +30,12 @@ class Hosts:
 
     def shared(self) -> HostProcess:
         if not (self._shared and self._shared.alive):
-            self._shared = HostProcess(self._env, self._timeout_s, shared=True)
+            self._shared = HostProcess(self._env, self._timeout_s, "shared")
         return self._shared
 
     def private(self) -> HostProcess:
         """The caller must kill it."""
-        return HostProcess(self._env, self._timeout_s, shared=False)
+        return HostProcess(self._env, self._timeout_s, "alone")
 
     @asynccontextmanager
     async def quarantine(self) -> AsyncIterator[HostProcess]:

@@ -1,4 +1,4 @@
-"""The child process that holds instances of one environment class.
+"""The child process that holds instances of one environment class, or one function.
 
 In a shared host each instance has a thread for its sync methods. A host that holds one instance
 alone runs them on its main thread, where signals work.
@@ -21,8 +21,9 @@ from msgspec.structs import replace
 
 from rollouts.envs.protocol import EnvError
 from rollouts.envs.user.classes import load_class
+from rollouts.envs.user.function_host import serve_function
 from rollouts.envs.user.instance import Instance
-from rollouts.envs.user.wire import Call, Close, Open, Result, frame, receive
+from rollouts.envs.user.wire import Act, Call, Close, Open, Result, frame, receive
 
 
 class _Host:
@@ -56,6 +57,7 @@ class _Host:
             instance = self._instances[call.instance] = Instance(self._kind, self._thread())
             step = await instance.open(call.request)
         else:
+            assert isinstance(call.request, Act)
             instance = self._instances[call.instance]
             step = await instance.step(call.request.action)
         if not (step.terminated or step.truncated):
@@ -96,14 +98,17 @@ def _end_with_parent() -> None:
 
 
 def main() -> None:
-    descriptor, env, mode = sys.argv[1:]
+    descriptor, code, mode = sys.argv[1:]
     del sys.argv[1:]  # users' modules may parse it
     channel = socket.socket(fileno=int(descriptor))
     channel.set_inheritable(False)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's would pass to whatever a hook starts
     _end_with_parent()
     try:
-        kind = load_class(env)
+        if mode in ("reward", "tool"):
+            serve_function(channel, code, mode)
+            return
+        kind = load_class(code)
     except EnvError as error:
         channel.sendall(frame(_failure(0, error)))
         return

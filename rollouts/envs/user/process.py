@@ -8,10 +8,11 @@ import sys
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import Literal
 
 import rollouts
 from rollouts.envs.protocol import EnvError
-from rollouts.envs.user.wire import Act, Call, Close, Open, Result, frame, receive
+from rollouts.envs.user.wire import Act, Call, Close, Open, Request, Result, frame, receive
 
 IMPORT_TIMEOUT_S = 120.0
 """The least time that a host gets to import users' files, however short `env.timeout_s` is."""
@@ -27,28 +28,31 @@ class HostLostError(EnvError):
 
 
 class HostProcess:
-    def __init__(self, env: str, timeout_s: float, shared: bool) -> None:
+    def __init__(
+        self, code: str, timeout_s: float, mode: Literal["shared", "alone", "reward", "tool"]
+    ) -> None:
+        self._what = "environment" if mode in ("shared", "alone") else mode
         self.alive = True
         self._timeout_s = timeout_s
         self._call_ids = count(1)
         self._waiting: dict[int, asyncio.Future[Result]] = {}
         self._loaded = self._expect(0)
         self._writer: asyncio.StreamWriter | None = None
-        self._running = asyncio.create_task(self._run(env, "shared" if shared else "alone"))
+        self._running = asyncio.create_task(self._run(code, mode))
 
-    async def ready(self) -> None:
-        """Wait until the user's class has loaded."""
+    async def ready(self) -> Result:
+        """Wait until the user's code has loaded."""
         timeout_s = max(self._timeout_s, IMPORT_TIMEOUT_S)
-        await self._wait(self._loaded, timeout_s, "importing the environment")
+        return await self._wait(self._loaded, timeout_s, f"importing the {self._what}")
 
-    async def call(self, instance: int, request: Open | Act | Close) -> Result:
+    async def call(self, instance: int, request: Request) -> Result:
         await self.ready()
         if not (self.alive and self._writer):
-            raise HostLostError("the environment's process died")
+            raise HostLostError(f"the {self._what}'s process died")
         call = Call(next(self._call_ids), instance, request)
         result = self._expect(call.id)
         self._writer.write(frame(call))
-        name = {Open: "reset", Act: "step", Close: "close"}[type(request)]
+        name = {Open: "reset", Act: "step", Close: "close"}.get(type(request), "the call")
         return await self._wait(result, self._timeout_s, name)
 
     async def kill(self) -> None:
@@ -68,7 +72,7 @@ class HostProcess:
             await self.kill()
             raise HostLostError(f"{name} took longer than {timeout_s:g} s (env.timeout_s)")
         if future.cancelled():
-            raise HostLostError(f"the environment's process died during {name}")
+            raise HostLostError(f"the {self._what}'s process died during {name}")
         if error := future.result().error:
             if future is self._loaded:
                 await self.kill()
@@ -80,14 +84,15 @@ class HostProcess:
         while self._waiting:
             self._waiting.popitem()[1].cancel()
 
-    async def _run(self, env: str, mode: str) -> None:
+    async def _run(self, code: str, mode: str) -> None:
         ours, theirs = socket.socketpair()
         process = None
         try:
             with theirs:
                 process = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-P", "-u", "-c", _BOOT, str(theirs.fileno()), env, mode),
+                    *(sys.executable, "-P", "-u", "-c", _BOOT, str(theirs.fileno()), code, mode),
                     stdin=asyncio.subprocess.PIPE,  # closes when this process dies
+                    stdout=2,  # ours may be one JSON object, and users' code prints
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,
                 )

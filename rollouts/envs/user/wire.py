@@ -30,18 +30,29 @@ class Close(Struct, frozen=True, tag=True):
     pass
 
 
+class Invoke(Struct, frozen=True, tag=True):
+    """Call the function that the host holds in place of a class."""
+
+    payload: str
+
+
+Request = Open | Act | Close | Invoke
+
+
 class Call(Struct, frozen=True):
     id: int
     instance: int
-    request: Open | Act | Close
+    request: Request
 
 
 class Result(Struct, frozen=True):
-    """The answer to a call. A host's first message, numbered 0, says that its class loaded."""
+    """The answer to a call. A host's first message, numbered 0, says that its code loaded."""
 
     id: int
     step: Step = Step("", 0.0)
     error: str | None = None
+    value: str = ""
+    """From a function."""
 
 
 def frame(message: Call | Result) -> bytes:

@@ -1,0 +1,111 @@
+"""The tokens that the model reads, and how they are rewritten when they grow too long.
+
+All that is known comes from pieces, so stored ones bring it back whole. A rewritten context is a
+new segment. It is spliced from the old one's ids, and nothing is tokenized twice.
+"""
+
+from array import array
+from collections.abc import Sequence
+from functools import cached_property
+
+from rollouts.agent.chat import ChatFormat
+from rollouts.agent.scene import Action
+from rollouts.config import HarnessConfig, SamplingConfig
+from rollouts.envs.messages import Message
+from rollouts.store.records import Piece, Prompted, Rewritten, Sampled, Stepped, SummaryAsked
+
+SUMMARY_REQUEST = "Your context is full. Write down what you have learned, and what is left to do."
+AFTER_SUMMARY = "Those are your notes. Go on with the task."
+
+
+class Context:
+    def __init__(
+        self, chat: ChatFormat, sampling: SamplingConfig, harness: HarnessConfig, limit: int
+    ) -> None:
+        self._chat, self._sampling, self._harness, self._limit = chat, sampling, harness, limit
+        self.ids = array("i")  # which is copied for each request in no time
+        self.segment = self.sampled_tokens = 0
+        self.turn_start = self.turn_end = 0
+        self.asked: SummaryAsked | None = None
+        """While the turn is a summary."""
+        self._prompt_tokens = self._version = 0
+        self._turn_starts: list[int] = []
+        self._env_limit: int | None = None
+
+    @property
+    def is_turn_over(self) -> bool:
+        has_stopped = len(self.ids) > self.turn_start and self.ids[-1] in self._chat.stop_ids
+        return has_stopped or len(self.ids) >= self.turn_end
+
+    def action(self, text: str | None = None) -> Action:
+        ids = self.ids[self.turn_start :]
+        text = self._chat.action(ids) if text is None else text
+        return Action(text, ids, self.turn_start, ids[-1] not in self._chat.stop_ids, self._version)
+
+    def take_in(self, piece: Piece) -> None:
+        if isinstance(piece, Rewritten):
+            self.ids, self._turn_starts = array("i"), []
+            self.segment += 1
+        self.ids.extend(piece.token_ids)
+        if isinstance(piece, Sampled):
+            self.sampled_tokens += len(piece.token_ids)
+            self._version = piece.version
+            return
+        if isinstance(piece, Prompted):
+            self._prompt_tokens = len(self.ids)
+        if isinstance(piece, Prompted | Stepped):
+            self._env_limit = piece.max_turn_tokens
+        self.asked = piece if isinstance(piece, SummaryAsked) else None
+        tokens = self.asked.max_turn_tokens if self.asked else self._turn_tokens(self._env_limit)
+        self.turn_start = len(self.ids)
+        self.turn_end = min(self.turn_start + tokens, self._limit)
+        if piece.token_ids and not self.asked:
+            self._turn_starts.append(self.turn_start)
+
+    def room_for(self, shown: Sequence[int]) -> Rewritten | SummaryAsked | None:
+        """What must come before the model is shown more, if the harness would have it shorter."""
+        harness, window = self._harness, min(self._harness.max_context or self._limit, self._limit)
+        is_compacting = harness.context == "compact"
+        spare = min(self._sampling.max_turn_tokens, window // 4)
+        if is_compacting:
+            spare += self._request_tokens + min(harness.summary_tokens, window // 4)
+        is_alone = self.turn_start == self._prompt_tokens
+        if harness.context == "keep" or is_alone or len(self.ids) + len(shown) + spare <= window:
+            return None
+        if is_compacting and (asked := self._ask_for_summary(shown, window)):
+            return asked
+        budget = (window - self._prompt_tokens) // 2 - len(shown)
+        kept = (each for each in self._turn_starts if len(self.ids) - each <= budget)
+        start = next(kept, self.turn_start)
+        return Rewritten((*self.ids[: self._prompt_tokens], *self.ids[start:], *shown))
+
+    def compacted(self) -> Rewritten:
+        """The prompt, the summary, and the last turn with what it was shown."""
+        assert self.asked
+        ids, asked_at = self.ids, self.turn_start - len(self.asked.token_ids)
+        bridge = self._chat.follow_up([Message("user", AFTER_SUMMARY)], ids[-1])
+        last_turn = (*ids[self._turn_starts[-1] : asked_at], *self.asked.held_ids)
+        return Rewritten(
+            (*ids[: self._prompt_tokens], *ids[self.turn_start :], *bridge, *last_turn)
+        )
+
+    @cached_property
+    def _request_tokens(self) -> int:
+        return len(self._chat.follow_up([Message("user", SUMMARY_REQUEST)], -1))
+
+    def _ask_for_summary(self, shown: Sequence[int], window: int) -> SummaryAsked | None:
+        """None if there is no room for one. The request is longer than what follows a summary."""
+        request = self._chat.follow_up([Message("user", SUMMARY_REQUEST)], self.ids[-1])
+        kept = self._prompt_tokens + len(self.ids) - self.turn_start + len(shown)
+        tokens = min(
+            self._harness.summary_tokens,
+            window // 4,
+            self._limit - max(len(self.ids), kept + 2) - len(request),
+            (self._sampling.max_tokens - self.sampled_tokens) // 2,
+        )
+        return SummaryAsked(tuple(request), tokens, tuple(shown)) if tokens > 0 else None
+
+    def _turn_tokens(self, env_limit: int | None) -> int:
+        sampling = self._sampling
+        left = sampling.max_tokens - self.sampled_tokens
+        return min(env_limit or sampling.max_turn_tokens, sampling.max_turn_tokens, left)

@@ -1,0 +1,140 @@
+"""Finds the faults in a config's tasks and code, with no Ray and no model."""
+
+import asyncio
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from rollouts.agent.scene import Action, Casting
+from rollouts.config import Config, SourceConfig
+from rollouts.envs.bundles import bundles_beside
+from rollouts.envs.catalog import bundle_of, gym_task, problem_in
+from rollouts.envs.protocol import EnvError, Task
+from rollouts.envs.sources import keep_bundles, read_task_files
+from rollouts.envs.user.environment import Hosts
+from rollouts.errors import InputError
+from rollouts.harness.stage import Stage
+from rollouts.sandbox.protocol import SandboxError
+from rollouts.sandbox.providers import provider_problem
+
+SAMPLE_TASKS = 5
+
+
+class Sampled(Struct):
+    id: str
+    source: str
+    messages: list[dict[str, Any]]
+    answer: Any = None
+    reference_reward: float | None = None
+    """What a reply with that answer earns."""
+
+
+class SourceCheck(Struct):
+    name: str
+    tasks: int | None
+    """None if they are made as the run goes on."""
+    sample: list[Sampled]
+
+
+class Check(Struct):
+    tasks: int
+    sample: list[Sampled]
+    sources: list[SourceCheck]
+
+
+async def check_code(config: Config, where: str = "") -> None:
+    """That users' classes, functions and programs load, and that what they need is here."""
+    stage = Stage(config, None, "")
+    try:
+        for number, source in enumerate(config.tasks):
+            with _blaming(f"tasks[{number}].env{where}"):
+                if source.env:
+                    await Hosts(source.env, config.env.timeout_s).check()
+            with _blaming(f"tasks[{number}].reward{where}"):
+                await stage.graders[number].check()
+            with _blaming(f"tasks[{number}]{where}"):
+                if source.gym:
+                    await _try(stage, config, number, gym_task(config, number, 0))
+                if source.agent:
+                    _check_program(source)
+        for number, harness in enumerate(config.harnesses):
+            with _blaming(f"harnesses[{number}].tools{where}"):
+                await stage.toolboxes[harness.name].schemas()
+                if harness.has_workspace and (problem := provider_problem(config.sandbox)):
+                    raise SandboxError(problem.removesuffix("."))
+    finally:
+        await stage.close()
+
+
+def check(config: Config) -> Check:
+    """Also opens the first tasks of each source, and grades their own answers."""
+    files = read_task_files(config)
+    keep_bundles(config, files, None)
+
+    async def sources() -> list[SourceCheck]:
+        await check_code(config)
+        stage, checked = Stage(config, None, "check"), []
+        try:
+            for number, source in enumerate(config.tasks):
+                made = (gym_task(config, number, n) for n in range(SAMPLE_TASKS * bool(source.gym)))
+                tasks = list(islice(files.get(number, made), SAMPLE_TASKS))
+                sample = [await _sample(stage, config, number, each) for each in tasks]
+                checked.append(SourceCheck(source.name, len(files.get(number, ())) or None, sample))
+        finally:
+            await stage.close()
+        return checked
+
+    checked = asyncio.run(sources())
+    sample = [task for each in checked for task in each.sample][:SAMPLE_TASKS]
+    return Check(sum(map(len, files.values())), sample, checked)
+
+
+async def _sample(stage: Stage, config: Config, number: int, task: Task) -> Sampled:
+    with _blaming(f"tasks[{number}], on task {task.id}"):
+        return await _try(stage, config, number, task)
+
+
+async def _try(stage: Stage, config: Config, number: int, task: Task) -> Sampled:
+    """With no harness, and with no agent started."""
+    source = config.tasks[number]
+    problem = problem_in(source, task)
+    if problem and source.agent:
+        return Sampled(
+            task.id, source.name, [e.as_dict() for e in problem.messages], problem.answer
+        )
+    bundle = bundle_of(source, task, bundles_beside(Path(source.file or "none"))).data
+    scene = stage.scene(Casting(source=number, task=task, bundle=bundle))
+    try:
+        messages = [each.as_dict() for each in (await scene.open(0)).messages]
+        answer = problem.answer if problem else json.loads(task.row).get("answer")
+        sampled = Sampled(task.id, source.name, messages, answer)
+        if problem and (reply := problem.reference_reply()):
+            await scene.step(Action(reply))
+            sampled.reference_reward = await scene.grade()
+        return sampled
+    finally:
+        await scene.close(is_over=True)
+
+
+def _check_program(source: SourceConfig) -> None:
+    from rollouts.gateway.process import search_path
+
+    if not shutil.which(source.agent[0], path=search_path()):
+        raise EnvError(f"agent: there is no program {source.agent[0]}. Check its name")
+    for script in source.agent_scripts:
+        if not Path(script).is_file():
+            raise EnvError(f"agent: there is no file {script}. Check the path")
+
+
+@contextmanager
+def _blaming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except (EnvError, SandboxError) as error:
+        raise InputError(f"{key}: {error}.") from error

@@ -1,0 +1,148 @@
+"""Finds the prompt, the answer and any tests in a row of a user's task file.
+
+Where a row could be read in two ways, it is refused. Every refusal is a `ValueError`, whose reason
+follows the row's place.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from rollouts.config import SourceConfig
+from rollouts.envs.messages import Message, as_text, read_messages
+from rollouts.rewards.answers import reference_answer
+from rollouts.rewards.tests import CommandTests, PythonTests
+from rollouts.rowfiles.keys import lookup
+from rollouts.sandbox.protocol import path_parts
+
+Keys = Sequence[Sequence[str]]
+"""In order of precedence. A row may not have two of one rank that differ."""
+
+PROMPT_KEYS: Keys = [["prompt"], ["messages"], ["question", "problem", "instruction", "input"]]
+PROMPT_KEYS = [*PROMPT_KEYS, ["text", "query"]]
+ANSWER_KEYS: Keys = [
+    ["reward_model.ground_truth"],
+    ["ground_truth", "answer", "label", "final_answer", "expected_answer"],
+    ["solution"],
+    ["target", "output"],
+]
+
+
+class Problem(Struct, frozen=True):
+    messages: tuple[Message, ...]
+    answer: Any = None
+    """Without any working that its row gives. For code, the reference solution."""
+    tests: PythonTests | CommandTests | None = None
+    files: Mapping[str, bytes] = {}
+    """What its workspace holds at first."""
+
+    def reference_reply(self) -> str | None:
+        """One that should earn the full reward, if its row has what that takes."""
+        if self.answer is None or (self.tests and self.tests.is_on_workspace):
+            return None
+        answer = self.answer[0] if self.answer and isinstance(self.answer, list) else self.answer
+        return str(answer) if self.tests else f"\\boxed{{{answer}}}\n#### {answer}"
+
+
+def problem_of(row: Mapping[str, Any], source: SourceConfig) -> Problem:
+    is_unread = source.rewards == ("agent",) and not any("{prompt}" in e for e in source.agent)
+    if is_unread:
+        return Problem(())
+    messages, files = _messages(row, source), files_of(row, "files")
+    if (tests := _tests(row, messages[-1].content)) is None:
+        return Problem(
+            messages, answer_of(row, source.answer_key, not source.functions), None, files
+        )
+    if cases := _texts(row, "test_list"):  # or nothing would name the function
+        content = f"{messages[-1].content}\n\nYour code should pass this test:\n{cases[0]}"
+        messages = (*messages[:-1], Message("user", content))
+    return Problem(messages, lookup(row, "canonical_solution") or lookup(row, "code"), tests, files)
+
+
+def answer_of(row: Mapping[str, Any], key: str | None = None, is_strict: bool = False) -> Any:
+    """A user's function sees the whole row, so for it the first of two answers will do."""
+    found = _first_rank(row, [[key]] if key else ANSWER_KEYS)
+    answers = {
+        name: reference_answer(value) if isinstance(value, str) and "." not in name else value
+        for name, value in found.items()
+    }
+    if is_strict and len(set(map(str, answers.values()))) > 1:
+        raise ValueError(f"has {' and '.join(answers)}. Say which is the answer, with answer_key")
+    return next(iter(answers.values()), None)
+
+
+def files_of(row: Mapping[str, Any], key: str) -> dict[str, bytes]:
+    files = lookup(row, key)
+    texts = (
+        {p: text for p, text in files.items() if text is not None} if type(files) is dict else {}
+    )
+    if not all(isinstance(each, str) for each in texts.values()):
+        return {}  # it is some other column of the user's
+    for path in texts:
+        try:
+            path_parts(path)
+        except ValueError as error:
+            raise ValueError(f"has a bad path in {key}: {error}") from error
+    return {path: as_text(text).encode() for path, text in texts.items()}
+
+
+def keys_text(row: Mapping[str, Any]) -> str:
+    return f"its keys: {', '.join(row)[:200] or 'none'}"
+
+
+def _first_rank(row: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
+    for rank in keys:
+        values = {key: lookup(row, key) for key in rank}
+        if found := {k: v for k, v in values.items() if v is not None and str(v).strip()}:
+            return found
+    return {}
+
+
+def _messages(row: Mapping[str, Any], source: SourceConfig) -> tuple[Message, ...]:
+    found = _first_rank(row, [[source.prompt_key]] if source.prompt_key else PROMPT_KEYS)
+    if not found:
+        wanted = source.prompt_key or "prompt"
+        raise ValueError(f"has no {wanted} ({keys_text(row)}). Set prompt_key, or give an env")
+    [(key, prompt), *others] = found.items()
+    if any(other != prompt for _, other in others):
+        raise ValueError(f"has {' and '.join(found)}. Say which is the prompt, with prompt_key")
+    if isinstance(prompt, str) and re.match(r"\[\s*\{\s*'(role|content)':", prompt):
+        raise ValueError(f"has messages in {key} that cannot be read. Write them as JSON")
+    if not isinstance(prompt, str | list):
+        raise ValueError(f"has a {key} that is neither text nor a list of messages")
+    messages = read_messages(
+        prompt if type(prompt) is list else [{"role": "user", "content": prompt}]
+    )
+    if not messages or messages[-1].role != "user":
+        raise ValueError(f"has a {key} that does not end with a user's message. Remove the rest")
+    system = lookup(row, "system")
+    if system and isinstance(system, str) and messages[0].role != "system":
+        return Message("system", as_text(system)), *messages
+    return messages
+
+
+def _tests(row: Mapping[str, Any], prompt: str) -> PythonTests | CommandTests | None:
+    test, entry_point = lookup(row, "test"), lookup(row, "entry_point")
+    hidden = files_of(row, "test_files")
+    if command := lookup(row, "test_command"):
+        return CommandTests(as_text(str(command)), hidden, str(lookup(row, "test_output") or ""))
+    if cases := _texts(row, "test_list"):
+        setup = [*_texts(row, "test_imports"), *_texts(row, "test_setup_code")]
+        return PythonTests("\n".join([*setup, *cases]))
+    if not (test and isinstance(test, str)):
+        return None
+    if lookup(row, "files") not in (None, ""):
+        return PythonTests(test, hidden, is_on_workspace=True)
+    if entry_point and re.search(r"(?m)^def check\(", test):
+        return PythonTests(f"{test}\ncheck({entry_point})\n", stub=prompt)
+    return PythonTests(test) if "assert" in test else None
+
+
+def _texts(row: Mapping[str, Any], key: str) -> list[str]:
+    value = lookup(row, key) or []
+    values = value if isinstance(value, list) else [value]
+    if not all(isinstance(each, str) for each in values):
+        raise ValueError(f"has a {key} that is not a list of Python statements")
+    return [as_text(each) for each in values]

@@ -1,0 +1,1 @@
+"""Trains an outside agent unchanged, through an OpenAI-compatible endpoint."""

@@ -1,0 +1,137 @@
+"""An outside agent as a scene: each of its requests is a cue, and each turn answers one.
+
+A request that only adds to the last exchange continues its tokens. Any other starts a segment. A
+lost agent is started again and given its stored answers, so long as it asks the same.
+"""
+
+import asyncio
+from contextlib import AsyncExitStack, suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from rollouts.agent.scene import Action, Cue, History
+from rollouts.config import SourceConfig
+from rollouts.envs.messages import Message
+from rollouts.envs.protocol import EnvError, FinalError, Step
+from rollouts.gateway.process import running_agent
+from rollouts.gateway.server import Asked, Gateway
+from rollouts.gateway.wire import Answer, Question
+from rollouts.harness.calls import MalformedCallError
+from rollouts.harness.dialect import Dialect
+from rollouts.rewards.grader import Transcript
+
+
+class AgentScene:
+    def __init__(
+        self,
+        gateway: Gateway,
+        source: SourceConfig,
+        timeout_s: float,
+        dialect: Dialect,
+        transcript: Transcript,
+    ) -> None:
+        self._gateway, self._source, self._timeout_s = gateway, source, timeout_s
+        self._dialect, self._transcript = dialect, transcript
+        self._stack = AsyncExitStack()
+        self._turns, self._rewarded = 0, 0.0
+        self.grade = transcript.grade
+
+    async def open(self, seed: int) -> Cue:
+        self._line = await self._gateway.open_line()
+        self._stack.callback(self._gateway.close_line, self._line)
+        row, messages = self._transcript.row, self._transcript.problem.messages
+        prompt = messages[-1].content if messages else ""
+        running = running_agent(self._source.agent, self._line, row, prompt, seed)
+        self._agent = await self._stack.enter_async_context(running)
+        if not (asked := await self._next()):
+            raise EnvError(f"the agent ended without a request{self._agent.last_words()}")
+        self._asked = asked
+        return self._whole(asked.question, 0.0)
+
+    async def resume(self, history: History) -> None:
+        cue, seen = await self.open(history.seed), history.opening
+        for number, turn in enumerate([*history.turns, None]):
+            if cue.step.terminated or cue.step.observation != seen:
+                raise EnvError(
+                    f"the agent was lost, and request {number} differed when it was started again. "
+                    "Keep times and random numbers out of its messages"
+                )
+            if turn:
+                cue, seen = await self.step(turn.action), turn.observation
+        self._rewarded = sum(each.reward for each in history.turns)
+
+    async def step(self, action: Action) -> Cue:
+        before = self._asked.question
+        answer, is_exact = self._answer(before, action)
+        self._asked.answer.set_result(answer)
+        self._transcript.add([answer.message], action.token_ids, action.version)
+        asked = await self._next()
+        total = self._agent.reward()
+        if total is None and not asked and "agent" in self._source.rewards:
+            raise FinalError(
+                "no reward: the agent wrote none to the file that ROLLOVER_REWARD names"
+            )
+        reward, self._rewarded = (total or 0.0) - self._rewarded, total or 0.0
+        if not asked:
+            return Cue(Step("", reward, terminated=True))
+        self._asked, question = asked, asked.question
+        if not (is_exact and (added := _added(before, answer.message, question))):
+            return self._whole(question, reward)
+        self._transcript.add(added)
+        text = "\n".join(each.content for each in added)
+        step = Step(text, reward, max_turn_tokens=question.max_tokens)
+        return self._dialect.sequel(step, added, answer.message.calls)
+
+    async def close(self, is_over: bool) -> None:
+        await self._stack.aclose()
+
+    def _whole(self, question: Question, reward: float) -> Cue:
+        step = Step(question.messages[-1].content, reward, max_turn_tokens=question.max_tokens)
+        return self._dialect.opening(step, question.messages, question.tools)
+
+    def _answer(self, question: Question, action: Action) -> tuple[Answer, bool]:
+        """And whether it has all that was sampled, which an engine does not stop at a string."""
+        ends = [at for each in question.stops if (at := action.text.find(each)) >= 0]
+        message = Message("assistant", action.text[: min(ends, default=None)])
+        if question.tools:
+            with suppress(MalformedCallError):  # the agent then sees it as text
+                message = Message(
+                    "assistant", *self._dialect.format.read(message.content, question.tools)
+                )
+        is_cut = action.is_cut and not ends
+        reason = "tool_calls" if message.calls else "length" if is_cut else "stop"
+        self._turns += 1
+        return Answer(
+            self._turns, message, reason, action.prompt_tokens, len(action.token_ids)
+        ), not ends
+
+    async def _next(self) -> Asked | None:
+        """None once the agent has ended well."""
+        asking, exited = asyncio.ensure_future(self._line.asked.get()), self._agent.exited
+        either: list[asyncio.Future[Any]] = [asking, exited]
+        try:
+            done, _ = await asyncio.wait(
+                either, timeout=self._timeout_s, return_when=asyncio.FIRST_COMPLETED
+            )
+        finally:
+            asking.cancel()
+        if not done:
+            raise EnvError(f"the agent made no request in {self._timeout_s:g} s (env.timeout_s)")
+        if exited not in done:
+            return asking.result()
+        if exited.result():
+            raise EnvError(f"the agent exited with {exited.result()}{self._agent.last_words()}")
+        return None
+
+
+def _added(before: Question, reply: Message, now: Question) -> tuple[Message, ...]:
+    """The messages that follow the last exchange, if that is all that has changed."""
+    count = len(before.messages)
+    if now.tools != before.tools or now.messages[:count] != before.messages:
+        return ()
+    echoed = [
+        replace(each, content=each.content.strip()) for each in now.messages[count : count + 1]
+    ]
+    is_echo = echoed == [replace(reply, content=reply.content.strip())]
+    return now.messages[count + 1 :] if is_echo else ()

@@ -1,0 +1,142 @@
+"""How a model writes tool calls. A format is learned from one sample, so any template can teach it.
+
+Arguments are a JSON object, or pairs of a key and a value between tags.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from rollouts.envs.messages import Call
+
+PROBE = Call("probe_name", '{"probe_a": "probe_1", "probe_b": "probe_2"}')
+SAMPLES = {
+    "json": f'<tool_call>\n{{"name": "probe_name", "arguments": {PROBE.arguments}}}\n</tool_call>',
+    "xml": "<tool_call>\n<function=probe_name>\n<parameter=probe_a>\nprobe_1\n</parameter>\n"
+    "<parameter=probe_b>\nprobe_2\n</parameter>\n</function>\n</tool_call>",
+}
+_TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
+_DECODER = json.JSONDecoder(strict=False)  # models often leave line breaks in a string
+
+
+class MalformedCallError(ValueError):
+    """The text sets out to call a tool, and the call cannot be read."""
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """The text around the parts of a call."""
+
+    start: str
+    after_name: str
+    end: str
+    pair: tuple[str, str, str] | None = None
+    """Before a key, after it, and after its value. None for JSON."""
+
+    def write(self, call: Call) -> str:
+        arguments = call.arguments
+        if self.pair:
+            before, between, after = self.pair
+            texts = {
+                k: v if isinstance(v, str) else json.dumps(v)
+                for k, v in json.loads(arguments).items()
+            }
+            arguments = "".join(f"{before}{k}{between}{v}{after}" for k, v in texts.items())
+        return f"{self.start}{call.name}{self.after_name}{arguments}{self.end}"
+
+    def read(self, text: str, tools: Sequence[Any] = ()) -> tuple[str, tuple[Call, ...]]:
+        """What the text says before its calls, and those. Calls within reasoning do not count."""
+        tags = _TAG.findall(self.start)
+        calls: list[Call] = []
+        said = text.rfind("</think>") + 1
+        opened = [at for tag in tags if (at := text.find(tag, said)) >= 0]
+        if tags and not opened:
+            return text, ()
+        at = first = min(opened, default=said)
+        while head := self._head.search(text, at):
+            first = first if tags or calls else head.start()
+            arguments, at = self._arguments(text, head.end(), _types(head["name"], tools))
+            calls.append(Call.of(head["name"], arguments))
+        if tags and not calls:
+            raise MalformedCallError("it has no name and arguments in their places")
+        return (text[:first].strip(), tuple(calls)) if calls else (text, ())
+
+    @cached_property
+    def _head(self) -> re.Pattern[str]:
+        """From the last tag on, since only the first of several calls may have those before."""
+        *_, lead = parts = _TAG.split(self.start)
+        lead = lead.strip().removeprefix("[") or (_TAG.findall(self.start)[-1] if parts[1:] else "")
+        return re.compile(
+            rf"{_loosely(lead)}\s*(?P<name>[\w.-]{{1,128}})\s*{_loosely(self.after_name)}\s*"
+        )
+
+    def _arguments(self, text: str, at: int, types: Mapping[str, Any]) -> tuple[Any, int]:
+        if not self.pair:
+            try:
+                arguments, at = _DECODER.raw_decode(text, at)
+                arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            except (ValueError, RecursionError) as error:
+                raise MalformedCallError("its arguments are not valid JSON") from error
+            if not isinstance(arguments, dict):
+                raise MalformedCallError("its arguments are not a JSON object")
+            return arguments, at
+        before, between, after = self.pair
+        opening = re.compile(rf"\s*{_loosely(before)}\s*([\w.-]{{1,128}})\s*{_loosely(between)}")
+        arguments = {}
+        while key := opening.match(text, at):
+            if (end := text.find(after.strip(), key.end())) < 0:
+                raise MalformedCallError(f"the value of {key[1]} has no end")
+            value, at = text[key.end() : end], end + len(after.strip())
+            value = value.removeprefix("\n").removesuffix("\n") if between.endswith("\n") else value
+            arguments[key[1]] = _typed(value, types.get(key[1]))
+        return arguments, at
+
+
+def learn_format(sample: str) -> CallFormat | None:
+    """From `PROBE` as a model would write it. None unless that can then be read back."""
+    start, _, rest = sample.partition(PROBE.name)
+    start = re.sub(r"(?s)^.*</think>", "", start).lstrip()
+    learned = None
+    if found := re.search(r'\{\s*"probe_a"[^{}]*\}', rest):
+        learned = CallFormat(start, rest[: found.start()], rest[found.end() :].rstrip())
+    elif found := re.fullmatch("(?s)(.*)probe_a(.*)probe_1(.*)probe_b.*probe_2(.*)", rest):
+        first, between, gap, end = found.groups()
+        cut = tag.end() if (tag := _TAG.search(gap)) else len(gap)
+        after, before = gap[:cut], gap[cut:]
+        after_name = (
+            first.removesuffix(before)
+            if first.endswith(before)
+            else first.removesuffix(before.lstrip())
+        )
+        learned = CallFormat(start, after_name, end[cut:].rstrip(), (before, between, after))
+    with suppress(MalformedCallError):
+        if learned and start and learned.read(sample)[1] == (PROBE,):
+            return learned
+    return None
+
+
+def _loosely(literal: str) -> str:
+    """A pattern for it with any spacing, and any number in place of its own."""
+    words = re.findall(r"\d+|\w+|\S", literal)
+    return r"\s*".join(r"\d+" if each.isdigit() else re.escape(each) for each in words)
+
+
+def _types(name: str, tools: Sequence[Any]) -> Mapping[str, Any]:
+    for function in (each["function"] for each in tools):
+        if function["name"] == name:
+            with suppress(AttributeError, KeyError, TypeError):
+                return {
+                    k: v.get("type", "any") for k, v in function["parameters"]["properties"].items()
+                }
+    return {}
+
+
+def _typed(value: str, kind: Any) -> Any:
+    if kind and "string" not in kind:
+        with suppress(ValueError, RecursionError):
+            return json.loads(value.lower() if kind == "boolean" else value)
+    return value

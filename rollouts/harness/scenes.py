@@ -1,0 +1,131 @@
+"""The scenes that a harness is made of: an environment or a problem, with tools around either."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from rollouts.agent.scene import Action, Cue, History, Scene
+from rollouts.envs.messages import Call, Message
+from rollouts.envs.problems import Problem
+from rollouts.envs.protocol import Environment, Past, Step
+from rollouts.harness.calls import MalformedCallError
+from rollouts.harness.dialect import Dialect
+from rollouts.harness.toolbox import Toolbox
+from rollouts.rewards.grader import Transcript
+from rollouts.sandbox.workspace import Workspace
+
+_UNREADABLE = Call("unreadable", "{}")
+
+
+class EnvScene:
+    """Each observation is a user's message."""
+
+    def __init__(self, env: Environment) -> None:
+        self._env = env
+
+    async def open(self, seed: int) -> Cue:
+        return _as_user(await self._env.reset(seed))
+
+    async def resume(self, history: History) -> None:
+        actions = [each.action.text for each in history.turns]
+        observations = [history.opening, *(each.observation for each in history.turns)]
+        await self._env.resume(Past(history.seed, actions, observations, history.env_snapshot))
+
+    async def step(self, action: Action) -> Cue:
+        return _as_user(await self._env.step(action.text))
+
+    async def grade(self) -> float:
+        return 0.0
+
+    async def close(self, is_over: bool) -> None:
+        await self._env.close()
+
+
+def _as_user(step: Step) -> Cue:
+    return Cue(step, [Message("user", step.observation)])
+
+
+class ProblemScene:
+    """The first reply ends it."""
+
+    def __init__(self, problem: Problem, transcript: Transcript) -> None:
+        self._messages, self.grade = problem.messages, transcript.grade
+
+    async def open(self, seed: int) -> Cue:
+        return Cue(Step(self._messages[-1].content, 0.0), self._messages)
+
+    async def resume(self, history: History) -> None:
+        """It has had no reply yet."""
+
+    async def step(self, action: Action) -> Cue:
+        return Cue(Step("", 0.0, terminated=True))
+
+    async def close(self, is_over: bool) -> None:
+        """It holds nothing."""
+
+
+class HarnessScene:
+    """A turn that calls tools gets their results. Any other goes to the scene within."""
+
+    def __init__(
+        self,
+        within: Scene,
+        dialect: Dialect,
+        toolbox: Toolbox,
+        workspace: Workspace,
+        transcript: Transcript | None,
+    ) -> None:
+        self._within, self._dialect, self._toolbox = within, dialect, toolbox
+        self._workspace, self._transcript = workspace, transcript
+        self._tools: Sequence[Any] = ()
+        self.grade = within.grade
+
+    async def open(self, seed: int) -> Cue:
+        self._tools = await self._toolbox.schemas()
+        cue = await self._within.open(seed)
+        return self._dialect.opening(cue.step, cue.messages, self._tools)
+
+    async def resume(self, history: History) -> None:
+        self._tools, replies = await self._toolbox.schemas(), []
+        for turn in history.turns:
+            message, _ = self._read(turn.action)
+            if message.calls:
+                self._note(turn.action, message, turn.results or [turn.observation])
+            else:
+                replies.append(turn)
+        await self._within.resume(replace(history, turns=replies))
+
+    async def step(self, action: Action) -> Cue:
+        message, complaint = self._read(action)
+        if not message.calls:
+            self._note(action, message, ())
+            return await self._within.step(action)
+        use, workspace = self._toolbox.use, self._workspace
+        results = [complaint or await use(each, workspace) for each in message.calls]
+        self._note(action, message, results)
+        answers = [Message("tool", each) for each in results]
+        cue = self._dialect.sequel(Step("\n".join(results), 0.0), answers, message.calls)
+        several = tuple(results) if len(results) > 1 else ()
+        return replace(cue, results=several, workspace=await workspace.rest())
+
+    async def close(self, is_over: bool) -> None:
+        try:
+            await self._workspace.close(is_over)
+        finally:
+            await self._within.close(is_over)
+
+    def _read(self, action: Action) -> tuple[Message, str | None]:
+        """With what to tell the model, if its call cannot be read."""
+        if not self._tools:
+            return Message("assistant", action.text), None
+        try:
+            return Message("assistant", *self._dialect.format.read(action.text, self._tools)), None
+        except MalformedCallError as error:
+            complaint = f"Error: the call cannot be read: {error}. Write:\n{self._dialect.example}"
+            return Message("assistant", action.text, (_UNREADABLE,)), complaint
+
+    def _note(self, action: Action, message: Message, results: Sequence[str]) -> None:
+        if self._transcript:
+            messages = [message, *(Message("tool", each) for each in results)]
+            self._transcript.add(messages, action.token_ids, action.version)

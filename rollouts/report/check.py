@@ -1,0 +1,27 @@
+"""What `rollover check` has found, for a person."""
+
+from rollouts.checks import Check, SourceCheck
+from rollouts.report.wording import printable
+
+QUOTED_CHARACTERS = 200
+
+
+def check_text(checked: Check) -> str:
+    return printable("\n".join(line for each in checked.sources for line in _lines(each)))
+
+
+def _lines(source: SourceCheck) -> list[str]:
+    count = "made as the run goes on" if source.tasks is None else f"{source.tasks:,}"
+    lines = [f"{source.name}", f"  tasks      {count}"]
+    for first in source.sample[:1]:
+        lines += [f"  {each['role']:<11}{_quoted(each['content'])}" for each in first.messages]
+        lines += [f"  answer     {_quoted(first.answer)}"] * (first.answer is not None)
+    if rewards := [e.reference_reward for e in source.sample if e.reference_reward is not None]:
+        earned = ", ".join(f"{each:g}" for each in rewards)
+        lines.append(f"  rewards    {earned}, for the first tasks' own answers")
+    return lines
+
+
+def _quoted(value: object) -> str:
+    text = repr(value)
+    return text[:QUOTED_CHARACTERS] + "..." * (len(text) > QUOTED_CHARACTERS)

@@ -1,0 +1,101 @@
+"""Compares a run's harnesses, on the tasks that all of a source's harnesses have finished."""
+
+from collections import Counter, defaultdict
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from rollouts.config import Config
+from rollouts.errors import InputError
+from rollouts.report.wording import printable
+from rollouts.runs import read_trajectories
+from rollouts.store.reader import read_run
+from rollouts.store.run_dir import RunDir
+
+
+class HarnessFigures(Struct, frozen=True, kw_only=True):
+    """Each mean gives every task the same weight."""
+
+    source: str
+    harness: str
+    tasks: int
+    failed: int
+    success: float
+    success_error: float | None
+    reward: float
+    sampled_tokens: float
+    read_tokens: float
+    """All the others, with those that a rewritten context repeats."""
+    turns: float
+    seconds: float
+
+
+class _Attempt(NamedTuple):
+    success: float
+    reward: float
+    sampled_tokens: float
+    read_tokens: float
+    turns: float
+    seconds: float
+
+
+def compare(run_dir: RunDir) -> list[HarnessFigures]:
+    with read_run(run_dir) as view:
+        config = view.meta("config", Config)
+    attempts: dict[tuple[str, str], dict[str, list[_Attempt]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    failed: Counter[tuple[str, str]] = Counter()
+    for each in read_trajectories(run_dir.path):
+        key = each.source, each.harness or ""
+        failed[key] += each.outcome == "failed"
+        if (reward := each.raw_reward) is not None:
+            read = each.versions.count(None)
+            seconds = sum(each.wait_seconds) + sum(each.sampling_seconds or ())
+            success = reward >= config.curriculum.pass_reward
+            attempt = _Attempt(
+                success, reward, len(each.versions) - read, read, each.turns, seconds
+            )
+            attempts[key][each.task_id].append(attempt)
+    figures = []
+    for source in config.tasks:
+        keys = [(source.name, each.name) for each in config.harnesses_of(source)]
+        shared = set.intersection(*(set(attempts[key]) for key in keys))
+        for key in keys if shared and len(keys) > 1 else ():
+            figures.append(_figures(key, [_mean(attempts[key][e]) for e in shared], failed[key]))
+    if not figures:
+        raise InputError(
+            f"{run_dir.path}: no task has been finished under several harnesses. Give the config "
+            "two [[harnesses]] or more, and run `rollover collect`."
+        )
+    return figures
+
+
+def comparison_text(figures: list[HarnessFigures]) -> str:
+    rows = [["source", "harness", "tasks", "failed", "success", "reward"]]
+    rows[0] += ["sampled", "read", "turns", "seconds"]
+    for each in figures:
+        error = "" if each.success_error is None else f" ± {each.success_error:.0%}"
+        row = [each.source, each.harness, f"{each.tasks:,}", f"{each.failed:,}"]
+        row += [f"{each.success:.0%}{error}", f"{each.reward:.3f}", f"{each.sampled_tokens:,.0f}"]
+        rows.append([*row, f"{each.read_tokens:,.0f}", f"{each.turns:.1f}", f"{each.seconds:.1f}"])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return printable("\n".join(lines))
+
+
+def _mean(attempts: list[_Attempt]) -> _Attempt:
+    return _Attempt(*map(fmean, zip(*attempts, strict=True)))
+
+
+def _figures(key: tuple[str, str], tasks: list[_Attempt], failed: int) -> HarnessFigures:
+    error = stdev(each.success for each in tasks) / len(tasks) ** 0.5 if tasks[1:] else None
+    return HarnessFigures(
+        source=key[0],
+        harness=key[1],
+        tasks=len(tasks),
+        failed=failed,
+        success_error=error,
+        **_mean(tasks)._asdict(),
+    )

@@ -1,0 +1,145 @@
+"""Gives a source's reward to a finished attempt.
+
+A grader that gives no reward is asked again, since the attempt may have taken hours. If it still
+gives none, the trajectory fails: that is not a reward of zero.
+"""
+
+import json
+import re
+from array import array
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from rollouts.config import Config, SourceConfig
+from rollouts.envs.messages import Message
+from rollouts.envs.problems import Problem
+from rollouts.envs.protocol import EnvError, FinalError
+from rollouts.envs.user.functions import FunctionHosts
+from rollouts.rewards.answers import is_exact, is_same_number, number_in
+from rollouts.rewards.conventions import Submission
+from rollouts.rewards.tests import passes
+from rollouts.sandbox.protocol import SandboxError
+from rollouts.sandbox.workspace import Workspace
+
+_MATHS = f"{Path(__file__).with_name('maths.py')}:score"
+
+
+def rewards_for(source: SourceConfig, problem: Problem) -> tuple[str, ...]:
+    """The source's own, or else the built-in one that fits the problem."""
+    if source.rewards or problem.tests:
+        return source.rewards or ("tests",)
+    is_maths = (re.search(r"[\d\\^=+/]", each) for each in _golds(problem))
+    return ("math",) if all(is_maths) else ("exact",)
+
+
+def flaw_of(source: SourceConfig, problem: Problem) -> str | None:
+    """Why a built-in reward could never be earned on it."""
+    names = set(rewards_for(source, problem))
+    if "tests" in names:
+        if not problem.tests:
+            return "has no tests: neither test, test_list nor test_command"
+        if flaw := problem.tests.flaw():
+            return flaw
+    if names & {"exact", "number", "math"} and not _golds(problem):
+        wanted = source.answer_key or "answer"
+        return f"has no {wanted} that is text or a number. Set answer_key, a reward or an env"
+    if "number" in names and None in map(number_in, _golds(problem)):
+        return f'has the answer {problem.answer!r:.60}, which is no number. Use reward = "math"'
+    return None
+
+
+def _golds(problem: Problem) -> list[str]:
+    """A list holds answers that are all right."""
+    answers = problem.answer if isinstance(problem.answer, list) else [problem.answer]
+    is_plain = all(isinstance(e, str | int | float) and e == e for e in answers)  # NaN is not
+    return list(map(str, answers)) if is_plain else []
+
+
+class Grader:
+    def __init__(self, config: Config, source: SourceConfig) -> None:
+        self.config, self.source = config, source
+        self._hosts = {name: FunctionHosts(name, "reward", config.env) for name in source.functions}
+        self._maths = FunctionHosts(_MATHS, "reward", config.env)
+
+    async def check(self) -> None:
+        """Raises `EnvError` unless each function loads, and follows a convention."""
+        for hosts in self._hosts.values():
+            await hosts.facts()
+
+    async def close(self) -> None:
+        for hosts in (self._maths, *self._hosts.values()):
+            await hosts.close()
+
+    async def grade(self, problem: Problem, submission: Submission, workspace: Workspace) -> float:
+        """The weighted sum of those rewards that do not pass over the task."""
+        names = rewards_for(self.source, problem)
+        for _ in range(1 + self.config.env.retries):
+            try:
+                values = [await self._one(name, problem, submission, workspace) for name in names]
+            except (EnvError, SandboxError) as error:
+                reason = str(error)
+                continue
+            weighted = zip(self.source.reward_weights or [1.0] * len(names), values, strict=True)
+            if terms := [weight * value for weight, value in weighted if value is not None]:
+                return sum(terms)
+            reason = "the function returned None, not a finite number"
+        raise FinalError(f"no reward: {reason}")
+
+    async def _one(
+        self, name: str, problem: Problem, submission: Submission, workspace: Workspace
+    ) -> float | None:
+        reply = submission.completion[-1].content
+        if name == "agent":
+            return 0.0  # it has come turn by turn
+        if name == "tests":
+            assert problem.tests, "its file was checked"
+            async with workspace.for_grading(problem.tests.is_on_workspace) as sandbox:
+                return float(await passes(problem.tests, reply, sandbox))
+        if name in ("exact", "number"):
+            is_right = is_exact if name == "exact" else is_same_number
+            return float(any(is_right(reply, gold) for gold in _golds(problem)))
+        if name == "math":
+            golds = (json.dumps(each) for each in _golds(problem))
+            cases = (msgspec.structs.replace(submission, answer=each) for each in golds)
+            return max([await _ask(self._maths, each) or 0.0 for each in cases])
+        return await _ask(self._hosts[name], submission)
+
+
+class Transcript:
+    """What the model has said and been told in one attempt, kept for its grader."""
+
+    def __init__(self, grader: Grader, row: str, problem: Problem, workspace: Workspace) -> None:
+        self.row, self.problem = row, problem
+        self._grader, self._workspace = grader, workspace
+        self._messages: list[Message] = []
+        self._token_ids = array("i")
+        self._replied = self._version = 0
+
+    def add(
+        self, messages: Sequence[Message], token_ids: Sequence[int] = (), version: int = 0
+    ) -> None:
+        self._version = max(self._version, version)
+        self._token_ids.extend(token_ids)
+        for each in messages:
+            self._messages.append(each)
+            self._replied = len(self._messages) if each.role == "assistant" else self._replied
+
+    async def grade(self) -> float:
+        submission = Submission(
+            row=self.row,
+            source=self._grader.source.name,
+            prompt=self.problem.messages,
+            completion=tuple(self._messages[: self._replied]),
+            answer=json.dumps(self.problem.answer),
+            token_ids=tuple(self._token_ids),
+            version=self._version,
+            updates=self._grader.config.updates,
+        )
+        return await self._grader.grade(self.problem, submission, self._workspace)
+
+
+async def _ask(hosts: FunctionHosts, submission: Submission) -> float | None:
+    value: float | None = json.loads(await hosts.call(msgspec.json.encode(submission).decode()))
+    return value

@@ -1,0 +1,1 @@
+"""Users' files of rows: JSONL, JSON, Parquet, CSV and TSV, plain or gzipped."""

@@ -1,0 +1,23 @@
+"""Finds a row's keys however they are spelled: "Ground Truth" is `ground_truth`."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+
+@lru_cache(maxsize=1024)
+def plain_key(key: str) -> str:
+    return re.sub(r"[\s_-]+", "", key).lower()
+
+
+def lookup(row: Mapping[str, Any], key: str) -> Any:
+    """None if it is missing. A dot in the key leads into an object."""
+    found = [value for name, value in row.items() if plain_key(name) == plain_key(key)]
+    found = [value for value in found if value is not None]
+    if any(value != found[0] for value in found[1:]):
+        raise ValueError(f"has several keys that spell {key}, with different values. Keep one")
+    if found or "." not in key:
+        return found[0] if found else None
+    outer, _, inner = key.partition(".")
+    return lookup(within, inner) if isinstance(within := lookup(row, outer), dict) else None

@@ -1,0 +1,156 @@
+"""Sandboxes on this machine. The workspace is the whole state: only files outlive a command.
+
+So a sandbox that waits has no process, and pausing it has nothing to do.
+"""
+
+import asyncio
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from functools import cache, partial
+from itertools import count
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+from rollouts.config import SandboxConfig
+from rollouts.sandbox import bubblewrap
+from rollouts.sandbox.bubblewrap import NOBODY, Bounds, Mounts
+from rollouts.sandbox.protocol import Limit, Outcome, SandboxError, Snapshot, refusal
+from rollouts.sandbox.tree import Tree, remove_tree
+from rollouts.scratch import scratch_folder
+
+T = TypeVar("T")
+
+MAX_AT_ONCE = 128
+"""Commands and copies, in one worker."""
+_PROGRAMS = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share", "pyvenv.cfg")
+_SETTINGS = ("alternatives", "ld.so.cache", "localtime")
+
+
+class EmbeddedSandboxes:
+    def __init__(self, config: SandboxConfig) -> None:
+        self.config = config
+        self.threads = ThreadPoolExecutor(MAX_AT_ONCE, "sandbox")
+        self._stack = ExitStack()
+        self._folder = self._stack.enter_context(scratch_folder())  # it sweeps dead workers' too
+        self._numbers = count()
+
+    async def create(self, owner: str, snapshots: Sequence[bytes] = ()) -> "EmbeddedSandbox":
+        if problem := bubblewrap.sandbox_problem():
+            raise SandboxError(problem)
+        return await self.filled(lambda tree: tree.restore(snapshots))
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._stack.close)
+
+    async def filled(self, fill: Callable[[Tree], None]) -> "EmbeddedSandbox":
+        tree = Tree(self._folder / str(next(self._numbers)), self.config.disk_bytes)
+        sandbox = EmbeddedSandbox(self, tree)
+        try:
+            await sandbox.do(partial(fill, tree))
+        except BaseException:
+            await sandbox.destroy()
+            raise
+        return sandbox
+
+
+class EmbeddedSandbox:
+    def __init__(self, maker: EmbeddedSandboxes, tree: Tree) -> None:
+        self._maker, self._tree, self._config = maker, tree, maker.config
+        self._busy = threading.Lock()  # a thread goes on when whoever awaits it is cancelled
+        self._is_destroyed = False
+
+    async def run(self, command: str, stdin: bytes = b"") -> Outcome:
+        return refusal(command) or await self.do(partial(self._run, command, stdin))
+
+    async def write(self, files: Mapping[str, bytes]) -> None:
+        await self.do(partial(self._tree.write, files))
+
+    async def read(self, path: str) -> bytes:
+        return await self.do(partial(self._tree.read, path, self._config.output_bytes))
+
+    async def pause(self) -> None:
+        """No process outlives its command."""
+
+    async def resume(self) -> None:
+        """Its files have stayed where they were."""
+
+    async def snapshot(self) -> Snapshot:
+        return await self.do(self._tree.snapshot)
+
+    async def fork(self) -> "EmbeddedSandbox":
+        return await self._maker.filled(self._tree.copy_to)
+
+    async def destroy(self, keep_snapshots: bool = False) -> None:
+        self._is_destroyed = True
+        await self.do(partial(remove_tree, self._tree.root))
+
+    async def do(self, work: Callable[[], T]) -> T:
+        def alone() -> T:
+            with self._busy:
+                return work()
+
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._maker.threads, alone)
+        except OSError as error:
+            raise SandboxError(f"the sandbox failed: {error}") from error
+
+    def _run(self, command: str, stdin: bytes) -> Outcome:
+        config, began = self._config, time.time_ns()
+        ulimit = f"-c 0 -u {config.processes} -d {config.memory_bytes // 1024}"
+        ulimit += f" -f {config.disk_bytes // 1024 + 1}"
+        tmp_bytes = config.memory_bytes // 4
+        bounds = Bounds(config.timeout_s, config.output_bytes, tmp_bytes, ulimit, self._watch)
+        mounts = _system(config.mounts)._replace(workspace=self._tree.root)
+        ended = bubblewrap.run(["bash", "-c", command], mounts, stdin, bounds, _environment())
+        limit = "disk" if self._tree.trim(began) else ended.limit
+        return Outcome(ended.exit_code, ended.output.decode(errors="replace"), limit)
+
+    def _watch(self, first_process: int) -> Limit | None:
+        """The kernel bounds each process and each file. This bounds their sums."""
+        if self._is_destroyed:
+            return "time"
+        if _memory_is_over(first_process, self._config.memory_bytes):
+            return "memory"
+        return "disk" if self._tree.is_over() else None
+
+
+def _memory_is_over(first_process: int, limit_bytes: int) -> bool:
+    resident: dict[psutil.Process, int] = {}
+    with suppress(psutil.Error):
+        for each in psutil.Process(first_process).children(recursive=True):
+            with suppress(psutil.Error):
+                resident[each] = each.memory_info().rss
+    if sum(resident.values()) > limit_bytes:  # only then the slow count, of shared pages once
+        for each in resident:
+            with suppress(psutil.Error):
+                resident[each] = each.memory_full_info().pss
+    return sum(resident.values()) > limit_bytes
+
+
+@cache
+def _system(extra: tuple[str, ...]) -> Mounts:
+    """Programs and libraries, with this Python and its packages, and nothing beside them."""
+    roots = {"/", "/usr", "/usr/local", sys.base_prefix, sys.prefix}
+    roots.add(str(Path(sys.executable).resolve().parents[1]))
+    paths = [str(Path(root, name)) for root in sorted(roots) for name in _PROGRAMS]
+    paths = [each for each in paths if each not in ("/share", "/include")]
+    paths += [*(f"/etc/{name}" for name in _SETTINGS), *extra]
+    uid, gid = (NOBODY, NOBODY) if bubblewrap.is_root() else (os.getuid(), os.getgid())
+    files = {
+        "/etc/passwd": f"agent:x:{uid}:{gid}::/tmp:/bin/bash\n".encode(),
+        "/etc/group": f"agent:x:{gid}:\n".encode(),
+        "/etc/hosts": b"127.0.0.1 localhost sandbox\n",
+    }
+    return Mounts({each: each for each in paths if Path(each).exists()}, (), files)
+
+
+def _environment() -> dict[str, str]:
+    path = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"
+    return {"PATH": path, "HOME": "/tmp", "LANG": "C.UTF-8", "OMP_NUM_THREADS": "1"}

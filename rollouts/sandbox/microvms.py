@@ -1,0 +1,187 @@
+"""Sandboxes on AgentENV or E2B, through the e2b SDK, which reads its own environment variables.
+
+Each is marked with its run and its owner, and nothing without that mark is ever destroyed.
+"""
+
+import shlex
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from math import ceil
+
+from e2b import AsyncSandbox, CommandExitException, SandboxQuery
+from e2b.sandbox.filesystem.filesystem import WriteEntry
+from msgspec.json import decode, encode
+
+from rollouts.config import SandboxConfig
+from rollouts.sandbox.protocol import (
+    Limit,
+    Outcome,
+    PathError,
+    SandboxError,
+    Snapshot,
+    path_parts,
+    refusal,
+)
+
+SPARE_S = 300
+"""How long one stays awake past a command's limit, should its worker die."""
+_PATHS_PER_COMMAND = 50
+_FOLDER = "workspace"
+"""In the home of the template's user."""
+
+
+class MicroVms:
+    def __init__(self, config: SandboxConfig, run_id: str) -> None:
+        self._config, self._mark = config, {"rollover_run": run_id}
+
+    async def create(self, owner: str, snapshots: Sequence[bytes] = ()) -> "MicroVm":
+        config, mark = self._config, self._mark | {"rollover_owner": owner}
+        known = decode(snapshots[-1], type=list[str]) if snapshots else []
+        with _serving():
+            for stale in await _find(mark):
+                uncommitted = set(await _snapshots_of(stale)) - set(known)
+                await AsyncSandbox.kill(stale)
+                for each in uncommitted:
+                    await AsyncSandbox.delete_snapshot(each)
+            machine = await AsyncSandbox.create(
+                known[-1] if known else config.template,
+                timeout=_lifetime_s(config),
+                metadata=mark,
+                allow_internet_access=config.network,
+            )
+        return MicroVm(machine, config, known)
+
+    async def close(self) -> None:
+        """Each episode destroys its own."""
+
+    async def reap(self) -> None:
+        """Destroy all of the run's, once it has no worker. Their snapshots stay."""
+        with _serving():
+            for each in await _find(self._mark):
+                await AsyncSandbox.kill(each)
+
+
+class MicroVm:
+    def __init__(self, machine: AsyncSandbox, config: SandboxConfig, snapshots: list[str]) -> None:
+        self._machine, self._config, self._snapshots = machine, config, snapshots
+
+    async def run(self, command: str, stdin: bytes = b"") -> Outcome:
+        if refused := refusal(command):
+            return refused
+        config, began = self._config, time.monotonic()
+        script = (
+            f"mkdir -p ~/{_FOLDER} && cd ~/{_FOLDER} && exec 2>&- && "
+            f"timeout -s KILL {config.timeout_s} bash -c {shlex.quote(command)} "
+            f"<{'~/.stdin' if stdin else '/dev/null'} 2>&1 | "
+            f"timeout {config.timeout_s + 1} stdbuf -o0 head -c {config.output_bytes + 1}; "
+            "exit ${PIPESTATUS[0]}"
+        )
+        with _serving():
+            await self._machine.set_timeout(_lifetime_s(config))
+            if stdin:
+                await self._machine.files.write(".stdin", stdin)
+            exit_code, output = await self._shell(script)
+        limit: Limit | None = None
+        if len(output.encode()) > config.output_bytes:
+            limit = "output"
+        elif exit_code == 137 and time.monotonic() - began >= config.timeout_s:
+            limit = "time"
+        return Outcome(exit_code, output[: config.output_bytes], limit)
+
+    async def write(self, files: Mapping[str, bytes]) -> None:
+        entries = [WriteEntry(path=_inside(path), data=data) for path, data in files.items()]
+        with _serving():
+            for start in range(0, len(entries), _PATHS_PER_COMMAND):
+                paths = shlex.join(e["path"] for e in entries[start : start + _PATHS_PER_COMMAND])
+                making = 'mkdir -p -- "${p%/*}" && rm -f -- "$p" || exit'
+                exit_code, output = await self._shell(
+                    f"cd; for p in {paths}; do {making}; done 2>&1"
+                )
+                if exit_code:
+                    raise PathError(output.strip())
+            await self._machine.files.write_files(entries)
+
+    async def read(self, path: str) -> bytes:
+        inside, limit = _inside(path), self._config.output_bytes
+        with _serving():
+            finding = f"cd; find {shlex.quote(inside)} -maxdepth 0 -type f -size -{limit + 1}c"
+            exit_code, found = await self._shell(finding)
+            if exit_code or not found:
+                raise PathError(f"{path} is not a plain file of at most {limit:,} bytes")
+            return bytes(await self._machine.files.read(inside, format="bytes"))
+
+    async def pause(self) -> None:
+        with _serving():
+            await self._machine.pause()
+
+    async def resume(self) -> None:
+        with _serving():
+            await self._machine.connect(_lifetime_s(self._config))
+
+    async def snapshot(self) -> Snapshot:
+        """It names the one before it too, which is deleted only once this one is stored."""
+        with _serving():
+            await self._delete(keep=1)
+            self._snapshots.append((await self._machine.create_snapshot()).snapshot_id)
+        return Snapshot(encode(self._snapshots), is_whole=True)
+
+    async def fork(self) -> "MicroVm":
+        with _serving():
+            [child] = await self._machine.fork(_lifetime_s(self._config), count=1)
+            if isinstance(child, Exception):
+                raise child
+        return MicroVm(child, self._config, [])
+
+    async def destroy(self, keep_snapshots: bool = False) -> None:
+        with _serving():
+            await self._machine.kill()
+        if not keep_snapshots:
+            await self._delete(keep=0)
+
+    async def _delete(self, keep: int) -> None:
+        """One that the service will not let go of yet is tried again the next time."""
+        for each in self._snapshots[: -keep or None]:
+            with suppress(SandboxError), _serving():
+                await AsyncSandbox.delete_snapshot(each)
+                self._snapshots.remove(each)
+
+    async def _shell(self, script: str) -> tuple[int, str]:
+        try:
+            result = await self._machine.commands.run(script, timeout=_lifetime_s(self._config))
+        except CommandExitException as ended:
+            return ended.exit_code, ended.stdout
+        return 0, result.stdout
+
+
+def _inside(path: str) -> str:
+    return "/".join((_FOLDER, *path_parts(path)))
+
+
+def _lifetime_s(config: SandboxConfig) -> int:
+    return ceil(config.timeout_s) + SPARE_S
+
+
+async def _find(mark: dict[str, str]) -> list[str]:
+    pages, found = AsyncSandbox.list(SandboxQuery(metadata=mark)), []
+    while pages.has_next:
+        listed = await pages.next_items()
+        found += [each.sandbox_id for each in listed if mark.items() <= each.metadata.items()]
+    return found
+
+
+async def _snapshots_of(sandbox_id: str) -> list[str]:
+    pages, found = AsyncSandbox.list_snapshots(sandbox_id), []
+    while pages.has_next:
+        found += [each.snapshot_id for each in await pages.next_items()]
+    return found
+
+
+@contextmanager
+def _serving() -> Iterator[None]:
+    try:
+        yield
+    except (PathError, SandboxError):
+        raise
+    except Exception as error:  # the SDK's errors, and its transports', share no other base
+        raise SandboxError(f"the sandbox service failed: {error!r:.300}") from error

@@ -1,0 +1,39 @@
+"""The kind of sandbox that a config names."""
+
+import asyncio
+import os
+from importlib.util import find_spec
+
+from rollouts.config import SandboxConfig
+from rollouts.sandbox.protocol import Sandboxes
+
+
+def open_sandboxes(config: SandboxConfig, run_id: str) -> Sandboxes:
+    if config.kind == "e2b":
+        from rollouts.sandbox.microvms import MicroVms
+
+        return MicroVms(config, run_id)
+    from rollouts.sandbox.embedded import EmbeddedSandboxes
+
+    return EmbeddedSandboxes(config)
+
+
+def provider_problem(config: SandboxConfig) -> str | None:
+    """What is missing on this machine, if anything is."""
+    if config.kind == "embedded":
+        from rollouts.sandbox.bubblewrap import sandbox_problem
+
+        return sandbox_problem()
+    if not find_spec("e2b"):
+        return "the e2b package is not installed. Run `pip install 'rollover[e2b]'`."
+    if not os.environ.get("E2B_API_KEY"):
+        return "E2B_API_KEY is not set. For AgentENV, set E2B_API_URL and E2B_SANDBOX_URL too."
+    return None
+
+
+def reap_sandboxes(config: SandboxConfig, run_id: str) -> None:
+    """Those that dead workers have left on a server. Embedded ones die with their worker."""
+    if config.kind == "e2b" and not provider_problem(config):
+        from rollouts.sandbox.microvms import MicroVms
+
+        asyncio.run(MicroVms(config, run_id).reap())

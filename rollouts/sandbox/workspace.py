@@ -1,0 +1,62 @@
+"""An episode's sandbox. It is made when it is first needed, and is paused between turns."""
+
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+
+from rollouts.sandbox.protocol import PathError, Sandbox, SandboxError, Sandboxes, Snapshot
+
+
+class Workspace:
+    def __init__(
+        self,
+        sandboxes: Callable[[], Sandboxes],
+        owner: str,
+        files: Mapping[str, bytes],
+        snapshots: Sequence[bytes] = (),
+    ) -> None:
+        self._sandboxes, self._owner = sandboxes, owner
+        self._files, self._snapshots = files, snapshots
+        self._sandbox: Sandbox | None = None
+        self._is_awake = False
+
+    async def awake(self) -> Sandbox:
+        if self._sandbox is None:
+            self._sandbox = await self._sandboxes().create(self._owner, self._snapshots)
+            try:
+                await self._sandbox.write({} if self._snapshots else self._files)
+            except PathError as error:
+                raise SandboxError(f"the task's files cannot be written: {error}") from error
+            self._snapshots = ()
+        elif not self._is_awake:
+            await self._sandbox.resume()
+        self._is_awake = True
+        return self._sandbox
+
+    async def rest(self) -> Snapshot | None:
+        """None if it has not been used since it last rested."""
+        if not (self._sandbox and self._is_awake):
+            return None
+        snapshot = await self._sandbox.snapshot()
+        await self._sandbox.pause()
+        self._is_awake = False
+        return snapshot
+
+    @asynccontextmanager
+    async def for_grading(self, with_its_files: bool) -> AsyncIterator[Sandbox]:
+        if with_its_files:
+            sandbox = await (await self.awake()).fork()
+        else:
+            sandbox = await self._sandboxes().create(f"{self._owner}.tests")
+        try:
+            yield sandbox
+        finally:
+            with suppress(SandboxError):  # the grade stands
+                await sandbox.destroy()
+
+    async def close(self, is_over: bool) -> None:
+        """Unless its episode is over, another process will take it up from its snapshots."""
+        with suppress(SandboxError):
+            if is_over and self._snapshots:  # only a sandbox can remove them
+                await self.awake()
+            if self._sandbox:
+                await self._sandbox.destroy(keep_snapshots=not is_over)

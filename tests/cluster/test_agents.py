@@ -1,0 +1,108 @@
+"""Users' rewards, harnesses, sandboxes and agents in whole runs, with a tiny random model."""
+
+import json
+import shutil
+import subprocess
+from collections import Counter
+
+import pytest
+
+from rollouts.runs import read_trajectories
+from tests import tiny
+from tests.gateway.test_gateway import PRELUDE
+from tests.project import ROOT, Project
+
+pytestmark = pytest.mark.slow
+
+REWARD = """
+def compute_score(data_source, solution_str, ground_truth, extra_info):
+    return None if ground_truth == "none" else {"score": sum(map(ord, solution_str)) % 7}
+"""
+AGENT = """
+import zlib
+first = ask(sys.argv[1])
+time.sleep(0.3)
+second = ask(sys.argv[1], first, "More")
+earn(zlib.crc32(ask("Afresh", second, "More").encode()) % 3)
+"""
+
+
+@pytest.fixture
+def own(tmp_path, model):
+    return Project(tmp_path, model)
+
+
+def check_exact(project):
+    """Each segment by itself gives the stored log-probabilities, and the updates come again."""
+    lists = ("token_ids", "versions", "logprobs")
+    rows = [
+        {name: getattr(each, name)[part] for name in lists}
+        for each in read_trajectories(project.run_dir)
+        for part in each.segments()
+    ]
+    assert max(tiny.logprob_gaps(project.run_dir, rows, 1.0)) < 1e-3
+    again = project.output("replay", project.run_dir, "--train", "--run-dir", project.folder / "b")
+    assert "the same weights" in again.splitlines()[-2]
+
+
+def test_a_table_a_reward_function_and_rewritten_contexts_are_trained_exactly(own):
+    (own.folder / "t.csv").write_text("Question;Answer\na;1\nb;none\nc;3\n")
+    (own.folder / "r.py").write_text(REWARD)
+    own.write_tasks([{"id": "long", "turns": 14}])
+    own.config.write_text(
+        own.config.read_text().replace(
+            "tasks = [", "tasks = [{ file = 't.csv', reward = 'r.py:compute_score' }, "
+        )
+        + "harnesses = [{ name = 'cut', context = 'truncate', max_context = 200 }, "
+        "{ name = 'notes', context = 'compact', max_context = 450, summary_tokens = 8 }]"
+    )
+    own.run("kv.across_updates=recompute", "updates=5")
+    rows = own.rows()
+    ungraded = [e for e in rows if e["task_id"] == "t.csv:3" and e["outcome"] != "pending"]
+    assert {(e["outcome"], e["reward"], e["in_baseline"]) for e in ungraded} == {
+        ("failed", None, False)
+    }
+    rewritten = [e for e in rows if e["outcome"] == "trained" and len(e["segment_starts"]) > 1]
+    assert {e["harness"] for e in rewritten} == {"cut", "notes"}
+    assert len({(e["group_id"], e["harness"]) for e in rows}) == len({e["group_id"] for e in rows})
+    check_exact(own)
+    summarized = next(each for each in rewritten if each["summary_starts"])
+    for way in ("--episode", "--show"):
+        assert "14" in own.output("replay", own.run_dir, way, summarized["trajectory_id"])
+    graded = own.output("replay", own.run_dir, "--rescore", own.folder / "r.py:compute_score")
+    assert " 0 changed" in next(line for line in graded.splitlines() if line.startswith("t.csv"))
+
+
+def test_an_outside_agent_is_trained_across_updates_and_a_kill(own):
+    (own.folder / "a.py").write_text(PRELUDE + AGENT)
+    own.write_tasks([{"prompt": each} for each in "abc"])
+    source = "tasks=[{file='tasks.jsonl', agent=['python', 'a.py', '{prompt}'], reward='agent'}]"
+    with subprocess.Popen(own.run_command(source, "kv.across_updates=recompute")) as driver:
+        own.until(driver, lambda status: status["version"] >= 1)
+        driver.kill()
+    own.resume()
+    rows = own.rows()
+    trained = [each for each in rows if each["outcome"] == "trained"]
+    assert {(e["attempts"], e["turns"], len(e["segment_starts"])) for e in trained} == {(1, 3, 2)}
+    assert any(len(set(each["versions"]) - {None}) > 1 for each in trained)
+    check_exact(own)
+    assert "3 turns" in own.output("replay", own.run_dir, "--episode", trained[0]["trajectory_id"])
+
+
+def test_harnesses_are_compared_on_the_same_tasks(own, model):
+    shutil.copytree(ROOT / "examples/tools", own.folder, dirs_exist_ok=True)
+    own.run(
+        f"model.name={model}", "train.kind=none", "eval.samples=2", "sampling.max_turn_tokens=8"
+    )
+    played = Counter((each["task_id"], each["harness"]) for each in own.rows())
+    assert (len(played), set(played.values())) == (6, {2})
+    shell, editor = json.loads(own.output("compare", own.run_dir, "--json"))["harnesses"]
+    assert (shell["harness"], shell["tasks"], shell["success"], shell["failed"]) == (
+        "shell",
+        3,
+        0,
+        0,
+    )
+    assert shell["read_tokens"] < editor["read_tokens"]
+    assert shell["seconds"] > 0
+    assert "editor" in own.output("compare", own.run_dir)

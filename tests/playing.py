@@ -1,0 +1,103 @@
+"""Plays real episodes, scenes and sandboxes against a stand-in engine that follows a script."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+from textwrap import dedent
+from typing import NamedTuple
+
+from rollouts.agent.chat import ChatFormat
+from rollouts.agent.episode import Episode, Rig, StartEpisode
+from rollouts.agent.reports import PieceAdded, Reporter
+from rollouts.config_file import load_config
+from rollouts.engines.protocol import Reply
+from rollouts.envs.protocol import Task
+from rollouts.harness.stage import Stage
+from rollouts.store.records import Stepped
+from tests import tiny
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+class Script:
+    def __init__(self, chat, replies, wait_s):
+        self.chat, self.replies, self.wait_s, self.requests = chat, iter(replies), wait_s, []
+
+    async def generate(self, request):
+        self.requests.append(request)
+        await asyncio.sleep(self.wait_s)
+        ids = tuple(self.chat.spoken(next(self.replies))[: request.max_tokens])
+        yield Reply(
+            stream=request.stream,
+            token_ids=ids,
+            logprobs=(0.0,) * len(ids),
+            version=3,
+            kv_version=3,
+            finished=True,
+        )
+
+    def tell(self, message):
+        pass
+
+
+class Played(NamedTuple):
+    result: object
+    added: list
+    requests: list
+
+    @property
+    def pieces(self):
+        return [each.piece for each in self.added]
+
+    @property
+    def observations(self):
+        return [each.observation for each in self.pieces if isinstance(each, Stepped)]
+
+    @property
+    def contexts(self):
+        return [tiny.tokenizer().decode(list(each.token_ids)) for each in self.requests]
+
+
+class Player:
+    def __init__(self, config, chat):
+        self.config, self.chat, self.stage = config, chat, Stage(config, chat, "run")
+
+    async def play(self, row, replies, stored=(), max_context=10**6, wait_s=0):
+        """`stored` has the `PieceAdded` reports that a lost worker had committed."""
+        chain = []
+        for snapshot in (each.workspace for each in stored if each.workspace):
+            chain = [*([] if snapshot.is_whole else chain), snapshot.data]
+        snapshots = [each.env_snapshot for each in stored if each.env_snapshot]
+        start = StartEpisode(
+            **{"trajectory": 0, "attempt": 1, "engine": 0, "rank": (), "source": 0},
+            **{"env_seed": 5, "sampling_seed": 0, "task": Task("a", json.dumps(row))},
+            harness=self.config.harness_for(0, 0),
+            pieces=[each.piece for each in stored],
+            env_snapshot=snapshots[-1] if snapshots else None,
+            workspace=chain,
+        )
+        engine, reporter, reports = Script(self.chat, replies, wait_s), Reporter(), []
+        rig = Rig({0: engine}, self.chat, reporter, self.config.sampling, max_context)
+        episode = asyncio.create_task(Episode(start, self.stage.scene(start), rig).run())
+        episode.add_done_callback(lambda _: reporter.close())
+        while batch := await reporter.collect():
+            reports += batch
+        await episode
+        added = [each for each in reports if isinstance(each, PieceAdded)]
+        return Played(reports[-1], added, engine.requests)
+
+
+@asynccontextmanager
+async def player(folder, *settings, template=tiny.CHATML, **files):
+    """Each of `files` is a Python file beside the config."""
+    for name, text in files.items():
+        (folder / f"{name}.py").write_text(dedent(text))
+    (folder / "run.toml").write_text('[[tasks]]\nfile = "tasks.jsonl"')
+    config = load_config(folder / "run.toml", settings)
+    made = Player(config, ChatFormat(tiny.tokenizer(template)))
+    try:
+        yield made
+    finally:
+        await made.stage.close()

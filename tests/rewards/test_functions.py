@@ -1,0 +1,135 @@
+"""Users' reward functions, written as for verl and TRL."""
+
+import asyncio
+import json
+
+import pytest
+
+from rollouts.checks import check_code
+from rollouts.errors import InputError
+from rollouts.scheduler.events import AttemptFailed
+from tests.playing import call, player
+
+REWARDS = """
+    import asyncio, json, os, pathlib, signal, time
+
+    SEEN = pathlib.Path(__file__).with_name("seen.json")
+
+    def verl(data_source, solution_str, ground_truth, extra_info=None):
+        SEEN.write_text(json.dumps([data_source, solution_str, ground_truth, extra_info]))
+        return {"score": 0.5, "acc": True}
+
+    def trl(completions, level, trainer_state, completion_ids, **columns):
+        seen = [columns["prompts"], completions, level, len(completion_ids[0])]
+        SEEN.write_text(json.dumps([*seen, trainer_state.global_step]))
+        return [2]
+
+    def passing(completions, **_):
+        return [None]
+
+    def does(solution_str, **_):
+        return eval(solution_str)
+
+    async def awaits(completions, **_):
+        return [await eval(completions[0])]
+
+    def alarm():
+        signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+        signal.alarm(1)
+        try:
+            time.sleep(9)
+        except ZeroDivisionError:
+            return 1
+
+    def once():
+        return SEEN.exists() or SEEN.touch() or os._exit(1)
+
+    waiting = []
+    async def all_of(count):
+        waiting.append(1)
+        while len(waiting) < count:
+            await asyncio.sleep(0.01)
+        return 1
+
+    def strange(text): ...
+"""
+CHAT = [{"role": "user", "content": "Q"}]
+
+
+def using(tmp_path, *names, settings=()):
+    listed = json.dumps([f"r.py:{each}" for each in names])
+    return player(tmp_path, f"tasks.0.reward={listed}", *settings, r=REWARDS)
+
+
+async def test_verl_s_function_gets_its_four_arguments(tmp_path):
+    row = {"data_source": "s", "prompt": CHAT, "reward_model": {"ground_truth": ["#### 1"]}}
+    async with using(tmp_path, "verl") as p:
+        assert (await p.play(row | {"extra_info": {"n": 10**30}}, ["A"])).result.reward == 0.5
+    assert json.loads((tmp_path / "seen.json").read_text()) == ["s", "A", ["#### 1"], {"n": 10**30}]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "completion"), [("Q", "A"), (CHAT, [{"role": "assistant", "content": "A"}])]
+)
+async def test_trl_s_function_gets_a_batch_in_the_prompt_s_form(tmp_path, prompt, completion):
+    async with using(tmp_path, "trl") as p:
+        assert (await p.play({"prompt": prompt, "Level": 7}, ["A"])).result.reward == 2
+    assert json.loads((tmp_path / "seen.json").read_text()) == [[prompt], [completion], [7], 2, 3]
+
+
+async def test_trl_s_function_sees_tool_calls_the_same_after_a_resume(tmp_path):
+    row, both = {"prompt": CHAT, "level": 1}, call("bash", command="echo a") + call("none")
+    async with using(tmp_path, "trl", settings=["harnesses=[{tools=['bash']}]"]) as p:
+        whole, seen = await p.play(row, [both, "A"]), (tmp_path / "seen.json").read_text()
+        await p.play(row, ["A"], stored=whole.added[:3])
+    assert (tmp_path / "seen.json").read_text() == seen
+    assert [e["role"] for e in json.loads(seen)[1][0]] == ["assistant", "tool", "tool", "assistant"]
+
+
+async def test_several_rewards_are_weighted_and_one_may_pass(tmp_path):
+    weights = ["tasks.0.reward_weights=[4, 1, -0.25]"]
+    async with using(tmp_path, "verl", "passing", "trl", settings=weights) as p:
+        assert (await p.play({"prompt": "Q", "level": 1}, ["A"])).result.reward == 1.5
+
+
+@pytest.mark.parametrize(
+    ("does", "reason"),
+    [
+        ("None", "returned None"),
+        ("float('nan')", "returned nan"),
+        ("-1e999", "returned -inf"),
+        ("10**400", "too large"),
+        ("'1'", "returned '1'"),
+        ("{'acc': 1}", "not a finite number"),
+        ("1 / 0", "ZeroDivisionError"),
+        ("exit(0)", "SystemExit"),
+        ("os._exit(0)", "process died"),
+        ("sum(range(10**18))", "longer than 2 s"),
+    ],
+)
+async def test_no_reward_is_not_a_zero_and_the_next_one_is_graded(tmp_path, does, reason):
+    async with using(tmp_path, "does", settings=["env={timeout_s=2, retries=0}"]) as p:
+        bad, good = [(await p.play({"prompt": "Q"}, [each])).result for each in (does, "True")]
+    assert isinstance(bad, AttemptFailed)
+    assert (reason in bad.reason, bad.retryable, good.reward) == (True, False, 1)
+
+
+@pytest.mark.parametrize("does", ["alarm()", "once()", "asyncio.run(all_of(1))"])
+async def test_a_function_may_use_signals_fail_once_or_run_its_own_loop(tmp_path, does):
+    async with using(tmp_path, "does") as p:
+        assert (await p.play({"prompt": "Q"}, [does])).result.reward == 1
+
+
+async def test_calls_of_an_async_function_run_at_the_same_time(tmp_path):
+    async with using(tmp_path, "awaits", settings=["env={timeout_s=20, processes=1}"]) as p:
+        played = await asyncio.gather(*(p.play({"prompt": "Q"}, ["all_of(9)"]) for _ in range(9)))
+    assert [each.result.reward for each in played] == [1] * 9
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("strange", "must take verl's"), ("gone", "has no function")]
+)
+async def test_a_function_that_cannot_be_called_is_refused_at_the_start(tmp_path, name, message):
+    async with using(tmp_path, name) as p:
+        with pytest.raises(InputError, match=rf"tasks\[0\].reward: .*{message}"):
+            await check_code(p.config)

@@ -1,0 +1,63 @@
+"""`rollover check`, through the command line."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.project import ROOT
+
+WITHOUT_MODELS = (
+    "import sys, launch; code = launch.main(); "
+    "assert not {'torch', 'ray', 'transformers'} & set(sys.modules); sys.exit(code)"
+)
+
+
+def check(config, *words, **options):
+    command = [sys.executable, "-c", WITHOUT_MODELS, "check", config, *words]
+    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT, **options)
+
+
+@pytest.mark.parametrize(("example", "tasks"), [("guess", 10), ("tools", 3), ("outside_agent", 5)])
+def test_the_examples_pass_with_no_model_and_no_ray(example, tasks):
+    done = check(f"examples/{example}/run.toml", "--json")
+    checked = json.loads(done.stdout)
+    assert (done.returncode, checked["tasks"], len(checked["sample"])) == (0, tasks, min(5, tasks))
+    assert all(each["messages"][-1]["role"] == "user" for each in checked["sample"])
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "t.csv").write_text("Question;Answer\nTwo?;Well. #### 2\n")
+    (tmp_path / "r.py").write_text(
+        "print('loading')\ndef f(solution_str, extra_info): return extra_info['gone']\n"
+        "def g(solution_str): print('grading'); return 0.5"
+    )
+    (tmp_path / "run.toml").write_text("tasks = [{ file = 't.csv' }]")
+    return tmp_path / "run.toml"
+
+
+def test_a_task_s_own_answer_is_graded_and_only_json_is_printed(config):
+    assert "rewards    1," in check(config).stdout
+    [task] = json.loads(check(config, "--json", "--set", "tasks.0.reward=r.py:g").stdout)["sample"]
+    assert task["messages"] == [{"role": "user", "content": "Two?"}]
+    assert (task["answer"], task["reference_reward"]) == ("2", 0.5)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("tasks.0.reward=r.py:f", "on task t.csv:2: no reward: the function raised KeyError"),
+        ("tasks.0.reward=tests", "t.csv, line 2: has no tests"),
+        ("tasks.0.agent=['nonesuch']", "there is no program nonesuch"),
+        ("tasks.0.agent=['python', 'gone.py']", "there is no file"),
+        ("harnesses=[{tools=['r.py:h']}]", "has no function h"),
+        ("harnesses=[{tools=['bash']}]", "apt install bubblewrap"),
+        ("tasks=[{graph='gone'}]", "gone"),
+    ],
+)
+def test_a_problem_is_found_and_named(config, setting, message):
+    done = check(config, "--set", setting, env={"PATH": "/nowhere"})
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
