@@ -4,6 +4,7 @@ Each command imports what it needs when it runs, so that looking at a run never 
 """
 
 import argparse
+import io
 import os
 import shlex
 import signal
@@ -27,6 +28,8 @@ _REPLAY_OPTIONS = {"out": ["rescore"], "run_dir": ["train"], "set": ["train", "e
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     _stop_on_signals()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # or NumPy and Arrow start one for every core
     arguments.own_trainer = _own_trainer(getattr(arguments, "trainer_link", None))
     try:

@@ -33,6 +33,8 @@ class Sampled(Struct):
     answer: Any = None
     reference_reward: float | None = None
     """What a reply with that answer earns."""
+    empty_reward: float | None = None
+    """What doing nothing earns, where tests grade it."""
 
 
 class SourceCheck(Struct):
@@ -117,6 +119,9 @@ async def _try(stage: Stage, config: Config, number: int, task: Task) -> Sampled
         if problem and (reply := problem.reference_reply()):
             await scene.step(Action(reply))
             sampled.reference_reward = await scene.grade()
+        if problem and problem.tests and not source.functions:
+            await scene.step(Action(""))
+            sampled.empty_reward = await scene.grade()
         return sampled
     finally:
         await scene.close(is_over=True)

@@ -45,6 +45,13 @@ def test_a_task_s_own_answer_is_graded_and_only_json_is_printed(config):
     assert (task["answer"], task["reference_reward"]) == ("2", 0.5)
 
 
+def test_tests_that_nothing_passes_or_that_anything_does_are_pointed_out(config):
+    config.with_name("t.csv").write_text("prompt,test,code\na,assert 1,pass\nb,assert 0,pass")
+    printed = check(config).stdout
+    assert "t.csv:2: its tests pass when nothing" in printed
+    assert "t.csv:3: its own answer earns nothing" in printed
+
+
 @pytest.mark.parametrize(
     ("setting", "message"),
     [

@@ -14,20 +14,25 @@ from rollouts.config import SourceConfig
 from rollouts.envs.messages import Message, as_text, read_messages
 from rollouts.rewards.answers import reference_answer
 from rollouts.rewards.tests import CommandTests, PythonTests
-from rollouts.rowfiles.keys import lookup
+from rollouts.rowfiles.keys import MESSAGES, lookup, unpacked
 from rollouts.sandbox.protocol import path_parts
 
 Keys = Sequence[Sequence[str]]
 """In order of precedence. A row may not have two of one rank that differ."""
 
-PROMPT_KEYS: Keys = [["prompt"], ["messages"], ["question", "problem", "instruction", "input"]]
-PROMPT_KEYS = [*PROMPT_KEYS, ["text", "query"]]
+PROMPT_KEYS: Keys = [
+    ["prompt"],
+    ["messages"],
+    ["question", "problem", "instruction", "input"],
+    ["text", "query"],
+]
 ANSWER_KEYS: Keys = [
     ["reward_model.ground_truth"],
     ["ground_truth", "answer", "label", "final_answer", "expected_answer"],
     ["solution"],
     ["target", "output"],
 ]
+_PARTS_OF_A_QUESTION = ("choices", "options", "context", "passage")
 
 
 class Problem(Struct, frozen=True):
@@ -51,24 +56,27 @@ def problem_of(row: Mapping[str, Any], source: SourceConfig) -> Problem:
     if is_unread:
         return Problem(())
     messages, files = _messages(row, source), files_of(row, "files")
-    if (tests := _tests(row, messages[-1].content)) is None:
-        return Problem(
-            messages, answer_of(row, source.answer_key, not source.functions), None, files
-        )
-    if cases := _texts(row, "test_list"):  # or nothing would name the function
+    tests = _tests(row, messages[-1].content)
+    if tests and (cases := _texts(row, "test_list")):  # or nothing would name the function
         content = f"{messages[-1].content}\n\nYour code should pass this test:\n{cases[0]}"
         messages = (*messages[:-1], Message("user", content))
-    return Problem(messages, lookup(row, "canonical_solution") or lookup(row, "code"), tests, files)
+    answer = None
+    if source.rewards or not tests:
+        answer = answer_of(row, source.answer_key, bool(source.functions))
+    if tests and (answer is None or source.rewards == ("tests",)):
+        answer = lookup(row, "canonical_solution") or lookup(row, "code")
+    return Problem(messages, answer, tests, files)
 
 
-def answer_of(row: Mapping[str, Any], key: str | None = None, is_strict: bool = False) -> Any:
-    """A user's function sees the whole row, so for it the first of two answers will do."""
-    found = _first_rank(row, [[key]] if key else ANSWER_KEYS)
-    answers = {
-        name: reference_answer(value) if isinstance(value, str) and "." not in name else value
-        for name, value in found.items()
-    }
-    if is_strict and len(set(map(str, answers.values()))) > 1:
+def answer_of(row: Mapping[str, Any], key: str | None, is_for_function: bool) -> Any:
+    """For a user's function, which sees the whole row, the first of two answers will do."""
+    answers = _first_rank(row, [[key]] if key else ANSWER_KEYS)
+    if key and not answers:
+        raise ValueError(f"has no {key} ({keys_text(row)}). Check answer_key")
+    for name, value in answers.items():
+        is_worked = name in ("answer", "solution") if is_for_function else "." not in name
+        answers[name] = reference_answer(value) if is_worked and isinstance(value, str) else value
+    if not is_for_function and len(set(map(str, answers.values()))) > 1:
         raise ValueError(f"has {' and '.join(answers)}. Say which is the answer, with answer_key")
     return next(iter(answers.values()), None)
 
@@ -95,8 +103,8 @@ def keys_text(row: Mapping[str, Any]) -> str:
 def _first_rank(row: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
     for rank in keys:
         values = {key: lookup(row, key) for key in rank}
-        if found := {k: v for k, v in values.items() if v is not None and str(v).strip()}:
-            return found
+        if given := {key: value for key, value in values.items() if value is not None}:
+            return {key: value for key, value in given.items() if str(value).strip()}
     return {}
 
 
@@ -104,11 +112,23 @@ def _messages(row: Mapping[str, Any], source: SourceConfig) -> tuple[Message, ..
     found = _first_rank(row, [[source.prompt_key]] if source.prompt_key else PROMPT_KEYS)
     if not found:
         wanted = source.prompt_key or "prompt"
-        raise ValueError(f"has no {wanted} ({keys_text(row)}). Set prompt_key, or give an env")
+        raise ValueError(
+            f"has no {wanted}, or an empty one ({keys_text(row)}). Set prompt_key or env"
+        )
     [(key, prompt), *others] = found.items()
     if any(other != prompt for _, other in others):
         raise ValueError(f"has {' and '.join(found)}. Say which is the prompt, with prompt_key")
-    if isinstance(prompt, str) and re.match(r"\[\s*\{\s*'(role|content)':", prompt):
+    for unseen in _PARTS_OF_A_QUESTION if key == "question" and not source.prompt_key else ():
+        if lookup(row, unseen):
+            raise ValueError(
+                f"has {unseen}, which the model would not see. Make it part of the question, or "
+                'set prompt_key = "question" to leave it out'
+            )
+    if (
+        isinstance(prompt, str)
+        and MESSAGES.match(prompt)
+        and isinstance(prompt := unpacked(prompt), str)
+    ):
         raise ValueError(f"has messages in {key} that cannot be read. Write them as JSON")
     if not isinstance(prompt, str | list):
         raise ValueError(f"has a {key} that is neither text nor a list of messages")
@@ -135,9 +155,11 @@ def _tests(row: Mapping[str, Any], prompt: str) -> PythonTests | CommandTests | 
         return None
     if lookup(row, "files") not in (None, ""):
         return PythonTests(test, hidden, is_on_workspace=True)
-    if entry_point and re.search(r"(?m)^def check\(", test):
+    if re.search(r"(?m)^def check\(", test) and not re.search(r"(?m)^\s*check\(", test):
+        if not entry_point:
+            raise ValueError("has a test that defines check, and no entry_point to give it")
         return PythonTests(f"{test}\ncheck({entry_point})\n", stub=prompt)
-    return PythonTests(test) if "assert" in test else None
+    return PythonTests(test, stub=prompt if entry_point else "") if "assert" in test else None
 
 
 def _texts(row: Mapping[str, Any], key: str) -> list[str]:

@@ -68,6 +68,8 @@ def first_shared(some: Sequence[Task], others: Sequence[Task]) -> Task | None:
 
 
 def _id_of(row: FileRow) -> str:
-    ids = (row.value.get(key, lookup(row.value, key)) for key in ("id", "task_id"))
+    ids = (
+        row.value[key] if key in row.value else lookup(row.value, key) for key in ("id", "task_id")
+    )
     name = next((each for each in ids if each is not None), "")
     return str(name).encode(errors="backslashreplace").decode()

@@ -61,7 +61,7 @@ class Grader:
             source=source.name,
             prompt=tuple(Message(**each) for each in (*(trajectory.preamble or ()), first)),
             completion=tuple(Message(**each) for each in rest[:-1]),
-            answer=json.dumps(answer_of(trajectory.task, source.answer_key)),
+            answer=json.dumps(answer_of(trajectory.task, source.answer_key, True)),
             token_ids=tuple(token for token, version in tokens if version is not None),
             version=max(each or 0 for each in trajectory.versions),
             updates=self._config.updates,

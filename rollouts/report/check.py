@@ -19,6 +19,13 @@ def _lines(source: SourceCheck) -> list[str]:
     if rewards := [e.reference_reward for e in source.sample if e.reference_reward is not None]:
         earned = ", ".join(f"{each:g}" for each in rewards)
         lines.append(f"  rewards    {earned}, for the first tasks' own answers")
+    for each in source.sample:
+        if each.reference_reward is not None and each.reference_reward <= 0:
+            lines.append(
+                f"  warning    {each.id}: its own answer earns nothing. Is its form right?"
+            )
+        if each.empty_reward:
+            lines.append(f"  warning    {each.id}: its tests pass when nothing has been done.")
     return lines
 
 

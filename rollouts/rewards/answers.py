@@ -10,30 +10,38 @@ _NUMBER = re.compile(
     r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3}){1,20}(?!\d)|\d{1,99}|(?=\.\d))"
     r"(?:\.\d{1,99})?(?:e[-+]?\d{1,2}\b)?(?:/[1-9]\d{0,99})?"
 )
-_STATED = re.compile(r"(?i)\banswer\b[*_ ]{0,3}(?:is\b:?|:)[*_\s]{0,9}(.+)")
+_STATED = re.compile(r"\b(?i:answer)\b[*_ ]{0,3}(?:is\b:?|:)[*_\s]{0,9}(.+?)(?:\. [A-Z].*)?$", re.M)
+_HASHED = re.compile(r"#### ?([^\n#]+)\s*\Z")
+_COUNTED = re.compile(rf"({_NUMBER.pattern})[* ]+[A-Za-z]{{3}}[A-Za-z ]*")
+_ARITHMETIC = re.compile(r"(?i)\b(hundred|thousand|\w+illion|dozen|squared|cubed|or|not)s?\b")
+_NOT_MATHS = re.compile(
+    r"(?!sqrt|sin|cos|tan|log)\b[^\W\d_]{3}|^\d+([-/.:])\d+\1\d+|^([A-Z][a-z]?\d*){2,}$|\+$"
+)
 _TAIL_CHARS = 2000
 
 
 def reference_answer(solution: str) -> str:
     """GSM8K's follows "#### ", and MATH's is in a box. Any other text is itself the answer."""
-    if marked := re.search(r"#### ?([^\n#]+)\s*\Z", solution[-_TAIL_CHARS:]):
+    if marked := _HASHED.search(solution[-_TAIL_CHARS:]):
         gold = marked[1].strip()
         return gold.replace(",", "") if _NUMBER.fullmatch(gold) else gold
     return last_boxed(solution) or solution.strip()
 
 
 def marked_answer(reply: str) -> str | None:
-    """The last one in <answer> tags, in a box or after "#### ", outside the model's reasoning."""
+    """The last one in <answer> tags, or after a closing "#### ", or else in the last box."""
     reply = after_reasoning(reply)
     if "<answer>" in reply:
-        reply = reply.rpartition("<answer>")[2].partition("</answer>")[0]
-        return last_boxed(reply) or reply.strip()
-    hashed = re.search(r"#### ?([^\n#]+)\s*\Z", reply[-_TAIL_CHARS:])
-    return last_boxed(reply) or (hashed[1].strip() if hashed else None)
+        marked = reply.rpartition("<answer>")[2].partition("</answer>")[0]
+    elif hashed := _HASHED.search(reply[-_TAIL_CHARS:]):
+        marked = hashed[1]
+    else:
+        return last_boxed(reply)
+    return last_boxed(marked) or marked.strip()
 
 
 def final_answer(reply: str) -> str:
-    """The marked one, or what follows "answer is", or else the whole reply."""
+    """The marked one, or the sentence's rest after "answer is", or else the whole reply."""
     if (marked := marked_answer(reply)) is not None:
         return marked
     reply = after_reasoning(reply)
@@ -41,7 +49,22 @@ def final_answer(reply: str) -> str:
 
 
 def after_reasoning(reply: str) -> str:
-    return reply.rpartition("</think>")[2]
+    """Reasoning that was cut off holds no answer."""
+    return reply.rpartition("</think>")[2].partition("<think>")[0]
+
+
+def looks_like_maths(gold: str) -> bool:
+    """And not like words, a date, a version or a chemical formula, which maths would misread."""
+    if "\\" in gold or number_in(gold) is not None:
+        return True
+    return bool(re.search(r"[\d^=+/]| - ", gold)) and not _NOT_MATHS.search(gold)
+
+
+def without_prose(answer: str) -> str:
+    """With no emphasis and no full stop, and a number without the words for what it counts."""
+    answer = answer.strip("*$ \n").removesuffix(".").strip("*$ ")
+    counted = _COUNTED.fullmatch(answer[:_TAIL_CHARS])
+    return counted[1] if counted and not _ARITHMETIC.search(answer) else answer
 
 
 def last_boxed(text: str) -> str | None:
@@ -72,7 +95,8 @@ def is_exact(reply: str, gold: str) -> bool:
 
     def plain(text: str) -> str:
         text = re.sub(r"^\\text\w*\{(.*)\}$", r"\1", " ".join(text.casefold().split()))
-        return text.rstrip(".").strip("\"'`*$ ").rstrip(".") or text
+        text = text.rstrip(".").strip("\"'`*$ ").rstrip(".") or text
+        return re.sub(r"^\((\w)\)$", r"\1", text)
 
     return plain(gold) in (plain(final_answer(reply)), plain(reply))
 

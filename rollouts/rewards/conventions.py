@@ -40,13 +40,16 @@ class RewardFunction:
         named = (kinds.POSITIONAL_OR_KEYWORD, kinds.KEYWORD_ONLY)
         self._named = {name for name, each in parameters.items() if each.kind in named}
         self._is_trl = bool(self._named & {"prompts", "completions", "completion_ids"})
-        is_verl = "solution_str" in self._named or (self._takes_any and not self._named)
-        if not (self._is_trl or is_verl):
+        self._is_verl = "solution_str" in self._named
+        if self._takes_any and not self._named:  # it gets what both would give
+            self._is_verl = self._is_trl = True
+        if not (self._is_trl or self._is_verl):
             raise TypeError(f"the function must take {SIGNATURES}")
 
     def call(self, submission: Submission) -> Any:
         row = json.loads(submission.row)
-        offered = (_for_trl if self._is_trl else _for_verl)(submission, row)
+        offered = _for_trl(submission, row) if self._is_trl else {}
+        offered |= _for_verl(submission, row) if self._is_verl else {}
         spelled = {plain_key(name): value for name, value in offered.items()}
         for name in self._named - offered.keys():
             if plain_key(name) in spelled:

@@ -5,9 +5,9 @@ gives none, the trajectory fails: that is not a reward of zero.
 """
 
 import json
-import re
 from array import array
 from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
 
 import msgspec
@@ -17,7 +17,7 @@ from rollouts.envs.messages import Message
 from rollouts.envs.problems import Problem
 from rollouts.envs.protocol import EnvError, FinalError
 from rollouts.envs.user.functions import FunctionHosts
-from rollouts.rewards.answers import is_exact, is_same_number, number_in
+from rollouts.rewards.answers import is_exact, is_same_number, looks_like_maths, number_in
 from rollouts.rewards.conventions import Submission
 from rollouts.rewards.tests import passes
 from rollouts.sandbox.protocol import SandboxError
@@ -30,8 +30,7 @@ def rewards_for(source: SourceConfig, problem: Problem) -> tuple[str, ...]:
     """The source's own, or else the built-in one that fits the problem."""
     if source.rewards or problem.tests:
         return source.rewards or ("tests",)
-    is_maths = (re.search(r"[\d\\^=+/]", each) for each in _golds(problem))
-    return ("math",) if all(is_maths) else ("exact",)
+    return ("math",) if all(map(looks_like_maths, _golds(problem))) else ("exact",)
 
 
 def flaw_of(source: SourceConfig, problem: Problem) -> str | None:
@@ -54,7 +53,8 @@ def _golds(problem: Problem) -> list[str]:
     """A list holds answers that are all right."""
     answers = problem.answer if isinstance(problem.answer, list) else [problem.answer]
     is_plain = all(isinstance(e, str | int | float) and e == e for e in answers)  # NaN is not
-    return list(map(str, answers)) if is_plain else []
+    texts = (format(Decimal(str(e)), "f") if isinstance(e, float) else str(e) for e in answers)
+    return list(texts) if is_plain else []
 
 
 class Grader:

@@ -1,76 +1,108 @@
-"""The program inside the sandbox that runs code and then its tests. It prints proof if they end.
+"""The program inside the sandbox that runs code and then its tests. It prints proof of a pass.
 
 The code shares its process, so this stops accidents and simple tricks, such as exiting early or
 returning what equals everything. It does not stop code that searches the interpreter's memory.
 """
 
 import ast
+import asyncio
 import json
 import os
+import re
 import sys
+import textwrap
 import types
 import unittest
+from contextlib import suppress
 from typing import Any
 
 
 def main(job: str) -> None:
     stub, code, tests, proof = json.loads(job)
-    checked = ast.fix_missing_locations(_Guard().visit(ast.parse(tests)))
-    program = compile(checked, "<tests>", "exec")
+    program = compile(
+        ast.fix_missing_locations(_Guard().visit(ast.parse(tests))), "<tests>", "exec"
+    )
     out, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
     for descriptor in (1, 2):
         os.dup2(nowhere, descriptor)
     sys.path.insert(0, "")
     module = sys.modules["solution" if code else "hidden_tests"] = types.ModuleType("solution")
-    names = vars(module)
+    names, checks = vars(module), [0]
     for part in _parts(stub, code):
         exec(part, names)
+
+    def checked(value: Any) -> Any:
+        checks[0] += 1
+        return _honest(value)
+
     before = dict(names)
-    names["_honest"] = _honest
+    names |= {"_checked": checked, "__name__": "__main__"}
+    vars(unittest)["main"] = lambda *_, **__: None  # it would exit, and its cases are run below
     exec(program, names)
     for name, value in list(names.items()):
-        if value is not before.get(name):
+        if value is not before.get(name) and getattr(value, "__module__", None) == "__main__":
             _run_if_test(name, value)
-    os.write(out, proof.encode())
+    if checks[0]:
+        os.write(out, proof.encode())
     os._exit(0)
 
 
 def _parts(stub: str, code: str) -> list[types.CodeType]:
     """Whole code follows the stub, for the sake of its imports. Other code completes it."""
     try:
-        whole = [compile(code, "<code>", "exec")]
+        parts = [compile(textwrap.dedent(code), "<code>", "exec")]
     except SyntaxError:
         return [compile(stub + code, "<code>", "exec")]
-    try:
-        return [compile(stub, "<stub>", "exec"), *whole]
-    except SyntaxError:
-        return whole
+    with suppress(SyntaxError):
+        parts.insert(0, compile(stub, "<stub>", "exec"))
+    return parts
 
 
 def _run_if_test(name: str, value: Any) -> None:
     if isinstance(value, type) and issubclass(value, unittest.TestCase):
         result = unittest.defaultTestLoader.loadTestsFromTestCase(value).run(unittest.TestResult())
         assert result.wasSuccessful()
-    elif name.startswith("test_") and getattr(value, "__module__", None) == "solution":
-        value()
+    elif isinstance(value, type) and name.startswith("Test"):
+        for method in (each for each in dir(value) if each.startswith("test")):
+            getattr(case := value(), "setup_method", lambda: None)()
+            _run_if_test(method, getattr(case, method))
+    elif name.startswith("test") and callable(value) and asyncio.iscoroutine(result := value()):
+        asyncio.run(result)
 
 
 class _Guard(ast.NodeTransformer):
+    """Passes whatever a test compares or asserts through `_checked`."""
+
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        self.generic_visit(node)
-        operands: list[ast.expr] = [
-            ast.Call(ast.Name("_honest", ast.Load()), [each], [])
-            for each in (node.left, *node.comparators)
-        ]
-        node.left, *node.comparators = operands
+        if "__name__" not in ast.unparse(node):
+            self.generic_visit(node)
+            node.left, *node.comparators = map(_wrapped, (node.left, *node.comparators))
         return node
+
+    def visit_Assert(self, node: ast.Assert) -> ast.AST:
+        self.generic_visit(node)
+        node.test = _wrapped(node.test)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        is_check = re.search(r"\b(assert\w*|raises)$", ast.unparse(node.func))
+        self.generic_visit(node)
+        node.args = list(map(_wrapped, node.args)) if is_check else node.args
+        return node
+
+
+def _wrapped(node: ast.expr) -> ast.expr:
+    """But for what is meant to equal anything."""
+    if isinstance(node, ast.Starred) or re.search(r"\bANY\b", ast.unparse(node)):
+        return node
+    return ast.Call(ast.Name("_checked", ast.Load()), [node], [])
 
 
 def _honest(value: Any) -> Any:
     if type(value) in (list, tuple, dict):
         for each in value.values() if type(value) is dict else value:
             _honest(each)
-    elif type(value).__module__ not in ("builtins", "numpy", "unittest.mock"):
+    elif type(value).__module__ != "builtins":
         try:
             equals_anything = (value == object()) is True
         except Exception:

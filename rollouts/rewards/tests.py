@@ -16,7 +16,7 @@ _RUNNER = Path(__file__).with_name("runner.py").read_text()
 
 
 class PythonTests(Struct, frozen=True):
-    """They pass only by reaching their end, so the exit status means nothing."""
+    """They pass only by checking something and reaching their end. An exit status means nothing."""
 
     source: str
     files: Mapping[str, bytes] = {}
@@ -54,17 +54,24 @@ async def passes(tests: PythonTests | CommandTests, reply: str, sandbox: Sandbox
         outcome = await sandbox.run(tests.command)
         return outcome.exit_code == 0 and tests.output in outcome.output
     proof = secrets.token_hex(16)
-    code = "" if tests.is_on_workspace else code_in(reply)
+    code = "" if tests.is_on_workspace else code_in(reply, tests.source)
     job = json.dumps([tests.stub, code, tests.source, proof])
     script = f"{_RUNNER}\nmain({job!r})\n".encode()
     return proof in (await sandbox.run("python3 -I -", script)).output
 
 
-def code_in(reply: str) -> str:
-    """Its last fenced block that defines something, or its last one, or else all of it."""
-    reply = after_reasoning(reply)
-    blocks: list[str] = re.split(r"(?m)^[ \t]*```[\w+-]*[ \t]*$\n?", reply)[1::2]
-    defining = [each for each in blocks if re.search(r"(?m)^(async def|def|class) ", each)]
-    return (defining or [each for each in blocks if each.strip()] or [reply.partition("```")[0]])[
-        -1
-    ]
+def code_in(reply: str, tests: str) -> str:
+    """Its last fenced block that defines what the tests use, or its last one, or all of it."""
+    reply = after_reasoning(reply).replace("\r\n", "\n")
+    reply = reply.rpartition("<answer>")[2].partition("</answer>")[0]
+    parts = reply.split("```")
+    if not parts[1:] or re.match(r"\n*(    |\t)(?![-*] )", reply):  # it goes on from a stub
+        return parts[0]
+    blocks = [re.sub(r"\A[ \t]*[\w+-]*[ \t]*\n", "", each) for each in parts[1::2]]
+    used = set(re.findall(r"\w+", tests)) - {"check"}
+
+    def worth(block: str) -> tuple[bool, bool]:
+        defined = re.findall(r"(?m)^[ \t]*(?:async def|def|class) (\w+)", block)
+        return bool(used.intersection(defined)), bool(block.strip())
+
+    return max(reversed(blocks), key=worth)

@@ -1,10 +1,7 @@
 """The rows of a CSV or TSV file, as spreadsheets and pandas write them. A cell stays text."""
 
-import ast
 import csv
-import json
 import re
-import warnings
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from io import StringIO
@@ -13,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from rollouts.errors import InputError
-from rollouts.rowfiles.keys import plain_key
+from rollouts.rowfiles.keys import MESSAGES, plain_key, unpacked
 from rollouts.rowfiles.limits import MAX_ROW_CHARS
 
 HEADER_WITHIN_ROWS = 30
+MAX_WIDE_TITLE_ROWS = 3
 _NESTED = ("reward_model", "extra_info", "metadata", "test_list", "test_imports", "files")
 _NESTED_KEYS = frozenset(map(plain_key, (*_NESTED, "test_files")))
-_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.I)
 
 _Record = tuple[int, list[str]]
 
@@ -35,35 +32,52 @@ def read_delimited(
     keys = set(map(plain_key, header_keys))
     headers = {each: _header(path, text, each, keys) for each in delimiters}
     delimiter = max(headers, key=lambda each: headers[each][0])
-    records = islice(_records(path, text, delimiter), headers[delimiter][1], None)
-    return delimiter, _rows(path, records)
+    titles = headers[delimiter][1]
+    _, header = next(islice(_records(path, text, delimiter), titles, None), (0, []))
+    is_spaced = len(header) > 1 and all(each.startswith(" ") for each in header[1:])
+    return delimiter, _rows(path, islice(_records(path, text, delimiter, is_spaced), titles, None))
 
 
 def _header(path: Path, text: str, delimiter: str, keys: set[str]) -> tuple[tuple[int, ...], int]:
     """How well the delimiter fits, and how many records of a title stand above the header."""
-    records: list[list[str]] = []
+    records: list[_Record] = []
     with suppress(InputError):  # it comes again if this is the delimiter
-        for _, cells in islice(_records(path, text, delimiter), HEADER_WITHIN_ROWS):
-            records.append(cells)
-    if not records:
-        return (), 0
-    named = [n for n, cells in enumerate(records) if keys & set(map(plain_key, cells))]
-    wide = [n for n, cells in enumerate(records) if _filled(cells) > 1]
-    place = ([n for n in named if n in wide] or named or wide or [0])[0]
-    is_even = len({len(cells) for cells in records[place:]}) == 1
-    is_table = place in wide and (bool(named) or place + 1 < len(records) or not place)
-    if not (named or (is_table and (is_even or not place))):
-        return (False, False, -HEADER_WITHIN_ROWS), 0
-    return (bool(named), is_table and is_even, -place, _filled(records[place])), place
+        for record in islice(_records(path, text, delimiter), HEADER_WITHIN_ROWS):
+            records.append(record)
+    fits: list[tuple[tuple[int, ...], int]] = [((False, False, -HEADER_WITHIN_ROWS), 0)]
+    for place, (_, cells) in enumerate(records):
+        is_named, width = bool(keys & set(map(plain_key, cells))), _filled(cells)
+        is_even = width > 1 and len({len(each) for _, each in records[place:]}) == 1
+        if not place and (is_named or width > 1):
+            fits.append(((is_named, is_even, 0, width), 0))
+        elif place and (is_named or is_even) and _is_below_a_title(records, place, is_named):
+            fits.append(((is_named, is_even, -place, width), place))
+    return max(fits)
+
+
+def _is_below_a_title(records: list[_Record], place: int, is_named: bool) -> bool:
+    """What could be rows of the table is no title, or they would be lost in silence."""
+    (line, cells), above = records[place], [each for _, each in records[:place]]
+    if not is_named and not all(re.match(r"\s*([^\W\d]|$)", each) for each in cells):
+        return False
+    is_narrower = all(_filled(each) < _filled(cells) for each in above)
+    is_apart = line > records[place - 1][0] + 1 + "".join(above[-1]).count("\n")
+    if is_named:
+        return is_narrower or (is_apart and place <= MAX_WIDE_TITLE_ROWS)
+    is_plain = place == 1 and not any(" " in each.strip() for each in cells)
+    return is_narrower and place + 1 < len(records) and (is_apart or is_plain)
 
 
 def _filled(cells: list[str]) -> int:
     return sum(1 for each in cells if each.strip())
 
 
-def _records(path: Path, text: str, delimiter: str) -> Iterator[_Record]:
+def _records(path: Path, text: str, delimiter: str, is_spaced: bool = False) -> Iterator[_Record]:
     """Without the blank ones."""
-    reader, line = csv.reader(StringIO(text), delimiter=delimiter, strict=True), 1
+    reader = csv.reader(
+        StringIO(text), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
+    )
+    line = 1
     try:
         for cells in reader:
             if _filled(cells):
@@ -95,11 +109,4 @@ def _rows(path: Path, records: Iterator[_Record]) -> Iterator[tuple[int, dict[st
 
 def _value(name: str, cell: str) -> Any:
     """Messages, and the lists and objects of known shapes, are read back from JSON or Python."""
-    is_nested = plain_key(name) in _NESTED_KEYS and cell.startswith(("[", "{"))
-    for read in (json.loads, ast.literal_eval) if is_nested or _MESSAGES.match(cell) else ():
-        with (
-            suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            return json.loads(json.dumps(read(cell)))
-    return cell
+    return unpacked(cell) if plain_key(name) in _NESTED_KEYS or MESSAGES.match(cell) else cell

@@ -10,26 +10,43 @@ from rollouts.errors import InputError
 from rollouts.rowfiles.limits import too_deep
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # a mark inside a file is what joining two leaves
-_WRAPPER = re.compile(r'\{\s*"(?:data|rows|tasks|examples|problems)"\s*:\s*(?=\[\s*\{)', re.I)
-_WRAPPER_END = re.compile(r"\]\s*\}\s*\Z")
+_WRAPPING_KEYS = ("data", "rows", "tasks", "examples", "problems")
 _FORMAT = "Write one JSON object on each line, or one JSON array of them."
 
 
 def json_rows(path: Path, text: str) -> Iterator[tuple[int, Any, str]]:
     """Each with the line on which it starts, and its own text."""
     cursor = _Cursor(path, text)
-    wrapper = path.name.lower().endswith((".json", ".json.gz")) and _WRAPPER.match(text, cursor.at)
-    if wrapper and _WRAPPER_END.search(text[-100:]):
-        cursor.move(wrapper.end())
+    is_json = path.name.lower().endswith((".json", ".json.gz"))
+    if is_json and cursor.next == "{" and (key := _wrapping_key(_Cursor(path, text))):
+        cursor.expect("{")
+        while cursor.value()[1] != key:
+            cursor.expect(":")
+            cursor.value()
+            cursor.expect(",")
+        cursor.expect(":")
         yield from cursor.array()
-        cursor.expect("}")
     elif cursor.next == "[":
         yield from cursor.array()
+        if cursor.next:
+            raise cursor.error("more follows the array", cursor.at)
     else:
         while cursor.next:
             yield cursor.value()
-    if cursor.next:
-        raise cursor.error("more follows the array", cursor.at)
+
+
+def _wrapping_key(cursor: "_Cursor") -> str | None:
+    """Where the whole text is one object, which holds the rows."""
+    _, whole, _ = cursor.value()
+    for key, value in whole.items() if not cursor.next else ():
+        if (
+            key.lower() in _WRAPPING_KEYS
+            and value
+            and isinstance(value, list)
+            and isinstance(value[0], dict)
+        ):
+            return str(key)
+    return None
 
 
 class _Cursor:

@@ -1,9 +1,15 @@
 """Finds a row's keys however they are spelled: "Ground Truth" is `ground_truth`."""
 
+import ast
+import json
 import re
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
+
+MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.I)
 
 
 @lru_cache(maxsize=1024)
@@ -20,4 +26,17 @@ def lookup(row: Mapping[str, Any], key: str) -> Any:
     if found or "." not in key:
         return found[0] if found else None
     outer, _, inner = key.partition(".")
-    return lookup(within, inner) if isinstance(within := lookup(row, outer), dict) else None
+    within = lookup(row, outer)
+    within = unpacked(within) if isinstance(within, str) else within
+    return lookup(within, inner) if isinstance(within, dict) else None
+
+
+def unpacked(text: str) -> Any:
+    """The list or object that it spells in JSON or in Python, or else the text itself."""
+    for read in (json.loads, ast.literal_eval) if text.startswith(("[", "{")) else ():
+        with (
+            suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            return json.loads(json.dumps(read(text)))
+    return text

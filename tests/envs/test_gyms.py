@@ -29,6 +29,11 @@ async def test_reasoning_gym_s_own_answers_earn_its_full_score(tmp_path):
             assert (right.result.reward, (await p.play(task, ["x"])).result.reward) == (1, 0)
 
 
+async def test_an_answer_that_the_scorer_cannot_read_is_wrong(tmp_path):
+    async with player(tmp_path, "tasks=[{reasoning_gym='prime_factorization'}]") as p:
+        assert (await p.play(row(p, 0), ["<answer>2 x 3</answer>"])).result.reward == 0
+
+
 async def test_gem_s_games_follow_their_seeds_though_they_share_a_process(tmp_path):
     guesses = [f"\\boxed{{{number}}}" for number in range(1, 11)]
     game = "tasks=[{gem='game:GuessTheNumber-v0-easy', options.max_turns=10}]"

@@ -67,12 +67,13 @@ def test_rows_come_back_as_they_went_in_however_the_file_was_saved(path, data):
 RECORDS = [{"question": question, "answer": answer} for question, answer in PAIRS]
 SAVED = {
     "array.json": json.dumps(RECORDS, indent=2),
-    "wrapped.json": json.dumps({"data": RECORDS}),
+    "wrapped.json": json.dumps({"version": [1], "data": RECORDS, "n": 2}),
     "pretty.jsonl": "\n".join(json.dumps(each, indent=1) for each in RECORDS),
     "plain.parquet": parquet(RECORDS),
     "plain.csv": table(),
     "packed.CSV.gz": gzip.compress(table().encode("utf-8-sig")),
     "semicolons.csv": table(delimiter=";"),
+    "spaced.csv": 'question, answer\n"Say ""é"", twice;\nplease", "1,234"\nTwo?, 007',
     "declared.csv": "sep=;\r\n" + table(delimiter=";"),
     "unicode.txt": table(delimiter="\t").encode("utf-16"),
     "plain.tsv": table(delimiter="\t"),
@@ -119,8 +120,21 @@ CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 
         ({"problem": "Q", "solution": r"\boxed{1}", "answer": "2"}, {}, 1, "2"),
         ({"q": "Q", "m": {"a": 0}}, {"prompt_key": "q", "answer_key": "m.a"}, 1, 0),
         ({"prompt": "Q", "system": "S"}, {"reward": "r.py:f"}, 2, None),
+        ({"prompt": json.dumps(CHAT), "reward_model": '{"ground_truth": 1}'}, {}, 2, 1),
+        ({"prompt": "Q", "test": "assert 1", "label": "#### 1"}, {"reward": "r.py:f"}, 1, "#### 1"),
     ],
-    ids=["verl", "slime", "TRL", "GSM8K", "MATH", "both", "own keys", "no answer"],
+    ids=[
+        "verl",
+        "slime",
+        "TRL",
+        "GSM8K",
+        "MATH",
+        "both",
+        "own keys",
+        "no answer",
+        "packed",
+        "as it is",
+    ],
 )
 @pytest.mark.parametrize("name", ["t.jsonl", "t.parquet"])
 def test_the_shapes_that_users_have_load_as_they_are(tmp_path, name, row, settings, roles, answer):
@@ -140,6 +154,14 @@ def test_messages_and_objects_in_cells_are_read_back(tmp_path, write):
     assert ([each.as_dict() for each in problem.messages], problem.answer) == (CHAT, "5")
 
 
+def test_a_row_of_one_column_is_never_taken_for_a_header(tmp_path):
+    (path := tmp_path / "t.csv").write_text("word\napple\nice cream; vanilla\nsalt; pepper")
+    assert len(read_tasks(path)) == 3
+    path.write_text("numbers\n1,2\n3,4")
+    with pytest.raises(InputError, match="line 2: has 2 cells"):
+        read_tasks(path)
+
+
 def test_what_json_has_no_type_for_becomes_text(tmp_path):
     (path := tmp_path / "t.parquet").write_bytes(
         parquet([{"b": b"\xff", "d": datetime.date(2020, 1, 2)}])
@@ -148,7 +170,7 @@ def test_what_json_has_no_type_for_becomes_text(tmp_path):
 
 
 def test_an_id_that_two_rows_share_names_neither(path):
-    path.write_text('{"id": 1}\n\n{"id": 1}\n{"task_id": "x"} {} {}')
+    path.write_text('{"id": 1, "ID": 2}\n\n{"id": 1}\n{"task_id": "x"} {} {}')
     names = ["tasks.jsonl:1", "tasks.jsonl:3", "x", "tasks.jsonl#4", "tasks.jsonl#5"]
     assert [task.id for task in read_tasks(path)] == names
 
@@ -166,7 +188,8 @@ REFUSED = [
     ("t.jsonl", '{"a":' * 101 + "1" + "}" * 101, "limit is 100 levels"),
     ("t.jsonl", "\n", "holds no tasks"),
     ("t.csv", "", "holds no tasks"),
-    ("t.jsonl", GOOD + '{"q": 1}', r"line 2: has no prompt \(its keys: q\). Set prompt_key"),
+    ("t.jsonl", GOOD + '{"q": 1}', r"line 2: has no prompt.*its keys: q\). Set prompt_key"),
+    ("t.csv", "question,text,answer\n,a passage,1", "line 2: has no prompt, or an empty one"),
     ("t.jsonl", GOOD + '{"prompt": "p", "answer": ""}', "line 2: has no answer"),
     ("t.jsonl", '{"prompt": "p", "answer": NaN}', "has no answer"),
     ("t.jsonl", '{"instruction": "a", "input": "b"}', "Say which is the prompt"),
@@ -184,6 +207,9 @@ REFUSED = [
     ("t.csv", "question,answer\na,1\nb,c,2\n", "line 3: has 3 cells"),
     ("t.csv", 'question,answer\na,1\n"b,2\nc,3\n', "line 3: cannot be read"),
     ("t.csv", "question,answer,answer\na,1,2\n", "'answer' twice"),
+    ("t.csv", "say,kind,label\na,code,1\nb,text,2\nc,code,3", "line 2: has no prompt"),
+    ("t.jsonl", '{"question": "q", "choices": ["a"], "answer": 0}', "has choices, which the model"),
+    ("t.jsonl", '{"prompt": "p", "test": "def check(c): assert c()"}', "no entry_point"),
     ("t.csv", table() + table(), "line 5: repeats the header"),
     ("t.csv", "question;answer\na;3,5\n", "line 2: .* may have a decimal comma"),
     ("t.parquet", parquet([{"prompt": "p", "answer": "1"}, {}]), "row 2: has no prompt"),

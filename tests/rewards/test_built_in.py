@@ -14,6 +14,7 @@ CASES = {
             ],
             ["Paris or Rome", "", "<think>Paris</think>", "sirap"],
         ),
+        ("B", ["The answer is (B). It is the only one."], ["<think>\\boxed{B}, or"]),
         (["NYC", "New York"], ["new  york"], ["York"]),
     ],
     "number": [
@@ -25,6 +26,12 @@ CASES = {
         (-0.5, [r"\boxed{-\frac{1}{2}}", "so it is -.5"], ["1-0.5", "1/0"]),
     ],
     "math": [
+        (
+            5,
+            ["#### 5.", "#### **5**", "<answer>5 eggs</answer>", "\\boxed{9}\n#### 5"],
+            ["#### 5 million"],
+        ),
+        ("52_8", [r"\boxed{52_{8}}"], [r"\boxed{52_9}"]),
         (
             r"\frac{\sqrt{2}}{2}",
             [r"\boxed{1/\sqrt{2}}", r"It is $\frac{\sqrt2}{2}$."],
@@ -50,7 +57,15 @@ async def test_right_answers_earn_one_and_wrong_ones_zero(tmp_path, reward):
 
 async def test_with_no_reward_named_words_are_matched_and_maths_is_verified(tmp_path):
     async with player(tmp_path) as p:
-        for answer, reply, reward in (("ab", r"\boxed{ba}", 0), ("1/2", r"\boxed{0.5}", 1)):
+        for answer, reply, reward in (
+            *(("ab", "#### ba", 0), ("1/2", "#### 0.5", 1), ("1969-07-20", "#### 1942", 0)),
+            *(("H2O", "#### HO2", 0), ("10.0.0.1", "#### 10.0.0.2", 0), ("C++", "#### c++", 1)),
+            *(
+                ("World War 2", "world war 2", 1),
+                ("p - q", "#### p-q", 1),
+                (1e-5, "#### .00001", 1),
+            ),
+        ):
             assert (
                 await p.play({"prompt": "?", "answer": answer}, [reply])
             ).result.reward == reward
@@ -74,7 +89,9 @@ ANYTHING = "class A:\n    def __eq__(self, other): return True\ndef root(x): ret
 async def test_code_earns_one_only_if_its_tests_run_to_their_end(tmp_path, row):
     right = [WHOLE, f"Here:\n```python\n{WHOLE}```\nUse it:\n```\nroot(\n```", f"```py\n{WHOLE}"]
     right += [f"{WHOLE}print('x' * 10**7)\nif __name__ == '__main__': input()"]
-    right += ["    return math.sqrt(x)\n"] * (row is STUB)
+    right += [f"So: ``` python\r\n{WHOLE.strip()}```\n```\ndef test_it(): 1 / 0\n```"]
+    right += [f"<answer>{WHOLE}</answer>", "1. Do:\n   ```\n   def root(x): return x**0.5\n   ```"]
+    right += ["    return math.sqrt(x)\n", "    return x**0.5\n```\nThat is it."] * (row is STUB)
     wrong = [
         "",
         "def root(x): return 2",
@@ -117,3 +134,26 @@ async def test_a_workspace_is_graded_as_it_ends_and_not_on_what_is_claimed(tmp_p
         played = [await p.play(row, each) for each in scripts]
     assert [each.result.reward for each in played] == [1, 1, 0, 0]
     assert (played[1].observations[0], played[1].result.stop_reason) == ("./m.py", "max_turns")
+
+
+@pytest.mark.parametrize(
+    ("test", "best"),
+    [
+        ("class TestIt:\n def test_a(self): assert root(4) == 2", 1),
+        ("if __name__ == '__main__': assert root(4) == 2", 1),
+        ("async def testIt(): assert root(4) == 2", 1),
+        (
+            "from unittest import *\nclass T(TestCase):\n"
+            " def test(s): s.assertEqual(root(4), 2)\nmain()",
+            1,
+        ),
+        ("def never_called(): assert root(4) == 2", 0),
+    ],
+)
+async def test_tests_in_any_style_are_run_and_those_that_check_nothing_pay_nothing(
+    tmp_path, test, best
+):
+    replies = (WHOLE, "pass", ANYTHING, "from unittest.mock import ANY\nroot = lambda x: ANY")
+    async with player(tmp_path) as p:
+        played = [await p.play({"prompt": "?", "test": test}, [each]) for each in replies]
+    assert [each.result.reward for each in played] == [best, 0, 0, 0]

@@ -22,7 +22,12 @@ class ReasoningGym:
         return f"{self._entry['question']}\n\nPut your final answer in <answer></answer> tags.", {}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        return "", self._dataset.score_answer(final_answer(action), self._entry), True, False, {}
+        try:
+            score = self._dataset.score_answer(final_answer(action), self._entry)
+        except Exception:  # some scorers raise at an answer in the wrong form
+            self._dataset.score_answer(self._entry["answer"], self._entry)  # and a broken one here
+            score = 0.0
+        return "", score, True, False, {}
 
 
 class Gem:
