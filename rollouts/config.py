@@ -288,7 +288,7 @@ class Config(Struct, frozen=True, kw_only=True):
         return named or [HarnessConfig()]
 
     def has_workspace(self, source: SourceConfig) -> bool:
-        return all(each.has_workspace for each in self.harnesses_of(source))
+        return bool(source.agent) or all(each.has_workspace for each in self.harnesses_of(source))
 
     def plays(self, source: int) -> int:
         """How often each task is drawn in a row. Untrained ones meet every harness."""

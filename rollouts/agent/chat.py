@@ -23,6 +23,8 @@ _PLAIN_TEMPLATE = (
 )
 _ACTION = "ROLLOVERACTION"
 _HIDDEN = "ROLLOVERHIDDEN"
+_CALL_IDS = ("functions.{name}:{number}", "call{number:05}")
+"""Kimi's template has a call's name only in its id, and Mistral's wants nine letters and digits."""
 _HELLO = Message("user", "Hello")
 
 
@@ -59,7 +61,10 @@ class ChatFormat:
         self, messages: Sequence[Message], last_sampled: int, calls: Sequence[Call] = ()
     ) -> list[int]:
         """What closes the model's turn, which made `calls`, shows it these, and lets it speak."""
-        ids = self._after_action(messages, calls)
+        try:
+            ids = self._after_action(messages, calls)
+        except TemplateError:  # Llama's shows only one call in a turn, but any number of results
+            ids = self._after_action(messages, calls[:1])
         if calls:  # how the template writes them comes first
             ids = ids[next((n for n, each in enumerate(ids) if each in self.stop_ids), 0) :]
         closed = last_sampled in self.stop_ids and ids[0] == last_sampled
@@ -89,19 +94,21 @@ class ChatFormat:
         """Text that spells a control token moves to `hidden`, and leaves a mark."""
         hidden = [] if hidden is None else hidden
         template = None if self._tokenizer.chat_template else _PLAIN_TEMPLATE
-        settings = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
+        settings = {
+            **self._options,
+            "chat_template": template,
+            "tokenize": False,
+            "add_generation_prompt": True,
+        }
         settings |= {"tools": self._hide(list(tools), hidden) or None}
 
-        def rendered(ids: str) -> str:
+        for ids in _CALL_IDS:
             conversation = self._hide(_conversation(messages, ids), hidden)
-            return str(
-                self._tokenizer.apply_chat_template(conversation, **{**self._options, **settings})
-            )
-
-        try:
-            return rendered("functions.{name}:{number}")  # Kimi's template has the name only here
-        except TemplateError:
-            return rendered("call{number:05}")  # Mistral's wants nine letters and digits
+            try:
+                return str(self._tokenizer.apply_chat_template(conversation, **settings))
+            except Exception as error:  # a template is a program, and may raise anything
+                refusal = error
+        raise TemplateError(str(refusal)) from refusal
 
     def _after_action(self, messages: Sequence[Message], calls: Sequence[Call] = ()) -> list[int]:
         marked = tuple(Call(each.name, json.dumps({"mark": _ACTION})) for each in calls)

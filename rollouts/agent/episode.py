@@ -36,7 +36,6 @@ class StopReason(StrEnum):
 
 
 class StartEpisode(Casting, frozen=True, kw_only=True):
-    attempt: int
     engine: int
     rank: Rank
     env_seed: int

@@ -17,6 +17,7 @@ class Casting(Struct, frozen=True, kw_only=True):
     source: int
     task: Task
     trajectory: int = 0
+    attempt: int = 1
     harness: HarnessConfig = HarnessConfig()
     bundle: bytes = b""
     workspace: Sequence[bytes] = ()

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from rollouts.rowfiles.keys import lookup
+from rollouts.rowfiles.limits import is_too_deep
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -22,6 +23,8 @@ class Call(Struct, frozen=True):
 
     @classmethod
     def of(cls, name: str, arguments: object) -> "Call":
+        if is_too_deep(arguments):
+            raise ValueError("its arguments are nested too deeply")
         return cls(as_text(name), as_text(json.dumps(arguments, ensure_ascii=False)))
 
 
@@ -88,5 +91,5 @@ def _call(value: Any) -> Call:
         arguments = function.get("arguments") or {}
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         return Call.of(function["name"], dict(arguments))
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
         raise ValueError("has a tool call without a name and an object of arguments") from None

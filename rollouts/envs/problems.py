@@ -54,7 +54,7 @@ class Problem(Struct, frozen=True):
 def problem_of(row: Mapping[str, Any], source: SourceConfig) -> Problem:
     is_unread = source.rewards == ("agent",) and not any("{prompt}" in e for e in source.agent)
     if is_unread:
-        return Problem(())
+        return Problem((), files=files_of(row, "files"))
     messages, files = _messages(row, source), files_of(row, "files")
     tests = _tests(row, messages[-1].content)
     if tests and (cases := _texts(row, "test_list")):  # or nothing would name the function

@@ -6,8 +6,10 @@ lost agent is started again and given its stored answers, so long as it asks the
 
 import asyncio
 from contextlib import AsyncExitStack, suppress
+from hashlib import sha256
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from rollouts.agent.scene import Action, Cue, History
@@ -20,6 +22,7 @@ from rollouts.gateway.wire import Answer, Question
 from rollouts.harness.calls import MalformedCallError
 from rollouts.harness.dialect import Dialect
 from rollouts.rewards.grader import Transcript
+from rollouts.sandbox.protocol import PathError
 
 
 class AgentScene:
@@ -27,6 +30,7 @@ class AgentScene:
         self,
         gateway: Gateway,
         source: SourceConfig,
+        name: str,
         timeout_s: float,
         dialect: Dialect,
         transcript: Transcript,
@@ -35,14 +39,13 @@ class AgentScene:
         self._dialect, self._transcript = dialect, transcript
         self._stack = AsyncExitStack()
         self._turns, self._rewarded = 0, 0.0
-        self.grade = transcript.grade
+        self._name, self._digest = name, sha256()  # of all that it has asked
 
     async def open(self, seed: int) -> Cue:
         self._line = await self._gateway.open_line()
         self._stack.callback(self._gateway.close_line, self._line)
-        row, messages = self._transcript.row, self._transcript.problem.messages
-        prompt = messages[-1].content if messages else ""
-        running = running_agent(self._source.agent, self._line, row, prompt, seed)
+        row, problem = self._transcript.row, self._transcript.problem
+        running = running_agent(self._source.agent, self._name, self._line, row, problem, seed)
         self._agent = await self._stack.enter_async_context(running)
         if not (asked := await self._next()):
             raise EnvError(f"the agent ended without a request{self._agent.last_words()}")
@@ -52,9 +55,10 @@ class AgentScene:
     async def resume(self, history: History) -> None:
         cue, seen = await self.open(history.seed), history.opening
         for number, turn in enumerate([*history.turns, None]):
-            if cue.step.terminated or cue.step.observation != seen:
+            is_same = turn or cue.step.snapshot == history.env_snapshot
+            if cue.step.terminated or cue.step.observation != seen or not is_same:
                 raise EnvError(
-                    f"the agent was lost, and request {number} differed when it was started again. "
+                    f"the agent was lost, and had asked something else by request {number}. "
                     "Keep times and random numbers out of its messages"
                 )
             if turn:
@@ -80,15 +84,35 @@ class AgentScene:
             return self._whole(question, reward)
         self._transcript.add(added)
         text = "\n".join(each.content for each in added)
-        step = Step(text, reward, max_turn_tokens=question.max_tokens)
+        step = self._step(text, reward, question, added)
         return self._dialect.sequel(step, added, answer.message.calls)
+
+    async def grade(self) -> float:
+        """Hidden tests run in a sandbox, on a copy of the files that it has left."""
+        if (tests := self._transcript.problem.tests) and tests.is_on_workspace:
+            files = await asyncio.to_thread(self._agent.files)
+            try:
+                await (await self._transcript.workspace.awake()).write(files)
+            except PathError as error:
+                raise FinalError(
+                    f"no reward: the agent's files cannot be graded: {error}"
+                ) from error
+        return await self._transcript.grade()
 
     async def close(self, is_over: bool) -> None:
         await self._stack.aclose()
+        await self._transcript.workspace.close(is_over)
 
     def _whole(self, question: Question, reward: float) -> Cue:
-        step = Step(question.messages[-1].content, reward, max_turn_tokens=question.max_tokens)
+        news = (question.messages, question.tools)
+        step = self._step(question.messages[-1].content, reward, question, news)
         return self._dialect.opening(step, question.messages, question.tools)
+
+    def _step(self, text: str, reward: float, question: Question, news: object) -> Step:
+        self._digest.update(msgspec.json.encode(news))
+        return Step(
+            text, reward, max_turn_tokens=question.max_tokens, snapshot=self._digest.digest()
+        )
 
     def _answer(self, question: Question, action: Action) -> tuple[Answer, bool]:
         """And whether it has all that was sampled, which an engine does not stop at a string."""
@@ -102,9 +126,8 @@ class AgentScene:
         is_cut = action.is_cut and not ends
         reason = "tool_calls" if message.calls else "length" if is_cut else "stop"
         self._turns += 1
-        return Answer(
-            self._turns, message, reason, action.prompt_tokens, len(action.token_ids)
-        ), not ends
+        tokens = action.prompt_tokens, len(action.token_ids)
+        return Answer(self._turns, message, reason, *tokens), not ends
 
     async def _next(self) -> Asked | None:
         """None once the agent has ended well."""

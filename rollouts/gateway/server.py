@@ -14,6 +14,7 @@ from aiohttp import web
 from rollouts.envs.protocol import EnvError
 from rollouts.gateway import wire
 from rollouts.gateway.wire import Answer, Question
+from rollouts.scratch import scratch_folder
 
 KEEP_ALIVE_S = 0.5
 MAX_BODY_BYTES = 2**26
@@ -54,7 +55,8 @@ class Gateway:
     async def open_line(self) -> Line:
         async with self._starting:
             if not self._root:
-                await self._runner.setup()
+                with scratch_folder():  # which removes the folders of dead workers' agents
+                    await self._runner.setup()
                 try:
                     await web.TCPSite(self._runner, self._host, 0, backlog=4096).start()
                 except OSError as error:

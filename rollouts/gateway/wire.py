@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from rollouts.envs.messages import Message, read_messages
+from rollouts.rowfiles.limits import is_too_deep
 
 MODEL = "rollover"
 _Tokens = Annotated[int, Meta(ge=1, le=2**31)]
@@ -77,6 +78,8 @@ def read_question(data: bytes) -> Question:
         raise ValueError(f"The request cannot be served: {error}.") from error
     except ValueError as error:
         raise ValueError(f"The request {error}.") from error
+    if is_too_deep(body.tools):
+        raise ValueError("The request has tools that are nested too deeply.")
     if messages[-1].role == "assistant":
         raise ValueError("The request ends with an assistant's message, which cannot be continued.")
     return Question(

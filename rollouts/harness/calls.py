@@ -5,7 +5,7 @@ Arguments are a JSON object, or pairs of a key and a value between tags.
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -50,20 +50,41 @@ class CallFormat:
 
     def read(self, text: str, tools: Sequence[Any] = ()) -> tuple[str, tuple[Call, ...]]:
         """What the text says before its calls, and those. Calls within reasoning do not count."""
-        tags = _TAG.findall(self.start)
-        calls: list[Call] = []
-        said = text.rfind("</think>") + 1
+        tags, said = _TAG.findall(self.start), self._end_of_reasoning(text)
         opened = [at for tag in tags if (at := text.find(tag, said)) >= 0]
         if tags and not opened:
             return text, ()
-        at = first = min(opened, default=said)
+        first = min(opened, default=said)
+        found = list(self._calls(text, first, tools))
+        if not tags:
+            first = found[0][0] if found else first
+        else:
+            quoted = sum(text.count(tags[-1], begin, end) for _, begin, end, _ in found)
+            if not found or text.count(tags[-1], first) - quoted > len(found):
+                raise MalformedCallError("it has no name and arguments in their places")
+        return (text[:first].strip(), tuple(each[-1] for each in found)) if found else (text, ())
+
+    def _end_of_reasoning(self, text: str) -> int:
+        """The prompt may have opened it, but a closing tag within a call's arguments is text."""
+        end = text.find("</think>")
+        if text.lstrip().startswith("<think>"):
+            return len(text) if end < 0 else end
+        with suppress(MalformedCallError):
+            if any(begin <= end < after for _, begin, after, _ in self._calls(text, 0, ())):
+                return 0
+        return max(0, end)
+
+    def _calls(
+        self, text: str, at: int, tools: Sequence[Any]
+    ) -> Iterator[tuple[int, int, int, Call]]:
+        """Each with where it starts, and where its arguments begin and end."""
         while head := self._head.search(text, at):
-            first = first if tags or calls else head.start()
-            arguments, at = self._arguments(text, head.end(), _types(head["name"], tools))
-            calls.append(Call.of(head["name"], arguments))
-        if tags and not calls:
-            raise MalformedCallError("it has no name and arguments in their places")
-        return (text[:first].strip(), tuple(calls)) if calls else (text, ())
+            arguments, at = self._arguments(text, head.end(), _schemas(head["name"], tools))
+            try:
+                call = Call.of(head["name"], arguments)
+            except ValueError as error:
+                raise MalformedCallError(str(error)) from error
+            yield head.start(), head.end(), at, call
 
     @cached_property
     def _head(self) -> re.Pattern[str]:
@@ -74,7 +95,7 @@ class CallFormat:
             rf"{_loosely(lead)}\s*(?P<name>[\w.-]{{1,128}})\s*{_loosely(self.after_name)}\s*"
         )
 
-    def _arguments(self, text: str, at: int, types: Mapping[str, Any]) -> tuple[Any, int]:
+    def _arguments(self, text: str, at: int, schemas: Mapping[str, Any]) -> tuple[Any, int]:
         if not self.pair:
             try:
                 arguments, at = _DECODER.raw_decode(text, at)
@@ -92,7 +113,7 @@ class CallFormat:
                 raise MalformedCallError(f"the value of {key[1]} has no end")
             value, at = text[key.end() : end], end + len(after.strip())
             value = value.removeprefix("\n").removesuffix("\n") if between.endswith("\n") else value
-            arguments[key[1]] = _typed(value, types.get(key[1]))
+            arguments[key[1]] = _typed(value, schemas.get(key[1], {}))
         return arguments, at
 
 
@@ -125,18 +146,22 @@ def _loosely(literal: str) -> str:
     return r"\s*".join(r"\d+" if each.isdigit() else re.escape(each) for each in words)
 
 
-def _types(name: str, tools: Sequence[Any]) -> Mapping[str, Any]:
-    for function in (each["function"] for each in tools):
-        if function["name"] == name:
-            with suppress(AttributeError, KeyError, TypeError):
-                return {
-                    k: v.get("type", "any") for k, v in function["parameters"]["properties"].items()
-                }
+def _schemas(name: str, tools: Sequence[Any]) -> Mapping[str, Any]:
+    """Of a tool's parameters."""
+    for function in (each["function"] for each in tools if each["function"]["name"] == name):
+        return (function.get("parameters") or {}).get("properties") or {}
     return {}
 
 
-def _typed(value: str, kind: Any) -> Any:
-    if kind and "string" not in kind:
-        with suppress(ValueError, RecursionError):
-            return json.loads(value.lower() if kind == "boolean" else value)
+def _typed(value: str, schema: Mapping[str, Any]) -> Any:
+    """Text between tags stays text, unless its schema rules that out."""
+    options = [
+        schema,
+        *(e for key in ("anyOf", "oneOf") if type(schema.get(key)) is list for e in schema[key]),
+    ]
+    kinds = [each["type"] for each in options if type(each) is dict and "type" in each]
+    if "string" in str(kinds) or not (kinds or (schema and value.startswith(("[", "{")))):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(value.lower() if "boolean" in kinds else value)
     return value

@@ -71,7 +71,7 @@ class Dialect:
         try:
             text = self._chat.render([hello, *turn], tools)
             plain = self._chat.render([hello, Message("assistant", "probe_text"), hello], tools)
-        except (TemplateError, TypeError):
+        except TemplateError:
             return None
         if "probe_tool" not in text or "probe_result" not in text:
             return None

@@ -37,7 +37,7 @@ class Stage:
             self.toolboxes[casting.harness.name],
         )
         problem = problem_in(source, casting.task)
-        files = problem.files if problem else {}
+        files = problem.files if problem and not source.agent else {}
         workspace = Workspace(self.sandboxes, f"t{casting.trajectory}", files, casting.workspace)
         if problem is None:
             env = self._catalog.environment(casting.source, casting.task, casting.bundle)
@@ -50,7 +50,9 @@ class Stage:
         from rollouts.gateway.server import Gateway
 
         self._gateway = self._gateway or Gateway(self._config.gateway.host)
-        return AgentScene(self._gateway, source, self._config.env.timeout_s, dialect, transcript)
+        name = f"{self._run_id}-{casting.trajectory}-{casting.attempt}"
+        timeout_s = self._config.env.timeout_s
+        return AgentScene(self._gateway, source, name, timeout_s, dialect, transcript)
 
     def sandboxes(self) -> Sandboxes:
         self._sandboxes = self._sandboxes or open_sandboxes(self._config.sandbox, self._run_id)

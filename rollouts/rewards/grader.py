@@ -111,8 +111,8 @@ class Transcript:
     """What the model has said and been told in one attempt, kept for its grader."""
 
     def __init__(self, grader: Grader, row: str, problem: Problem, workspace: Workspace) -> None:
-        self.row, self.problem = row, problem
-        self._grader, self._workspace = grader, workspace
+        self.row, self.problem, self.workspace = row, problem, workspace
+        self._grader = grader
         self._messages: list[Message] = []
         self._token_ids = array("i")
         self._replied = self._version = 0
@@ -137,7 +137,7 @@ class Transcript:
             version=self._version,
             updates=self._grader.config.updates,
         )
-        return await self._grader.grade(self.problem, submission, self._workspace)
+        return await self._grader.grade(self.problem, submission, self.workspace)
 
 
 async def _ask(hosts: FunctionHosts, submission: Submission) -> float | None:

@@ -24,11 +24,15 @@ def check_row(place: str, value: Any, text: str) -> None:
         raise InputError(f"{place}: is too long. The limit is {MAX_ROW_CHARS:,} characters.")
     if not isinstance(value, dict):
         raise InputError(f"{place}: is a JSON {type(value).__name__}. A row must be an object.")
-    level: list[Any] = [value] if text.count("[") + text.count("{") > MAX_DEPTH else []
-    for _ in range(MAX_DEPTH):
-        if not level:
-            return
-        inner = (e for each in level for e in (each.values() if isinstance(each, dict) else each))
-        level = [each for each in inner if isinstance(each, dict | list)]
-    if level:
+    if text.count("[") + text.count("{") > MAX_DEPTH and is_too_deep(value):
         raise too_deep(place)
+
+
+def is_too_deep(value: Any) -> bool:
+    """What handles JSON by recursion is safe within the limit."""
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_DEPTH):
+        inner = (e for each in level for e in (each.values() if isinstance(each, dict) else each))
+        if not (level := [each for each in inner if isinstance(each, dict | list)]):
+            return False
+    return True

@@ -144,6 +144,9 @@ def run(
         stack.callback(process.kill)
         first_pid = _first_process(told)
         if changes_user:
+            assert process.stdout
+            for each in (passed[-1], process.stdout.fileno()):  # or /dev/stdout would not open
+                os.fchown(each, NOBODY, NOBODY)
             for kind in ("uid", "gid"):
                 Path(f"/proc/{first_pid}/{kind}_map").write_text(f"0 0 1\n{NOBODY} {NOBODY} 1\n")
             os.write(release, b"1")

@@ -30,7 +30,7 @@ T = TypeVar("T")
 MAX_AT_ONCE = 128
 """Commands and copies, in one worker."""
 _PROGRAMS = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share", "pyvenv.cfg")
-_SETTINGS = ("alternatives", "ld.so.cache", "localtime")
+_SETTINGS = ("alternatives", "ld.so.cache", "localtime", "services", "protocols")
 
 
 class EmbeddedSandboxes:
@@ -153,4 +153,5 @@ def _system(extra: tuple[str, ...]) -> Mounts:
 
 def _environment() -> dict[str, str]:
     path = f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin"
-    return {"PATH": path, "HOME": "/tmp", "LANG": "C.UTF-8", "OMP_NUM_THREADS": "1"}
+    git = {f"GIT_{a}_{b}": "agent" for a in ("AUTHOR", "COMMITTER") for b in ("NAME", "EMAIL")}
+    return {"PATH": path, "HOME": "/tmp", "LANG": "C.UTF-8", "OMP_NUM_THREADS": "1", **git}

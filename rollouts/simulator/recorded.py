@@ -1,6 +1,6 @@
 """A stored run as a workload, with costs that are fitted to the times that it measured."""
 
-from itertools import chain, combinations, groupby
+from itertools import accumulate, chain, combinations, groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from rollouts.store.run_dir import RunDir
 from rollouts.store.scan import all_batches
 
 _COLUMNS = ["trajectory_id", "group_id", "source", "stop_reason", "versions", "wait_seconds"]
+_COLUMNS += ["segment_starts", "summary_starts"]
 
 
 class Recording(NamedTuple):
@@ -91,6 +92,11 @@ def _member(row: dict[str, Any]) -> _Member | None:
     if len(runs) < 2:
         return None
     observed, waits = [*runs[2::2], 0], [*row["wait_seconds"], 0.0]
+    for turn, (start, end) in enumerate(pairwise(list(accumulate(runs))[1::2])):
+        if start in row["segment_starts"]:  # the model's contexts only grow, so it adds nothing
+            observed[turn] = 0
+        if end - runs[2 * turn + 3] in (row["summary_starts"] or ()):  # nothing is waited for
+            waits.insert(turn + 2, 0.0)
     turns = tuple(map(Turn, runs[1::2], observed, waits[1:]))
     episode = Episode(row["group_id"], runs[0], turns, setup_seconds=waits[0])
     since = None if row["stop_reason"] else row["versions"][runs[0]]

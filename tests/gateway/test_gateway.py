@@ -111,8 +111,9 @@ async def test_a_key_opens_only_its_own_episode_and_only_while_that_runs(gateway
         {"messages": [{"role": "assistant", "content": "a"}]},
         {"tools": [{"type": "function"}]},
         {"max_tokens": 0},
+        {"tools": [{"function": {"name": "f", "x": json.loads("[" * 200 + "]" * 200)}}]},
     ],
-    ids=str,
+    ids=range(7),
 )
 async def test_what_cannot_be_served_is_refused(gateway, change):
     async with client(await gateway.open_line()) as sdk:
@@ -188,7 +189,7 @@ async def test_a_lost_agent_is_started_again_and_nothing_is_sampled_twice(tmp_pa
             assert (rest.result, rest.contexts) == (whole.result, whole.contexts[cut // 2 :])
         other = await p.play({"changed": 1}, [], whole.added[:3])
     assert whole.result.reward == 4
-    assert "request 1 differed" in other.result.reason
+    assert "something else by request 1" in other.result.reason
 
 
 @pytest.mark.parametrize(
@@ -197,6 +198,7 @@ async def test_a_lost_agent_is_started_again_and_nothing_is_sampled_twice(tmp_pa
         ("print('no key')", "ended without a request: no key", True),
         ("ask('1'); 1 / 0", "exited with 1: ZeroDivisionError", True),
         ("ask('1'); time.sleep(99)", "no request in 3 s", True),
+        ("ask('1'); os.remove('../log'); exit(3)", "exited with 3", True),
         ("ask('1')", "wrote none", False),
         ("ask('1'); earn('nan')", "not finite", False),
     ],
@@ -215,3 +217,32 @@ async def test_at_a_limit_the_agent_and_its_children_are_ended(tmp_path):
     async with asyncio.timeout(20):
         while any(e.info["cmdline"] == ["sleep", "733"] for e in psutil.process_iter(["cmdline"])):
             await asyncio.sleep(0.05)
+
+
+@pytest.mark.parametrize(("told", "goes_on"), [("os.getcwd()", True), ("str(time.time())", False)])
+async def test_every_message_counts_in_a_resume_and_the_folder_stays_the_same(
+    tmp_path, told, goes_on
+):
+    async with agent(tmp_path, f"ask({told}, 'a', 'b'); earn(1)") as p:
+        whole = await p.play({}, "a")
+        assert ((await p.play({}, "a", whole.added[:1])).result == whole.result) == goes_on
+
+
+async def test_the_files_that_an_agent_leaves_are_graded_by_hidden_tests(tmp_path):
+    row = {"prompt": "?", "files": {"d/m.py": "x = 1"}, "test": "from d.m import x; assert x == 12"}
+    code = "open('d/m.py', 'a').write(ask('?'))"
+    async with agent(tmp_path, code, "tasks.0.reward=tests") as p:
+        assert [(await p.play(row, each)).result.reward for each in "23"] == [1, 0]
+
+
+async def test_whatever_a_template_raises_fails_only_that_attempt(tmp_path):
+    settings, broken = (
+        "tasks.0.agent=['python', 'a.py']",
+        "{{ 1 + 'a' if 'Q' in messages[0].content }}",
+    )
+    async with player(
+        tmp_path, settings, template=broken + template("qwen"), a=PRELUDE + "ask('Q')"
+    ) as p:
+        assert (
+            "template refuses it" in (await p.play({"prompt": "?", "answer": 1}, "a")).result.reason
+        )

@@ -86,7 +86,13 @@ def test_what_a_format_writes_it_reads_back(arguments, name):
 def test_a_call_within_reasoning_is_not_made_and_a_broken_one_is_noticed():
     form = learn_format(SAMPLES["json"])
     assert form.read(f"<think>{call('f')}</think>A")[1] == ()
+    assert form.read(f"<think>{call('f')}")[1] == form.read(f"{call('f')}</think>A")[1] == ()
+    assert form.read(call("f", a="</think><tool_call>"))[1] == (
+        Call.of("f", {"a": "</think><tool_call>"}),
+    )
     for text in (
+        call("f") + call("g").replace("arguments", "args"),
+        call("f", a=json.loads("[" * 200 + "]" * 200)),
         call("f", a="b")[:-18],
         "<tool_call>f()",
         '<tool_call>{"name": "f", "arguments": 1}',
@@ -120,3 +126,35 @@ async def test_a_template_gets_its_options_and_may_have_no_system_role(tmp_path)
     ) as p:
         [context] = (await p.play({"prompt": "Q", "answer": "A"}, ["A"])).contexts
     assert context.startswith("calm<|im_start|>user\nS\n\nQ")
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "number"}, 3.1),
+        ({"anyOf": [{"type": "number"}, {"type": "null"}]}, 3.1),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "3.10"),
+        ({"$ref": "#/a"}, "3.10"),
+        ({"enum": ["3.10"]}, "3.10"),
+        ({"type": 1, "anyOf": 2}, 3.1),
+    ],
+)
+def test_text_between_tags_stays_text_unless_its_schema_rules_that_out(schema, value):
+    form, tools = (
+        learn_format(SAMPLES["xml"]),
+        [{"function": {"name": "f", "parameters": {"properties": {"a": schema}}}}],
+    )
+    assert form.read(form.write(Call.of("f", {"a": "3.10"})), tools)[1] == (
+        Call.of("f", {"a": value}),
+    )
+
+
+async def test_two_calls_are_answered_where_the_template_would_show_only_one(tmp_path):
+    one = "{% for m in messages if (m.tool_calls or [])[1:] %}{{ raise_exception('') }}{% endfor %}"
+    async with player(
+        tmp_path, "harnesses=[{tools=['bash']}]", template=one + template("qwen")
+    ) as p:
+        played = await p.play(
+            {"prompt": "Q", "answer": "A"}, [call("bash", command="echo hi") * 2, "A"]
+        )
+    assert (played.contexts[1].count("tool\nhi"), played.result.reward) == (2, 1)

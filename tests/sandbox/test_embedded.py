@@ -60,6 +60,10 @@ async def test_python_has_its_packages_threads_and_children(create):
     assert (await (await create()).run("python -", code.encode())).output == "[1]\n"
 
 
+async def test_the_standard_streams_open_by_name(create):
+    assert (await (await create()).run("tee /dev/stderr < /dev/stdin", b"a")).output == "aa"
+
+
 async def test_processes_are_limited_and_none_outlives_its_command(create):
     box = await create(processes=8)
     code = "import subprocess as s\nfor n in range(99): s.Popen(['sleep', '731']); print(n)"

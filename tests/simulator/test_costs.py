@@ -5,8 +5,9 @@ import pytest
 
 from rollouts.simulator.contest import simulate
 from rollouts.simulator.costs import Costs
-from rollouts.simulator.recorded import fit
+from rollouts.simulator.recorded import _member, fit
 from rollouts.simulator.setup import load_scenario
+from rollouts.simulator.workload import Turn
 from tests.simulator.workloads import episode, write
 
 FREE = {key: 0 for key in Costs.__struct_fields__ if key.endswith("_s")} | {"report_s": 5}
@@ -65,3 +66,11 @@ def test_a_fit_finds_the_costs_behind_some_times_and_none_below_zero():
     assert fit(exact @ exact.T) == pytest.approx([0.5, 0, 2e-8])
     falling = np.vstack([work, [5, -1e-4, 0] @ work])
     assert min(fit(falling @ falling.T)) == 0
+
+
+def test_a_recorded_summary_waits_for_nothing_and_a_rewritten_context_is_no_observation():
+    versions = [None] * 5 + [0] * 2 + [None] * 3 + [0] * 4 + [None] * 9 + [0]
+    row = {"trajectory_id": "t0", "group_id": "g0", "source": "", "stop_reason": "terminated"}
+    row |= {"versions": versions, "wait_seconds": [0, 7, 8]}
+    episode = _member(row | {"segment_starts": [0, 14], "summary_starts": [10]}).episode
+    assert episode.turns == (Turn(2, 3, 7), Turn(4, 0, 0), Turn(1, 0, 8))
