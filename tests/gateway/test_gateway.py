@@ -1,6 +1,7 @@
 """With the real openai SDK, in this process and in an agent's."""
 
 import asyncio
+import json
 
 import aiohttp
 import openai
