@@ -1,6 +1,7 @@
 """An episode worker's process. It talks to the engines directly."""
 
 import asyncio
+import signal
 from collections import defaultdict
 from contextlib import AsyncExitStack
 from functools import partial
@@ -47,6 +48,7 @@ class EpisodeActor:
         return ChatFormat(load_tokenizer(model), end_token_ids(model))
 
     async def configure(self, number: int, max_context: int, run_id: str) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's would pass to sandboxes and agents
         self._number, self._reporter = number, Reporter()
         # An episode that names an engine which is lost gets a client that never connects.
         self._clients: dict[int, EngineClient] = defaultdict(EngineClient)

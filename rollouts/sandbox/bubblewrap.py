@@ -44,6 +44,10 @@ class Mounts(NamedTuple):
     """The host's path for each path inside. One that is missing is left out."""
     emptied: Sequence[str] = ()
     files: Mapping[str, bytes] = {}
+    links: Mapping[str, str] = {}
+    """Symbolic ones, which cost far less than a mount."""
+    folders: Sequence[str] = ()
+    """Made first, and open to all users, as those that bubblewrap makes on its way are not."""
     workspace: Path | None = None
     """Without one, the command can start no process or thread."""
 
@@ -157,11 +161,11 @@ def _options(
     mounts: Mounts, bounds: Bounds, environment: Mapping[str, str], holding: Callable[[bytes], str]
 ) -> list[str]:
     scratch = ("--perms", "1777", "--size", str(bounds.tmp_bytes), "--tmpfs")
-    parents = {str(e) for path in (*mounts.bound, *mounts.files) for e in Path(path).parents[:-1]}
     options = [
         *(("--setenv", *each) for each in environment.items()),
         (*scratch, "/tmp", *scratch, "/dev/shm", "--remount-ro", "/dev"),
-        *(("--dir", path) for path in sorted(parents) if mounts.workspace),  # open to all users
+        *(("--dir", path) for path in mounts.folders),
+        *(("--symlink", target, path) for path, target in mounts.links.items()),
         *(("--ro-bind-try", host, inside) for inside, host in mounts.bound.items()),
         *(("--tmpfs", path, "--remount-ro", path) for path in mounts.emptied),
         *(

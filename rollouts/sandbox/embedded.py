@@ -148,7 +148,17 @@ def _system(extra: tuple[str, ...]) -> Mounts:
         "/etc/group": f"agent:x:{gid}:\n".encode(),
         "/etc/hosts": b"127.0.0.1 localhost sandbox\n",
     }
-    return Mounts({each: each for each in paths if Path(each).exists()}, (), files)
+    present = {each for each in map(Path, paths) if each.is_file() or any(each.glob("*"))}
+    links = {
+        each: each.resolve() for each in present if each.is_symlink() and each.resolve() in present
+    }
+    folders = {str(each) for path in present for each in path.parents[:-1]}
+    return Mounts(
+        bound={str(each): str(each) for each in sorted(present - links.keys())},
+        files=files,
+        links={str(path): str(target) for path, target in links.items()},
+        folders=sorted(folders),
+    )
 
 
 def _environment() -> dict[str, str]:

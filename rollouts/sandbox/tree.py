@@ -40,6 +40,7 @@ _DECODER = msgspec.msgpack.Decoder(_Changes)
 class Tree:
     def __init__(self, root: Path, max_bytes: int) -> None:
         root.mkdir()
+        root.chmod(0o755)  # whatever the umask, or bubblewrap could not enter it
         self.root, self._max_bytes = root, max_bytes
         self._prefix = os.fsencode(root) + b"/"
         self._own(self._prefix)

@@ -6,10 +6,12 @@ import subprocess
 from collections import Counter
 
 import pytest
+from tokenizers import Regex, decoders
 
 from rollouts.runs import read_trajectories
 from tests import tiny
 from tests.gateway.test_gateway import PRELUDE
+from tests.playing import call
 from tests.project import ROOT, Project
 
 pytestmark = pytest.mark.slow
@@ -106,3 +108,27 @@ def test_harnesses_are_compared_on_the_same_tasks(own, model):
     assert shell["read_tokens"] < editor["read_tokens"]
     assert shell["seconds"] > 0
     assert "editor" in own.output("compare", own.run_dir)
+
+
+def test_a_killed_run_goes_on_with_each_sandbox_s_files(own):
+    """The tokenizer reads any token as the same call, so that a random model uses its tool."""
+    model, words = (
+        tiny.save_model(own.folder / "model", max_position_embeddings=2048),
+        tiny.tokenizer(),
+    )
+    counting = call("bash", command="sleep 0.3; echo x >> n; wc -l < n")
+    words.backend_tokenizer.decoder = decoders.Replace(Regex(".+"), counting)
+    words.save_pretrained(model)
+    test = "[ $(wc -l < n) = 12 ] && grep 'SigBlk:.0*$' /proc/self/status"
+    own.write_tasks([{"prompt": each, "test_command": test} for each in "abcd"])
+    settings = [f"model.name={model}", "train.kind=none", "tasks=[{file='tasks.jsonl'}]"]
+    settings += ["harnesses=[{tools=['bash']}]", "sampling={max_turn_tokens=1, max_turns=12}"]
+    with subprocess.Popen(own.run_command(*settings)) as driver:
+        own.until(driver, lambda status: status["sampled_tokens"] >= 12)
+        driver.kill()
+    assert any(0 < each["turns"] < 12 and each["outcome"] == "pending" for each in own.rows())
+    own.resume()
+    whole = [each for each in own.rows() if each["stop_reason"] == "max_turns"]
+    assert {(each["reward"], each["attempts"]) for each in whole} == {(1, 1)}
+    for each in whole:
+        assert [e["content"] for e in each["messages"][2::2]] == list(map(str, range(1, 13)))
