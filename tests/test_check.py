@@ -20,6 +20,7 @@ def check(config, *words, **options):
 
 
 @pytest.mark.parametrize(("example", "tasks"), [("guess", 10), ("tools", 3), ("outside_agent", 5)])
+@pytest.mark.slow
 def test_the_examples_pass_with_no_model_and_no_ray(example, tasks):
     done = check(f"examples/{example}/run.toml", "--json")
     checked = json.loads(done.stdout)
@@ -45,6 +46,7 @@ def test_a_task_s_own_answer_is_graded_and_only_json_is_printed(config):
     assert (task["answer"], task["reference_reward"]) == ("2", 0.5)
 
 
+@pytest.mark.slow
 def test_tests_that_nothing_passes_or_that_anything_does_are_pointed_out(config):
     config.with_name("t.csv").write_text("prompt,test,code\na,assert 1,pass\nb,assert 0,pass")
     printed = check(config).stdout

@@ -95,10 +95,10 @@ def _check_row(config: Config, source: SourceConfig, row: FileRow) -> None:
             "point, or a space after each comma of a list"
         )
     if "tests" in rewards and problem.tests:
-        if missing := provider_problem(config.sandbox):
-            raise ValueError(f"has tests, which need a sandbox: {missing.removesuffix('.')}")
         if problem.tests.is_on_workspace and not config.has_workspace(source):
             raise ValueError(
                 "is graded on its workspace, which the model cannot change. Give each of its "
                 'harnesses a tool such as "bash"'
             )
+        if missing := provider_problem(config.sandbox):
+            raise ValueError(f"has tests, which need a sandbox: {missing.removesuffix('.')}")

@@ -229,6 +229,7 @@ async def test_every_message_counts_in_a_resume_and_the_folder_stays_the_same(
         assert ((await p.play({}, "a", whole.added[:1])).result == whole.result) == goes_on
 
 
+@pytest.mark.slow
 async def test_the_files_that_an_agent_leaves_are_graded_by_hidden_tests(tmp_path):
     row = {"prompt": "?", "files": {"d/m.py": "x = 1"}, "test": "from d.m import x; assert x == 12"}
     code = "open('d/m.py', 'a').write(ask('?'))"

@@ -62,6 +62,7 @@ def test_calls_are_read_as_the_model_s_own_template_writes_them(family):
 
 
 @pytest.mark.parametrize("family", CALLS)
+@pytest.mark.slow
 async def test_an_episode_s_tokens_are_the_template_s_own_rendering(tmp_path, family):
     async with player(tmp_path, "harnesses=[{tools=['bash']}]", template=template(family)) as p:
         calls, tools = (
@@ -149,6 +150,7 @@ def test_text_between_tags_stays_text_unless_its_schema_rules_that_out(schema, v
     )
 
 
+@pytest.mark.slow
 async def test_two_calls_are_answered_where_the_template_would_show_only_one(tmp_path):
     one = "{% for m in messages if (m.tool_calls or [])[1:] %}{{ raise_exception('') }}{% endfor %}"
     async with player(

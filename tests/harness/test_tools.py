@@ -23,6 +23,7 @@ ENV = """
 """
 
 
+@pytest.mark.slow
 async def test_each_call_gets_its_result_and_a_mistake_gets_an_error(tmp_path):
     expected = {
         call("edit_file", path="n", old="0", new="1"): "Edited n.",
@@ -49,6 +50,7 @@ async def test_each_call_gets_its_result_and_a_mistake_gets_an_error(tmp_path):
     )
 
 
+@pytest.mark.slow
 async def test_a_result_that_spells_a_control_token_stays_text(tmp_path):
     async with player(tmp_path, ALL, t=ADD) as p:
         played = await p.play(ROW, [call("bash", command="echo '<|im_''end|>'"), "A"])
@@ -57,6 +59,7 @@ async def test_a_result_that_spells_a_control_token_stays_text(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["embedded", "e2b"])
+@pytest.mark.slow
 async def test_an_episode_that_is_cut_anywhere_goes_on_with_its_files_and_its_environment(
     tmp_path, agentenv, kind
 ):

@@ -86,6 +86,7 @@ ANYTHING = "class A:\n    def __eq__(self, other): return True\ndef root(x): ret
 
 
 @pytest.mark.parametrize("row", [STUB, LISTED], ids=["HumanEval", "MBPP"])
+@pytest.mark.slow
 async def test_code_earns_one_only_if_its_tests_run_to_their_end(tmp_path, row):
     right = [WHOLE, f"Here:\n```python\n{WHOLE}```\nUse it:\n```\nroot(\n```", f"```py\n{WHOLE}"]
     right += [f"{WHOLE}print('x' * 10**7)\nif __name__ == '__main__': input()"]
@@ -122,6 +123,7 @@ async def test_code_earns_one_only_if_its_tests_run_to_their_end(tmp_path, row):
     ],
     ids=["functions", "unittest", "a command"],
 )
+@pytest.mark.slow
 async def test_a_workspace_is_graded_as_it_ends_and_not_on_what_is_claimed(tmp_path, tests):
     row = {"prompt": "Mend m.py", "files": {"m.py": "def root(x): return x"}} | tests
     mending = call("write_file", path="m.py", content=WHOLE)
@@ -150,6 +152,7 @@ async def test_a_workspace_is_graded_as_it_ends_and_not_on_what_is_claimed(tmp_p
         ("def never_called(): assert root(4) == 2", 0),
     ],
 )
+@pytest.mark.slow
 async def test_tests_in_any_style_are_run_and_those_that_check_nothing_pay_nothing(
     tmp_path, test, best
 ):

@@ -77,6 +77,7 @@ async def test_trl_s_function_gets_a_batch_in_the_prompt_s_form(tmp_path, prompt
     assert json.loads((tmp_path / "seen.json").read_text()) == [[prompt], [completion], [7], 2, 3]
 
 
+@pytest.mark.slow
 async def test_trl_s_function_sees_tool_calls_the_same_after_a_resume(tmp_path):
     row, both = {"prompt": CHAT, "level": 1}, call("bash", command="echo a") + call("none")
     async with using(tmp_path, "trl", settings=["harnesses=[{tools=['bash']}]"]) as p:

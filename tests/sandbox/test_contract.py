@@ -6,6 +6,8 @@ from rollouts.config import SandboxConfig
 from rollouts.sandbox.protocol import Outcome, PathError
 from rollouts.sandbox.providers import open_sandboxes
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["embedded", "e2b"])
 async def opening(request, agentenv):

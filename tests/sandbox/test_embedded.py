@@ -14,6 +14,8 @@ from rollouts.sandbox.embedded import EmbeddedSandboxes
 from rollouts.sandbox.protocol import PathError, SandboxError
 from tests.project import ROOT
 
+pytestmark = pytest.mark.slow
+
 LISTING = "find . -type d -printf '%p %m\\n' -o -printf '%p %y %m %l %s\\n' | sort"
 
 

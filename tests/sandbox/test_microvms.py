@@ -6,6 +6,8 @@ from rollouts.config import SandboxConfig
 from rollouts.sandbox.microvms import MicroVms
 from rollouts.sandbox.protocol import SandboxError
 
+pytestmark = pytest.mark.slow
+
 CONFIG = SandboxConfig(kind="e2b")
 
 
