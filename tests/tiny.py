@@ -6,6 +6,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from rollouts.envs.messages import Message
 from synth.pydoc_site import render_site
 from tests.sites import serve, survey
 
@@ -104,3 +105,7 @@ def logprob_gaps(run_dir, rows, temperature):
             tokens = zip(row["versions"], row["logprobs"], plain, strict=True)
             gaps += [abs(stored - fresh) for own, stored, fresh in tokens if own == version]
     return gaps
+
+
+def user(text):
+    return [Message("user", text)]

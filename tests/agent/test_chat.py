@@ -2,13 +2,9 @@ import pytest
 
 from rollouts.agent.chat import ChatFormat
 from rollouts.cold_start.demonstrations import Demonstration
-from rollouts.envs.messages import Message
 from rollouts.envs.protocol import Exchange
 from tests import tiny
-
-
-def user(text):
-    return [Message("user", text)]
+from tests.tiny import user
 
 
 def whole(tokenizer, *contents):

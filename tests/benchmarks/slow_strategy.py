@@ -47,9 +47,11 @@ QUICK, WAIT = ([n for n, e in enumerate(CHOICES) if e == name] for name in ("qui
 
 @torch.no_grad()
 def expected_reward(folder, variant):
-    model, prompt = tiny.load(folder), CHAT.prompt("?")
+    model, prompt = tiny.load(folder), CHAT.prompt(tiny.user("?"))
     first = model(torch.tensor([prompt])).logits[0, -1].softmax(-1)
-    waited = torch.tensor([[*prompt, token, *CHAT.follow_up("!", token)] for token in WAIT])
+    waited = torch.tensor(
+        [[*prompt, token, *CHAT.follow_up(tiny.user("!"), token)] for token in WAIT]
+    )
     right = model(waited).logits[:, -1].softmax(-1)[:, QUICK].sum(-1)
     after_waiting = 1.0 if variant == "early" else 0.6 + 0.4 * right
     return (0.6 * first[QUICK].sum() + (first[WAIT] * after_waiting).sum()).item()

@@ -13,6 +13,7 @@ import torch
 from rollouts.agent.chat import ChatFormat
 from tests import tiny
 from tests.project import ROOT, Project
+from tests.tiny import user
 
 ENV = f"{ROOT}/tests/cluster/envs.py:Letters"
 
@@ -94,7 +95,7 @@ def test_a_cold_start_learns_from_a_solver_a_chat_file_and_a_stored_run(project,
     assert "150 steps on 450 examples" in done.stdout
     learned, form = tiny.load(project.run_dir / "checkpoints/v0"), ChatFormat(tiny.tokenizer())
     for prompt, reply in {"Hi": "XYZ", "Write letters, t.": "abc"}.items():
-        logprobs = tiny.plain_logprobs(learned, form.prompt(prompt) + form.spoken(reply))
+        logprobs = tiny.plain_logprobs(learned, form.prompt(user(prompt)) + form.spoken(reply))
         assert logprobs[-3:].sum() > -1
 
 
@@ -126,9 +127,9 @@ def test_each_token_of_carried_work_is_scored_by_the_teacher_of_its_domain_and_e
     trained = [row for row in rows if row["outcome"] == "trained"]
     for row in trained:
         number, first = int(row["source"]), row["messages"][0]["content"]
-        prompt = form.prompt(f"Effort: {routes[number][1]}\n\n{first}")
+        prompt = form.prompt(user(f"Effort: {routes[number][1]}\n\n{first}"))
         assert row["token_ids"][: len(prompt)] == prompt
-        seen = form.prompt(first) + row["token_ids"][len(prompt) :]
+        seen = form.prompt(user(first)) + row["token_ids"][len(prompt) :]
         plain = tiny.plain_logprobs(tiny.load(folders[number]), seen).tolist()
         assert [row["teacher_logprobs"][place] for place in sampled(row)] == pytest.approx(
             [plain[place - len(row["token_ids"])] for place in sampled(row)], abs=1e-3
