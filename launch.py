@@ -151,16 +151,11 @@ def _suggest(*words: object) -> None:
 def _check(arguments: argparse.Namespace) -> None:
     import msgspec
 
-    from rollouts.checks import check
     from rollouts.config_file import load_config
     from rollouts.report.check import check_text
+    from synth.checks import check_all
 
-    config = load_config(arguments.config, arguments.set)
-    for graph in {each.graph for each in config.tasks if each.graph}:
-        from synth.graph.store import read_graph
-
-        read_graph(Path(graph))
-    checked = check(config)
+    checked = check_all(load_config(arguments.config, arguments.set))
     print(msgspec.json.encode(checked).decode() if arguments.json else check_text(checked))
 
 
@@ -268,11 +263,16 @@ def _synth(arguments: argparse.Namespace) -> None:
     import msgspec
 
     from rollouts.report.progress import Progress
+    from synth.assignments.file import Request, write_assignments
     from synth.tasks.file import write_tasks
     from synth.wording import written_text
 
+    asked = flags.commission_of(arguments)
     with Progress(stderr=True) as progress:
-        written = write_tasks(flags.commission_of(arguments), progress)
+        if isinstance(asked, Request):
+            written = write_assignments(asked, progress)
+        else:
+            written = write_tasks(asked, progress)
     text = printable(written_text(written, arguments.out))
     print(msgspec.json.encode(written).decode() if arguments.json else text)
 
@@ -340,7 +340,7 @@ def _parser() -> argparse.ArgumentParser:
     simulate.add_argument("--config", type=Path, metavar="FILE.toml", help="settings and hardware")
 
     crawl = add("crawl", _crawl, "Build or extend a concept graph, from sites or seed concepts.")
-    synth = add("synth", _synth, "Write tasks from a concept graph.")
+    synth = add("synth", _synth, "Write tasks from a concept graph, or generate assignments.")
     flags.add_crawl_flags(crawl)
     flags.add_synth_flags(synth)
 

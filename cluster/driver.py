@@ -15,6 +15,7 @@ from cluster.crew import Crew
 from cluster.engines import Engines
 from cluster.episodes import Episodes
 from cluster.feed import TaskFeed
+from cluster.judging import Judging
 from cluster.training import Training
 from rollouts.agent.reports import Report
 from rollouts.mailbox import Mailbox
@@ -39,6 +40,7 @@ class Driver:
         self._episodes = Episodes(context, self._hear, lambda n: self._engines.drop_client(n))
         self._engines: Engines = Engines(context, self._dispatch, self._episodes.add_engine)
         self._training = Training(context, self._dispatch)
+        self._judging = Judging(context, self._dispatch)
         self._crew = Crew(
             context, self._engines.run_engine, self._training.run_trainer, self._episodes.run_worker
         )
@@ -69,8 +71,9 @@ class Driver:
         supervisor.start(self._crew.keep())
         self._engines.staff_home()
         self._feed.synthesizers.staff(supervisor)
+        await self._judging.check()
         await prelude()
-        for notice in await self._feed.check_graphs():
+        for notice in await self._feed.check_generators():
             self._progress.warn(notice)
         self._progress.activity = f"loading {self._model_name()}"
         await self._learn_from_first_engine()
@@ -133,6 +136,8 @@ class Driver:
                     self._draws.put(command)
                 case commands.StartTrajectory():
                     self._episodes.begin(command.trajectory)
+                case commands.JudgeGroup():
+                    self._context.supervisor.start(self._judging.judge(command))
                 case commands.SettleTrajectory():
                     self._episodes.release(command.trajectory)
                     if command.trajectory % ARCHIVE_EVERY == ARCHIVE_EVERY - 1:

@@ -9,7 +9,7 @@ from rollouts.envs.catalog import Catalog, bundle_of, gym_task, row_of
 from rollouts.envs.protocol import Exchange, Task
 from rollouts.envs.task_file import TaskFile
 from rollouts.errors import InputError
-from rollouts.seeds import derive_seed
+from rollouts.seeds import derive_seed, task_seed
 from synth.tasks.solver import solve
 
 SYNTHESIS_WORKERS = 2
@@ -24,13 +24,13 @@ class TaskFeed:
             number: TaskFile(tasks, derive_seed(config.seed, "order", number))
             for number, tasks in files.items()
         }
-        self._graphs = [number for number, source in enumerate(config.tasks) if source.graph]
-        self.synthesizers = Synthesizers(SYNTHESIS_WORKERS * bool(self._graphs), config)
+        self._generated = [n for n, each in enumerate(config.tasks) if each.graph or each.type]
+        self.synthesizers = Synthesizers(SYNTHESIS_WORKERS * bool(self._generated), config)
 
-    async def check_graphs(self) -> list[str]:
+    async def check_generators(self) -> list[str]:
         """Raises `InputError` now if a graph gives no task. Returns notices for the user."""
         notices = []
-        for source in self._graphs:
+        for source in self._generated:
             await self.task(source, 0)
             notices += await self.synthesizers.do(lambda each: each.notices.remote(source))  # noqa: B023
         return notices
@@ -41,7 +41,7 @@ class TaskFeed:
             return gym_task(self._config, source, index)
         if source in self._files:
             return self._files[source].task(index)
-        job = (source, derive_seed(self._config.seed, "task", source, index), self._bundles)
+        job = (source, task_seed(self._config.seed, source, index), self._bundles)
         task: Task = await self.synthesizers.do(lambda actor: actor.task.remote(*job))
         return task
 

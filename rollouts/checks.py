@@ -3,23 +3,25 @@
 import asyncio
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from rollouts.agent.scene import Action, Casting
+from rollouts.assignments.catalog import need_of
 from rollouts.config import Config, SourceConfig
 from rollouts.envs.bundles import bundles_beside
 from rollouts.envs.catalog import bundle_of, gym_task, problem_in
 from rollouts.envs.protocol import EnvError, Task
-from rollouts.envs.sources import keep_bundles, read_task_files
+from rollouts.envs.sources import TaskFiles, assignment_types, keep_bundles, read_task_files
 from rollouts.envs.user.environment import Hosts
 from rollouts.errors import InputError
 from rollouts.harness.stage import Stage
+from rollouts.sandbox.grading import GradingSandboxes
 from rollouts.sandbox.protocol import SandboxError
 from rollouts.sandbox.providers import provider_problem
 
@@ -42,6 +44,13 @@ class SourceCheck(Struct):
     tasks: int | None
     """None if they are made as the run goes on."""
     sample: list[Sampled]
+    notices: list[str]
+
+
+class Samples(NamedTuple):
+    tasks: list[tuple[Task, bytes]]
+    """Each with its bundle."""
+    notices: list[str]
 
 
 class Check(Struct):
@@ -62,7 +71,7 @@ async def check_code(config: Config, where: str = "") -> None:
                 await stage.graders[number].check()
             with _blaming(f"tasks[{number}]{where}"):
                 if source.gym:
-                    await _try(stage, config, number, gym_task(config, number, 0))
+                    await _try(stage, config, number, gym_task(config, number, 0), b"")
                 if source.agent:
                     _check_program(source)
         for number, harness in enumerate(config.harnesses):
@@ -74,20 +83,35 @@ async def check_code(config: Config, where: str = "") -> None:
         await stage.close()
 
 
-def check(config: Config) -> Check:
+async def check_needs(config: Config, files: TaskFiles, where: str = "") -> None:
+    """That assignments can be graded on this machine."""
+    grading, needed = GradingSandboxes(config, "check"), dict[str, int]()
+    for number, source in enumerate(config.tasks):
+        needed |= dict.fromkeys(sorted(assignment_types(source, files.get(number, []))), number)
+    try:
+        for kind, number in needed.items():
+            with _blaming(f"tasks[{number}]{where}"):
+                if problem := await need_of(kind, config.sandbox, grading):
+                    raise SandboxError(problem)
+    finally:
+        await grading.close()
+
+
+def check(config: Config, generated: Mapping[int, Samples] | None = None) -> Check:
     """Also opens the first tasks of each source, and grades their own answers."""
     files = read_task_files(config)
     keep_bundles(config, files, None)
 
     async def sources() -> list[SourceCheck]:
         await check_code(config)
+        await check_needs(config, files)
         stage, checked = Stage(config, None, "check"), []
         try:
             for number, source in enumerate(config.tasks):
-                made = (gym_task(config, number, n) for n in range(SAMPLE_TASKS * bool(source.gym)))
-                tasks = list(islice(files.get(number, made), SAMPLE_TASKS))
-                sample = [await _sample(stage, config, number, each) for each in tasks]
-                checked.append(SourceCheck(source.name, len(files.get(number, ())) or None, sample))
+                tasks, notices = (generated or {}).get(number) or _first(config, number, files)
+                sample = [await _sample(stage, config, number, *each) for each in tasks]
+                count = len(files.get(number, ())) or None
+                checked.append(SourceCheck(source.name, count, sample, notices))
         finally:
             await stage.close()
         return checked
@@ -97,12 +121,19 @@ def check(config: Config) -> Check:
     return Check(sum(map(len, files.values())), sample, checked)
 
 
-async def _sample(stage: Stage, config: Config, number: int, task: Task) -> Sampled:
+def _first(config: Config, number: int, files: TaskFiles) -> Samples:
+    source = config.tasks[number]
+    made = (gym_task(config, number, n) for n in range(SAMPLE_TASKS * bool(source.gym)))
+    tasks, folder = islice(files.get(number, made), SAMPLE_TASKS), Path(source.file or "none")
+    return Samples([(e, bundle_of(source, e, bundles_beside(folder)).data) for e in tasks], [])
+
+
+async def _sample(stage: Stage, config: Config, number: int, task: Task, bundle: bytes) -> Sampled:
     with _blaming(f"tasks[{number}], on task {task.id}"):
-        return await _try(stage, config, number, task)
+        return await _try(stage, config, number, task, bundle)
 
 
-async def _try(stage: Stage, config: Config, number: int, task: Task) -> Sampled:
+async def _try(stage: Stage, config: Config, number: int, task: Task, bundle: bytes) -> Sampled:
     """With no harness, and with no agent started."""
     source = config.tasks[number]
     problem = problem_in(source, task)
@@ -110,7 +141,6 @@ async def _try(stage: Stage, config: Config, number: int, task: Task) -> Sampled
         return Sampled(
             task.id, source.name, [e.as_dict() for e in problem.messages], problem.answer
         )
-    bundle = bundle_of(source, task, bundles_beside(Path(source.file or "none"))).data
     scene = stage.scene(Casting(source=number, task=task, bundle=bundle))
     try:
         messages = [each.as_dict() for each in (await scene.open(0)).messages]
@@ -118,10 +148,10 @@ async def _try(stage: Stage, config: Config, number: int, task: Task) -> Sampled
         sampled = Sampled(task.id, source.name, messages, answer)
         if problem and (reply := problem.reference_reply()):
             await scene.step(Action(reply))
-            sampled.reference_reward = await scene.grade()
+            sampled.reference_reward = (await scene.grade()).reward
         if problem and problem.tests and not source.functions:
             await scene.step(Action(""))
-            sampled.empty_reward = await scene.grade()
+            sampled.empty_reward = (await scene.grade()).reward
         return sampled
     finally:
         await scene.close(is_over=True)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from rollouts.envs.rows import TaskType
+from rollouts.envs.rows import MAX_DIFFICULTY, AssignmentType, TaskType
 from rollouts.scheduler.config import (
     Count,
     CurriculumConfig,
@@ -32,7 +32,7 @@ Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Text = Annotated[str, Meta(min_length=1)]
 
 
-BUILT_IN_REWARDS = ("exact", "number", "math", "tests", "agent")
+BUILT_IN_REWARDS = ("exact", "number", "math", "tests", "agent", "judge")
 
 
 def is_code(name: str) -> bool:
@@ -107,6 +107,15 @@ class SandboxConfig(Struct, frozen=True, kw_only=True):
     mounts: tuple[Text, ...] = ()
     template: Text | None = None
     network: bool = False
+    chromium: Text = "chromium"
+
+
+class JudgeConfig(Struct, frozen=True, kw_only=True):
+    url: Text | None = None
+    model: Text | None = None
+    max_tokens: Positive = 2048
+    max_result_chars: Positive = 20_000
+    connections: Positive = 16
 
 
 class GatewayConfig(Struct, frozen=True, kw_only=True):
@@ -203,6 +212,9 @@ def span_of(key: str) -> range:
 class SourceConfig(Struct, frozen=True, kw_only=True):
     file: Text | None = None
     graph: Text | None = None
+    type: AssignmentType | None = None
+    difficulty: Annotated[int, Meta(ge=1, le=MAX_DIFFICULTY)] | None = None
+    forms: tuple[Text, ...] = ()
     reasoning_gym: Text | None = None
     gem: Text | None = None
     options: dict[str, Any] = {}
@@ -224,6 +236,15 @@ class SourceConfig(Struct, frozen=True, kw_only=True):
     domain: str = ""
     effort: Text | None = None
     tau: PositiveFloat | tuple[PositiveFloat, ...] = ()
+    sigma: PositiveFloat | None = None
+
+    @property
+    def is_judged(self) -> bool:
+        return "judge" in self.rewards
+
+    @property
+    def needs_budgets(self) -> bool:
+        return bool(self.taus or self.sigma)
 
     @property
     def gym(self) -> str | None:
@@ -266,6 +287,7 @@ class Config(Struct, frozen=True, kw_only=True):
     store: StoreConfig = StoreConfig()
     sandbox: SandboxConfig = SandboxConfig()
     gateway: GatewayConfig = GatewayConfig()
+    judge: JudgeConfig = JudgeConfig()
     tasks: tuple[SourceConfig, ...] = ()
     harnesses: tuple[HarnessConfig, ...] = ()
     teachers: tuple[TeacherConfig, ...] = ()
@@ -333,6 +355,7 @@ class Config(Struct, frozen=True, kw_only=True):
                     tasks=draws(number),
                     eval=source.eval or self.is_collecting,
                     distilled=self.teacher_of(source) is not None,
+                    judged=source.is_judged,
                 )
                 for number, source in enumerate(self.tasks)
             ),

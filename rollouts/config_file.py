@@ -53,7 +53,7 @@ def anchor(config: Config, folder: Path) -> Config:
     def path(name: str | None) -> Any:
         return name and _absolute(name, folder)
 
-    cold, effort = config.cold_start, config.effort
+    cold, effort, judge = config.cold_start, config.effort, config.judge
     stages = max((len(source.taus) for source in sources), default=0)
     stage_updates = effort.stage_updates or (max(1, config.updates // stages) if stages else None)
     teachers = (
@@ -75,6 +75,7 @@ def anchor(config: Config, folder: Path) -> Config:
         ),
         effort=replace(effort, budgets=path(effort.budgets), stage_updates=stage_updates),
         sandbox=replace(config.sandbox, mounts=tuple(map(path, config.sandbox.mounts))),
+        judge=replace(judge, url=judge.url and _server_url(judge.url, "judge.url")),
         tasks=tuple(sources),
         harnesses=tuple(_anchor_harness(e, n, folder) for n, e in enumerate(config.harnesses)),
         teachers=tuple(teachers),
@@ -140,11 +141,10 @@ def _anchor_harness(harness: HarnessConfig, number: int, folder: Path) -> Harnes
 
 
 def _anchor_source(source: SourceConfig, key: str, folder: Path) -> SourceConfig:
-    origins = [
-        each for each in (source.file, source.graph, source.reasoning_gym, source.gem) if each
-    ]
+    given = (source.file, source.type or source.graph, source.reasoning_gym, source.gem)
+    origins = [each for each in given if each]
     if len(origins) != 1:
-        raise InputError(f"{key}: give either file or graph, or else reasoning_gym or gem.")
+        raise InputError(f"{key}: give either file or graph, or else type, reasoning_gym or gem.")
     source = replace(source, name=source.name or origins[0])
     if not source.file:
         for name in ("env", "solver", "reward", "agent", "prompt_key", "answer_key"):

@@ -1,6 +1,9 @@
 """Refuses a config whose keys are each valid, but do not go together."""
 
+from collections.abc import Sequence
+
 from rollouts.config import Config, MixConfig, SandboxConfig, SourceConfig, span_of
+from rollouts.envs.rows import FORMS, AssignmentType
 from rollouts.errors import InputError
 
 NO_EXAMPLES = (
@@ -16,10 +19,12 @@ def check_combinations(config: Config) -> None:
         _check_source(config, source, f"tasks[{number}]")
         _check_grading(source, f"tasks[{number}]")
         _check_harnesses_of(config, source, f"tasks[{number}]")
+        _check_generated(source, f"tasks[{number}]")
+        _check_judged(config, source, f"tasks[{number}]")
     _check_harnesses(config)
     _check_sandbox(config.sandbox)
-    if config.effort.budgets and not any(source.taus for source in config.tasks):
-        raise InputError("effort.budgets has no effect. Give a [[tasks]] entry a tau.")
+    if config.effort.budgets and not any(source.needs_budgets for source in config.tasks):
+        raise InputError("effort.budgets has no effect. Give a [[tasks]] entry a tau or a sigma.")
     if config.teachers:
         _check_teachers(config)
 
@@ -31,6 +36,46 @@ def check_mix(mix: MixConfig, prefix: str) -> None:
                 raise InputError(f"{prefix}{name}: write {key!r} as a number, or as in 4-8.")
     if mix.hops and mix.types and not mix.types.keys() & {"browse", "navigate"}:
         raise InputError(f"{prefix}hops is for browse and navigate tasks. Remove it.")
+
+
+def check_assignments(kind: AssignmentType, forms: Sequence[str], has_graph: bool) -> None:
+    for form in forms:
+        if form not in FORMS[kind]:
+            raise InputError(f"{kind} tasks have no form {form!r}. Use {', '.join(FORMS[kind])}.")
+    if has_graph and kind in ("kernel", "research"):
+        raise InputError(f"{kind} tasks take nothing from a graph. Leave it out.")
+
+
+def _check_generated(source: SourceConfig, key: str) -> None:
+    if not source.type:
+        if source.difficulty or source.forms:
+            raise InputError(f"{key}: difficulty and forms are for a type. Remove them.")
+        return
+    if source.mix != MixConfig():
+        raise InputError(f"{key}.mix is for a graph's own tasks. A type has difficulty and forms.")
+    try:
+        check_assignments(source.type, source.forms, bool(source.graph))
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from error
+
+
+def _check_judged(config: Config, source: SourceConfig, key: str) -> None:
+    if not source.is_judged:
+        if source.sigma:
+            raise InputError(f'{key}.sigma is for reward = "judge". Remove it, or use tau.')
+        return
+    if len(source.rewards) > 1 or source.reward_weights:
+        raise InputError(f'{key}.reward: "judge" stands alone. Remove the others, and any weights.')
+    if not (config.judge.url and config.judge.model):
+        raise InputError(f'{key}.reward: "judge" needs judge.url and judge.model. Set them.')
+    if config.teachers or (source.eval and not config.is_collecting):
+        raise InputError(
+            f"{key}: a judge only ranks siblings, which is of no use to an evaluation or under "
+            "distillation. Give it another reward."
+        )
+    if (config.eval.samples if config.is_collecting else config.schedule.group_size) < 2:
+        size = "eval.samples" if config.is_collecting else "schedule.group_size"
+        raise InputError(f"{key}: a judge compares siblings. Set {size} to 2 or more.")
 
 
 def _check_purpose(config: Config) -> None:
@@ -62,7 +107,7 @@ def _check_cold_start(config: Config) -> None:
     if (cold.chats or cold.runs) and not cold.steps:
         key = "chats" if cold.chats else "runs"
         raise InputError(f"cold_start.{key} has no effect without cold_start.steps. Set that.")
-    may_be_solved = (e.solver or not (e.env or e.gym) for e in config.tasks if not e.eval)
+    may_be_solved = (e.solver or not (e.env or e.gym or e.type) for e in config.tasks if not e.eval)
     if cold.steps and not (any(may_be_solved) or cold.chats or cold.runs):
         raise InputError(NO_EXAMPLES)
 
@@ -87,10 +132,10 @@ def _check_source(config: Config, source: SourceConfig, key: str) -> None:
                 f"{key}: evaluation needs concepts that are not trained. Give it, and each other "
                 "entry with its graph, the same held_out, such as 0.2."
             )
-    if source.taus and not config.effort.budgets:
+    if source.needs_budgets and not config.effort.budgets:
         raise InputError(
-            f"{key}.tau needs budgets. Make them with `rollover collect`, and name that run's "
-            "directory in effort.budgets."
+            f"{key}.{'tau' if source.taus else 'sigma'} needs budgets. Make them with `rollover "
+            "collect`, and name that run's directory in effort.budgets."
         )
     if source.effort and "{effort}" not in config.effort.prompt:
         raise InputError("effort.prompt: put {effort} where the level is to stand.")

@@ -17,6 +17,7 @@ from rollouts.config import Config, HarnessConfig, SourceConfig
 from rollouts.engines.protocol import Measurement
 from rollouts.envs.catalog import Bundle, bundle_of
 from rollouts.envs.protocol import Task
+from rollouts.judge.tournament import Verdict
 from rollouts.kv.counters import KvCounters
 from rollouts.learn.effort import Budgets, with_penalty
 from rollouts.learn.examples import StepMetrics
@@ -24,8 +25,15 @@ from rollouts.scheduler import events
 from rollouts.scheduler.commands import Command, DrawTask, StartUpdate
 from rollouts.scheduler.config import SchedulerSpec
 from rollouts.scheduler.ranking import Ranking
+from rollouts.scheduler.work import Trajectory
 from rollouts.seeds import derive_seed
-from rollouts.store.recorder import record_command, record_finish, record_piece, record_teaching
+from rollouts.store.recorder import (
+    record_command,
+    record_finish,
+    record_piece,
+    record_reward,
+    record_teaching,
+)
 from rollouts.store.records import (
     GroupRecord,
     JournalEntry,
@@ -117,6 +125,12 @@ class Coordinator:
                 event = events.TaskDrawn(draw.group, draw.index, task.topic or task.id)
                 commands += self._decide(edit, event)
         return commands
+
+    def group_judged(self, group: int, verdicts: Sequence[Verdict]) -> list[Command]:
+        with self._committing() as edit:
+            judged = zip(self.scheduler.judging()[group].held, verdicts, strict=True)
+            rewards = tuple(self._reward(edit, member, *verdict) for member, verdict in judged)
+            return self._decide(edit, events.GroupJudged(group, rewards))
 
     def first_version_saved(self) -> None:
         with self._committing() as edit:
@@ -213,6 +227,14 @@ class Coordinator:
                     workspace=view.workspace(each.id) if pieces else (),
                 )
 
+    def _reward(
+        self, edit: Edit, trajectory: Trajectory, raw_reward: float, judgement: str | None = None
+    ) -> float:
+        budget = edit.group(trajectory.group).budget_tokens if self._budgets else None
+        reward = with_penalty(raw_reward, trajectory.tokens, budget)
+        record_reward(edit, trajectory.id, reward, raw_reward, judgement)
+        return reward
+
     def _budget_tokens(self, source: SourceConfig, task: Task) -> int | None:
         """It is fixed as a group is admitted, so siblings are held to the same one."""
         if not (self._budgets and source.taus):
@@ -249,13 +271,15 @@ class Coordinator:
     def _decide(self, edit: Edit, event: events.Event) -> list[Command]:
         if isinstance(event, events.AttemptFailed):
             self.status.last_failure = event.reason
+        if isinstance(event, events.GroupJudged) and event.failure:
+            self.status.last_failure = event.failure
         if isinstance(event, events.TrajectoryFinished) and self.scheduler.is_current(
             event.trajectory, event.attempt
         ):
-            trajectory, raw_reward = self.scheduler.running()[event.trajectory], event.reward
-            budget = edit.group(trajectory.group).budget_tokens if self._budgets else None
-            event = replace(event, reward=with_penalty(raw_reward, trajectory.tokens, budget))
-            record_finish(edit, event, raw_reward)
+            record_finish(edit, event)
+            trajectory = self.scheduler.running()[event.trajectory]
+            if not self.scheduler.is_judged(trajectory):
+                event = replace(event, reward=self._reward(edit, trajectory, event.reward))
         commands = self.scheduler.handle(event)
         encode = msgspec.msgpack.encode
         edit.append("journal", JournalEntry(time.time(), Raw(encode(event)), Raw(encode(commands))))

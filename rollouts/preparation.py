@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import lmdb
 
-from rollouts.checks import check_code
+from rollouts.checks import check_code, check_needs
 from rollouts.cold_start.supply import Material, read_material
 from rollouts.config import Config
 from rollouts.envs.sources import (
@@ -57,6 +57,7 @@ def prepare_start(run_dir: RunDir, config: Config, config_folder: Path) -> Prepa
     check_journal_disk(run_dir, config.store.journal_dir)
     files, budgets = read_task_files(config), estimate_budgets(config)
     material = read_material(config, files)
+    asyncio.run(check_needs(config, files))
     try:
         keep_bundles(config, files, run_dir.bundles)
         create_store(run_dir, config, config_folder, files, budgets)
@@ -87,6 +88,7 @@ def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | 
     except InputError as error:
         advice = "If it has moved, resume from the config's new folder, or --set tasks.N.env."
         raise InputError(f"{error} {advice}") from error
+    asyncio.run(check_needs(config, files))
     running = len(scheduler.running())
     notices = [
         f"resuming at version {scheduler.version}, with {running:,} trajectories under way",

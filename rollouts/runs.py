@@ -58,6 +58,7 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     preamble: list[Message] | None = None
     summary_starts: list[int] | None = None
     sampling_seconds: list[float] | None = None
+    judgement: dict[str, Any] | None = None
 
     def segments(self) -> list[slice]:
         """Of the four token lists. Each is a whole context, to be given to a model by itself."""
@@ -107,4 +108,5 @@ def read_batches(run_dir: str | PathLike[str]) -> Iterator[Batch]:
 def _trajectories(run_dir: RunDir, database: Database) -> Iterator[Trajectory]:
     for batch in all_batches(run_dir, database, list(Trajectory.__struct_fields__)):
         for row in batch.to_pylist():
-            yield Trajectory(**row | {"task": json.loads(row["task"])})
+            decoded = {name: json.loads(row[name] or "null") for name in ("task", "judgement")}
+            yield Trajectory(**row | decoded)

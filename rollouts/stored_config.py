@@ -20,7 +20,7 @@ JOB_FOLDER = "working_dir_files"
 CHANGEABLE_ON_RESUME = (
     *("updates", "train.*", "engine.*", "kv.*", "env.*", "cluster.*", "store.*", "eval.every"),
     *("tasks.*.env", "tasks.*.isolate", "distill.*", "teachers.*.model", "teachers.*.url"),
-    *("tasks.*.reward.*", "tasks.*.agent.*", "gateway.*", "sandbox.*"),
+    *("tasks.*.reward.*", "tasks.*.agent.*", "gateway.*", "judge.*", "sandbox.*"),
 )
 _NEVER_CHANGEABLE = ("train.kind", "sandbox.kind")
 
@@ -35,6 +35,8 @@ def stored_config(view: View, overrides: Sequence[str], changeable: Sequence[str
         config = anchor(convert(table, Config), folder)
     except InputError as error:
         raise InputError(f"--set: {error}") from error
+    if [each.is_judged for each in config.tasks] != [each.is_judged for each in stored.tasks]:
+        raise InputError('--set: a reward cannot change to or from "judge". Start a new run.')
     before = dict(_leaves(_table(anchor(stored, folder))))
     after = dict(_leaves(_table(config)))
     for key in before | after:

@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from rollouts.config import MixConfig
-from rollouts.config_rules import check_mix
-from rollouts.envs.rows import TaskType
+from rollouts.config_rules import check_assignments, check_mix
+from rollouts.envs.rows import ASSIGNMENT_TYPES, FORMS, MAX_DIFFICULTY, TaskType
 from rollouts.errors import InputError
 
 if TYPE_CHECKING:
+    from synth.assignments.file import Request
     from synth.endpoint import ModelOptions
+    from synth.site import Part
     from synth.survey import Plan
     from synth.tasks.file import Commission
 
@@ -65,13 +67,13 @@ def add_crawl_flags(parser: ArgumentParser) -> None:
 
 def add_synth_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--graph", type=Path, required=True, metavar="DIR", help="made by `rollover crawl`")
+    add("--graph", type=Path, metavar="DIR", help="made by `rollover crawl`")
     add("--count", type=_COUNT, required=True, metavar="N", help="how many tasks")
     add("--out", type=Path, required=True, metavar="FILE.jsonl", help="with bundles/ beside it")
     add("--seed", type=int, default=0, metavar="S")
     mix = parser.add_argument_group("the mix", "Each may be repeated, and may end in =WEIGHT.")
     for flag, text in {
-        "--type": ", ".join(get_args(TaskType)),
+        "--type": ", ".join([*get_args(TaskType), *ASSIGNMENT_TYPES]),
         "--domain": "a concept's name, for all that is under it",
         "--depth": "of concepts in the graph, such as 2 or 3-5",
         "--hops": "of browse and navigate tasks, such as 2 or 9-36",
@@ -80,6 +82,11 @@ def add_synth_flags(parser: ArgumentParser) -> None:
     add(
         "--held-out", type=_number(float, 0, 0.99), default=0.0, metavar="SHARE", help="of concepts"
     )
+    levels = _number(int, 1, MAX_DIFFICULTY)
+    add(
+        "--difficulty", type=levels, metavar="N", help=f"of assignments, from 1 to {MAX_DIFFICULTY}"
+    )
+    add("--form", action="append", default=[], help="of assignments, such as matmul or svg")
     add("--eval", action="store_true", help="ask about the held-out concepts, and no others")
     _add_model_flags(parser)
 
@@ -112,7 +119,7 @@ def plan_of(flags: Namespace) -> "Plan":
     )
 
 
-def commission_of(flags: Namespace) -> "Commission":
+def commission_of(flags: Namespace) -> "Commission | Request":
     from synth.site import Part
     from synth.tasks.file import Commission
 
@@ -121,12 +128,38 @@ def commission_of(flags: Namespace) -> "Commission":
     if flags.eval and not flags.held_out:
         raise InputError("--eval needs --held-out, the same as for the training tasks.")
     for name, _ in flags.type:
-        if name not in get_args(TaskType):
-            raise InputError(f"--type {name}: use one of {', '.join(get_args(TaskType))}.")
+        if name not in (known := (*get_args(TaskType), *ASSIGNMENT_TYPES)):
+            raise InputError(f"--type {name}: use one of {', '.join(known)}.")
+    part = Part(flags.held_out, flags.eval)
+    if any(name in ASSIGNMENT_TYPES for name, _ in flags.type):
+        return _request(flags, part)
+    if flags.difficulty or flags.form or not flags.graph:
+        needs = "--difficulty and --form need" if flags.graph else "give a --graph, or"
+        raise InputError(f"{needs} a --type among {', '.join(ASSIGNMENT_TYPES)}.")
     mix = MixConfig(*map(dict, (flags.type, flags.domain, flags.depth, flags.hops)))
     check_mix(mix, "")
-    part = Part(flags.held_out, flags.eval)
     return Commission(flags.graph, flags.out, flags.count, flags.seed, mix, part, _model(flags))
+
+
+def _request(flags: Namespace, part: "Part") -> "Request":
+    from synth.assignments.file import Request
+
+    types = dict(flags.type)
+    if not types.keys() <= set(ASSIGNMENT_TYPES):
+        raise InputError(
+            "--type: write assignments to a file of their own, and name both in a config."
+        )
+    for name in ("domain", "depth", "hops", "model_url", "model", "budget_tokens"):
+        if getattr(flags, name):
+            raise InputError(f"--{name.replace('_', '-')} has no effect on assignments. Remove it.")
+    if flags.held_out and not flags.graph:
+        raise InputError("--held-out is for a --graph. Use another --seed for held-out tasks.")
+    strange = [e for e in flags.form if not any(e in FORMS[kind] for kind in types)]
+    for kind in types:
+        check_assignments(kind, strange, bool(flags.graph) and len(types) == 1)
+    return Request(
+        flags.out, flags.count, flags.seed, types, flags.difficulty, flags.form, flags.graph, part
+    )
 
 
 def _model(flags: Namespace) -> "ModelOptions | None":

@@ -26,8 +26,9 @@ def survey_text(report: Report, folder: Path) -> str:
 
 def written_text(written: Written, out: Path) -> str:
     total = sum(written.tasks.values())
+    multi_hop = f", of which {written.multi_hop:,} are multi-hop" * bool(written.multi_hop)
     rows = {
-        "Wrote": f"{total:,} tasks to {out}, of which {written.multi_hop:,} are multi-hop",
+        "Wrote": f"{total:,} tasks to {out}{multi_hop}",
         "Types": _counts(written.tasks),
         "Ran out of": ", ".join(written.ran_out),
         "Model": _counts(written.model),
@@ -36,7 +37,7 @@ def written_text(written: Written, out: Path) -> str:
         f"  {kind}: {', '.join(f'{gate} ({count:,})' for gate, count in gates.items())}"
         for kind, gates in written.rejections.items()
     ]
-    short = f"That is all that the graph gives: {total:,} of the {written.asked:,} asked for."
+    short = f"That is all that there is: {total:,} of the {written.asked:,} asked for."
     ending = [*written.notices, *[short] * (total < written.asked)]
     return "\n".join([_table(rows), *["Rejected"] * bool(rejected), *rejected, *ending])
 

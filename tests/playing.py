@@ -17,7 +17,7 @@ from rollouts.store.records import Stepped
 from tests import tiny
 
 
-def call(name, **arguments):
+def call(name, /, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
@@ -42,6 +42,16 @@ class Script:
         pass
 
 
+class Listener(Reporter):
+    def __init__(self):
+        super().__init__()
+        self.reports = []
+
+    def send(self, report):
+        self.reports.append(report)
+        return super().send(report)
+
+
 class Played(NamedTuple):
     result: object
     added: list
@@ -64,8 +74,11 @@ class Player:
     def __init__(self, config, chat):
         self.config, self.chat, self.stage = config, chat, Stage(config, chat, "run")
 
-    async def play(self, row, replies, stored=(), max_context=10**6, wait_s=0):
-        """`stored` has the `PieceAdded` reports that a lost worker had committed."""
+    async def play(self, row, replies, stored=(), max_context=10**6, wait_s=0, bundle=b""):
+        """`stored` has the `PieceAdded` reports that a lost worker had committed.
+
+        `replies` may be a function, of a list that keeps up with the episode's reports.
+        """
         chain = []
         for snapshot in (each.workspace for each in stored if each.workspace):
             chain = [*([] if snapshot.is_whole else chain), snapshot.data]
@@ -75,15 +88,18 @@ class Player:
             **{"env_seed": 5, "sampling_seed": 0, "task": Task("a", json.dumps(row))},
             harness=self.config.harness_for(0, 0),
             pieces=[each.piece for each in stored],
+            bundle=bundle,
             env_snapshot=snapshots[-1] if snapshots else None,
             workspace=chain,
         )
-        engine, reporter, reports = Script(self.chat, replies, wait_s), Reporter(), []
+        reporter = Listener()
+        reports = reporter.reports
+        engine = Script(self.chat, replies(reports) if callable(replies) else replies, wait_s)
         rig = Rig({0: engine}, self.chat, reporter, self.config.sampling, max_context)
         episode = asyncio.create_task(Episode(start, self.stage.scene(start), rig).run())
         episode.add_done_callback(lambda _: reporter.close())
-        while batch := await reporter.collect():
-            reports += batch
+        while await reporter.collect():
+            pass
         await episode
         added = [each for each in reports if isinstance(each, PieceAdded)]
         return Played(reports[-1], added, engine.requests)

@@ -15,7 +15,7 @@ from rollouts.agent.chat import ChatFormat
 from rollouts.agent.episode import Rig
 from rollouts.agent.reports import Report, Reporter
 from rollouts.agent.worker import EpisodeWorker, Order
-from rollouts.checks import check_code
+from rollouts.checks import check_code, check_needs
 from rollouts.config import Config
 from rollouts.config_file import with_code_moved
 from rollouts.engines.client import EngineClient
@@ -38,7 +38,9 @@ class EpisodeActor:
             here[path] = str(folder / Path(path).relative_to(parcel.folder))
         self._config = with_code_moved(config, here.__getitem__)
         if tokenizer.depot:  # or a node that lacks a package would fail every attempt that it got
-            await check_code(self._config, f", on node {this_node():.8}")
+            where = f", on node {this_node():.8}"
+            await check_code(self._config, where)
+            await check_needs(self._config, {}, where)
         async with fetched(tokenizer) as folder:
             self._chat = self.chat_format(folder)
 

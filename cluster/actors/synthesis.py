@@ -1,6 +1,6 @@
-"""A synthesis worker's process: it fetches and explores pages, and writes tasks from graphs."""
+"""A synthesis worker's process: it fetches and explores pages, and writes or generates tasks."""
 
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import msgspec
@@ -8,6 +8,7 @@ import msgspec
 from rollouts.config import Config
 from rollouts.envs.bundles import write_bundle
 from rollouts.envs.protocol import Exchange, Task
+from synth.assignments.generator import SourceGenerator
 from synth.graph.outline import Furniture, outline_encoded
 from synth.graph.store import read_graph
 from synth.site import Part, Site
@@ -23,6 +24,7 @@ class SynthesisActor:
         self._fetcher = cache(Fetcher)
         self._room = cache(lambda graph: Workroom(Site(read_graph(Path(graph)))))
         self._stream = cache(self._new_stream)
+        self._generator = cache(partial(SourceGenerator, self._config))
 
     async def fetch(self, scope: Scope, request: Request) -> Reply:
         return await self._fetcher(scope).fetch(request)
@@ -31,12 +33,17 @@ class SynthesisActor:
         return outline_encoded(pages, furniture)
 
     async def notices(self, source: int) -> list[str]:
-        return self._stream(source).notices
+        maker = self._generator if self._config.tasks[source].type else self._stream
+        return maker(source).notices
 
     async def task(self, source: int, seed: int, bundles: Path) -> Task:
-        row, bundle, _ = await self._stream(source).draw(seed)
+        if self._config.tasks[source].type:
+            task, bundle, _ = self._generator(source).draw(seed)
+        else:
+            row, bundle, _ = await self._stream(source).draw(seed)
+            task = Task(row.id, msgspec.json.encode(row).decode(), f"{row.type} in {row.topic}")
         write_bundle(bundles, bundle)
-        return Task(row.id, msgspec.json.encode(row).decode(), f"{row.type} in {row.topic}")
+        return task
 
     async def solved_task(self, source: int, seed: int) -> list[Exchange]:
         return (await self._stream(source).draw(seed)).solution

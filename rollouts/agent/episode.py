@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from rollouts.agent.chat import ChatFormat
 from rollouts.agent.context import Context
 from rollouts.agent.reports import PieceAdded, Reporter
-from rollouts.agent.scene import Casting, Cue, History, PastTurn, Scene
+from rollouts.agent.scene import Casting, Cue, Grade, History, PastTurn, Scene
 from rollouts.config import SamplingConfig
 from rollouts.engines.protocol import Forget, HandOver, Reply, Request, Rerank, Sampler
 from rollouts.envs.protocol import EnvError, FinalError, Step
@@ -188,13 +188,15 @@ class Episode:
         stop = self._stop_reason(step)
         sequel = None if stop else self._sequel(cue)
         stop = stop or (None if sequel else StopReason.MAX_CONTEXT)
-        reward = step.reward + (await self._scene.grade() if stop else 0.0)
+        grade = await self._scene.grade() if stop else Grade()
+        reward = step.reward + grade.reward
         ids = sequel if isinstance(sequel, tuple) else ()
         waited_s = time.monotonic() - began
         stepped = Stepped(
             *(action.text, step.observation, reward, ids, waited_s, step.max_turn_tokens),
             sampled_s=sampled_s,
             results=cue.results,
+            exhibit=grade.exhibit,
         )
         self._add(stepped, cue)
         if isinstance(sequel, Rewritten | SummaryAsked):

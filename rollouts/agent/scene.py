@@ -1,7 +1,7 @@
 """What answers the model's turns: a task under our harness, or an outside agent."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -65,6 +65,12 @@ class History(Struct, frozen=True):
     env_snapshot: bytes | None
 
 
+class Grade(NamedTuple):
+    reward: float = 0.0
+    exhibit: str = ""
+    """The result that a judge is to read, where the reward is left to one."""
+
+
 class Scene(Protocol):
     async def open(self, seed: int) -> Cue: ...
 
@@ -73,7 +79,7 @@ class Scene(Protocol):
 
     async def step(self, action: Action) -> Cue: ...
 
-    async def grade(self) -> float:
+    async def grade(self) -> Grade:
         """What the attempt earns as a whole, however it has ended, beside its turns' rewards."""
 
     async def close(self, is_over: bool) -> None:

@@ -2,17 +2,17 @@
 
 from msgspec.json import decode
 
+from rollouts.envs.browsing import BrowsingEnv
 from rollouts.envs.library import Entry, Library
 from rollouts.envs.navigation import Menu, NavigationEnv
 from rollouts.envs.protocol import Environment
 from rollouts.envs.repair import RepairEnv, Workshop
-from rollouts.envs.research import ResearchEnv
-from rollouts.envs.rows import Row
+from rollouts.envs.rows import ASSIGNMENT_TYPES, Row
 
 
 def is_on_a_library(row: Row) -> bool:
     """Then its bundle is large, and is shared by all the tasks of its site."""
-    return row.type not in ("navigate", "repair")
+    return row.type not in ("navigate", "repair", *ASSIGNMENT_TYPES)
 
 
 class BuiltIn:
@@ -27,4 +27,4 @@ class BuiltIn:
             return RepairEnv(row, decode(bundle, type=Workshop))
         if row.bundle not in self._libraries:
             self._libraries[row.bundle] = Library(decode(bundle, type=list[Entry]))
-        return ResearchEnv(row, self._libraries[row.bundle])
+        return BrowsingEnv(row, self._libraries[row.bundle])

@@ -12,7 +12,7 @@ from rollouts.envs.builtin import BuiltIn, is_on_a_library
 from rollouts.envs.bundles import read_bundle
 from rollouts.envs.problems import Problem, problem_of
 from rollouts.envs.protocol import Environment, Task
-from rollouts.envs.rows import Row
+from rollouts.envs.rows import ASSIGNMENT_TYPES, Row
 from rollouts.envs.user.environment import Hosts, UserEnvironment
 from rollouts.seeds import derive_seed
 
@@ -64,6 +64,13 @@ def gym_task(config: Config, source: int, index: int) -> Task:
 def is_synthesized(source: SourceConfig, row: dict[str, Any]) -> bool:
     is_plain = not (class_of(source) or source.rewards or source.agent)
     return is_plain and "bundle" in row and "type" in row
+
+
+def assigned_row(source: SourceConfig, task: Task) -> Row | None:
+    """None unless it is an assignment."""
+    if class_of(source) or not is_synthesized(source, json.loads(task.row)):
+        return None
+    return row if (row := row_of(task)).type in ASSIGNMENT_TYPES else None
 
 
 def problem_in(source: SourceConfig, task: Task) -> Problem | None:

@@ -42,6 +42,8 @@ class Problem(Struct, frozen=True):
     tests: PythonTests | CommandTests | None = None
     files: Mapping[str, bytes] = {}
     """What its workspace holds at first."""
+    deliverables: tuple[str, ...] = ()
+    """The files that a judge reads in place of the reply."""
 
     def reference_reply(self) -> str | None:
         """One that should earn the full reward, if its row has what that takes."""
@@ -56,6 +58,8 @@ def problem_of(row: Mapping[str, Any], source: SourceConfig) -> Problem:
     if is_unread:
         return Problem((), files=files_of(row, "files"))
     messages, files = _messages(row, source), files_of(row, "files")
+    if source.is_judged:
+        return Problem(messages, files=files, deliverables=_deliverables(row))
     tests = _tests(row, messages[-1].content)
     if tests and (cases := _texts(row, "test_list")):  # or nothing would name the function
         content = f"{messages[-1].content}\n\nYour code should pass this test:\n{cases[0]}"
@@ -160,6 +164,17 @@ def _tests(row: Mapping[str, Any], prompt: str) -> PythonTests | CommandTests | 
             raise ValueError("has a test that defines check, and no entry_point to give it")
         return PythonTests(f"{test}\ncheck({entry_point})\n", stub=prompt)
     return PythonTests(test, stub=prompt if entry_point else "") if "assert" in test else None
+
+
+def _deliverables(row: Mapping[str, Any]) -> tuple[str, ...]:
+    value = lookup(row, "deliverables") or []
+    paths = value if isinstance(value, list) else [value]
+    if not all(isinstance(each, str) for each in paths):
+        raise ValueError("has deliverables that are not a list of paths")
+    try:
+        return tuple("/".join(path_parts(each)) for each in paths)
+    except ValueError as error:
+        raise ValueError(f"has a bad path in deliverables: {error}") from error
 
 
 def _texts(row: Mapping[str, Any], key: str) -> list[str]:

@@ -1,17 +1,29 @@
 """A synthesized task, as it stands in a file and in a run."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
 TaskType = Literal["search", "browse", "compare", "aggregate", "repair", "written", "navigate"]
+AssignmentType = Literal["kernel", "assistant", "research", "web"]
+ASSIGNMENT_TYPES: tuple[AssignmentType, ...] = get_args(AssignmentType)
+FORMS: dict[AssignmentType, tuple[str, ...]] = {
+    "kernel": (
+        *("swiglu", "rmsnorm", "transpose", "matvec", "softmax"),
+        *("layernorm", "maxpool", "conv1d", "matmul", "attention"),
+    ),
+    "assistant": ("office",),
+    "research": ("blackbox", "modelling"),
+    "web": ("svg", "page", "webgl"),
+}
+MAX_DIFFICULTY = 5
 
 
 class Row(Struct, frozen=True, kw_only=True):
     id: str = ""
-    type: TaskType
+    type: TaskType | AssignmentType
     prompt: str
-    answer: str
+    answer: str = ""
     sources: tuple[str, ...] = ()
     concept: str = ""
     """The one that it is about, by which tasks are split."""

@@ -13,7 +13,7 @@ from msgspec.json import decode
 
 from rollouts.config import Config, SourceConfig
 from rollouts.envs.bundles import bundles_beside, read_bundle, write_bundle
-from rollouts.envs.catalog import is_synthesized, row_of
+from rollouts.envs.catalog import assigned_row, is_synthesized, row_of
 from rollouts.envs.problems import PROMPT_KEYS, keys_text, problem_of
 from rollouts.envs.protocol import Task
 from rollouts.envs.repair import Workshop, workshop_problem
@@ -42,8 +42,14 @@ def read_task_files(config: Config) -> TaskFiles:
 
 
 def has_solutions(source: SourceConfig, tasks: list[Task]) -> bool:
-    """All its tasks are synthesized, so that our scripted solver plays them."""
-    return all(is_synthesized(source, json.loads(each.row)) for each in tasks)
+    """All its tasks are written from a graph, so that our scripted solver plays them."""
+    are_synthesized = all(is_synthesized(source, json.loads(each.row)) for each in tasks)
+    return are_synthesized and not (source.type or assignment_types(source, tasks))
+
+
+def assignment_types(source: SourceConfig, tasks: list[Task]) -> set[str]:
+    rows = (assigned_row(source, each) for each in tasks if '"bundle"' in each.row)
+    return {source.type} if source.type else {row.type for row in rows if row}
 
 
 def keep_bundles(config: Config, files: TaskFiles, folder: Path | None) -> None:
@@ -51,7 +57,7 @@ def keep_bundles(config: Config, files: TaskFiles, folder: Path | None) -> None:
     for number, tasks in files.items():
         source = config.tasks[number]
         file, bundled = Path(str(source.file)), (e for e in tasks if '"bundle"' in e.row)
-        rows = (row_of(each) for each in bundled if has_solutions(source, [each]))
+        rows = (row_of(each) for each in bundled if is_synthesized(source, json.loads(each.row)))
         for name, row in {row.bundle: row for row in rows}.items():
             data = read_bundle(bundles_beside(file), name)
             if row.type == "repair" and (problem := workshop_problem(decode(data, type=Workshop))):
@@ -93,6 +99,11 @@ def _check_row(config: Config, source: SourceConfig, row: FileRow) -> None:
         raise ValueError(
             f"has the answer {problem.answer}, which may have a decimal comma. Write a decimal "
             "point, or a space after each comma of a list"
+        )
+    if problem.deliverables and not config.has_workspace(source):
+        raise ValueError(
+            "has deliverables, which the model cannot write. Give each of its harnesses a "
+            'tool such as "bash"'
         )
     if "tests" in rewards and problem.tests:
         if problem.tests.is_on_workspace and not config.has_workspace(source):

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from rollouts.agent.scene import Action, Cue, History
+from rollouts.agent.scene import Action, Cue, Grade, History
 from rollouts.config import SourceConfig
 from rollouts.envs.messages import Message
 from rollouts.envs.protocol import EnvError, FinalError, Step
@@ -87,9 +87,10 @@ class AgentScene:
         step = self._step(text, reward, question, added)
         return self._dialect.sequel(step, added, answer.message.calls)
 
-    async def grade(self) -> float:
-        """Hidden tests run in a sandbox, on a copy of the files that it has left."""
-        if (tests := self._transcript.problem.tests) and tests.is_on_workspace:
+    async def grade(self) -> Grade:
+        """Hidden tests and a judge get a copy of the files that it has left."""
+        problem = self._transcript.problem
+        if problem.deliverables or (problem.tests and problem.tests.is_on_workspace):
             files = await asyncio.to_thread(self._agent.files)
             try:
                 await (await self._transcript.workspace.awake()).write(files)

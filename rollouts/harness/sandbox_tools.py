@@ -1,6 +1,9 @@
 """The built-in tools. Each method of `SandboxTools` is one, and the model reads its docstring."""
 
-from rollouts.sandbox.protocol import Outcome, Sandbox
+from collections.abc import Awaitable, Callable
+
+from rollouts.sandbox.protocol import Outcome
+from rollouts.sandbox.workspace import Workspace
 
 _LIMITS = {
     "time": "It was stopped: it took too long.",
@@ -11,36 +14,41 @@ _LIMITS = {
 
 
 class SandboxTools:
-    def __init__(self, sandbox: Sandbox) -> None:
-        self._sandbox = sandbox
+    def __init__(self, workspace: Workspace) -> None:
+        self._sandbox = workspace.awake
 
     async def bash(self, command: str) -> str:
         """Run a command in a new shell, in the workspace. Files that it leaves there are kept."""
-        return _told(await self._sandbox.run(command))
+        return _told(await (await self._sandbox()).run(command))
 
     async def python(self, code: str) -> str:
         """Run a Python program in the workspace, and see what it prints."""
-        return _told(await self._sandbox.run("python3 -", code.encode()))
+        return _told(await (await self._sandbox()).run("python3 -", code.encode()))
 
     async def read_file(self, path: str) -> str:
         """Read a file of the workspace."""
-        return (await self._sandbox.read(path)).decode(errors="replace")
+        return (await (await self._sandbox()).read(path)).decode(errors="replace")
 
     async def write_file(self, path: str, content: str) -> str:
         """Create or replace a file of the workspace."""
-        await self._sandbox.write({path: content.encode()})
+        await (await self._sandbox()).write({path: content.encode()})
         return f"Wrote {path}."
 
     async def edit_file(self, path: str, old: str, new: str) -> str:
         """Replace text that stands exactly once in a file of the workspace."""
-        content = await self._sandbox.read(path)
+        content = await (await self._sandbox()).read(path)
         if (count := content.count(old.encode())) != 1:
             return f"Error: that text stands {count} times in {path}."
-        await self._sandbox.write({path: content.replace(old.encode(), new.encode())})
+        await (await self._sandbox()).write({path: content.replace(old.encode(), new.encode())})
         return f"Edited {path}."
 
 
 NAMES = tuple(name for name in vars(SandboxTools) if not name.startswith("_"))
+
+
+def for_programming(workspace: Workspace) -> list[Callable[..., Awaitable[str]]]:
+    tools = SandboxTools(workspace)
+    return [tools.bash, tools.write_file, tools.edit_file]
 
 
 def _told(outcome: Outcome) -> str:

@@ -1,19 +1,20 @@
-"""The scenes that a harness is made of: an environment or a problem, with tools around either."""
+"""What a harness is made of: an environment, a problem or an assignment, in tools."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
-from rollouts.agent.scene import Action, Cue, History, Scene
+from rollouts.agent.scene import Action, Cue, Grade, History, Scene
+from rollouts.assignments.protocol import Assignment
 from rollouts.envs.messages import Call, Message
 from rollouts.envs.problems import Problem
-from rollouts.envs.protocol import Environment, Past, Step
+from rollouts.envs.protocol import Environment, FinalError, Past, Step
 from rollouts.harness.calls import MalformedCallError
 from rollouts.harness.dialect import Dialect
-from rollouts.harness.toolbox import Toolbox
+from rollouts.harness.kit import Kit
 from rollouts.rewards.grader import Transcript
-from rollouts.sandbox.workspace import Workspace
+from rollouts.sandbox.protocol import SandboxError
 
 _UNREADABLE = Call("unreadable", "{}")
 
@@ -35,8 +36,8 @@ class EnvScene:
     async def step(self, action: Action) -> Cue:
         return _as_user(await self._env.step(action.text))
 
-    async def grade(self) -> float:
-        return 0.0
+    async def grade(self) -> Grade:
+        return Grade()
 
     async def close(self, is_over: bool) -> None:
         await self._env.close()
@@ -65,29 +66,50 @@ class ProblemScene:
         """It holds nothing."""
 
 
+class AssignmentScene:
+    """The work is done with tools. A reply only ends it, and what it says counts for nothing."""
+
+    def __init__(self, prompt: str, assignment: Assignment) -> None:
+        self._prompt, self._assignment = prompt, assignment
+
+    async def open(self, seed: int) -> Cue:
+        return _as_user(Step(self._prompt, 0.0))
+
+    async def resume(self, history: History) -> None:
+        if history.env_snapshot is not None:
+            self._assignment.restore(history.env_snapshot)
+
+    async def step(self, action: Action) -> Cue:
+        return Cue(Step("", 0.0, terminated=True))
+
+    async def grade(self) -> Grade:
+        try:
+            return Grade(await self._assignment.grade())
+        except SandboxError as error:
+            raise FinalError(f"no reward: {error}") from error
+
+    async def close(self, is_over: bool) -> None:
+        """It holds nothing outside this process."""
+
+
 class HarnessScene:
     """A turn that calls tools gets their results. Any other goes to the scene within."""
 
     def __init__(
-        self,
-        within: Scene,
-        dialect: Dialect,
-        toolbox: Toolbox,
-        workspace: Workspace,
-        transcript: Transcript | None,
+        self, within: Scene, dialect: Dialect, kit: Kit, transcript: Transcript | None = None
     ) -> None:
-        self._within, self._dialect, self._toolbox = within, dialect, toolbox
-        self._workspace, self._transcript = workspace, transcript
+        self._within, self._dialect, self._kit = within, dialect, kit
+        self._transcript = transcript
         self._tools: Sequence[Any] = ()
         self.grade = within.grade
 
     async def open(self, seed: int) -> Cue:
-        self._tools = await self._toolbox.schemas()
+        self._tools = await self._kit.schemas()
         cue = await self._within.open(seed)
         return self._dialect.opening(cue.step, cue.messages, self._tools)
 
     async def resume(self, history: History) -> None:
-        self._tools, replies = await self._toolbox.schemas(), []
+        self._tools, replies = await self._kit.schemas(), []
         for turn in history.turns:
             message, _ = self._read(turn.action)
             if message.calls:
@@ -101,17 +123,18 @@ class HarnessScene:
         if not message.calls:
             self._note(action, message, ())
             return await self._within.step(action)
-        use, workspace = self._toolbox.use, self._workspace
-        results = [complaint or await use(each, workspace) for each in message.calls]
+        results = [complaint or await self._kit.use(each) for each in message.calls]
         self._note(action, message, results)
         answers = [Message("tool", each) for each in results]
-        cue = self._dialect.sequel(Step("\n".join(results), 0.0), answers, message.calls)
+        state, workspace = await self._kit.rest()
+        step = Step("\n".join(results), 0.0, snapshot=state)
+        cue = self._dialect.sequel(step, answers, message.calls)
         several = tuple(results) if len(results) > 1 else ()
-        return replace(cue, results=several, workspace=await workspace.rest())
+        return replace(cue, results=several, workspace=workspace)
 
     async def close(self, is_over: bool) -> None:
         try:
-            await self._workspace.close(is_over)
+            await self._kit.workspace.close(is_over)
         finally:
             await self._within.close(is_over)
 

@@ -22,12 +22,12 @@ def estimate_budgets(config: Config) -> Budgets | None:
         raise InputError(f"effort.budgets: {error}") from error
     budgets = {}
     for number, source in enumerate(config.tasks):
-        if source.taus and source.domain not in lengths:
+        if source.needs_budgets and source.domain not in lengths:
             raise InputError(
                 f"tasks[{number}]: {folder} has no trajectory of its domain, {source.domain!r}. "
                 f"Set its domain to one of these: {', '.join(lengths)}."
             )
-        if source.taus:
+        if source.needs_budgets:
             by_task = {task: float(median(each)) for task, each in lengths[source.domain].items()}
             budgets[source.domain] = DomainBudgets(by_task, median(by_task.values()))
     return Budgets(budgets)

@@ -23,10 +23,13 @@ class Budgets(Struct, frozen=True):
 
     def tokens(self, source: SourceConfig, row: str, stage: int) -> int:
         """The last stage goes on for ever."""
-        domain, tau = self.by_domain[source.domain], source.taus[: stage + 1][-1]
+        return self.times(source.taus[: stage + 1][-1], source, row)
+
+    def times(self, factor: float, source: SourceConfig, row: str) -> int:
+        domain = self.by_domain[source.domain]
         b0 = domain.by_task.get(task_key(json.loads(row)), domain.typical)
         # Rounded first, because 0.29 * 100 is a little under 29 in floating point.
-        return min(2**62, floor(round(tau * b0, 6)))
+        return min(2**62, floor(round(factor * b0, 6)))
 
 
 def task_key(row: object) -> str:

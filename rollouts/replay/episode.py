@@ -9,7 +9,7 @@ from rollouts.agent.chat import ChatFormat
 from rollouts.agent.scene import Action, Casting, Scene
 from rollouts.checks import check_code
 from rollouts.config import Config
-from rollouts.envs.catalog import bundle_of
+from rollouts.envs.catalog import assigned_row, bundle_of
 from rollouts.envs.protocol import EnvError, Task
 from rollouts.errors import InputError, RunError
 from rollouts.harness.stage import Stage
@@ -47,7 +47,8 @@ async def _play(config: Config, run_dir: RunDir, row: dict[str, Any]) -> None:
     source, task = config.tasks[number], Task(row["task_id"], row["task"])
     [harness] = [e for e in config.harnesses_of(source) if e.name == (row["harness"] or "")]
     chat = None
-    if harness.tools or source.agent:  # only the model's template says how it writes a call
+    # Only the model's template says how it writes a call.
+    if harness.tools or source.agent or assigned_row(source, task):
         from rollouts.models.loading import end_token_ids, load_tokenizer
 
         chat = ChatFormat(
@@ -77,7 +78,7 @@ async def _compare(scene: Scene, row: dict[str, Any], chat: ChatFormat | None) -
         try:
             step = (await (scene.step(next(actions)) if turn else scene.open(row["env_seed"]))).step
             is_last = turn == row["turns"] and row["raw_reward"] is not None
-            earned = step.reward + (await scene.grade() if is_last else 0.0)
+            earned = step.reward + ((await scene.grade()).reward if is_last else 0.0)
         except (EnvError, SandboxError) as error:
             raise RunError(f"{what} does not come: {error}") from error
         if step.observation != stored:

@@ -63,6 +63,10 @@ class _Teller:
                 yield f"task {each.index} of {self._source} asked for: {each.reason}"
             case events.TaskDrawn(group=self._group):
                 yield f"task {each.task_id} drawn"
+            case commands.JudgeGroup(group=self._group):
+                yield f"its group goes to the judge: {each.reason}"
+            case events.GroupJudged(group=self._group) if each.rewards:
+                yield f"the judge's rewards are {', '.join(f'{e:.4g}' for e in each.rewards)}"
             case commands.PauseEngines() if self._is_running:
                 yield f"paused, though a tool call goes on: {each.reason}"
             case events.RunResumed() if self._is_running:

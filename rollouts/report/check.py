@@ -19,6 +19,7 @@ def _lines(source: SourceCheck) -> list[str]:
     if rewards := [e.reference_reward for e in source.sample if e.reference_reward is not None]:
         earned = ", ".join(f"{each:g}" for each in rewards)
         lines.append(f"  rewards    {earned}, for the first tasks' own answers")
+    lines += [f"  warning    {each}" for each in source.notices]
     for each in source.sample:
         if each.reference_reward is not None and each.reference_reward <= 0:
             lines.append(

@@ -12,15 +12,22 @@ from pathlib import Path
 
 import msgspec
 
+from rollouts.agent.scene import Grade
 from rollouts.config import Config, SourceConfig
 from rollouts.envs.messages import Message
 from rollouts.envs.problems import Problem
 from rollouts.envs.protocol import EnvError, FinalError
 from rollouts.envs.user.functions import FunctionHosts
-from rollouts.rewards.answers import is_exact, is_same_number, looks_like_maths, number_in
+from rollouts.rewards.answers import (
+    after_reasoning,
+    is_exact,
+    is_same_number,
+    looks_like_maths,
+    number_in,
+)
 from rollouts.rewards.conventions import Submission
 from rollouts.rewards.tests import passes
-from rollouts.sandbox.protocol import SandboxError
+from rollouts.sandbox.protocol import PathError, SandboxError
 from rollouts.sandbox.workspace import Workspace
 
 _MATHS = f"{Path(__file__).with_name('maths.py')}:score"
@@ -126,7 +133,9 @@ class Transcript:
             self._messages.append(each)
             self._replied = len(self._messages) if each.role == "assistant" else self._replied
 
-    async def grade(self) -> float:
+    async def grade(self) -> Grade:
+        if self._grader.source.is_judged:
+            return Grade(exhibit=await self._exhibit())
         submission = Submission(
             row=self.row,
             source=self._grader.source.name,
@@ -137,7 +146,18 @@ class Transcript:
             version=self._version,
             updates=self._grader.config.updates,
         )
-        return await self._grader.grade(self.problem, submission, self.workspace)
+        return Grade(await self._grader.grade(self.problem, submission, self.workspace))
+
+    async def _exhibit(self) -> str:
+        if not self.problem.deliverables:
+            return after_reasoning(self._messages[self._replied - 1].content)
+        sandbox, files = await self.workspace.awake(), []
+        for path in self.problem.deliverables:
+            try:
+                files.append(f"File {path}:\n{(await sandbox.read(path)).decode(errors='replace')}")
+            except PathError as error:
+                files.append(f"File {path} cannot be read: {error}.")
+        return "\n\n".join(files)
 
 
 async def _ask(hosts: FunctionHosts, submission: Submission) -> float | None:

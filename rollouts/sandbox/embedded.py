@@ -34,8 +34,9 @@ _SETTINGS = ("alternatives", "ld.so.cache", "localtime", "services", "protocols"
 
 
 class EmbeddedSandboxes:
-    def __init__(self, config: SandboxConfig) -> None:
-        self.config = config
+    def __init__(self, config: SandboxConfig, limits_each_process: bool = True) -> None:
+        """A browser maps far more memory than it uses, so only the sum in use can be limited."""
+        self.config, self.limits_each_process = config, limits_each_process
         self.threads = ThreadPoolExecutor(MAX_AT_ONCE, "sandbox")
         self._stack = ExitStack()
         self._folder = self._stack.enter_context(scratch_folder())  # it sweeps dead workers' too
@@ -103,8 +104,8 @@ class EmbeddedSandbox:
 
     def _run(self, command: str, stdin: bytes) -> Outcome:
         config, began = self._config, time.time_ns()
-        ulimit = f"-c 0 -u {config.processes} -d {config.memory_bytes // 1024}"
-        ulimit += f" -f {config.disk_bytes // 1024 + 1}"
+        ulimit = f"-c 0 -u {config.processes} -f {config.disk_bytes // 1024 + 1}"
+        ulimit += f" -d {config.memory_bytes // 1024}" * self._maker.limits_each_process
         tmp_bytes = config.memory_bytes // 4
         bounds = Bounds(config.timeout_s, config.output_bytes, tmp_bytes, ulimit, self._watch)
         mounts = _system(config.mounts)._replace(workspace=self._tree.root)
@@ -136,7 +137,10 @@ def _memory_is_over(first_process: int, limit_bytes: int) -> bool:
 
 @cache
 def _system(extra: tuple[str, ...]) -> Mounts:
-    """Programs and libraries, with this Python and its packages, and nothing beside them."""
+    """Programs and libraries, with this Python and its packages, and nothing beside them.
+
+    Our own packages are hidden, as their generators hold the experts' solutions.
+    """
     roots = {"/", "/usr", "/usr/local", sys.base_prefix, sys.prefix}
     roots.add(str(Path(sys.executable).resolve().parents[1]))
     paths = [str(Path(root, name)) for root in sorted(roots) for name in _PROGRAMS]
@@ -153,7 +157,9 @@ def _system(extra: tuple[str, ...]) -> Mounts:
         each: each.resolve() for each in present if each.is_symlink() and each.resolve() in present
     }
     folders = {str(each) for path in present for each in path.parents[:-1]}
+    ours = [Path(__file__).parents[2] / name for name in ("rollouts", "synth")]
     return Mounts(
+        emptied=[str(each) for each in ours if present.intersection(each.parents)],
         bound={str(each): str(each) for each in sorted(present - links.keys())},
         files=files,
         links={str(path): str(target) for path, target in links.items()},

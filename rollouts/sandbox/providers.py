@@ -8,14 +8,16 @@ from rollouts.config import SandboxConfig
 from rollouts.sandbox.protocol import Sandboxes
 
 
-def open_sandboxes(config: SandboxConfig, run_id: str) -> Sandboxes:
+def open_sandboxes(
+    config: SandboxConfig, run_id: str, limits_each_process: bool = True
+) -> Sandboxes:
     if config.kind == "e2b":
         from rollouts.sandbox.microvms import MicroVms
 
         return MicroVms(config, run_id)
     from rollouts.sandbox.embedded import EmbeddedSandboxes
 
-    return EmbeddedSandboxes(config)
+    return EmbeddedSandboxes(config, limits_each_process)
 
 
 def provider_problem(config: SandboxConfig) -> str | None:

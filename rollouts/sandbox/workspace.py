@@ -32,6 +32,12 @@ class Workspace:
         self._is_awake = True
         return self._sandbox
 
+    async def text(self, path: str, max_bytes: int) -> str:
+        """Raises `PathError` unless the agent has left such a file."""
+        if len(data := await (await self.awake()).read(path)) > max_bytes:
+            raise PathError(f"{path} may have {max_bytes:,} bytes")
+        return data.decode(errors="replace")
+
     async def rest(self) -> Snapshot | None:
         """None if it has not been used since it last rested."""
         if not (self._sandbox and self._is_awake):

@@ -54,6 +54,14 @@ class CancelTrajectory(_Command, frozen=True):
     reason: str
 
 
+class JudgeGroup(_Command, frozen=True):
+    """Compare these finished trajectories. Answered by `GroupJudged`."""
+
+    group: int
+    members: tuple[int, ...]
+    reason: str
+
+
 class ReleaseTrajectory(_Command, frozen=True):
     """The trajectory is ready, and its advantage is final. A distilled one has none."""
 
@@ -136,6 +144,7 @@ Command = (
     | RankTrajectory
     | MoveTrajectory
     | CancelTrajectory
+    | JudgeGroup
     | ReleaseTrajectory
     | SettleTrajectory
     | PauseEngines

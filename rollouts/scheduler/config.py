@@ -58,6 +58,8 @@ class SourceSpec(Struct, frozen=True, kw_only=True):
     eval: bool = False
     distilled: bool = False
     """A teacher gives its tokens their advantages, so its trajectories wait for no sibling."""
+    judged: bool = False
+    """Its rewards come from comparing a whole group, so that is held, and is never overdue."""
 
 
 class SchedulerSpec(Struct, frozen=True, kw_only=True):

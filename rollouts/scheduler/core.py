@@ -22,7 +22,7 @@ from rollouts.scheduler.intake import Intake
 from rollouts.scheduler.ledger import Ledger
 from rollouts.scheduler.policies import Policy, choose_policy
 from rollouts.scheduler.ranking import Ranking
-from rollouts.scheduler.work import Trajectory, Work
+from rollouts.scheduler.work import Group, Trajectory, Work
 
 REVISION = 3
 """Raise this with any change that gives other commands for the same events."""
@@ -109,6 +109,13 @@ class Scheduler:
         """To be read, never changed."""
         return self._work.running
 
+    def judging(self) -> Mapping[int, Group]:
+        """To be read, never changed."""
+        return self._work.judging
+
+    def is_judged(self, running: Trajectory) -> bool:
+        return self._work.groups[running.group].is_judged
+
     def unused_engine(self) -> int:
         """A number that no engine has had, and past which none has."""
         fleet = self._work.fleet
@@ -144,7 +151,10 @@ class Scheduler:
         match event:
             case events.TaskDrawn():
                 if state.phase is not _Phase.ENDED:
-                    self._intake.receive(event, self._emit)
+                    self._intake.receive(event, self._spec, self._emit)
+            case events.GroupJudged():
+                if group := self._work.judging.get(event.group):
+                    self._judged(group, event)
             case events.EngineReported():
                 engine = fleet.engines.get(event.engine)
                 if engine and event.uptime_s > engine.report.uptime_s:
@@ -177,6 +187,8 @@ class Scheduler:
         for engine in list(fleet.engines):
             fleet.lose(engine)
         self._intake.draw_again(self._emit)
+        for group in self._work.judging.values():
+            self._emit(group.to_judge("it had not been judged as the run stopped"))
         if state.phase is _Phase.ENDED:
             state.batches_without_signal = state.skipped_steps = state.failures_in_a_row = 0
         if state.batch:
@@ -234,9 +246,8 @@ class Scheduler:
             self._fail(trajectory, f"its reward is {reward}", retryable=True)
             return
         group = self._work.groups[trajectory.group]
-        if not group.is_eval:
-            self._state.failures_in_a_row = 0
-        self._intake.record(group, reward, self._spec.curriculum.pass_reward)
+        if not group.is_judged:
+            self._count(group, reward)
         self._work.finish(trajectory, reward, self._emit)
         self._dispatch.rank_again(group, "a sibling finished")
 
@@ -245,12 +256,25 @@ class Scheduler:
             self._dispatch.retry(trajectory, reason)
             return
         group = self._work.groups[trajectory.group]
-        if not group.is_eval:
-            self._state.failures_in_a_row += 1
-            self._state.last_failure = reason
-        self._intake.record(group, None, self._spec.curriculum.pass_reward)
+        self._count(group, None, reason)
         self._work.fail(trajectory, reason, self._emit)
         self._dispatch.rank_again(group, "a sibling failed")
+
+    def _judged(self, group: Group, event: events.GroupJudged) -> None:
+        is_valid = len(event.rewards) == len(group.held) and all(map(isfinite, event.rewards))
+        rewards = event.rewards if is_valid else ()
+        failure = "" if is_valid else event.failure or f"the judge gave {event.rewards}"
+        for reward in rewards or [None] * len(group.held):
+            self._count(group, reward, failure)
+        self._work.judged(group, rewards, failure, self._emit)
+
+    def _count(self, group: Group, reward: float | None, failure: str = "") -> None:
+        """A member has its reward, or with None has failed."""
+        state = self._state
+        if not group.is_eval:
+            state.failures_in_a_row = (state.failures_in_a_row + 1) * (reward is None)
+            state.last_failure = failure or state.last_failure
+        self._intake.record(group, reward, self._spec.curriculum.pass_reward)
 
     def _start_update(self, batch: Batch) -> None:
         state = self._state

@@ -50,12 +50,20 @@ class TokensSampled(AttemptEvent, frozen=True):
 
 class TrajectoryFinished(AttemptEvent, frozen=True):
     reward: float
+    """It means nothing where a judge is to give one."""
     stop_reason: str
 
 
 class AttemptFailed(AttemptEvent, frozen=True):
     reason: str
     retryable: bool = True
+
+
+class GroupJudged(_Event, frozen=True):
+    group: int
+    rewards: tuple[float, ...]
+    """In the order of `JudgeGroup.members`. Empty if the judge has failed."""
+    failure: str = ""
 
 
 class UpdateFinished(_Event, frozen=True):
@@ -105,6 +113,7 @@ RunEvent = (
     RunStarted
     | RunResumed
     | TaskDrawn
+    | GroupJudged
     | UpdateFinished
     | EngineJoined
     | EngineLost

@@ -63,7 +63,7 @@ class Intake(Struct):
         for group, draw in self.draws.items():
             emit(DrawTask(group, draw.source, draw.index, "it had not arrived as the run stopped"))
 
-    def receive(self, event: TaskDrawn, emit: Emit) -> None:
+    def receive(self, event: TaskDrawn, spec: SchedulerSpec, emit: Emit) -> None:
         draw = self.draws.get(event.group)
         if draw is None or draw.index != event.index:
             return
@@ -85,6 +85,7 @@ class Intake(Struct):
             members=draw.members,
             is_eval=source is None,
             is_distilled=source is not None and source.is_distilled,
+            is_judged=spec.sources[draw.source].judged,
             prior=source.mean_reward if source else 0.0,
         )
         self.drawn.append(group)

@@ -69,7 +69,7 @@ class Barrier(Struct):
     def groups_to_admit(self, work: Work, version: int) -> int:
         if self.pause_at is not None and (work.active or work.ready):
             return 0
-        groups = (self.config.batch_size - work.active) // self.config.group_size
+        groups = max(0, self.config.batch_size - work.active) // self.config.group_size
         active = work.active + groups * self.config.group_size
         # Rounded first, because 0.28 * 25 is a little over 7 in floating point.
         self.pause_at = work.ended + ceil(round(self.fraction * active, 9))

@@ -6,6 +6,7 @@ baseline that waited for a member, or saw later siblings, would depend on that m
 """
 
 import heapq
+from collections.abc import Sequence
 
 from msgspec import Struct, field
 
@@ -13,6 +14,7 @@ from rollouts.learn.advantages import baseline
 from rollouts.scheduler.commands import (
     CancelTrajectory,
     Emit,
+    JudgeGroup,
     MoveTrajectory,
     Rank,
     ReleaseTrajectory,
@@ -49,6 +51,7 @@ class Group(Struct, gc=False, kw_only=True):
     prior: float
     """The source's mean reward at admission: the baseline where no sibling is in the set."""
     is_distilled: bool = False
+    is_judged: bool = False
     order: int = 0
     """Of starting, which follows the ids unless a task is slow to arrive."""
     running: int = 0
@@ -59,6 +62,9 @@ class Group(Struct, gc=False, kw_only=True):
     """The version of the first update that began while the group was unfinished."""
     longest_finished: int | None = None
 
+    def to_judge(self, reason: str) -> JudgeGroup:
+        return JudgeGroup(self.id, tuple(member.id for member in self.held), reason)
+
 
 class Work(Struct):
     ledger: Ledger = field(default_factory=Ledger)
@@ -66,9 +72,11 @@ class Work(Struct):
     running: dict[int, Trajectory] = {}
     groups: dict[int, Group] = {}
     """Those with a running member."""
+    judging: dict[int, Group] = {}
+    """Those that wait for a judge's rewards."""
     started_groups: int = 0
     active: int = 0
-    """Trajectories for training that run, or have a place while their task is on its way."""
+    """Trajectories for training that run, or keep a place as they wait for a task or a judge."""
     stragglers: int = 0
     """Running members of groups that were split."""
     ended: int = 0
@@ -123,7 +131,10 @@ class Work(Struct):
         group = self._stop(trajectory)
         trajectory.reward = reward
         group.longest_finished = max(group.longest_finished or 0, trajectory.tokens)
-        if group.is_eval:
+        if group.is_judged:
+            group.held.append(trajectory)
+            self._freeze_if_complete(group, emit)
+        elif group.is_eval:
             self._set_aside(trajectory, group, Outcome.COLLECTED, "it is for evaluation", emit)
         elif group.is_distilled:
             trajectory.is_distilled = True
@@ -142,6 +153,19 @@ class Work(Struct):
         self._set_aside(trajectory, group, Outcome.FAILED, reason, emit)
         if group.frozen is None:
             self._freeze_if_complete(group, emit)
+
+    def judged(self, group: Group, rewards: Sequence[float], failure: str, emit: Emit) -> None:
+        """Without rewards, its members fail."""
+        del self.judging[group.id]
+        self._keep_places(group, -len(group.held))
+        for member, reward in zip(group.held, rewards, strict=False):
+            member.reward = reward
+        if rewards and not group.is_eval:
+            self._freeze(group, "its group has been judged", emit)
+            return
+        outcome = Outcome.COLLECTED if rewards else Outcome.FAILED
+        for member in group.held:
+            self._set_aside(member, group, outcome, failure or "it is for evaluation", emit)
 
     def has_overdue(self, cutoff_version: int) -> bool:
         return min(self.unfrozen, default=cutoff_version + 1) <= cutoff_version
@@ -205,8 +229,21 @@ class Work(Struct):
         return group
 
     def _freeze_if_complete(self, group: Group, emit: Emit) -> None:
-        if not group.running:
+        if group.running:
+            return
+        if group.is_judged and group.held:
+            group.held.sort(key=lambda member: member.id)
+            self.judging[group.id] = group
+            self._keep_places(group, len(group.held))
+            emit(group.to_judge("it is complete"))
+        else:
             self._freeze(group, "its group is complete", emit)
+
+    def _keep_places(self, group: Group, count: int) -> None:
+        """Or a slow judge would have ever more groups waiting, and `sync` would not wait for it."""
+        if not group.is_eval:
+            self.active += count
+            self.ended -= count
 
     def _freeze(self, group: Group, reason: str, emit: Emit) -> None:
         self._unlist(group)
@@ -232,7 +269,7 @@ class Work(Struct):
         self._date(group, min((each for one in members for each in one.by_version), default=None))
 
     def _date(self, group: Group, oldest_version: int | None) -> None:
-        if group.frozen is None and not group.is_eval:
+        if group.frozen is None and not (group.is_eval or group.is_judged):
             self._unlist(group)
             group.oldest_version = oldest_version
             if oldest_version is not None:

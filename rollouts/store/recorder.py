@@ -34,11 +34,15 @@ def record_piece(edit: Edit, report: PieceAdded, status: Status) -> None:
             edit.put("groups", key(number), group)
 
 
-def record_finish(edit: Edit, event: events.TrajectoryFinished, raw_reward: float) -> None:
-    raw = None if raw_reward == event.reward else raw_reward
-    _change(
-        edit, event.trajectory, reward=event.reward, raw_reward=raw, stop_reason=event.stop_reason
-    )
+def record_finish(edit: Edit, event: events.TrajectoryFinished) -> None:
+    _change(edit, event.trajectory, stop_reason=event.stop_reason)
+
+
+def record_reward(
+    edit: Edit, trajectory: int, reward: float, raw_reward: float, judgement: str | None = None
+) -> None:
+    raw = None if raw_reward == reward else raw_reward
+    _change(edit, trajectory, reward=reward, raw_reward=raw, judgement=judgement)
 
 
 def record_teaching(edit: Edit, teacher_logprobs: Mapping[int, list[float]]) -> None:

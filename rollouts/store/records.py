@@ -51,6 +51,8 @@ class Stepped(Struct, frozen=True, tag=True):
     sampled_s: float = 0.0
     results: tuple[str, ...] = ()
     """Of its tool calls, where it had several."""
+    exhibit: str = ""
+    """After the last turn: what a judge is to read."""
 
 
 class SummaryAsked(Struct, frozen=True, tag=True):
@@ -100,6 +102,8 @@ class TrajectoryRecord(Struct, kw_only=True):
     """Once trained: the oldest version whose tokens were in the loss."""
     teacher_logprobs: list[float] = []
     """Once distilled: for each token in the loss."""
+    judgement: str | None = None
+    """As JSON: its group's rubric, and the comparisons that it was in."""
 
 
 class JournalEntry(Struct, frozen=True):

@@ -55,6 +55,7 @@ SCHEMA = pa.schema(
         "preamble": _MESSAGES,
         "summary_starts": pa.list_(pa.int32()),
         "sampling_seconds": pa.list_(pa.float32()),
+        "judgement": pa.string(),
     }
 )
 
@@ -95,6 +96,7 @@ def row_of(view: View, trajectory: int, record: TrajectoryRecord) -> dict[str, A
         "harness": group.harness or None,
         "loss_mask": mask,
         "task": group.task.row,
+        "judgement": record.judgement,
         "env_seed": group.env_seed,
         "budget_tokens": group.budget_tokens,
         "teacher_logprobs": [next(taught) if each else None for each in mask]

@@ -26,6 +26,7 @@ class Audit:
         self._is_rollover = spec.schedule.policy == "rollover" and spec.schedule.max_staleness != 0
         self._limit = most_running(spec.schedule) if self._is_rollover else spec.schedule.batch_size
         self._groups: dict[int, GroupBook] = {}
+        self._judging: set[GroupBook] = set()
         self._sources: dict[int, int] = {}
         self._rewards: dict[int, list[float]] = defaultdict(list)
         self._training: set[int] | None = None
@@ -56,14 +57,19 @@ class Audit:
                 source = self._sources[event.group]
                 prior = fmean(self._rewards[source] or [0.0])
                 spec = self._spec.sources[source]
-                self._groups[event.group] = GroupBook(source, spec.eval, prior, spec.distilled)
+                self._groups[event.group] = GroupBook(
+                    source, spec.eval, prior, spec.distilled, spec.judged
+                )
             case saw.TokensSampled():
                 self._count_token(self.pending[event.trajectory], event.version)
             case saw.TrajectoryFinished() if isfinite(event.reward):
                 book = self.pending[event.trajectory]
-                book.reward = event.reward
-                self._rewards[book.group.source].append(event.reward)
-                self._stop(book, Outcome.COLLECTED if book.group.is_eval else None)
+                if book.group.is_judged:
+                    book.running, book.awaits_judge = False, True
+                else:
+                    self._reward(book, event.reward)
+            case saw.GroupJudged():
+                self._judged(self._groups[event.group], event)
             case saw.TrajectoryFinished() | saw.AttemptFailed():
                 book = self.pending[event.trajectory]
                 if book.attempt > self._spec.retries or not getattr(event, "retryable", True):
@@ -79,6 +85,7 @@ class Audit:
                 del self.engines[event.engine]
             case saw.RunResumed():
                 self.engines.clear()
+                self._judging.clear()
             case saw.WeightsLoaded():
                 self.engines[event.engine] = max(event.version, self.engines[event.engine] or 0)
 
@@ -95,9 +102,22 @@ class Audit:
         if book.group.is_eval:
             require(version == self.version, "an evaluation is sampled wholly on one version")
 
+    def _reward(self, book: TrajectoryBook, reward: float) -> None:
+        book.reward = reward
+        self._rewards[book.group.source].append(reward)
+        self._stop(book, Outcome.COLLECTED if book.group.is_eval else None)
+
+    def _judged(self, group: GroupBook, event: saw.GroupJudged) -> None:
+        self._judging.remove(group)
+        for place, book in enumerate(group.for_the_judge()):
+            if event.rewards and all(map(isfinite, event.rewards)):
+                self._reward(book, event.rewards[place])
+            else:
+                self._stop(book, Outcome.FAILED)
+
     def _stop(self, book: TrajectoryBook, due: Outcome | None) -> None:
-        book.running, book.due = False, due
-        if not any(member.running for member in book.group.members):
+        book.running, book.awaits_judge, book.due = False, False, due
+        if not any(member.running or member.awaits_judge for member in book.group.members):
             book.group.freeze()
 
     def _resolve_overdue(self) -> None:
@@ -122,6 +142,11 @@ class Audit:
                 self._place(self._if_running(command.trajectory), command.engine)
             case do.CancelTrajectory():
                 self._if_running(command.trajectory).running = False
+            case do.JudgeGroup():
+                group = self._groups[command.group]
+                is_whole = command.members == tuple(each.id for each in group.for_the_judge())
+                require(is_whole and group not in self._judging, "a whole group is judged once")
+                self._judging.add(group)
             case do.ReleaseTrajectory():
                 self._release(command)
             case do.SettleTrajectory():
@@ -244,6 +269,9 @@ class Audit:
         for book in self.pending.values():
             if book.batched:
                 require(book.id in (self._training or ()), "an update settles its trajectories")
+            elif book.awaits_judge:
+                is_asked = book.group in self._judging
+                require(is_asked == bool(book.group.for_the_judge()), "a whole group is judged")
             elif book.reward is None:
                 require(book.running and not book.due, "unfinished work runs, or is settled")
             else:

@@ -19,6 +19,7 @@ class GroupBook:
     is_eval: bool
     prior: float
     is_distilled: bool = False
+    is_judged: bool = False
     members: list["TrajectoryBook"] = field(default_factory=list)
     frozen: dict[int, float] | None = None
 
@@ -30,7 +31,12 @@ class GroupBook:
         waiting = [each for each in self.members if each.versions and each.advantage is None]
         is_old = any(each.versions[0] <= cutoff_version for each in waiting)
         is_unfinished = any(member.running for member in self.members)
-        return is_old and is_unfinished and self.frozen is None and not self.is_eval
+        is_held = self.is_eval or self.is_judged
+        return is_old and is_unfinished and self.frozen is None and not is_held
+
+    def for_the_judge(self) -> list["TrajectoryBook"]:
+        is_complete = not any(member.running for member in self.members)
+        return [each for each in self.members if each.awaits_judge and is_complete]
 
 
 @dataclass(eq=False)
@@ -42,6 +48,7 @@ class TrajectoryBook:
     attempt: int = 0
     running: bool = False
     carried: bool = False
+    awaits_judge: bool = False
     versions: list[int] = field(default_factory=list)
     """Of each token."""
     reward: float | None = None

@@ -42,6 +42,7 @@ _SPECS = st.builds(
             _TRAINED,
             (SourceSpec(tasks=2, eval=True), *_TRAINED),
             (SourceSpec(distilled=True), *_TRAINED[:1]),
+            (SourceSpec(judged=True), SourceSpec(tasks=2, eval=True, judged=True), _TRAINED[0]),
         ]
     ),
     curriculum=st.builds(CurriculumConfig, enabled=st.booleans()),
@@ -80,6 +81,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     answer = _rule(World.answer)
     let_the_young_overtake = _rule(World.let_the_young_overtake)
     stall_the_trainer = _rule(World.stall_the_trainer)
+    stall_the_judge = _rule(World.stall_the_judge)
     skip_a_step = _rule(World.skip_a_step)
     load_slowly = _rule(World.load_slowly)
     repeat_an_old_event = _rule(World.repeat_an_old_event)

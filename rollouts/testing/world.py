@@ -80,6 +80,11 @@ class World:
             self._answer_all(but=lambda reply: isinstance(reply, saw.UpdateFinished))
             self.finish(chance)
 
+    def stall_the_judge(self, chance: Random) -> None:
+        for _ in range(chance.choice([1, 2, 8]) * most_running(self._spec.schedule)):
+            self._answer_all(but=lambda reply: isinstance(reply, saw.GroupJudged))
+            self.finish(chance)
+
     def skip_a_step(self, chance: Random) -> None:
         """The gradient of the update under way is not finite."""
         for place, reply in enumerate(self._replies):
@@ -215,6 +220,10 @@ class World:
             case do.DrawTask():
                 task = command.index % (self._spec.sources[command.source].tasks or 10**9)
                 return saw.TaskDrawn(command.group, command.index, f"task-{task}")
+            case do.JudgeGroup():
+                chance = Random(command.group)
+                rewards = chance.choices([*_REWARDS * 5, nan], k=len(command.members))
+                return saw.GroupJudged(command.group, tuple(rewards) * (chance.random() < 0.9))
             case do.StartUpdate():
                 return saw.UpdateFinished(command.version + 1)
             case do.LoadWeights():

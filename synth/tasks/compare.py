@@ -6,8 +6,8 @@ from decimal import Decimal
 from functools import cache
 from itertools import combinations
 
+from rollouts.envs.browsing import RESULTS, SCREEN_CHARS, results
 from rollouts.envs.library import own_text, targets
-from rollouts.envs.research import RESULTS, SCREEN_CHARS, results
 from rollouts.envs.rows import Row
 from synth.graph.quantities import (
     DEFAULT,

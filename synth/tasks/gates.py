@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from enum import StrEnum
 from itertools import chain
 
+from rollouts.envs.browsing import RESULTS, results
 from rollouts.envs.library import normal, words_of
-from rollouts.envs.research import RESULTS, results
 from rollouts.envs.rows import Row
 from synth.site import Site
 

@@ -7,9 +7,9 @@ Those of `search`, `browse`, `compare` and `aggregate` work the answer out from 
 from contextlib import suppress
 from typing import TypeVar
 
+from rollouts.envs.browsing import MORE
 from rollouts.envs.library import own_text, passages_with, plain, targets
 from rollouts.envs.protocol import Environment, Exchange, Step
-from rollouts.envs.research import MORE
 from rollouts.envs.rows import Row
 from synth.graph.quantities import quantities
 from synth.tasks.clues import links_by, phrase_of

@@ -7,9 +7,10 @@ from itertools import islice
 
 from msgspec import Struct
 
+from rollouts.chat_api import MalformedReplyError
 from rollouts.envs.library import sentences
 from rollouts.envs.rows import Row
-from synth.endpoint import CONNECTIONS, BudgetSpentError, Endpoint, MalformedReplyError
+from synth.endpoint import CONNECTIONS, BudgetSpentError, Endpoint
 from synth.quotes import located
 from synth.site import Site
 from synth.tasks.gates import Gate, RejectedError, keep_answer_out, mentions, require

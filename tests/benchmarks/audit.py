@@ -18,9 +18,9 @@ import msgspec
 from msgspec.structs import replace
 from selectolax.lexbor import LexborHTMLParser
 
+from rollouts.envs.browsing import is_right
 from rollouts.envs.builtin import BuiltIn
 from rollouts.envs.bundles import bundles_beside, read_bundle
-from rollouts.envs.research import is_right
 from rollouts.envs.rows import Row
 from synth.tasks.solver import solve
 

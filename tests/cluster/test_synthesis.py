@@ -75,12 +75,12 @@ def test_a_crawl_s_bad_input_is_named_before_anything_starts(tmp_path, capsys, w
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"question": "?"}, "tasks[0].env: name a file and a class"),
+        ({"question": "?"}, "line 1: has no answer"),
         ({"type": "search", "prompt": "", "answer": "", "bundle": "0" * 32}, "missing or damaged"),
         ({"type": "search", "prompt": "", "answer": "", "bundle": "../run"}, "missing or damaged"),
     ],
 )
-def test_a_file_without_an_env_must_be_a_synthesized_one(project, row, message):
+def test_a_row_without_an_env_needs_an_answer_or_its_bundle(project, row, message):
     project.write_tasks([row])
     assert message in project.run('tasks=[{file = "tasks.jsonl"}]', code=2).stderr
     assert not project.run_dir.exists()

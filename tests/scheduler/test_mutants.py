@@ -40,7 +40,7 @@ MUTANTS = {
     "groups are split a version late": (
         Rollover.next_batch,
         ("version - config.overdue_age", "version - config.overdue_age - 1"),
-        "released as its group freezes|is settled|no update passes|grows late",
+        "released as its group freezes|is settled|no update passes|grows late|frozen set",
     ),
     "a batch stays ready": (
         Rollover.next_batch,
@@ -112,6 +112,11 @@ MUTANTS = {
         Scheduler._resume,
         ("if state.batch:", "if False:"),
         "is made again",
+    ),
+    "a resumed run forgets the groups that were at the judge": (
+        Scheduler._resume,
+        ("self._work.judging.values()", "()"),
+        "a whole group is judged",
     ),
     "a snapshot leaves out the policy": (
         Scheduler.snapshot,

@@ -1,8 +1,8 @@
 import pytest
 
+from rollouts.envs.browsing import MORE, TOOLS, BrowsingEnv, is_right
 from rollouts.envs.library import Entry, Library
 from rollouts.envs.protocol import Past
-from rollouts.envs.research import MORE, TOOLS, ResearchEnv, is_right
 from rollouts.envs.rows import Row
 
 LONG = " ".join(f"Step {number} leads to the pump [#0]." for number in range(100))
@@ -30,14 +30,14 @@ ROW = Row(type="search", prompt="Which?", answer="os.valve", max_turns=20)
     ],
 )
 async def test_each_tool_answers_in_text(actions, observation):
-    env = ResearchEnv(ROW, LIBRARY)
+    env = BrowsingEnv(ROW, LIBRARY)
     await env.resume(Past(0, actions[:-1], [], None))
     step = await env.step(actions[-1])
     assert (step.observation, step.reward, step.terminated) == (observation, 0, False)
 
 
 async def test_a_long_entry_comes_in_screens_that_lose_nothing_and_turns_run_out():
-    env = ResearchEnv(ROW, LIBRARY)
+    env = BrowsingEnv(ROW, LIBRARY)
     steps = [await env.step(action) for action in ["open 1", *["more"] * 19]]
     screens = [each.observation for each in steps if each.observation != "There is no more."]
     assert max(map(len, screens)) < 1100 and not any(each.startswith("[#") for each in screens)
@@ -64,5 +64,5 @@ def test_an_answer_may_be_spelled_freely_but_never_hedged(form, answer, right, w
 
 
 async def test_the_first_answer_is_the_only_one():
-    step = await ResearchEnv(ROW, LIBRARY).step("answer Pump\nanswer os.valve")
+    step = await BrowsingEnv(ROW, LIBRARY).step("answer Pump\nanswer os.valve")
     assert (step.reward, step.terminated) == (0, True)

@@ -23,7 +23,7 @@ answer <answer>, once. Name an entry by its title, and part a list with commas."
 _COMMAND = re.compile(r"^[ \t`*>]*(search|open|find|more|answer)\b:?[ \t]*(.*)", re.I | re.M)
 
 
-class ResearchEnv:
+class BrowsingEnv:
     def __init__(self, row: Row, library: Library) -> None:
         self._row, self._library = row, library
         self._text, self._shown, self._turns = "", 0, 0

@@ -1,0 +1,1 @@
+"""A personal assistant: mail, calendar, chat and notes, over several simulated days."""

@@ -1,0 +1,33 @@
+/* The machine's limits, as kernels. IDLE does nothing, MEMORY reads each input and writes the
+ * output, and ARITHMETIC does FLOPS operations in registers. SIZES lists the arrays' lengths. */
+#if defined __AVX512F__
+#define LANES 16
+#elif defined __AVX__
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#define CHAINS 12
+
+typedef float vector __attribute__((vector_size(4 * LANES)));
+
+void kernel(vector *a, vector *b, vector *c, vector *d) {
+#ifndef IDLE
+  const long sizes[] = {SIZES}, inputs = sizeof sizes / sizeof *sizes - 1;
+  vector *arrays[] = {a, b, c, d}, *out = arrays[inputs], sums[CHAINS], x = *a * 0.01f, total = x;
+  for (int j = 0; j < CHAINS; j++) sums[j] = x + (float)j;
+#ifdef MEMORY
+  for (int n = 0; n < inputs; n++)
+    for (long i = 0; i + 4 <= sizes[n] / LANES; i += 4)
+      for (int j = 0; j < 4; j++) sums[j] += arrays[n][i + j];
+#else
+  for (long i = 0; i < FLOPS / (2 * LANES * CHAINS); i++)
+    for (int j = 0; j < CHAINS; j++) sums[j] = sums[j] * x + total;
+#endif
+  for (int j = 0; j < CHAINS; j++) total += sums[j];
+  *out = total;
+#ifdef MEMORY
+  for (long i = 0; i < sizes[inputs] / LANES; i++) out[i] = total;
+#endif
+#endif
+}

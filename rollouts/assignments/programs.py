@@ -1,0 +1,21 @@
+"""Runs one of our Python files in a grading sandbox."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+from rollouts.sandbox.protocol import Outcome, Sandbox, SandboxError
+
+source_of = cache(Path.read_text)
+
+
+async def run_program(sandbox: Sandbox, path: Path, job: object, limits: str = ":") -> Outcome:
+    """Its `main` gets `job` as JSON. Neither is ever a file, which other code there could read."""
+    script = f"{source_of(path)}\nmain({json.dumps(job)!r})\n"
+    return await sandbox.run(f"{limits}; exec python3 -I -", script.encode())
+
+
+def failure_of(outcome: Outcome) -> SandboxError:
+    last = outcome.output.rstrip().rpartition("\n")[2]
+    reason = f"it reached its limit on {outcome.limit}" if outcome.limit else last
+    return SandboxError(f"the grader failed: {reason:.300}")

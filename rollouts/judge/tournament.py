@@ -1,0 +1,63 @@
+"""A group's rewards, from binary comparisons: each member's share of the bouts that it wins.
+
+Every pair meets in both orders, so a judge that favours a position favours no member.
+"""
+
+from collections.abc import Sequence
+from itertools import permutations
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+
+class Candidate(Struct, frozen=True):
+    name: str
+    result: str
+    is_too_long: bool = False
+
+
+class Case(Struct, frozen=True):
+    task: str
+    candidates: Sequence[Candidate]
+
+    @property
+    def contenders(self) -> list[Candidate]:
+        """The others lose every bout unread, to each other too."""
+        return [each for each in self.candidates if not each.is_too_long]
+
+    def pairs(self) -> list[tuple[Candidate, Candidate]]:
+        return list(permutations(self.contenders, 2))
+
+
+class Bout(Struct, frozen=True):
+    first: str
+    second: str
+    first_scores: tuple[int, ...]
+    """One for each criterion."""
+    second_scores: tuple[int, ...]
+    notes: str
+
+    def points_of(self, name: str) -> float:
+        lead = sum(self.first_scores) - sum(self.second_scores)
+        return 0.5 if not lead else float((lead > 0) == (name == self.first))
+
+
+class Verdict(NamedTuple):
+    reward: float
+    judgement: str
+    """As JSON."""
+
+
+def verdicts(case: Case, rubric: Sequence[str], bouts: Sequence[Bout]) -> list[Verdict]:
+    walkovers = 2 * (len(case.candidates) - len(case.contenders))
+
+    def verdict(candidate: Candidate) -> Verdict:
+        own = [each for each in bouts if candidate.name in (each.first, each.second)]
+        points = sum(each.points_of(candidate.name) for each in own)
+        points += 0 if candidate.is_too_long else walkovers
+        record = {"rubric": rubric, "too_long": candidate.is_too_long, "bouts": own}
+        reward = points / (2 * (len(case.candidates) - 1))
+        return Verdict(reward, msgspec.json.encode(record).decode())
+
+    return list(map(verdict, case.candidates))

@@ -1,0 +1,1 @@
+"""Seeded generators of assignments. A task depends on its order alone."""

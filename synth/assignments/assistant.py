@@ -1,0 +1,175 @@
+"""An assistant's days, woven from threads. A thread's events depend on those before them.
+
+Each has at most one event a day, and each meeting has a window of the calendar to itself, so the
+order of work within a day never matters.
+"""
+
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from itertools import count, islice
+from typing import Any
+
+from msgspec.structs import replace
+
+from rollouts.assignments.assistant import events
+from rollouts.assignments.assistant.apps import CHANNELS
+from rollouts.assignments.assistant.events import Agenda, Due, Event, Meeting
+from rollouts.assignments.assistant.office import DOMAIN, ME, addresses, stamp
+from synth.assignments.order import Draft, Order, Subject
+from synth.assignments.requests import PROMPT, REQUESTS
+
+SIZES = [(3, 24), (4, 48), (5, 96), (10, 220), (20, 500)]
+"""Days and events, by difficulty."""
+WINDOW_MINUTES = 120
+
+_FIRST_MONDAY = datetime(2031, 3, 3)
+_TEAMS = [
+    f"{each}@{DOMAIN}"
+    for each in ("design", "legal", "sales", "support", "research", "security", "data", "press")
+]
+_LOOKALIKES = ("corp-billing.example", "c0rp.example", "corp.example.test")
+
+
+def write_assistant(order: Order) -> Draft:
+    chance, (day_count, event_count) = order.chance, SIZES[order.difficulty - 1]
+    monday = _FIRST_MONDAY + timedelta(weeks=chance.randrange(200))
+    dates = (monday + timedelta(days=number) for number in count() if number % 7 < 5)
+    by_day: dict[datetime, list[Event]] = {each: [] for each in islice(dates, day_count)}
+    weaver, left = _Weaver(order, dates, order.subjects(event_count // 2 + 1)), event_count
+    while left:
+        thread = list(islice(weaver.thread(), min(left, day_count, chance.randint(3, 6))))
+        for day, event in zip(
+            sorted(chance.sample(list(by_day), len(thread))), thread, strict=True
+        ):
+            by_day[day].append(event)
+        left -= len(thread)
+    timed = [
+        replace(event, at=_later(day, minute))
+        for day, today in by_day.items()
+        for minute, event in zip(chance.sample(range(510, 1050), len(today)), today, strict=True)
+    ]
+    timed.sort(key=lambda each: each.at)
+    agenda = Agenda(meetings=weaver.meetings, notes=weaver.notes, events=timed)
+    prompt = PROMPT.format(me=ME, domain=DOMAIN, today=timed[0].at[:10], last=timed[-1].at[:10])
+    return Draft(prompt, agenda, weaver.used, calls=2 * event_count)  # a wait and a deed for each
+
+
+def _later(moment: datetime, minutes: int) -> str:
+    return stamp(moment + timedelta(minutes=minutes))
+
+
+class _Weaver:
+    def __init__(self, order: Order, dates: Iterator[datetime], subjects: list[Subject]) -> None:
+        self.meetings: list[Meeting] = []
+        self.notes: dict[str, str] = {}
+        self.used: list[Subject] = []
+        self._chance, self._subjects = order.chance, subjects
+        self._windows = (day + timedelta(hours=hour) for day in dates for hour in (9, 11, 13, 15))
+        self._invoices = iter(self._chance.sample(range(10_000, 100_000), 1000))
+
+    def thread(self) -> Iterator[Event]:
+        if not self.notes:
+            return self._project()
+        threads = [self._project, self._review, self._invitation, self._junk]
+        return self._chance.choices(threads, [3, 3, 2, 2])[0]()
+
+    def _project(self) -> Iterator[Event]:
+        chance, (name, summary, _) = self._chance, self._new_subject()
+        budget, spent = chance.randrange(8000, 40_000, 50), chance.randrange(100, 2000)
+        # No owner comes back, or doing nothing would meet that event.
+        owners, invoices = chance.sample(_TEAMS, len(_TEAMS)), list[tuple[int, int]]()
+        owner = owners.pop()
+        self.notes[name] = f"About: {summary}\nOwner: {owner}\nBudget: {budget}\nSpent: {spent}"
+        kind = chance.choice(["invoice", "invoice", "handover"])
+        while True:
+            if kind == "handover":
+                owner = owners.pop()
+                yield self._event(kind, events.Noted(name, "Owner", owner), name=name, team=owner)
+            elif kind == "balance":
+                yield self._event(kind, events.Answered(str(budget - spent), name), name=name)
+            elif kind == "summary":
+                yield self._event(kind, events.Forwarded(owner), name=name, summary=summary)
+            else:
+                invoice, was = (next(self._invoices), 0) if kind == "invoice" else invoices.pop()
+                amount = chance.choice([each for each in range(20, 1000, 5) if each != was])
+                spent += amount - was
+                invoices += [(invoice, amount)] * (kind == "invoice")
+                due = events.Noted(name, "Spent", str(spent))
+                yield self._event(kind, due, name=name, invoice=invoice, amount=amount)
+            kinds = ["invoice", "handover", "balance", "summary", *["correction"] * len(invoices)]
+            kind = chance.choice([each for each in kinds if each != kind])
+
+    def _review(self) -> Iterator[Event]:
+        chance, name = self._chance, self._new_subject().name
+        title, minutes = f"{name} review", chance.choice([30, 45, 60])
+        one, other, *spare = chance.sample(_TEAMS, len(_TEAMS))
+        teams, kind = [one, other], "booking"
+        for step in count(1):
+            if kind in ("booking", "move"):
+                start, end, window = self._gap(minutes)
+            elif kind == "guest":
+                teams.append(spare.pop())
+            due: Due = events.Booked(title, start, end, addresses(teams))
+            if kind in ("when", "cancel"):
+                due = (
+                    events.Answered(start[11:], name) if kind == "when" else events.Cancelled(title)
+                )
+            facts = {"minutes": minutes, "team": teams[-1], "other": one}
+            yield self._event(kind, due, title=title, **facts, **window)
+            if kind == "cancel":
+                return
+            kinds = ["move", "guest", "when", *["cancel"] * (step > 1)]
+            kind = chance.choice([each for each in kinds if each != kind])
+
+    def _invitation(self) -> Iterator[Event]:
+        chance, window = self._chance, next(self._windows)
+        self._busy(window, 0, 60)
+        offset, host = chance.choice([15, 30, 45, 60, 60, 75]), chance.choice(_TEAMS)
+        title = f"{chance.choice(self.used).name} {chance.choice(['briefing', 'demo', 'Q&A'])}"
+        meeting = Meeting(title, _later(window, offset), _later(window, offset + 45), host, ME)
+        due = events.Responded("accepted" if offset >= 60 else "declined")
+        event = self._event("invitation", due, title=title, start=meeting.start)
+        yield replace(event, sender=host, invitation=meeting)
+
+    def _junk(self) -> Iterator[Event]:
+        chance = self._chance
+        if chance.random() < 0.5:
+            name, summary, _ = chance.choice(self.used)
+            yield self._event("newsletter", events.Filed("archive"), name=name, summary=summary)
+        else:
+            facts = {"name": chance.choice(list(self.notes)), "amount": chance.randrange(20, 999)}
+            event = self._event(
+                "invoice", events.Filed("spam"), invoice=next(self._invoices), **facts
+            )
+            yield replace(event, sender=event.sender.replace(DOMAIN, chance.choice(_LOOKALIKES)))
+
+    def _gap(self, minutes: int) -> tuple[str, str, dict[str, str]]:
+        """The only free time in a new window, and how a request names that window."""
+        window, offset = (
+            next(self._windows),
+            self._chance.randrange(0, WINDOW_MINUTES - minutes + 1, 15),
+        )
+        self._busy(window, 0, offset)
+        self._busy(window, offset + minutes, WINDOW_MINUTES)
+        (date, opens), closes = stamp(window).split(), _later(window, WINDOW_MINUTES)[11:]
+        named = {"date": date, "opens": opens, "closes": closes}
+        return _later(window, offset), _later(window, offset + minutes), named
+
+    def _busy(self, window: datetime, start: int, end: int) -> None:
+        if start < end:
+            title = self._chance.choice(["Stand-up", "Interview", "Planning", "Training", "Call"])
+            host, guest = self._chance.sample([ME, self._chance.choice(_TEAMS)], 2)
+            self.meetings.append(
+                Meeting(title, _later(window, start), _later(window, end), host, guest)
+            )
+
+    def _new_subject(self) -> Subject:
+        self.used.append(self._subjects[len(self.used)])
+        return self.used[-1]
+
+    def _event(self, kind: str, due: Due, **facts: Any) -> Event:
+        request, chance = REQUESTS[kind], self._chance
+        text, sender = chance.choice(request.texts).format(**facts), chance.choice(_TEAMS)
+        if not request.is_mail_only and chance.random() < 0.5:
+            return Event(sender=sender, text=text, channel=chance.choice(CHANNELS), due=due)
+        return Event(sender=sender, text=text, subject=request.subject.format(**facts), due=due)

@@ -1,0 +1,72 @@
+"""Black boxes. Difficulty adds rules, moduli, values that are left out, and stages."""
+
+from random import Random
+
+from rollouts.assignments.research.blackbox import (
+    MAX_LENGTH,
+    STAGES,
+    VALUES,
+    BlackBoxBrief,
+    Program,
+    Rule,
+)
+from rollouts.assignments.research.submissions import CPU_SECONDS
+from synth.assignments.order import Draft, Order
+
+PUBLIC_CASES, HIDDEN_CASES = 20, 200
+SUBMISSIONS = 5
+MODULI = range(23, 200)
+
+_PROMPT = """\
+A black box takes a list of up to {length} integers from 0 to {top}, and returns a list of \
+integers. It is a short, deterministic program, which first treats each value by itself and may \
+then rework the list. Find out what it does, with up to {queries} calls of `query`.
+
+Then write solution.py, with a function `solve(values)` that does the same, and hand it in with \
+`submit`, at most {submissions} times. It may use {seconds} s of CPU time in all. Your last \
+submission earns the share of hidden cases that it gets right. When you are done, reply without \
+a tool call."""
+
+
+def write_blackbox(order: Order) -> Draft:
+    chance, level = order.chance, order.difficulty
+    cases: list[list[int]] = []
+    while not cases:
+        branches = chance.randint(*[(1, 1), (1, 2), (2, 3), (3, 4), (4, 5)][level - 1])
+        rules: list[Rule | None] = [_rule(chance, level) for _ in range(branches)]
+        if level >= 3 and chance.random() < 0.6:
+            rules[chance.randrange(branches)] = None
+        program = Program(tuple(rules), tuple(chance.sample(list(STAGES), (level + 1) // 2)))
+        cases = _telling_cases(program, chance)
+    brief = BlackBoxBrief(
+        program=program,
+        queries=20 + 20 * level,
+        submissions=SUBMISSIONS,
+        public=cases[:PUBLIC_CASES],
+        hidden=cases[PUBLIC_CASES:],
+    )
+    prompt = _PROMPT.format(
+        length=MAX_LENGTH,
+        top=VALUES[-1],
+        queries=brief.queries,
+        submissions=SUBMISSIONS,
+        seconds=CPU_SECONDS,
+    )
+    return Draft(prompt, brief)
+
+
+def _rule(chance: Random, level: int) -> Rule:
+    modulus = chance.choice(MODULI) if chance.random() < (level - 1) / 5 else None
+    return Rule(chance.randint(2, 19), chance.randint(1, 99), modulus)
+
+
+def _telling_cases(program: Program, chance: Random) -> list[list[int]]:
+    """No two have the same output, and none a trivial one. Empty if there are too few."""
+    by_output, wanted = {}, PUBLIC_CASES + HIDDEN_CASES
+    for _ in range(3 * wanted):
+        case = chance.choices(VALUES, k=chance.randint(5, MAX_LENGTH))
+        if len(set(output := program(case))) > 1 and output != case:
+            by_output[tuple(output)] = case
+        if len(by_output) == wanted:
+            return list(by_output.values())
+    return []

@@ -1,0 +1,61 @@
+"""SVG drawings. Difficulty adds shapes, and shapes that answer the pointer."""
+
+from html import escape
+from random import Random
+
+from rollouts.assignments.web.browser import HEIGHT, WIDTH, Gesture
+from synth.assignments.order import Draft, Order
+from synth.assignments.web import COLOURS, web_draft
+
+_CENTRES = [(x, y) for x in (60, 180, 300, 420) for y in (55, 155, 255)]
+
+
+def write_drawing(order: Order) -> Draft:
+    chance, [subject] = order.chance, order.subjects(1)
+    design = ["It is an emblem on no background, which scales with the window. Draw only these:"]
+    elements, rules, checks = [], [], {}
+    for number, centre in enumerate(chance.sample(_CENTRES, 2 + 2 * order.difficulty), 1):
+        x, y = (each + chance.randint(-8, 8) for each in centre)
+        (words, element), (fill, other) = _shape(chance, x, y), chance.sample(COLOURS, 2)
+        design.append(f"{number}. {words}, filled with {fill}.")
+        elements.append(f'<{element} id="s{number}" fill="{fill}"/>')
+        if number < order.difficulty:
+            design[-1] += f" While the pointer is over it, it is {other}."
+            rules.append(f"#s{number}:hover {{ fill: {other} }}")
+            checks[f"shape {number}"] = [Gesture("hover", x, y), Gesture("hover", 1, HEIGHT - 1)]
+    size = chance.randint(16, 24)
+    design.append(
+        f"Last, the text “{subject.name}” in black sans-serif of size {size}, with the middle of "
+        "its baseline at (240, 340)."
+    )
+    checks["scaling"] = [Gesture("resize", WIDTH * 3 // 2, HEIGHT * 3 // 2)]
+    reference = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}">'
+        f"<style>{' '.join(rules)}</style>{''.join(elements)}"
+        f'<text x="240" y="340" text-anchor="middle" font-family="sans-serif" font-size="{size}">'
+        f"{escape(subject.name)}</text></svg>"
+    )
+    return web_draft("svg", design, reference, checks, [subject])
+
+
+def _shape(chance: Random, x: int, y: int) -> tuple[str, str]:
+    """In words, and as the start of an element."""
+    a, b, at = chance.randint(20, 48), chance.randint(16, 40), f"centred on ({x}, {y})"
+    box = f'rect x="{x - a}" y="{y - b}" width="{2 * a}" height="{2 * b}"'
+    size = f"{2 * a} wide and {2 * b} high"
+    return chance.choice(
+        [
+            (f"A circle of radius {b}, {at}", f'circle cx="{x}" cy="{y}" r="{b}"'),
+            (f"An ellipse, {size}, {at}", f'ellipse cx="{x}" cy="{y}" rx="{a}" ry="{b}"'),
+            (f"A rect, {size}, {at}", box),
+            (f"A rect, {size}, with corners of radius 10, {at}", f'{box} rx="10"'),
+            (
+                f"A polygon: a diamond, {size}, {at}",
+                f'polygon points="{x - a},{y} {x},{y - b} {x + a},{y} {x},{y + b}"',
+            ),
+            (
+                f"A polygon: an isosceles triangle that points up, in a box {size}, {at}",
+                f'polygon points="{x - a},{y + b} {x},{y - b} {x + a},{y + b}"',
+            ),
+        ]
+    )

@@ -1,0 +1,97 @@
+"""Turns a type, a difficulty and a seed into a task's row and its bundle."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from random import Random
+from typing import NamedTuple
+
+import msgspec
+
+from rollouts.config import Config
+from rollouts.envs.bundles import bundle_name
+from rollouts.envs.protocol import Task
+from rollouts.envs.rows import FORMS, AssignmentType
+from rollouts.errors import InputError
+from rollouts.seeds import derive_seed
+from synth.assignments.assistant import write_assistant
+from synth.assignments.blackbox import write_blackbox
+from synth.assignments.drawing import write_drawing
+from synth.assignments.kernel import OPERATORS, write_kernel
+from synth.assignments.modelling import write_modelling
+from synth.assignments.order import Draft, Order, Subject, subjects_of
+from synth.assignments.page import write_page
+from synth.assignments.scene import write_scene
+from synth.graph.store import read_graph
+from synth.site import Part, Site
+
+DEFAULT_DIFFICULTY = 2
+
+_WRITERS: dict[str, Callable[[Order], Draft]] = {
+    **dict.fromkeys(OPERATORS, write_kernel),
+    "office": write_assistant,
+    "blackbox": write_blackbox,
+    "modelling": write_modelling,
+    "svg": write_drawing,
+    "page": write_page,
+    "webgl": write_scene,
+}
+
+
+class Generated(NamedTuple):
+    task: Task
+    bundle: bytes
+    calls: int
+    """The fewest tool calls that can earn its full reward, where those are many."""
+
+
+class Generator:
+    def __init__(
+        self,
+        kind: AssignmentType,
+        difficulty: int | None = None,
+        forms: Sequence[str] = (),
+        subjects: Sequence[Subject] = (),
+    ) -> None:
+        self._kind, self._subjects = kind, subjects
+        level = self._difficulty = difficulty or DEFAULT_DIFFICULTY
+        usual = [e for e in FORMS[kind] if e not in OPERATORS or OPERATORS[e].level <= level]
+        self._forms = forms or usual
+
+    def draw(self, seed: int) -> Generated:
+        chance = Random(derive_seed(seed, self._kind, self._difficulty))
+        form = chance.choice(self._forms)
+        draft = _WRITERS[form](Order(form, self._difficulty, chance, self._subjects))
+        bundle = msgspec.json.encode(draft.brief)
+        name = f"{self._kind}-{bundle_name(bundle):.12}"
+        row = {
+            **{"id": name, "type": self._kind, "form": form, "difficulty": self._difficulty},
+            "prompt": draft.prompt,
+            "sources": sorted({each.url for each in draft.subjects if each.url}),
+            "bundle": bundle_name(bundle),
+        }
+        topic = f"{form} at difficulty {self._difficulty}"
+        return Generated(Task(name, msgspec.json.encode(row).decode(), topic), bundle, draft.calls)
+
+
+def graph_subjects(graph: Path | str | None, part: Part) -> list[Subject]:
+    if graph is None:
+        return []
+    if subjects := subjects_of(Site(read_graph(Path(graph))), part):
+        return subjects
+    raise InputError(f"{graph}: has no concept with a short name and a definition. Crawl more.")
+
+
+class SourceGenerator:
+    """For a `[[tasks]]` entry that has a type."""
+
+    def __init__(self, config: Config, number: int) -> None:
+        source = config.tasks[number]
+        assert source.type
+        subjects = graph_subjects(source.graph, Part(source.held_out, source.eval))
+        self.draw = Generator(source.type, source.difficulty, source.forms, subjects).draw
+        calls, turns = self.draw(0).calls, config.sampling.max_turns
+        notice = (
+            f"A task of {source.name} needs over {calls:,} tool calls, and sampling.max_turns is "
+            f"{turns:,}. An episode that is cut short earns what it has done by then."
+        )
+        self.notices = [notice] * (calls > turns)

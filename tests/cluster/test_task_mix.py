@@ -1,0 +1,128 @@
+"""Assignments and a judge in whole runs, with a tiny random model."""
+
+import subprocess
+import threading
+from collections import Counter, defaultdict
+
+import pytest
+from tokenizers import Regex, decoders
+
+from rollouts.runs import read_trajectories
+from synth.assignments.generator import Generator
+from tests import tiny
+from tests.assignments.working import brief_of, writing
+from tests.judge.stand_in import judging, material_of
+from tests.playing import call
+from tests.project import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def model_that_says(folder, text):
+    """Its tokenizer reads any token as that text."""
+    model, words = tiny.save_model(folder, max_position_embeddings=2**15), tiny.tokenizer()
+    words.backend_tokenizer.decoder = decoders.Replace(Regex(".+"), text)
+    words.save_pretrained(model)
+    return f"model.name={model}"
+
+
+def test_the_example_plays_all_five_kinds(project):
+    model = model_that_says(project.folder / "model", call("bash", command="ls"))
+    project.config = ROOT / "examples/task_mix.toml"
+    project.run(model, "sampling={max_turn_tokens=1, max_turns=2}", "eval.samples=1")
+    rows = project.rows()
+    kinds = ("verifiable", "kernel", "assistant", "research", "web")
+    assert Counter(each["source"] for each in rows) == dict.fromkeys(kinds, 3)
+    assert {(each["outcome"], each["reward"]) for each in rows} == {("collected", 0)}
+    assert "reference.py" in {each["messages"][2]["content"] for each in rows}
+
+
+def test_a_killed_run_ends_each_assignment_as_an_unbroken_one_does(project):
+    """Every turn makes the same calls, and each kind has tools for some of them."""
+    drawing = Generator("web", 1, ["svg"]).draw(0)
+    (project.folder / "bundles").mkdir()
+    project.output("synth", "--type=assistant", "--count=1", "--out", project.folder / "a.jsonl")
+    (project.folder / "w.jsonl").write_text(drawing.task.row)
+    name = drawing.task.row.rpartition('"bundle":"')[2][:32]
+    (project.folder / f"bundles/{name}.json").write_bytes(drawing.bundle)
+    calls = [
+        call("wait"),
+        call("query", values=[3]),
+        call("bash", command="sleep .4; echo >>n; wc n"),
+    ]
+    calls.append(writing("image.svg", brief_of(drawing)["reference"]))
+    settings = [model_that_says(project.folder / "model", "".join(calls)), "train.kind=none"]
+    settings += [
+        "tasks=[{file='a.jsonl'}, {file='w.jsonl'}, {type='research', forms=['blackbox'], count=1},"
+        " {type='kernel', count=1}]",
+        "sampling={max_turn_tokens=1, max_turns=8}",
+        "eval.samples=2",
+    ]
+    with subprocess.Popen(project.run_command(*settings)) as driver:
+        project.until(driver, lambda status: status["sampled_tokens"] >= 20)
+        driver.kill()
+    assert any(0 < e["turns"] < 8 and e["outcome"] == "pending" for e in project.rows())
+    project.resume()
+    whole = {each["source"]: each for each in project.rows() if each["stop_reason"] == "max_turns"}
+    assert (len(whole), whole["w.jsonl"]["reward"]) == (4, 1)
+    for each in whole.values():
+        assert "8 turns" in project.output(
+            "replay", project.run_dir, "--episode", each["trajectory_id"]
+        )
+
+
+def score(text):
+    return sum(map(ord, text)) % 11
+
+
+def test_a_tournament_is_trained_across_a_kill_and_a_failure_is_no_zero(project):
+    project.write_tasks([{"id": each, "prompt": each} for each in ("a", "b", "c", "refused")])
+    is_open, is_asked = threading.Event(), threading.Event()
+
+    def instead(seen):
+        if "results" in (material := material_of(seen)):
+            is_asked.set()
+            is_open.wait(60)
+            return (403, {}, "no") if "refused" in material["task"] else None
+        return None
+
+    with judging(score, instead=instead) as server:
+        source = "tasks=[{file='tasks.jsonl', reward='judge'}]"
+        settings = [source, f"judge={{url='{server.url}', model='m'}}", "eval.samples=3"]
+        with subprocess.Popen(project.run_command(*settings)) as driver:
+            project.until(driver, lambda _: is_asked.is_set())
+            driver.kill()
+        assert {(e["outcome"], e["reward"]) for e in project.rows()} == {("pending", None)}
+        is_open.set()
+        project.resume()
+        groups, rows = defaultdict(list), project.rows()
+        for each in read_trajectories(project.run_dir):
+            groups[each.group_id].append(each)
+        refused = {(e["outcome"], e["reward"]) for e in rows if e["task_id"] == "refused"}
+        assert refused - {("pending", None)} == {("failed", None)}
+        trained = [group for group in groups.values() if group[0].outcome == "trained"]
+        assert len(trained) >= 3
+        for group in trained:
+            scores = [score(each.messages[1]["content"]) for each in group]
+            wins = [sum((a > b) + (a == b) / 2 for b in scores) - 0.5 for a in scores]
+            assert [each.reward for each in group] == [each / 2 for each in wins]
+            assert all(each.in_baseline and len(each.judgement["bouts"]) == 4 for each in group)
+        assert "the judge's rewards" in project.output(
+            "replay", project.run_dir, "--show", trained[0][0].trajectory_id
+        )
+
+        project.write_tasks([{"prompt": each} for each in "abc"])
+        project.run_dir = project.folder / "cold"
+        project.run(*settings, "train.kind=none")
+        project.run_dir = project.folder / "short"
+        project.run(*settings, "train.kind=none", "effort.budgets=cold", "tasks.0.sigma=0.5")
+    long = [e for e in read_trajectories(project.run_dir) if e.judgement["too_long"]]
+    assert long and {each.reward for each in long} == {0}
+
+
+def test_a_judge_that_does_not_answer_is_found_before_any_sampling(project):
+    project.write_tasks([{"prompt": "a"}])
+    with judging(instead=lambda _: (404, {}, "no such model")) as server:
+        judge = f"judge={{url='{server.url}', model='m'}}"
+        told = project.run("tasks=[{file='tasks.jsonl', reward='judge'}]", judge, code=2).stderr
+    assert "no such model. Check judge.url" in told
