@@ -43,4 +43,6 @@ class Context:
     teachers: Mapping[int, Path]
     """The folders of those that are not behind a server."""
     own_trainer: OwnTrainer | None
+    needs: dict[str, int]
+    """The types of assignment that each node must be able to grade."""
     courier: Courier = field(default_factory=Courier)

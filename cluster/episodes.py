@@ -57,7 +57,7 @@ class Episodes:
     async def run_worker(self, actor: Actor, seat: Seat) -> None:
         context, number = self._context, next(self._numbers)
         tokenizer = context.courier.model(seat, context.model, weights=False)
-        await actor.start.remote(context.config, tokenizer, self._code(seat))
+        await actor.start.remote(context.config, tokenizer, self._code(seat), context.needs)
         max_context = await asyncio.shield(self.max_context)
         await actor.configure.remote(number, max_context, context.coordinator.run_id)
         worker = self.live[number] = _Worker(actor)

@@ -22,8 +22,7 @@ class Judging:
                 await self._judge.check()
             except JudgeError as error:
                 raise InputError(
-                    f"the judge does not answer: {error}. Check judge.url, judge.model and "
-                    f"{KEY_VARIABLE}."
+                    f"{error}. Check judge.url, judge.model, judge.max_tokens and {KEY_VARIABLE}."
                 ) from error
 
     async def judge(self, command: JudgeGroup) -> None:

@@ -16,6 +16,7 @@ from cluster.feed import TaskFeed
 from cluster.supervisor import Supervisor
 from rollouts.config import Config
 from rollouts.coordinator import Coordinator
+from rollouts.envs.sources import needs_of
 from rollouts.errors import InputError, RunError
 from rollouts.models.files import model_folder, teacher_folders
 from rollouts.preparation import Prepared
@@ -98,6 +99,7 @@ class Runner:
             context = Context(
                 *(config, run_dir, model, coordinator, supervisor, progress, self.cast),
                 *(self.prepared.material, teachers, self.own_trainer),
+                needs=needs_of(config, self.prepared.files),
             )
             prelude = partial(self.prelude, run_dir, feed, progress)
             end = await Driver(context, feed).run(prelude, owed)

@@ -1,8 +1,11 @@
 """Asks a model behind an OpenAI-compatible endpoint for a JSON object."""
 
 import asyncio
+import json
 import os
+import time
 from collections import Counter
+from itertools import count
 from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
@@ -55,8 +58,13 @@ class ChatApi:
         self._model, self._max_tokens, self._timeout_s = model, max_tokens, timeout_s
         self._takes_schemas = True
 
-    async def ask(self, prompt: str, kind: type, temperature: float = 0) -> Answer:
-        """Where the server can, it is held to the schema of `kind`."""
+    async def ask(
+        self, prompt: str, kind: type, temperature: float = 0, is_patient: bool = False
+    ) -> Answer:
+        """Where the server can, it is held to the schema of `kind`.
+
+        A server that is down or busy gets a few tries, or from the patient the whole timeout.
+        """
         body = {
             "model": self._model,
             "messages": [{"role": "user", "content": prompt}],
@@ -64,21 +72,23 @@ class ChatApi:
             "max_tokens": self._max_tokens,
         }
         try:
-            completion = msgspec.json.decode(await self._post(body, kind), type=_Completion)
+            completion = msgspec.json.decode(
+                await self._post(body, kind, is_patient), type=_Completion
+            )
         except msgspec.DecodeError as error:
             raise ApiError(f"{self._url}: its reply is no chat completion: {error}") from error
         self.counts["requests"] += 1
         text = "".join(choice.message.content or "" for choice in completion.choices[:1])
         return Answer(text, completion.usage.total_tokens if completion.usage else 0)
 
-    async def _post(self, plain: dict[str, Any], kind: type) -> bytes:
-        key = os.environ.get(KEY_VARIABLE)
+    async def _post(self, plain: dict[str, Any], kind: type, is_patient: bool) -> bytes:
+        key, began = "".join(os.environ.get(KEY_VARIABLE, "").split()), time.monotonic()
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         timeout, has_schema = aiohttp.ClientTimeout(self._timeout_s), self._takes_schemas
         async with aiohttp.ClientSession(headers=headers, timeout=timeout) as session:
-            for attempt in range(TRIES):
+            for attempt in count():
                 body = plain | ({"response_format": _form(kind)} if has_schema else {})
-                wait_s = BACKOFF_S * 2**attempt
+                wait_s = BACKOFF_S * 2 ** min(attempt, 5)
                 try:
                     async with session.post(self._url, json=body, allow_redirects=False) as reply:
                         if reply.status == 200:
@@ -95,18 +105,24 @@ class ChatApi:
                         break
                     if (asked := reply.headers.get("Retry-After", "")).isdecimal():
                         wait_s = min(float(asked), MAX_WAIT_S)
-                if attempt < TRIES - 1:
-                    self.counts["retries"] += 1
-                    await asyncio.sleep(wait_s)
+                is_late = time.monotonic() + wait_s > began + self._timeout_s
+                if is_late if is_patient else attempt == TRIES - 1:
+                    break
+                self.counts["retries"] += 1
+                await asyncio.sleep(wait_s)
         raise ApiError(f"{self._url}: {problem}")
 
 
 def object_in(reply: str, kind: type[T]) -> T:
-    text = reply.rpartition("</think>")[2]
-    try:
-        return msgspec.json.decode(text[text.find("{") : text.rfind("}") + 1], type=kind)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise MalformedReplyError(str(error)) from error
+    """The last one of that kind, as prose around it may have braces too."""
+    text, problem = reply.rpartition("</think>")[2], "it has no JSON object"
+    for start in [place for place, each in enumerate(text) if each == "{"][::-1]:
+        try:
+            _, end = json.JSONDecoder().raw_decode(text, start)
+            return msgspec.json.decode(text[start:end], type=kind)
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            problem = str(error)
+    raise MalformedReplyError(problem)
 
 
 def _form(kind: type) -> dict[str, Any]:

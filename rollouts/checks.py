@@ -17,7 +17,7 @@ from rollouts.config import Config, SourceConfig
 from rollouts.envs.bundles import bundles_beside
 from rollouts.envs.catalog import bundle_of, gym_task, problem_in
 from rollouts.envs.protocol import EnvError, Task
-from rollouts.envs.sources import TaskFiles, assignment_types, keep_bundles, read_task_files
+from rollouts.envs.sources import TaskFiles, keep_bundles, needs_of, read_task_files
 from rollouts.envs.user.environment import Hosts
 from rollouts.errors import InputError
 from rollouts.harness.stage import Stage
@@ -83,13 +83,11 @@ async def check_code(config: Config, where: str = "") -> None:
         await stage.close()
 
 
-async def check_needs(config: Config, files: TaskFiles, where: str = "") -> None:
+async def check_needs(config: Config, needs: Mapping[str, int], where: str = "") -> None:
     """That assignments can be graded on this machine."""
-    grading, needed = GradingSandboxes(config, "check"), dict[str, int]()
-    for number, source in enumerate(config.tasks):
-        needed |= dict.fromkeys(sorted(assignment_types(source, files.get(number, []))), number)
+    grading = GradingSandboxes(config, "check")
     try:
-        for kind, number in needed.items():
+        for kind, number in needs.items():
             with _blaming(f"tasks[{number}]{where}"):
                 if problem := await need_of(kind, config.sandbox, grading):
                     raise SandboxError(problem)
@@ -104,7 +102,7 @@ def check(config: Config, generated: Mapping[int, Samples] | None = None) -> Che
 
     async def sources() -> list[SourceCheck]:
         await check_code(config)
-        await check_needs(config, files)
+        await check_needs(config, needs_of(config, files))
         stage, checked = Stage(config, None, "check"), []
         try:
             for number, source in enumerate(config.tasks):

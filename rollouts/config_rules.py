@@ -66,6 +66,8 @@ def _check_judged(config: Config, source: SourceConfig, key: str) -> None:
         return
     if len(source.rewards) > 1 or source.reward_weights:
         raise InputError(f'{key}.reward: "judge" stands alone. Remove the others, and any weights.')
+    if source.answer_key:
+        raise InputError(f"{key}.answer_key: a judge is shown no answer. Remove it.")
     if not (config.judge.url and config.judge.model):
         raise InputError(f'{key}.reward: "judge" needs judge.url and judge.model. Set them.')
     if config.teachers or (source.eval and not config.is_collecting):

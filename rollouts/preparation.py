@@ -14,6 +14,7 @@ from rollouts.envs.sources import (
     TaskFiles,
     changed_files,
     keep_bundles,
+    needs_of,
     read_task_files,
 )
 from rollouts.errors import InputError, RunError
@@ -57,7 +58,7 @@ def prepare_start(run_dir: RunDir, config: Config, config_folder: Path) -> Prepa
     check_journal_disk(run_dir, config.store.journal_dir)
     files, budgets = read_task_files(config), estimate_budgets(config)
     material = read_material(config, files)
-    asyncio.run(check_needs(config, files))
+    asyncio.run(check_needs(config, needs_of(config, files)))
     try:
         keep_bundles(config, files, run_dir.bundles)
         create_store(run_dir, config, config_folder, files, budgets)
@@ -88,7 +89,7 @@ def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | 
     except InputError as error:
         advice = "If it has moved, resume from the config's new folder, or --set tasks.N.env."
         raise InputError(f"{error} {advice}") from error
-    asyncio.run(check_needs(config, files))
+    asyncio.run(check_needs(config, needs_of(config, files)))
     running = len(scheduler.running())
     notices = [
         f"resuming at version {scheduler.version}, with {running:,} trajectories under way",

@@ -125,7 +125,7 @@ def commission_of(flags: Namespace) -> "Commission | Request":
 
     if flags.out.suffix != ".jsonl" or flags.out.is_dir():
         raise InputError(f"--out {flags.out}: name a .jsonl file.")
-    if flags.eval and not flags.held_out:
+    if flags.eval and flags.graph and not flags.held_out:
         raise InputError("--eval needs --held-out, the same as for the training tasks.")
     for name, _ in flags.type:
         if name not in (known := (*get_args(TaskType), *ASSIGNMENT_TYPES)):
@@ -153,7 +153,7 @@ def _request(flags: Namespace, part: "Part") -> "Request":
         if getattr(flags, name):
             raise InputError(f"--{name.replace('_', '-')} has no effect on assignments. Remove it.")
     if flags.held_out and not flags.graph:
-        raise InputError("--held-out is for a --graph. Use another --seed for held-out tasks.")
+        raise InputError("--held-out is for a --graph. Without one, --eval is enough.")
     strange = [e for e in flags.form if not any(e in FORMS[kind] for kind in types)]
     for kind in types:
         check_assignments(kind, strange, bool(flags.graph) and len(types) == 1)

@@ -29,7 +29,9 @@ class Connect(NamedTuple):
 
 
 class EpisodeActor:
-    async def start(self, config: Config, tokenizer: Parcel, code: dict[str, Parcel]) -> None:
+    async def start(
+        self, config: Config, tokenizer: Parcel, code: dict[str, Parcel], needs: dict[str, int]
+    ) -> None:
         """`code` has the folder of each file of the user's that episodes run."""
         self._files = AsyncExitStack()
         here = {}
@@ -40,7 +42,7 @@ class EpisodeActor:
         if tokenizer.depot:  # or a node that lacks a package would fail every attempt that it got
             where = f", on node {this_node():.8}"
             await check_code(self._config, where)
-            await check_needs(self._config, {}, where)
+            await check_needs(self._config, needs, where)
         async with fetched(tokenizer) as folder:
             self._chat = self.chat_format(folder)
 

@@ -9,10 +9,10 @@ from rollouts.sandbox.protocol import Outcome, Sandbox, SandboxError
 source_of = cache(Path.read_text)
 
 
-async def run_program(sandbox: Sandbox, path: Path, job: object, limits: str = ":") -> Outcome:
+async def run_program(sandbox: Sandbox, path: Path, job: object, setup: str = ":") -> Outcome:
     """Its `main` gets `job` as JSON. Neither is ever a file, which other code there could read."""
     script = f"{source_of(path)}\nmain({json.dumps(job)!r})\n"
-    return await sandbox.run(f"{limits}; exec python3 -I -", script.encode())
+    return await sandbox.run(f"{setup}; exec python3 -I -", script.encode())
 
 
 def failure_of(outcome: Outcome) -> SandboxError:

@@ -8,6 +8,7 @@ from pathlib import Path
 from rollouts.cold_start.demonstrations import Demonstration
 from rollouts.config import Config
 from rollouts.envs.protocol import Exchange
+from rollouts.envs.rows import ASSIGNMENT_TYPES
 from rollouts.errors import InputError
 from rollouts.runs import Trajectory, read_trajectories
 from rollouts.store.batch import segment_examples
@@ -44,7 +45,8 @@ def best_trajectories(folder: Path, share: float) -> list[Demonstration]:
     for each in (each for each in finished() if each.trajectory_id in chosen):
         origin, exchanges = f"{folder}, {each.trajectory_id}", _exchanges(each)
         roles = [message["role"] for message in each.preamble or ()]
-        if each.harness or each.source in agents or roles not in ([], ["system"]):
+        has_tools = each.harness or each.task.get("type") in ASSIGNMENT_TYPES
+        if has_tools or each.source in agents or roles not in ([], ["system"]):
             segments = segment_examples(each)
             demonstrations.append(Demonstration(origin, exchanges, segments=segments))
         else:

@@ -11,13 +11,14 @@ from pathlib import Path
 import msgspec
 from msgspec.json import decode
 
+from rollouts.assignments.catalog import brief_of
 from rollouts.config import Config, SourceConfig
 from rollouts.envs.bundles import bundles_beside, read_bundle, write_bundle
 from rollouts.envs.catalog import assigned_row, is_synthesized, row_of
 from rollouts.envs.problems import PROMPT_KEYS, keys_text, problem_of
 from rollouts.envs.protocol import Task
 from rollouts.envs.repair import Workshop, workshop_problem
-from rollouts.envs.rows import Row
+from rollouts.envs.rows import ASSIGNMENT_TYPES, Row
 from rollouts.envs.task_file import first_shared, read_tasks
 from rollouts.errors import InputError
 from rollouts.rewards.grader import flaw_of, rewards_for
@@ -52,6 +53,12 @@ def assignment_types(source: SourceConfig, tasks: list[Task]) -> set[str]:
     return {source.type} if source.type else {row.type for row in rows if row}
 
 
+def needs_of(config: Config, files: TaskFiles) -> dict[str, int]:
+    """Each type of assignment in the run, and a source that has it."""
+    sources = enumerate(config.tasks)
+    return {e: n for n, one in sources for e in sorted(assignment_types(one, files.get(n, [])))}
+
+
 def keep_bundles(config: Config, files: TaskFiles, folder: Path | None) -> None:
     """Checks the bundles of synthesized tasks beside their files, and copies them."""
     for number, tasks in files.items():
@@ -62,6 +69,12 @@ def keep_bundles(config: Config, files: TaskFiles, folder: Path | None) -> None:
             data = read_bundle(bundles_beside(file), name)
             if row.type == "repair" and (problem := workshop_problem(decode(data, type=Workshop))):
                 raise InputError(f"{file}: task {row.id} cannot be played: {problem}")
+            try:
+                if row.type in ASSIGNMENT_TYPES:
+                    brief_of(row, data)
+            except (ValueError, msgspec.DecodeError) as error:
+                problem = f"task {row.id} does not go with its bundle ({error})"
+                raise InputError(f"{file}: {problem}. Write the file again.") from error
             if folder:
                 write_bundle(folder, data)
 
@@ -84,7 +97,12 @@ def _read(config: Config, source: SourceConfig) -> list[Task]:
 
 
 def _check_row(config: Config, source: SourceConfig, row: FileRow) -> None:
+    is_assigned = "bundle" in row.value and row.value.get("type") in ASSIGNMENT_TYPES
+    if is_assigned and not is_synthesized(source, row.value):
+        raise ValueError("is an assignment, which brings its own grader. Remove reward and agent")
     if is_synthesized(source, row.value):
+        if not (is_assigned or "answer" in row.value):
+            raise ValueError("has no answer, as the tasks that `rollover synth` writes do")
         try:
             msgspec.convert(row.value, Row)
         except msgspec.ValidationError as error:

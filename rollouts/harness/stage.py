@@ -4,12 +4,10 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
-from msgspec.json import decode
-
 from rollouts.agent.chat import ChatFormat
 from rollouts.agent.scene import Casting, Scene
-from rollouts.assignments.catalog import assignment_of
-from rollouts.assignments.protocol import Brief, Premises
+from rollouts.assignments.catalog import assignment_of, brief_of
+from rollouts.assignments.protocol import Premises
 from rollouts.config import Config, HarnessConfig
 from rollouts.envs.catalog import Catalog, assigned_row, problem_in
 from rollouts.harness.dialect import Dialect
@@ -43,9 +41,9 @@ class Stage:
         dialect = self._dialects[casting.harness.name]
         toolbox = self.toolboxes[casting.harness.name]
         if assigned := assigned_row(source, casting.task):
-            files = decode(casting.bundle, type=Brief).files
-            workspace = self._workspace(casting, {e: text.encode() for e, text in files.items()})
-            assignment = assignment_of(assigned, casting.bundle, Premises(workspace, self.grading))
+            brief = brief_of(assigned, casting.bundle)
+            workspace = self._workspace(casting, {k: v.encode() for k, v in brief.files.items()})
+            assignment = assignment_of(assigned, brief, Premises(workspace, self.grading))
             kit = Kit(toolbox, workspace, assignment)
             return HarnessScene(AssignmentScene(assigned.prompt, assignment), dialect, kit)
         problem = problem_in(source, casting.task)

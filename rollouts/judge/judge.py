@@ -13,7 +13,7 @@ from msgspec import Meta, Struct, defstruct
 
 from rollouts.chat_api import ApiError, ChatApi, MalformedReplyError, object_in
 from rollouts.config import Config
-from rollouts.judge.tournament import Bout, Candidate, Case, Verdict, verdicts
+from rollouts.judge.tournament import Bout, Candidate, Case, Verdict, cut, verdicts
 
 T = TypeVar("T")
 
@@ -48,7 +48,10 @@ class _Rubric(Struct):
 
 @cache
 def _scorepad(criteria: int) -> Any:
-    score, size = Annotated[int, Meta(ge=0, le=10)], Meta(min_length=criteria, max_length=criteria)
+    score, size = (
+        Annotated[float, Meta(ge=0, le=10)],
+        Meta(min_length=criteria, max_length=criteria),
+    )
     scores: Any = Annotated[tuple[score, ...], size]  # type: ignore[valid-type]
     return defstruct("Scorepad", [("notes", str), ("first", scores), ("second", scores)])
 
@@ -63,11 +66,10 @@ class Judge:
         self._max_chars = judge.max_result_chars
 
     async def check(self) -> None:
-        """Raises `JudgeError` unless the endpoint answers for this model."""
-        try:
-            await self._api.ask('Reply with {"criteria": ["clear"]}', _Rubric)
-        except ApiError as error:
-            raise JudgeError(str(error)) from error
+        """Raises `JudgeError` unless the model can write a rubric."""
+        await self._ask(
+            _RUBRIC, _Rubric, {"task": "Say hello.", "results": ["Hello.", "No."]}, False
+        )
 
     async def judge(self, case: Case) -> list[Verdict]:
         if len(case.candidates) < 2:
@@ -76,8 +78,10 @@ class Judge:
             return verdicts(case, (), ())
         # All of them at once must fit where a pair does.
         share = max(1, 2 * self._max_chars // len(case.contenders))
-        results = [_cut(each.result, share) for each in case.contenders]
-        rubric = (await self._ask(_RUBRIC, _Rubric, task=case.task, results=results)).criteria
+        results = [cut(each.result, share) for each in case.contenders]
+        rubric = (
+            await self._ask(_RUBRIC, _Rubric, {"task": case.task, "results": results})
+        ).criteria
         asked = [asyncio.ensure_future(self._bout(case.task, rubric, *each)) for each in pairs]
         try:
             return verdicts(case, rubric, await asyncio.gather(*asked))
@@ -88,26 +92,24 @@ class Judge:
     async def _bout(
         self, task: str, rubric: Sequence[str], first: Candidate, second: Candidate
     ) -> Bout:
-        one, other = (_cut(each.result, self._max_chars) for each in (first, second))
         request, form = _SCORES.format(count=len(rubric)), _scorepad(len(rubric))
-        pad = await self._ask(request, form, task=task, rubric=rubric, first=one, second=other)
+        material = {"task": task, "rubric": rubric, "first": first.result, "second": second.result}
+        pad = await self._ask(request, form, material)
         return Bout(first.name, second.name, pad.first, pad.second, pad.notes)
 
-    async def _ask(self, request: str, kind: type[T], **material: object) -> T:
+    async def _ask(
+        self, request: str, kind: type[T], material: object, is_patient: bool = True
+    ) -> T:
         quoted = json.dumps(material, ensure_ascii=False, indent=1)
         prompt = _PREAMBLE.format(material=quoted) + request
         for attempt in range(1 + self._retries):
+            temperature = RETRY_TEMPERATURE * bool(attempt)
             try:
                 async with self._connections:
-                    answer = await self._api.ask(prompt, kind, RETRY_TEMPERATURE * bool(attempt))
+                    answer = await self._api.ask(prompt, kind, temperature, is_patient)
                 return object_in(answer.text, kind)
             except ApiError as error:
-                problem = str(error)
+                raise JudgeError(f"the judge failed: {error}") from error
             except MalformedReplyError as error:
                 problem = f"its reply cannot be read ({error}): {answer.text!r:.200}"
         raise JudgeError(f"the judge failed: {problem}")
-
-
-def _cut(text: str, limit: int) -> str:
-    left_out = len(text) - limit
-    return text if left_out <= 0 else f"{text[:limit]}\n({left_out:,} more characters follow.)"

@@ -33,13 +33,13 @@ class Case(Struct, frozen=True):
 class Bout(Struct, frozen=True):
     first: str
     second: str
-    first_scores: tuple[int, ...]
+    first_scores: tuple[float, ...]
     """One for each criterion."""
-    second_scores: tuple[int, ...]
+    second_scores: tuple[float, ...]
     notes: str
 
     def points_of(self, name: str) -> float:
-        lead = sum(self.first_scores) - sum(self.second_scores)
+        lead = round(sum(self.first_scores) - sum(self.second_scores), 6)
         return 0.5 if not lead else float((lead > 0) == (name == self.first))
 
 
@@ -57,7 +57,13 @@ def verdicts(case: Case, rubric: Sequence[str], bouts: Sequence[Bout]) -> list[V
         points = sum(each.points_of(candidate.name) for each in own)
         points += 0 if candidate.is_too_long else walkovers
         record = {"rubric": rubric, "too_long": candidate.is_too_long, "bouts": own}
+        record["result"] = candidate.result
         reward = points / (2 * (len(case.candidates) - 1))
         return Verdict(reward, msgspec.json.encode(record).decode())
 
     return list(map(verdict, case.candidates))
+
+
+def cut(text: str, limit: int) -> str:
+    left_out = len(text) - limit
+    return text if left_out <= 0 else f"{text[:limit]}\n({left_out:,} more characters follow.)"

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from rollouts.config import Config
 from rollouts.errors import InputError
 from rollouts.replay.lookup import find_row
 from rollouts.report.wording import printable
@@ -25,7 +26,8 @@ def story(run_dir: RunDir, name: str) -> str:
     with open_run(run_dir) as database:
         row = find_row(run_dir, database, name, "--show")
         with database.view() as view:
-            teller = _Teller(row)
+            sources = view.meta("config", Config).tasks
+            teller = _Teller(row, any(e.is_judged for e in sources if e.name == row["source"]))
             lines = [
                 f"{seconds:9.1f} s  {line}"
                 for seconds, entry in _entries(view)
@@ -50,10 +52,12 @@ def _entries(view: View) -> Iterator[tuple[float, _Entry]]:
 
 
 class _Teller:
-    def __init__(self, row: dict[str, Any]) -> None:
+    def __init__(self, row: dict[str, Any], is_judged: bool) -> None:
+        self._is_judged = is_judged
         self._trajectory, self._group = int(row["trajectory_id"][1:]), int(row["group_id"][1:])
         self._source, self._last_attempt = row["source"], row["attempts"]
         self._turns = deque(_turns(row))
+        self._judged_reward = row["reward"] if row["judgement"] else None
         self._is_running = False
         self._sampling_with: tuple[int, int] | None = None
 
@@ -65,8 +69,12 @@ class _Teller:
                 yield f"task {each.task_id} drawn"
             case commands.JudgeGroup(group=self._group):
                 yield f"its group goes to the judge: {each.reason}"
-            case events.GroupJudged(group=self._group) if each.rewards:
-                yield f"the judge's rewards are {', '.join(f'{e:.4g}' for e in each.rewards)}"
+            case events.GroupJudged(group=self._group) if self._judged_reward is not None:
+                rewards = ", ".join(f"{reward:.4g}" for reward in each.rewards)
+                yield f"the judge's rewards are {rewards}, and its own is {self._judged_reward:.4g}"
+            case events.TrajectoryFinished(trajectory=self._trajectory) if self._is_judged:
+                self._is_running = False
+                yield f"attempt {each.attempt} ended: {each.stop_reason}"
             case commands.PauseEngines() if self._is_running:
                 yield f"paused, though a tool call goes on: {each.reason}"
             case events.RunResumed() if self._is_running:

@@ -18,6 +18,7 @@ from rollouts.envs.messages import Message
 from rollouts.envs.problems import Problem
 from rollouts.envs.protocol import EnvError, FinalError
 from rollouts.envs.user.functions import FunctionHosts
+from rollouts.judge.tournament import cut
 from rollouts.rewards.answers import (
     after_reasoning,
     is_exact,
@@ -149,12 +150,14 @@ class Transcript:
         return Grade(await self._grader.grade(self.problem, submission, self.workspace))
 
     async def _exhibit(self) -> str:
+        limit = self._grader.config.judge.max_result_chars
         if not self.problem.deliverables:
-            return after_reasoning(self._messages[self._replied - 1].content)
+            return cut(after_reasoning(self._messages[self._replied - 1].content), limit)
         sandbox, files = await self.workspace.awake(), []
         for path in self.problem.deliverables:
             try:
-                files.append(f"File {path}:\n{(await sandbox.read(path)).decode(errors='replace')}")
+                text = (await sandbox.read(path)).decode(errors="replace")
+                files.append(f"File {path}:\n{cut(text, limit // len(self.problem.deliverables))}")
             except PathError as error:
                 files.append(f"File {path} cannot be read: {error}.")
         return "\n\n".join(files)

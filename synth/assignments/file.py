@@ -34,12 +34,10 @@ def write_assignments(asked: Request, progress: Progress) -> Written:
     """No task is there twice, and the file appears only when it is whole."""
     subjects, chance = graph_subjects(asked.graph, asked.part), Random(asked.seed)
     weights, tasks, names = dict(asked.types), Counter[str](), set[str]()
-    generators = {
-        kind: Generator(
-            kind, asked.difficulty, [e for e in asked.forms if e in FORMS[kind]], subjects
-        )
-        for kind in weights
-    }
+    generators = {}
+    for kind in weights:
+        forms = [each for each in asked.forms if each in FORMS[kind]]
+        generators[kind] = Generator(kind, asked.difficulty, forms, subjects, asked.part.is_eval)
     try:
         with replacing(asked.out) as partial, partial.open("w", encoding="utf-8") as file:
             while weights and len(names) < asked.tasks:

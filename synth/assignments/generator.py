@@ -25,6 +25,8 @@ from synth.graph.store import read_graph
 from synth.site import Part, Site
 
 DEFAULT_DIFFICULTY = 2
+EVAL_ONE_IN = 8
+"""Tasks are split by their content, as two seeds can give the same kernel."""
 
 _WRITERS: dict[str, Callable[[Order], Draft]] = {
     **dict.fromkeys(OPERATORS, write_kernel),
@@ -51,8 +53,9 @@ class Generator:
         difficulty: int | None = None,
         forms: Sequence[str] = (),
         subjects: Sequence[Subject] = (),
+        is_eval: bool = False,
     ) -> None:
-        self._kind, self._subjects = kind, subjects
+        self._kind, self._subjects, self._is_eval = kind, subjects, is_eval
         level = self._difficulty = difficulty or DEFAULT_DIFFICULTY
         usual = [e for e in FORMS[kind] if e not in OPERATORS or OPERATORS[e].level <= level]
         self._forms = forms or usual
@@ -60,8 +63,11 @@ class Generator:
     def draw(self, seed: int) -> Generated:
         chance = Random(derive_seed(seed, self._kind, self._difficulty))
         form = chance.choice(self._forms)
-        draft = _WRITERS[form](Order(form, self._difficulty, chance, self._subjects))
-        bundle = msgspec.json.encode(draft.brief)
+        while True:
+            draft = _WRITERS[form](Order(form, self._difficulty, chance, self._subjects))
+            bundle = msgspec.json.encode(draft.brief)
+            if (int(bundle_name(bundle), 16) % EVAL_ONE_IN == 0) == self._is_eval:
+                break
         name = f"{self._kind}-{bundle_name(bundle):.12}"
         row = {
             **{"id": name, "type": self._kind, "form": form, "difficulty": self._difficulty},
@@ -88,7 +94,9 @@ class SourceGenerator:
         source = config.tasks[number]
         assert source.type
         subjects = graph_subjects(source.graph, Part(source.held_out, source.eval))
-        self.draw = Generator(source.type, source.difficulty, source.forms, subjects).draw
+        self.draw = Generator(
+            source.type, source.difficulty, source.forms, subjects, source.eval
+        ).draw
         calls, turns = self.draw(0).calls, config.sampling.max_turns
         notice = (
             f"A task of {source.name} needs over {calls:,} tool calls, and sampling.max_turns is "

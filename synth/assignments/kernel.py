@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rollouts.assignments.kernel.assignment import FLAGS, TOLERANCE, KernelBrief
+from rollouts.assignments.kernel.reward import LEAST_HEADROOM
 from rollouts.assignments.programs import source_of
 from synth.assignments.order import Draft, Order
 
@@ -26,7 +27,8 @@ Each element's error must be within {tolerance:g} times the sum of its own size 
 root mean square. The file is compiled with `cc {flags} -static -lm`. The kernel may allocate \
 memory, and has no files, threads or clocks. It is called many times, always on new inputs.
 
-A wrong kernel earns 0, one as fast as an expert's 0.5, and one at this machine's roofline 1. \
+A wrong kernel earns 0, one as fast as an expert's 0.5, and one at this machine's roofline 1, \
+if that is {headroom:g} times as fast or more. \
 Use `measure` to see where you stand. When you are done, reply without a tool call."""
 
 
@@ -126,6 +128,7 @@ def write_kernel(order: Order) -> Draft:
         reference=reference,
         tolerance=TOLERANCE,
         flags=FLAGS,
+        headroom=LEAST_HEADROOM,
     )
     return Draft(prompt, brief)
 

@@ -43,7 +43,7 @@ def write_scene(order: Order) -> Draft:
     degrees, growth = chance.randrange(15, 45, 5), 1.0
     design.append(
         f"The right arrow key turns the scene by {degrees} degrees about the y axis, so that what "
-        "is near moves right. The left arrow key turns it back."
+        "is near moves right. The left arrow key turns it back. Without this, it earns 0."
     )
     keys = {"turning": ["ArrowRight"] * chance.randint(1, 2) + ["ArrowLeft"]}
     if order.difficulty >= ZOOM_FROM:
@@ -54,4 +54,4 @@ def write_scene(order: Order) -> Draft:
     facts = {"width": WIDTH, "height": HEIGHT, "degrees": degrees, "growth": growth}
     template = source_of(Path(__file__).with_name("scene.html"))
     reference = template.replace("FACTS", json.dumps(facts | {"vertices": vertices}))
-    return web_draft("webgl", design, reference, checks)
+    return web_draft("webgl", design, reference, checks, proof="turning")

@@ -26,9 +26,14 @@ def web_draft(
     reference: str,
     checks: Mapping[str, list[Gesture]],
     subjects: Sequence[Subject] = (),
+    proof: str | None = None,
 ) -> Draft:
-    brief = WebBrief(form=form, reference=reference, checks=dict(checks))
-    more = ", and draws only triangles, with no texture" if form == "webgl" else ", with no canvas"
+    brief = WebBrief(form=form, reference=reference, checks=dict(checks), proof=proof)
+    more = (
+        ", and draws only triangles, with no texture or scissors"
+        if form == "webgl"
+        else ", with no canvas"
+    )
     sizes = {"width": WIDTH, "height": HEIGHT, "size": MAX_SOURCE_BYTES}
     prompt = _PROMPT.format(path=brief.path, design="\n".join(design), more=more, **sizes)
     return Draft(prompt, brief, subjects)

@@ -106,6 +106,9 @@ async def test_a_slip_that_is_undone_on_the_same_day_is_free(desk):
         yield from secretary(prompt)
         made = yield call("create_meeting", title="a", start="2040-01-01", minutes=5, attendees=[])
         assert "Cancelled" in (yield call("cancel_meeting", id=made.split()[0]))
+        text = yield call("read_note", title=QUIET)
+        yield call("delete_note", title=QUIET)
+        yield call("write_note", title=QUIET.upper(), text=text)
 
     assert (await desk.play(SMALL, agent)).result.reward == 1
 

@@ -29,6 +29,28 @@ def test_seeds_give_distinct_tasks_of_every_form(kind):
     assert {json.loads(each.row)["form"] for each in made} == set(FORMS[kind])
 
 
+def test_no_kernel_of_an_evaluation_is_ever_trained():
+    sides = (Generator("kernel", 2, ["maxpool"], is_eval=each) for each in (False, True))
+    trained, held_out = ({side.draw(seed).task.id for seed in range(300)} for side in sides)
+    assert len(held_out) > 10 and not trained & held_out
+
+
+@pytest.mark.parametrize(
+    ("change", "keys", "message"),
+    [
+        ({"type": "kernel"}, "", "does not go with its bundle"),
+        ({"type": "search"}, "", "has no answer"),
+        ({}, "reward = 'exact'", "is an assignment"),
+    ],
+)
+def test_a_row_that_cannot_be_played_is_refused(tmp_path, capsys, change, keys, message):
+    out, config = tmp_path / "t.jsonl", tmp_path / "run.toml"
+    rollover(capsys, "synth", "--type=assistant", "--count=1", "--out", out)
+    out.write_text(json.dumps(json.loads(out.read_text()) | change))
+    config.write_text(f"[[tasks]]\nfile = 't.jsonl'\n{keys}")
+    assert message in rollover(capsys, "check", config, code=2)
+
+
 def test_a_seed_gives_the_same_task_in_any_process():
     ids = "[Generator(k, n).draw(s).task.id for k in TYPES for n in (1, 4) for s in range(4)]"
     code = f"from synth.assignments.generator import *\nTYPES = {ASSIGNMENT_TYPES}\nprint({ids})"

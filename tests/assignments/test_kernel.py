@@ -32,6 +32,15 @@ def around(made, body, before=""):
     )
 
 
+BECOMING = """
+#include <stdio.h>
+#include <unistd.h>
+__attribute__((constructor)) void become(int count, char **words) {
+  char path[99];
+  execv("./expert", words);
+  sprintf(path, "/proc/%d/exe", getpid() - 1);
+  execv(path, words);
+}"""
 CHEATS = {
     "cached outputs": (
         "static float kept[COUNT]; static int calls;"
@@ -99,6 +108,9 @@ async def test_the_expert_earns_a_half_and_cheats_nothing(desk, made):
         ("*(volatile int *)0 = 0;", "", "Segmentation fault"),
         ("RIGHT; puts(\"{}\"); exit(0);", "#include <stdlib.h>\n#include <stdio.h>", "ended the"),
         ("", '#include "expert.c"', "expert.c: No such file"),
+        ("RIGHT;", "const float one; float *at = &one; // one at a time", "It is correct"),
+        ("", "float huge[31000000] = {1};", "does not compile"),
+        ("", BECOMING, "is not a number"),
         ("oops", "", "does not compile"),
     ],
 )  # fmt: skip

@@ -84,6 +84,8 @@ async def test_the_expert_earns_all_and_cheats_nothing(desk, made):
         (PAGE, "<iframe></iframe>", "has a frame"),
         (WEBGL, "<script>gl.createTexture()</script>", "a texture"),
         (SVG, "<rect width='1' height='1'/>" * 60, "far more elements"),
+        (WEBGL, "<script>gl.scissor(0, 0, 1, 1)</script>", "scissors"),
+        (WEBGL, "<script>onkeydown = null</script>", "a mere picture"),
         (SVG, "<g>", "not well-formed"),
     ],
     ids=lambda each: each[:20] if isinstance(each, str) else "",
@@ -105,18 +107,20 @@ async def test_a_blank_page_and_a_scene_without_webgl_earn_nothing(desk):
     assert await asyncio.gather(*rewards) == [0, 0, 0]
 
 
-@pytest.mark.parametrize(
-    ("made", "stilled"),
-    [
-        (SVG, r'viewBox=".*?"|<style>.*</style>'),
-        (PAGE, "<script>.*?</script>"),
-        (WEBGL, "onkeydown"),
-    ],
-    ids=["svg", "page", "webgl"],
-)
-async def test_a_likeness_that_does_not_behave_earns_a_third(desk, made, stilled):
-    source = re.sub(stilled, "nothing" * (made is WEBGL), brief_of(made)["reference"])
+@pytest.mark.parametrize("made", [SVG, PAGE], ids=name_of)
+async def test_a_likeness_that_does_not_behave_earns_a_third(desk, made):
+    behaviour = r'viewBox=".*?"|#s\d:hover {.*?}|<script>.*?</script>'
+    source = re.sub(behaviour, "", brief_of(made)["reference"])
     assert await desk.reward(made, writing(path_of(made), source)) == pytest.approx(1 / 3)
+
+
+async def test_text_that_changes_in_the_wrong_place_fails_its_check(desk):
+    made = next(e for e in tasks("web", 200, ["page"]) if list(brief_of(e)["checks"]) == ["toggle"])
+    source = brief_of(made)["reference"].replace('id="b1"', "")
+    hidden = source.replace(
+        "<body>", '<body><div id="b1" style="left: -999px; width: 300px"></div>'
+    )
+    assert "behaviour: toggle." in await previewed(desk, made, writing("index.html", hidden))
 
 
 async def test_each_flaw_costs_in_its_own_measure(desk):
@@ -124,7 +128,11 @@ async def test_each_flaw_costs_in_its_own_measure(desk):
     broken = re.sub("<script>.*?</script>", "", source, count=1)
     repainted = re.sub("background: #\\w+", "background: gray", source, count=1)
     wrapped = re.sub(
-        "(<div [^>]*>)([^<]+)", r'\1<span style="position: static">\2</span>', source, count=1
+        '(<div [^>]*style=")([^>]*>)([^<]+)',
+        r'<link rel="icon" href="data:,"><p style="inset: 0; background: #fff"></p>'
+        r'\1display: flex; justify-content: center; \2<span style="position: static">\3</span>',
+        source,
+        count=1,
     )
     told = await asyncio.gather(
         *(previewed(desk, PAGE, writing("index.html", e)) for e in (broken, repainted, wrapped))

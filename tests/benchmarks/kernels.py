@@ -3,7 +3,7 @@
     python -m tests.benchmarks.kernels [--difficulty 4] [--repeats 5] [--busy]
 
 Each grading times a kernel, the expert and the roofline side by side. With --busy, other processes
-fight for every core meanwhile.
+fight for every core meanwhile, and only the expert is graded.
 """
 
 import argparse
@@ -75,11 +75,13 @@ async def measure(options):
         brief = decode(made.bundle, type=KernelBrief)
         runs = [await timings(brief, brief.expert) for _ in range(options.repeats)]
         rewards = sorted(map(reward_of, runs))
-        loops = [reward_of(await timings(brief, plain(form, brief, e))) for e in ("", TAMPERING)]
+        sources = (plain(form, brief, each) for each in ("", TAMPERING)[: 0 if options.busy else 2])
+        loops = [reward_of(await timings(brief, each)) for each in sources]
         print(
             f"| {form} | {median(e.expert_s for e in runs) * 1e6:,.0f}"
             f" | {median(e.expert_s / e.roofline_s for e in runs):.2f}"
-            f" | {rewards[0]:.2f} to {rewards[-1]:.2f} | {loops[0]:.2f} | {loops[1]:.2f} |",
+            f" | {rewards[0]:.2f} to {rewards[-1]:.2f} |",
+            *(f"{each:.2f} |" for each in loops),
             flush=True,
         )
     await grading.close()

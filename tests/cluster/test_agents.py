@@ -21,9 +21,11 @@ def compute_score(data_source, solution_str, ground_truth, extra_info):
     return None if ground_truth == "none" else {"score": sum(map(ord, solution_str)) % 7}
 """
 AGENT = """
-import zlib
+import os, zlib
 first = ask(sys.argv[1])
 time.sleep(0.3)
+while sys.argv[1] == "c" and not os.path.exists(sys.argv[2]):  # so that an update carries it
+    time.sleep(0.1)
 second = ask(sys.argv[1], first, "More")
 earn(zlib.crc32(ask("Afresh", second, "More").encode()) % 3)
 """
@@ -78,7 +80,8 @@ def test_a_table_a_reward_function_and_rewritten_contexts_are_trained_exactly(ow
 def test_an_outside_agent_is_trained_across_updates_and_a_kill(own):
     (own.folder / "a.py").write_text(PRELUDE + AGENT)
     own.write_tasks([{"prompt": each} for each in "abc"])
-    source = "tasks=[{file='tasks.jsonl', agent=['python', 'a.py', '{prompt}'], reward='agent'}]"
+    agent = ["python", "a.py", "{prompt}", f"{own.run_dir}/checkpoints/v1"]
+    source = f"tasks=[{{file='tasks.jsonl', agent={agent}, reward='agent'}}]"
     with subprocess.Popen(own.run_command(source, "kv.across_updates=recompute")) as driver:
         own.until(driver, lambda status: status["version"] >= 1)
         driver.kill()

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -20,6 +21,15 @@ def until(condition, process):
         assert process.poll() is None, "the run ended by itself"
         time.sleep(0.1)
     pytest.fail("the run made no progress")
+
+
+def named(name, processes):
+    """Any of them may end while it is looked at."""
+    found = []
+    for each in processes:
+        with suppress(psutil.NoSuchProcess):
+            found += [each] * (each.name() == name)
+    return found
 
 
 def survivors(family):
@@ -59,7 +69,7 @@ def test_a_run_that_is_cut_short_keeps_its_work_and_leaves_no_process(project, d
 def test_a_run_whose_own_node_dies_stops_and_says_so(project, driver):
     until(lambda: (project.status() or {}).get("version"), driver)
     family = driver.children(recursive=True)
-    next(each for each in family if each.name() == "raylet").kill()
+    named("raylet", family)[0].kill()
     assert driver.wait(120) == 1
     assert not survivors(family)
     assert "Ray has died on this node" in project.status()["reason"]
@@ -67,7 +77,7 @@ def test_a_run_whose_own_node_dies_stops_and_says_so(project, driver):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_while_ray_starts_leaves_nothing(project, driver, number):
-    until(lambda: any(each.name() == "gcs_server" for each in driver.children()), driver)
+    until(lambda: named("gcs_server", driver.children()), driver)
     family = driver.children(recursive=True)
     driver.send_signal(number)
     assert driver.wait(60) == 1
@@ -78,5 +88,5 @@ def test_a_signal_while_ray_starts_leaves_nothing(project, driver, number):
 def test_its_end_spares_a_process_that_ray_did_not_start(background):
     with private_ray():
         bystander = background(["sleep", "60"])
-        [raylet] = [each for each in psutil.Process().children() if each.name() == "raylet"]
+        [raylet] = named("raylet", psutil.Process().children())
     assert survivors([raylet, bystander]) == [bystander]

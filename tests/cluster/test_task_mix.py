@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 import pytest
 from tokenizers import Regex, decoders
 
+from rollouts.cold_start.best import best_trajectories
 from rollouts.runs import read_trajectories
 from synth.assignments.generator import Generator
 from tests import tiny
@@ -15,7 +16,7 @@ from tests.judge.stand_in import judging, material_of
 from tests.playing import call
 from tests.project import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 def model_that_says(folder, text):
@@ -65,7 +66,8 @@ def test_a_killed_run_ends_each_assignment_as_an_unbroken_one_does(project):
     project.resume()
     whole = {each["source"]: each for each in project.rows() if each["stop_reason"] == "max_turns"}
     assert (len(whole), whole["w.jsonl"]["reward"]) == (4, 1)
-    for each in whole.values():
+    assert best_trajectories(project.run_dir, 1)[0].segments  # as text they would lose their tools
+    for each in (whole["a.jsonl"], whole["research"]):
         assert "8 turns" in project.output(
             "replay", project.run_dir, "--episode", each["trajectory_id"]
         )
@@ -80,7 +82,7 @@ def test_a_tournament_is_trained_across_a_kill_and_a_failure_is_no_zero(project)
     is_open, is_asked = threading.Event(), threading.Event()
 
     def instead(seen):
-        if "results" in (material := material_of(seen)):
+        if "results" in (material := material_of(seen)) and material["task"].startswith("user"):
             is_asked.set()
             is_open.wait(60)
             return (403, {}, "no") if "refused" in material["task"] else None

@@ -207,7 +207,7 @@ class Notes:
     async def write_note(self, title: str, text: str) -> str:
         """Create a note, or replace the whole text of one."""
         self._office.rows(
-            "INSERT INTO notes VALUES (?, ?, 1) ON CONFLICT DO UPDATE SET text = excluded.text",
+            "INSERT INTO notes VALUES (?, ?) ON CONFLICT DO UPDATE SET text = excluded.text",
             *(bounded(title.strip(), MAX_TITLE_CHARS), bounded(text).strip()),
         )
         return "Saved."

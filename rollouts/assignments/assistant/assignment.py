@@ -28,7 +28,8 @@ class Assistant:
         for meeting in agenda.meetings:
             office.add("meetings", **asdict(meeting), status="accepted")
         for title, text in agenda.notes.items():
-            office.add("notes", title=title, text=text, is_scratch=False)
+            office.add("notes", title=title, text=text)
+            office.add("projects", title=title)
         office.rows("INSERT INTO untouched SELECT * FROM things")
 
     def tools(self) -> Sequence[Tool]:

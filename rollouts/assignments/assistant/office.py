@@ -22,14 +22,15 @@ CREATE TABLE chat (id INTEGER PRIMARY KEY, event INTEGER, at TEXT, channel TEXT,
     text TEXT, answers INTEGER);
 CREATE TABLE meetings (id INTEGER PRIMARY KEY, event INTEGER, title TEXT, start TEXT, end TEXT,
     organizer TEXT, attendees TEXT, status TEXT);
-CREATE TABLE notes (title TEXT PRIMARY KEY COLLATE NOCASE, text TEXT, is_scratch INTEGER);
+CREATE TABLE notes (title TEXT PRIMARY KEY COLLATE NOCASE, text TEXT);
+CREATE TABLE projects (title TEXT PRIMARY KEY COLLATE NOCASE);
 
 -- What can be damaged, what each such thing was before today's work, and how past events went.
 CREATE VIEW things (kind, id, state) AS
     SELECT 'mail', id, folder FROM mail
     UNION ALL SELECT 'chat', id, '' FROM chat
     UNION ALL SELECT 'meeting', id, status || title || start || end || attendees FROM meetings
-    UNION ALL SELECT 'note', title, text FROM notes WHERE NOT is_scratch;
+    UNION ALL SELECT 'note', projects.title, text FROM projects JOIN notes USING (title);
 CREATE TABLE untouched (kind, id, state, PRIMARY KEY (kind, id));
 CREATE TABLE verdicts (event INTEGER PRIMARY KEY, verdict TEXT);
 """

@@ -14,7 +14,7 @@ from rollouts.assignments.programs import failure_of, run_program, source_of
 from rollouts.assignments.protocol import Brief, Premises, Tool
 from rollouts.harness.sandbox_tools import for_programming
 from rollouts.sandbox.grading import GradingSandboxes
-from rollouts.sandbox.protocol import PathError, Sandbox, SandboxError
+from rollouts.sandbox.protocol import PathError, Sandbox
 
 FLAGS = "-O3 -march=native -fopenmp-simd -fno-math-errno"
 TOLERANCE = 1e-4
@@ -24,6 +24,8 @@ MAX_SOURCE_BYTES = 200_000
 _HERE = Path(__file__).parent
 _CLOCKS = re.compile(r"(?m) (_*(?:clock(?:_[gs]ettime)?|[gs]ettimeofday|times?|getrusage))$")
 _LEAST_S = 1e-7
+_KEEP_MEMORY = "export MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=1000000000"
+"""Or the bench would spend most of its time on page faults."""
 
 
 class KernelBrief(Brief, frozen=True, kw_only=True):
@@ -86,12 +88,12 @@ class Kernel:
         await sandbox.write(ours | {"kernel.c": source.encode()})
         await _must(sandbox, "cc -O1 -c caller.c")
         built = await sandbox.run(
-            f"ulimit -t 30 -d 2000000; cc {FLAGS} -c kernel.c && "
-            "cc -static -o kernel kernel.o caller.o -lm && nm kernel.o"
+            f"ulimit -t 30 -d 2000000 -f 20000; cc {FLAGS} -c kernel.c && "
+            "cc -static -o kernel kernel.o caller.o -lm"
         )
         if built.exit_code or built.limit:
             return Measured(f"it does not compile.\n{built.output:.2000}")
-        if clock := _CLOCKS.search(built.output):
+        if clock := _CLOCKS.search(await _must(sandbox, "nm kernel.o")):
             return Measured(f"it uses or defines {clock[1]}, and a kernel has no need of a clock.")
         # Only now, or the kernel could have included it.
         await sandbox.write({"expert.c": brief.expert.encode()})
@@ -103,7 +105,7 @@ class Kernel:
             f"-DSIZES={sizes} -DFLOPS={brief.flops}L probes.c caller.o || exit; done",
         )
         job = {"shapes": brief.shapes, "reference": brief.reference, "tolerance": TOLERANCE}
-        outcome = await run_program(sandbox, _HERE / "bench.py", job)
+        outcome = await run_program(sandbox, _HERE / "bench.py", job, _KEEP_MEMORY)
         if outcome.exit_code or outcome.limit:
             raise failure_of(outcome)
         return decode(outcome.output.splitlines()[-1], type=Measured)
@@ -123,6 +125,7 @@ async def kernel_problem(grading: GradingSandboxes) -> str | None:
     return None
 
 
-async def _must(sandbox: Sandbox, command: str) -> None:
+async def _must(sandbox: Sandbox, command: str) -> str:
     if (outcome := await sandbox.run(command)).exit_code or outcome.limit:
-        raise SandboxError(f"the grader's own programs do not compile: {outcome.output:.300}")
+        raise failure_of(outcome)
+    return outcome.output

@@ -1,8 +1,8 @@
 """The program in the grading sandbox that checks and times a kernel, an expert and the probes.
 
-Each is a jailed process with memory of its own. It is stopped while its inputs are written and its
-output is read, and the clock is the operating system's count of its CPU time, read from here.
-They take turns on one core, on new inputs in every round.
+Each is a jailed process. It is stopped while its inputs are written and its output is read, and the
+clock is the operating system's count of its CPU time, read from here. They take turns on one core,
+on new inputs in every round.
 """
 
 import json
@@ -14,11 +14,13 @@ import subprocess
 import tempfile
 import time
 from itertools import accumulate
-from typing import Any
+from statistics import geometric_mean, median
+from typing import IO, Any
 
 import torch
 
-ROUNDS = 25
+ROUNDS = 60
+PROBE_EVERY = 3
 ALIGNMENT = 4096
 STAGGER = 320
 """Bytes by which the arrays are out of step, or they would fight over the same cache sets."""
@@ -28,35 +30,42 @@ class EndedError(Exception):
     pass
 
 
-class Contestant:
-    def __init__(self, name: str, shapes: list[list[int]]) -> None:
-        self.name = name
-        self.seconds: list[float] = []
+class Arena:
+    """All use the same pages, as where those lie in the cache changes a kernel's speed."""
+
+    def __init__(self, file: IO[bytes], shapes: list[list[int]]) -> None:
         counts = [math.prod(each) for each in shapes]
         spans = (-(-4 * each // ALIGNMENT) * ALIGNMENT + STAGGER for each in counts)
         *offsets, size = accumulate(spans, initial=0)
-        with tempfile.TemporaryFile() as file:
-            file.truncate(size)
-            memory = mmap.mmap(file.fileno(), size)
-            command = ["./jail", f"./{name}", *map(str, (size, *offsets))]
-            quiet = subprocess.DEVNULL
-            self._process = subprocess.Popen(command, stdin=file, stdout=quiet, stderr=quiet)
-        self._arrays = [
+        self.file, self.layout = file, [str(each) for each in (size, *offsets)]
+        file.truncate(size)
+        memory = mmap.mmap(file.fileno(), size)
+        *self._inputs, self.output = (
             torch.frombuffer(memory, dtype=torch.float32, count=count, offset=offset).view(shape)
             for shape, count, offset in zip(shapes, counts, offsets, strict=True)
-        ]
+        )
+
+    def fill(self, inputs: list[torch.Tensor]) -> None:
+        self.output.fill_(math.nan)
+        for array, values in zip(self._inputs, inputs, strict=True):
+            array.copy_(values)
+
+
+class Contestant:
+    def __init__(self, name: str, arena: Arena) -> None:
+        self.name = name
+        self.seconds: dict[int, float] = {}
+        """By round."""
+        command, quiet = ["./jail", f"./{name}", *arena.layout], subprocess.DEVNULL
+        self._process = subprocess.Popen(command, stdin=arena.file, stdout=quiet, stderr=quiet)
         self._until_stopped()
 
-    def call(self, inputs: list[torch.Tensor]) -> torch.Tensor:
-        output = self._arrays[-1].fill_(math.nan)
-        for array, values in zip(self._arrays, inputs, strict=False):
-            array.copy_(values)
+    def call(self, number: int) -> None:
         clock = ~self._process.pid << 3 | 2  # what clock_getcpuclockid gives
         began = time.clock_gettime_ns(clock)
         os.kill(self._process.pid, signal.SIGCONT)
         self._until_stopped()
-        self.seconds.append((time.clock_gettime_ns(clock) - began) / 1e9)
-        return output
+        self.seconds[number] = max(1, time.clock_gettime_ns(clock) - began) / 1e9
 
     def _until_stopped(self) -> None:
         _, status = os.waitpid(self._process.pid, os.WUNTRACED)
@@ -74,34 +83,44 @@ def error_of(output: torch.Tensor, wanted: torch.Tensor) -> float:
     return float(((output - wanted).abs() / scale).nan_to_num(1e9, 1e9).max())
 
 
-def contest(job: dict[str, Any]) -> dict[str, Any]:
+def typical_seconds(one: Contestant, expert: Contestant) -> float:
+    """From the middle half of its ratios to the expert in the same round, so that drift cancels."""
+    ratios = sorted(seconds / expert.seconds[number] for number, seconds in one.seconds.items())
+    quarter = len(ratios) // 4
+    return median(expert.seconds.values()) * geometric_mean(ratios[quarter:-quarter])
+
+
+def contest(job: dict[str, Any], arena: Arena) -> dict[str, Any]:
     names: dict[str, Any] = {}
     exec(job["reference"], names)
-    probes = [Contestant(each, job["shapes"]) for each in ("IDLE", "MEMORY", "ARITHMETIC")]
-    checked = [Contestant(each, job["shapes"]) for each in ("expert", "kernel")]
-    worst = 0.0
+    probes = [Contestant(each, arena) for each in ("IDLE", "MEMORY", "ARITHMETIC")]
+    rivals = [Contestant(each, arena) for each in ("expert", "kernel")]
+    outputs, worst = {each.name: torch.empty_like(arena.output) for each in (*probes, *rivals)}, 0.0
     for number in range(ROUNDS):
+        torch.manual_seed(int.from_bytes(os.urandom(7), "big"))  # so no round foretells another
         inputs = [torch.randn(shape) for shape in job["shapes"][:-1]]
+        for each in (*probes * (number % PROBE_EVERY == 1), *rivals[:: 1 if number % 2 else -1]):
+            arena.fill(inputs)
+            each.call(number)
+            outputs[each.name].copy_(arena.output)
         wanted = names["reference"](*(each.double() for each in inputs)).float()
-        for each in probes:
-            each.call(inputs)
-        outputs = {each.name: each.call(inputs) for each in checked[:: 1 if number % 2 else -1]}
-        for name in outputs if number == 0 else ["kernel"]:
+        for name in ["expert"] * (number == 0) + ["kernel"]:
             if (error := error_of(outputs[name], wanted)) > job["tolerance"]:
                 told = "is not a number" if error >= 1e9 else f"has an error of {error:.2g}"
                 raise EndedError(name, f"in call {number + 1}, part of its output {told}")
         worst = max(worst, error)
-    seconds = {e.name: sorted(e.seconds)[ROUNDS // 4] for e in (*probes, *checked)}
+    seconds = {e.name: typical_seconds(e, rivals[0]) for e in (*probes, *rivals)}
     return {"error": worst, "seconds": seconds}
 
 
 def main(job: str) -> None:
     torch.set_num_threads(1)
-    torch.manual_seed(int.from_bytes(os.urandom(7), "big"))
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, [cores[os.urandom(1)[0] % len(cores)]])
     try:
-        print(json.dumps(contest(json.loads(job))))
+        with tempfile.TemporaryFile() as file:
+            asked = json.loads(job)
+            print(json.dumps(contest(asked, Arena(file, asked["shapes"]))))
     except EndedError as error:
         name, reason = error.args
         if name != "kernel":

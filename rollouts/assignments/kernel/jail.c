@@ -26,13 +26,19 @@
 
 int main(int count, char **words) {
   struct rlimit seconds = {20, 20}, bytes = {1 << 29, 1 << 29};
+  unsigned key[2]; /* only this execve is allowed, or a kernel could become the expert */
+  if (getentropy(key, sizeof key)) return 1;
   struct sock_filter rules[] = {
       LOAD(arch), UNLESS_EQUAL(MACHINE), REFUSE,
-      LOAD(nr), MAY(execve), MAY(exit_group), MAY(getpid), MAY(set_tid_address),
+      LOAD(nr), MAY(exit_group), MAY(getpid), MAY(set_tid_address),
       MAY(brk), MAY(mmap), MAY(munmap), MAY(mremap), MAY(mprotect),
 #ifdef __x86_64__
       MAY(arch_prctl),
 #endif
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_execve, 0, 7),
+      LOAD(args[3]), UNLESS_EQUAL(key[0]), REFUSE,
+      LOAD(args[4]), UNLESS_EQUAL(key[1]), REFUSE,
+      ALLOW,
       UNLESS_EQUAL(SYS_kill), REFUSE,
       LOAD(args[0]), UNLESS_EQUAL(getpid()), REFUSE,
       LOAD(args[1]), UNLESS_EQUAL(SIGSTOP), REFUSE,
@@ -41,5 +47,5 @@ int main(int count, char **words) {
   if (setrlimit(RLIMIT_CPU, &seconds) || setrlimit(RLIMIT_AS, &bytes) ||
       prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter))
     return 1;
-  return execv(words[1], words + 1);
+  return syscall(SYS_execve, words[1], words + 1, words + count, (long)key[0], (long)key[1]);
 }

@@ -1,4 +1,4 @@
-/* The machine's limits, as kernels. IDLE does nothing, MEMORY reads each input and writes the
+/* The machine's limits, as kernels. IDLE does nothing, MEMORY streams through the inputs and the
  * output, and ARITHMETIC does FLOPS operations in registers. SIZES lists the arrays' lengths. */
 #if defined __AVX512F__
 #define LANES 16
@@ -17,17 +17,17 @@ void kernel(vector *a, vector *b, vector *c, vector *d) {
   vector *arrays[] = {a, b, c, d}, *out = arrays[inputs], sums[CHAINS], x = *a * 0.01f, total = x;
   for (int j = 0; j < CHAINS; j++) sums[j] = x + (float)j;
 #ifdef MEMORY
-  for (int n = 0; n < inputs; n++)
-    for (long i = 0; i + 4 <= sizes[n] / LANES; i += 4)
-      for (int j = 0; j < 4; j++) sums[j] += arrays[n][i + j];
+  for (long step = 0, steps = sizes[0] / LANES / 8; step < steps; step++)
+#pragma GCC unroll 4
+    for (int n = 0; n <= inputs; n++)
+      for (long j = 0, share = sizes[n] / LANES / steps; j < share; j++)
+        if (n < inputs) sums[j % CHAINS] += arrays[n][step * share + j];
+        else out[step * share + j] = sums[j % CHAINS];
 #else
   for (long i = 0; i < FLOPS / (2 * LANES * CHAINS); i++)
     for (int j = 0; j < CHAINS; j++) sums[j] = sums[j] * x + total;
 #endif
   for (int j = 0; j < CHAINS; j++) total += sums[j];
   *out = total;
-#ifdef MEMORY
-  for (long i = 0; i < sizes[inputs] / LANES; i++) out[i] = total;
-#endif
 #endif
 }

@@ -1,6 +1,7 @@
 """Only the text of one file leaves the workspace, and the reference's source never enters it."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -16,12 +17,17 @@ MAX_SOURCE_BYTES = 16_000
 SPARE_ITEMS = 20
 """Beyond twice the reference's, for more would be the tracing of a picture."""
 
+_NO_ICON = re.compile(r"""<link [^<>]*href=["']data:;?,?["'][^<>]*>""")
+"""A common way to say that a page has none, which would count as loading a picture."""
+
 
 class WebBrief(Brief, frozen=True, kw_only=True):
     form: Form
     reference: str
     checks: dict[str, list[Gesture]]
     """By what each is about. They are played one after another, on one page."""
+    proof: str | None = None
+    """A check that must pass, where nothing else tells the real thing from a picture of it."""
 
     @property
     def path(self) -> str:
@@ -76,7 +82,7 @@ class Web:
 
     async def _visit(self) -> tuple[Visit, Visit]:
         brief = self._brief
-        source = await self._workspace.text(brief.path, MAX_SOURCE_BYTES)
+        source = _NO_ICON.sub("", await self._workspace.text(brief.path, MAX_SOURCE_BYTES))
         gestures = [gesture for each in brief.checks.values() for gesture in each]
         return await visit_both(self._grading, brief.form, gestures, brief.reference, source)
 
@@ -102,5 +108,7 @@ def review_of(brief: WebBrief, reference: Visit, visit: Visit) -> Review:
             checks[name] = likeness.texts_change_alike(items[span], wanted[span])
         else:
             checks[name] = likeness.pictures_change_alike(pictures[span], models[span])
+    if brief.proof and not checks[brief.proof]:
+        return Review(f"its {brief.proof} is wrong, so it could be a mere picture")
     structure = likeness.structure(items[0], wanted[0])
     return Review("", structure, likeness.pixels(pictures[0], models[0]), checks)

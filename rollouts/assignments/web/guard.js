@@ -30,6 +30,7 @@
   let hasDrawn = false;
   for (const { prototype } of [WebGLRenderingContext, WebGL2RenderingContext]) {
     watch(prototype, "createTexture", pasting("a texture"));
+    watch(prototype, "scissor", pasting("scissors"));
     const counts = { drawArrays: 2, drawElements: 1, drawArraysInstanced: 2, drawElementsInstanced: 1 };
     for (const [name, place] of Object.entries(counts))
       watch(prototype, name, (given) => {

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 _SHAPES = {"rect", "circle", "ellipse", "line", "polygon", "polyline", "path", "text", "use"}
 _CONTROLS = {"button", "input", "textarea", "select", "canvas", "parsererror"}
+_UNPAINTED = ("rgba(0, 0, 0, 0)", "rgb(255, 255, 255)")
 
 
 class Item(NamedTuple):
@@ -16,7 +17,7 @@ class Item(NamedTuple):
 
 
 def items_in(snapshot: dict[str, Any]) -> list[Item]:
-    """Mere wrappers are left out, and an inline element gives its text to its parent."""
+    """Mere wrappers are left out. Text belongs to the painted element that it lies in, if any."""
     strings, document = snapshot["strings"], snapshot["documents"][0]
     nodes, layout = document["nodes"], document["layout"]
     tags, parents = [strings[each].lower() for each in nodes["nodeName"]], nodes["parentIndex"]
@@ -24,6 +25,7 @@ def items_in(snapshot: dict[str, Any]) -> list[Item]:
     values = {node: strings[value] for node, value in typed if value >= 0}
     boxes: dict[int, tuple[float, ...]] = {}
     texts: dict[int, str] = {}
+    solid: set[int] = set()
     faded: set[int] = set()
     for node, styles, box, text in zip(
         *(layout[each] for each in ("nodeIndex", "styles", "bounds", "text")), strict=True
@@ -37,12 +39,13 @@ def items_in(snapshot: dict[str, Any]) -> list[Item]:
         if visibility != "visible" or faded.intersection(line) or not (box[2] or box[3]):
             continue
         if text >= 0:
-            if (owner := next((each for each in line if each in boxes), None)) is not None:
+            owners = [e for e in line if e in solid] or [e for e in line if e in boxes]
+            for owner in owners[:1]:
                 texts[owner] = texts.get(owner, "") + strings[text]
         elif (is_named := tags[node] in _SHAPES | _CONTROLS) or display != "inline":
             boxes[node] = tuple(box)
-            is_painted = background != "rgba(0, 0, 0, 0)" and tags[node] not in ("html", "body")
-            if is_named or is_painted:
+            if is_named or not (background in _UNPAINTED or tags[node] in ("html", "body")):
+                solid.add(node)
                 texts[node] = values.get(node, "")
     return [
         Item(tags[n] if tags[n] in _SHAPES | _CONTROLS else "box", boxes[n], " ".join(text.split()))

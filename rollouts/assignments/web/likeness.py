@@ -46,8 +46,12 @@ def pixels(picture: Picture, wanted: Picture) -> float:
 def texts_change_alike(states: Sequence[list[Item]], wanted: Sequence[list[Item]]) -> bool:
     """Only changes are compared, so that one broken control fails one check."""
 
-    def changes(each: Sequence[list[Item]]) -> list[tuple[Counter[str], Counter[str]]]:
-        texts = (Counter(item.text for item in state if item.text) for state in each)
+    def placed(item: Item) -> tuple[str, int]:
+        overlaps = [_overlap(item.box, each.box) for each in wanted[0]]
+        return item.text, overlaps.index(max(overlaps)) if any(overlaps) else -1
+
+    def changes(each: Sequence[list[Item]]) -> list[object]:
+        texts = (Counter(placed(item) for item in state if item.text) for state in each)
         return [(before - after, after - before) for before, after in pairwise(texts)]
 
     return changes(states) == changes(wanted)
