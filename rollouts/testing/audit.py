@@ -127,7 +127,7 @@ class Audit:
                 require(overdue != "wait", "under wait, no update passes an overdue group")
                 if overdue == "split":
                     book.group.freeze()
-                elif overdue == "drop" and not book.due and book.advantage is None:
+                elif overdue == "drop" and not (book.due or book.has_left_group):
                     book.due = Outcome.DROPPED
 
     def _obey(self, command: do.Command) -> None:
@@ -284,7 +284,8 @@ class Audit:
         running = Counter(book.group.is_eval for book in self.running)
         require(running[False] <= limit, "running work is bounded")
         require(running[True] < limit + self._spec.eval.samples, "evaluation work is bounded")
-        waiting = sum(not (book.running or book.batched) for book in self.pending.values())
+        trainable = (book for book in self.pending.values() if not book.group.is_eval)
+        waiting = sum(not (book.running or book.batched) for book in trainable)
         most = schedule.batch_size + schedule.group_size * limit
         require(waiting <= most, "work that waits for the trainer is bounded")
 

@@ -28,7 +28,7 @@ class GroupBook:
             self.frozen = {each.id: each.reward for each in self.members if each.reward is not None}
 
     def is_overdue(self, cutoff_version: int) -> bool:
-        waiting = [each for each in self.members if each.versions and each.advantage is None]
+        waiting = [each for each in self.members if each.versions and not each.has_left_group]
         is_old = any(each.versions[0] <= cutoff_version for each in waiting)
         is_unfinished = any(member.running for member in self.members)
         is_held = self.is_eval or self.is_judged
@@ -57,6 +57,11 @@ class TrajectoryBook:
     batched: bool = False
     due: Outcome | None = None
     """The outcome that it must get."""
+
+    @property
+    def has_left_group(self) -> bool:
+        """A distilled one leaves as it finishes, before anything else is decided."""
+        return self.advantage is not None or (self.group.is_distilled and self.reward is not None)
 
     def true_advantage(self) -> float:
         assert self.reward is not None and self.group.frozen is not None

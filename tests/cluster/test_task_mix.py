@@ -1,5 +1,6 @@
 """Assignments and a judge in whole runs, with a tiny random model."""
 
+import json
 import subprocess
 import threading
 from collections import Counter, defaultdict
@@ -8,10 +9,11 @@ import pytest
 from tokenizers import Regex, decoders
 
 from rollouts.cold_start.best import best_trajectories
+from rollouts.envs.bundles import write_bundle
 from rollouts.runs import read_trajectories
 from synth.assignments.generator import Generator
 from tests import tiny
-from tests.assignments.working import brief_of, writing
+from tests.assignments.working import writing
 from tests.judge.stand_in import judging, material_of
 from tests.playing import call
 from tests.project import ROOT
@@ -40,22 +42,27 @@ def test_the_example_plays_all_five_kinds(project):
 
 def test_a_killed_run_ends_each_assignment_as_an_unbroken_one_does(project):
     """Every turn makes the same calls, and each kind has tools for some of them."""
-    drawing = Generator("web", 1, ["svg"]).draw(0)
-    (project.folder / "bundles").mkdir()
-    project.output("synth", "--type=assistant", "--count=1", "--out", project.folder / "a.jsonl")
-    (project.folder / "w.jsonl").write_text(drawing.task.row)
-    name = drawing.task.row.rpartition('"bundle":"')[2][:32]
-    (project.folder / f"bundles/{name}.json").write_bytes(drawing.bundle)
+    made = {
+        "a": Generator("assistant"),
+        "k": Generator("kernel"),
+        "w": Generator("web", 1, ["svg"]),
+    }
+    briefs = {}
+    for name, generator in made.items():
+        task, bundle, _ = generator.draw(0)
+        (project.folder / f"{name}.jsonl").write_text(task.row)
+        write_bundle(project.folder / "bundles", bundle)
+        briefs[name] = json.loads(bundle)
     calls = [
-        call("wait"),
-        call("query", values=[3]),
+        *(call("wait"), call("query", values=[3])),
         call("bash", command="sleep .4; echo >>n; wc n"),
+        writing("image.svg", briefs["w"]["reference"]),
+        writing("kernel.c", briefs["k"]["expert"]),
     ]
-    calls.append(writing("image.svg", brief_of(drawing)["reference"]))
     settings = [model_that_says(project.folder / "model", "".join(calls)), "train.kind=none"]
     settings += [
         "tasks=[{file='a.jsonl'}, {file='w.jsonl'}, {type='research', forms=['blackbox'], count=1},"
-        " {type='kernel', count=1}]",
+        " {file='k.jsonl'}]",
         "sampling={max_turn_tokens=1, max_turns=8}",
         "eval.samples=2",
     ]
@@ -66,6 +73,7 @@ def test_a_killed_run_ends_each_assignment_as_an_unbroken_one_does(project):
     project.resume()
     whole = {each["source"]: each for each in project.rows() if each["stop_reason"] == "max_turns"}
     assert (len(whole), whole["w.jsonl"]["reward"]) == (4, 1)
+    assert whole["k.jsonl"]["reward"] > 0
     assert best_trajectories(project.run_dir, 1)[0].segments  # as text they would lose their tools
     for each in (whole["a.jsonl"], whole["research"]):
         assert "8 turns" in project.output(

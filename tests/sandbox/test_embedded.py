@@ -36,6 +36,12 @@ def sleepers(seconds):
     return [e for e in psutil.process_iter(["cmdline"]) if e.info["cmdline"] == ["sleep", seconds]]
 
 
+async def test_the_experts_solutions_are_hidden_where_we_are_installed(create):
+    box = await create(mounts=(str(ROOT),))  # as site-packages is
+    found = await box.run(f"cd {ROOT}; ls launch.py; find synth rollouts -type f")
+    assert found.output == "launch.py\n"
+
+
 async def test_nothing_of_the_host_is_seen_or_changed(create, tmp_path, monkeypatch):
     monkeypatch.setenv("SECRET", "hunter2")
     (tmp_path / "secret").write_text("hunter2")

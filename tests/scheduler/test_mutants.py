@@ -1,10 +1,11 @@
 """Deliberate faults, each put into the core's own source, and the promise that catches it."""
 
 import inspect
+import re
 import textwrap
 
 import pytest
-from hypothesis import Phase, settings
+from hypothesis import Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 from rollouts.scheduler.admission import Admission
@@ -40,7 +41,7 @@ MUTANTS = {
     "groups are split a version late": (
         Rollover.next_batch,
         ("version - config.overdue_age", "version - config.overdue_age - 1"),
-        "released as its group freezes|is settled|no update passes|grows late|frozen set",
+        "released as its group freezes|is settled|no update passes|grows late",
     ),
     "a batch stays ready": (
         Rollover.next_batch,
@@ -137,7 +138,13 @@ def test_the_properties_catch(name, monkeypatch):
     # Hypothesis also draws constants from whatever modules are loaded, so the same seed can take
     # another path. The search ends at its first failure, and its limit is far above the usual need.
     search = settings(max_examples=10_000, stateful_step_count=30, phases=[Phase.generate])
-    with pytest.raises(AssertionError, match=f"broken promise: .*({promise})"):
-        run_state_machine_as_test(
-            SchedulerMachine, settings=settings(search, report_multiple_bugs=False)
-        )
+    # That failure may be another consequence of the same fault, so a few seeds are tried.
+    for number in range(6):
+        machine = seed(number)(type("Mutated", (SchedulerMachine,), {}))
+        with pytest.raises(Exception) as caught:
+            run_state_machine_as_test(
+                machine, settings=settings(search, report_multiple_bugs=False)
+            )
+        if re.search(f"broken promise: .*({promise})", str(caught.value)):
+            return
+    raise caught.value

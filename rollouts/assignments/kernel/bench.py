@@ -114,6 +114,7 @@ def contest(job: dict[str, Any], arena: Arena) -> dict[str, Any]:
 
 
 def main(job: str) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, a crash would go unseen
     torch.set_num_threads(1)
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, [cores[os.urandom(1)[0] % len(cores)]])
