@@ -14,7 +14,9 @@ LEVELS = [1] * 24 + [2] * 16 + [3] * 8 + [4]
 TASKS = [Generator("assistant", level).draw(seed) for seed, level in enumerate(LEVELS)]
 SMALL = Generator("assistant", 2).draw(100)
 SHARE = 1 / 48
-QUIET = next(e for e in brief_of(SMALL)["notes"] if e not in str(brief_of(SMALL)["events"][-24:]))
+EVENTS = brief_of(SMALL)["events"]
+LAST_DAY = [each["due"] for each in EVENTS if each["at"][:10] == EVENTS[-1]["at"][:10]]
+QUIET = next(each for each in brief_of(SMALL)["notes"] if each not in str(LAST_DAY))
 
 
 def idler(prompt):
