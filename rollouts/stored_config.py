@@ -35,8 +35,6 @@ def stored_config(view: View, overrides: Sequence[str], changeable: Sequence[str
         config = anchor(convert(table, Config), folder)
     except InputError as error:
         raise InputError(f"--set: {error}") from error
-    if [each.is_judged for each in config.tasks] != [each.is_judged for each in stored.tasks]:
-        raise InputError('--set: a reward cannot change to or from "judge". Start a new run.')
     before = dict(_leaves(_table(anchor(stored, folder))))
     after = dict(_leaves(_table(config)))
     for key in before | after:
@@ -47,6 +45,8 @@ def stored_config(view: View, overrides: Sequence[str], changeable: Sequence[str
                 f"--set: {key} cannot change, because the stored work depends on it. It is {was}. "
                 f"What can change: {', '.join(changeable)}."
             )
+    if [each.is_judged for each in config.tasks] != [each.is_judged for each in stored.tasks]:
+        raise InputError('--set: a reward cannot change to or from "judge". Start a new run.')
     return config
 
 
