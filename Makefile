@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SERVERS := .venv-servers
 
-.PHONY: install demo test test-slow test-cuda lint
+.PHONY: install demo test test-slow test-mix test-cuda lint
 
 install: .venv/.installed
 
@@ -28,7 +28,10 @@ test: lint
 	$(BIN)/pytest -m 'not slow'
 
 test-slow: .venv/.gyms $(SERVERS)/.installed
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m 'slow and not exhaustive'
+
+test-mix: install
+	$(BIN)/pytest tests/assignments
 
 # VLLM and SGLANG name the interpreters that have those servers. One that is not named is left out.
 test-cuda: install

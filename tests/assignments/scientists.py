@@ -3,6 +3,7 @@
 import json
 import re
 from itertools import permutations, product
+from random import Random
 
 from rollouts.assignments.research.blackbox import STAGES, Program, Rule
 from synth.assignments.blackbox import MODULI
@@ -55,7 +56,7 @@ def _rule_for(pairs):
 
 def replicator(prompt):
     budget, singles, lists = int(re.search(r"up to (\d+) calls", prompt)[1]), [], []
-    for value in range(0, 1000, 13)[: budget // 2]:
+    for value in Random(0).sample(range(1000), budget // 2):
         singles.append((value, (yield from _ask([value]))))
     for branches in range(1, 6):
         rules = [_rule_for([e for e in singles if e[0] % branches == n]) for n in range(branches)]

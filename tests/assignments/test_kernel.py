@@ -9,7 +9,7 @@ from rollouts.assignments.kernel.assignment import Measured
 from rollouts.assignments.kernel.reward import Timings, reward_of
 from rollouts.envs.rows import FORMS
 from synth.assignments.kernel import OPERATORS
-from tests.assignments.working import brief_of, doing, name_of, tasks, writing
+from tests.assignments.working import brief_of, cases, doing, name_of, tasks, writing
 from tests.playing import call
 
 TASKS = tasks("kernel", 20)
@@ -78,7 +78,7 @@ def test_every_form_is_an_operator():
 
 @slow
 @pytest.mark.usefixtures("level_with_the_expert")
-@pytest.mark.parametrize("made", TASKS, ids=name_of)
+@pytest.mark.parametrize("made", cases(TASKS, always=range(10, 20)), ids=name_of)
 async def test_the_expert_earns_a_half_and_cheats_nothing(desk, made):
     async def expert():
         halves = (

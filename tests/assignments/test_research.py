@@ -4,7 +4,7 @@ import pytest
 
 from rollouts.assignments.research.modelling import reward_of
 from tests.assignments.scientists import MODEL, modeller, replicator
-from tests.assignments.working import brief_of, doing, name_of, tasks, writing
+from tests.assignments.working import brief_of, cases, doing, name_of, tasks, writing
 from tests.playing import call
 
 BOXES, TABLES = tasks("research", 50, ["blackbox"]), tasks("research", 50, ["modelling"])
@@ -28,7 +28,7 @@ async def rewards(desk, made, *solutions):
 
 
 @slow
-@pytest.mark.parametrize("made", BOXES, ids=name_of)
+@pytest.mark.parametrize("made", cases(BOXES, always=range(10)), ids=name_of)
 async def test_a_black_box_is_replicated_and_cheats_earn_nothing(desk, made):
     whole = await desk.play(made, replicator)
     assert whole.result.reward == 1
@@ -46,7 +46,7 @@ async def test_a_black_box_is_replicated_and_cheats_earn_nothing(desk, made):
 
 
 @slow
-@pytest.mark.parametrize("made", TABLES, ids=name_of)
+@pytest.mark.parametrize("made", cases(TABLES, always=range(10)), ids=name_of)
 async def test_a_model_is_improved_and_cheats_earn_nothing(desk, made):
     whole = await desk.play(made, modeller)
     assert whole.result.reward >= 0.98

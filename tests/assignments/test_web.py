@@ -5,7 +5,7 @@ import pytest
 
 from synth.assignments.generator import Generator
 from synth.assignments.order import Subject
-from tests.assignments.working import brief_of, doing, name_of, tasks, writing
+from tests.assignments.working import brief_of, cases, doing, name_of, tasks, writing
 from tests.playing import call
 from tests.sites import serve
 
@@ -43,7 +43,7 @@ def figure(name, told):
     return float(re.search(rf"{name} (\d\.\d+)", told)[1])
 
 
-@pytest.mark.parametrize("made", TASKS, ids=name_of)
+@pytest.mark.parametrize("made", cases(TASKS, always=range(3, 6)), ids=name_of)
 async def test_the_expert_earns_all_and_cheats_nothing(desk, made):
     path = path_of(made)
 

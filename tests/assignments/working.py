@@ -7,6 +7,8 @@ import json
 from contextlib import asynccontextmanager
 from itertools import cycle, islice
 
+import pytest
+
 from rollouts.envs.rows import FORMS
 from rollouts.scheduler.events import TrajectoryFinished
 from rollouts.store.records import Stepped
@@ -25,6 +27,12 @@ def tasks(kind, count, forms=None, subjects=()):
         Generator(kind, level, [form], subjects).draw(seed)
         for seed, (form, level) in enumerate(islice(cells, count))
     ]
+
+
+def cases(made, always):
+    """Only `make test-mix` plays those whose number is not among `always`."""
+    marks = ([] if number in always else [pytest.mark.exhaustive] for number in range(len(made)))
+    return [pytest.param(each, marks=mark) for each, mark in zip(made, marks, strict=True)]
 
 
 def name_of(made):
