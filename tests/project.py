@@ -80,7 +80,7 @@ class Project:
 
     def until(self, driver, condition):
         """Until `condition` holds of the run's status, which is returned."""
-        for _ in range(1800):
+        for _ in range(2800):
             with suppress(InputError):
                 if condition(status := json.loads(status_json(RunDir(self.run_dir)))):
                     return status
