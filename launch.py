@@ -12,17 +12,18 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rollouts.errors import InputError, RunError
+from rollouts.replay import command as replaying
 from rollouts.report.status import status_json, status_text
 from rollouts.report.wording import printable
+from rollouts.simulator import command as simulating
 from rollouts.store.claims import claim_existing, claim_new
 from rollouts.store.run_dir import RunDir
 from synth import flags
-
-_REPLAY_OPTIONS = {"out": ["rescore"], "run_dir": ["train"], "set": ["train", "episode"]}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -139,6 +140,7 @@ def _reporting(path: Path, arguments: argparse.Namespace) -> Iterator[None]:
             print("Nothing had been sampled yet. To go on, give the same command again.")
         raise
     print(f"\n{status_text(run_dir)}\n\nTry next:")
+    _suggest("report", path, "--out", path / "report.html")
     _suggest("replay", path)
     _suggest("export", path, "--out", path / "all.parquet")
 
@@ -174,78 +176,21 @@ def _status(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
+    from rollouts.report.progress import Progress
     from rollouts.store.export import export
 
-    print(f"Wrote {export(RunDir(arguments.dir), arguments.out):,} trajectories to {arguments.out}")
+    with Progress(stderr=True) as progress:
+        count = export(RunDir(arguments.dir), arguments.out, partial(progress.count, "exporting"))
+    print(f"Wrote {count:,} trajectories to {arguments.out}")
 
 
-def _replay(arguments: argparse.Namespace) -> None:
-    given = {name for name, value in vars(arguments).items() if value not in (None, False, [])}
-    for option, modes in _REPLAY_OPTIONS.items():
-        if option in given and not given & set(modes):
-            raise InputError(f"--{option.replace('_', '-')} goes with --{' or --'.join(modes)}.")
-    ways = {"show": _show, "episode": _episode, "rescore": _rescore, "train": _train}
-    next((way for name, way in ways.items() if name in given), _decisions)(arguments)
+def _report(arguments: argparse.Namespace) -> None:
+    from rollouts.report.page.write import write_report
+    from rollouts.report.progress import Progress
 
-
-def _show(arguments: argparse.Namespace) -> None:
-    from rollouts.replay.story import story
-
-    print(story(RunDir(arguments.dir), arguments.show))
-
-
-def _episode(arguments: argparse.Namespace) -> None:
-    from rollouts.replay.episode import replay_episode
-
-    turns = replay_episode(RunDir(arguments.dir), arguments.episode, arguments.set)
-    print(f"A fresh environment gave the same observations and rewards, over {turns:,} turns.")
-
-
-def _rescore(arguments: argparse.Namespace) -> None:
-    from rollouts.replay.rescore import rescore
-
-    tallies = rescore(RunDir(arguments.dir), arguments.rescore, arguments.out)
-    for source, tally in tallies.items():
-        print(printable(f"{source}: {tally.line()}"))
-    if not any(tally.graded for tally in tallies.values()):
-        raise RunError(
-            "no trajectory could be graded." if tallies else "no trajectory has finished."
-        )
-    if arguments.out:
-        print(f"Wrote each trajectory's two rewards to {arguments.out}")
-
-
-def _train(arguments: argparse.Namespace) -> None:
-    if arguments.run_dir is None:
-        raise InputError("--train needs --run-dir, a new directory for its checkpoints.")
-    with claim_new(arguments.run_dir) as new:
-        from rollouts.replay.training import train_again
-
-        train_again(RunDir(arguments.dir), new, arguments.set, print)
-
-
-def _decisions(arguments: argparse.Namespace) -> None:
-    from rollouts.replay.decisions import replay
-
-    replayed = replay(RunDir(arguments.dir))
-    if replayed.decisions is None:
-        print("Another scheduler revision wrote this journal, so decisions were not compared.")
-    else:
-        print(f"Replayed {replayed.events:,} events: all {replayed.decisions:,} decisions match.")
-    print(f"The ledger matches the {replayed.trajectories:,} stored trajectories.")
-
-
-def _simulate(arguments: argparse.Namespace) -> None:
-    import msgspec
-
-    from rollouts.report.simulation import result_text, watching
-    from rollouts.simulator.contest import simulate
-    from rollouts.simulator.setup import load_scenario
-
-    scenario = load_scenario(arguments.workload, arguments.config, arguments.set)
-    with watching(scenario.spec.updates) as watch:
-        result = simulate(scenario, arguments.policy, watch)
-    print(msgspec.json.encode(result).decode() if arguments.json else result_text(result))
+    with Progress(stderr=True) as progress:
+        count = write_report(RunDir(arguments.dir), arguments.out, arguments.show, progress)
+    print(f"Wrote a report of {count:,} trajectories to {arguments.out}")
 
 
 def _crawl(arguments: argparse.Namespace) -> None:
@@ -313,31 +258,21 @@ def _parser() -> argparse.ArgumentParser:
         "--out", type=Path, required=True, metavar="FILE", help=".parquet or .jsonl"
     )
 
-    replay = add(
-        "replay", _replay, "Feed the journal to the scheduler, and compare every decision."
+    report = add("report", _report, "Write one HTML page about a real or a simulated run.")
+    report.add_argument("--out", type=Path, required=True, metavar="FILE.html")
+    report.add_argument(
+        "--show", action="append", default=[], metavar="ID", help="include this trajectory, whole"
     )
-    way = replay.add_argument_group("instead").add_mutually_exclusive_group()
-    way.add_argument("--show", metavar="ID", help="tell one trajectory's story")
-    way.add_argument("--episode", metavar="ID", help="repeat its actions in a fresh environment")
-    way.add_argument("--rescore", metavar="FILE.py:FUNC", help="grade every finished one again")
-    way.add_argument("--train", action="store_true", help="make the updates again, with no engine")
-    replay.add_argument("--out", type=Path, metavar="FILE", help="for --rescore's new rewards")
-    replay.add_argument("--run-dir", type=Path, metavar="NEW", help="for --train's checkpoints")
 
-    simulate = add("simulate", _simulate, "Run the scheduler against a cost model of a cluster.")
-    simulate.add_argument(
-        "--workload",
-        required=True,
-        help="a JSONL file of episodes, a run's directory, or reasoning:moonlight, "
-        "reasoning:qwen2-vl or reasoning:kimi-k2",
+    replay = add(
+        "replay", replaying.run, "Feed the journal to the scheduler, and compare every decision."
     )
-    simulate.add_argument(
-        "--policy",
-        metavar="NAME",
-        help="rollover, k3 or sync; or a baseline at its best concurrency: slime, verl, areal, "
-        "prime-rl, seer, split, hold, wait or drop",
+    replaying.add_flags(replay)
+
+    simulate = add(
+        "simulate", simulating.run, "Run the scheduler against a cost model of a cluster."
     )
-    simulate.add_argument("--config", type=Path, metavar="FILE.toml", help="settings and hardware")
+    simulating.add_flags(simulate)
 
     crawl = add("crawl", _crawl, "Build or extend a concept graph, from sites or seed concepts.")
     synth = add("synth", _synth, "Write tasks from a concept graph, or generate assignments.")
@@ -354,7 +289,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     for printer in (check, status, compare, simulate, synth):
         printer.add_argument("--json", action="store_true", help="print one JSON object")
-    for reader in (resume, status, compare, export, replay):
+    for reader in (resume, status, compare, export, report, replay):
         reader.add_argument("dir", type=Path, metavar="DIR", help="a run's directory")
     return parser
 

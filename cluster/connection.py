@@ -36,11 +36,22 @@ _PRIVATE_SETTINGS = {
 _IN_A_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 
-def connect(address: str | None) -> AbstractContextManager[object]:
+def connect(address: str | None, metrics_port: int | None = None) -> AbstractContextManager[object]:
     """Under `ray job submit`, the job's own cluster is the default."""
     if _IN_A_JOB in os.environ:
         address = address or os.environ.get("RAY_ADDRESS", "auto")
-    return _joined_ray(address) if address else private_ray()
+    if address and metrics_port:
+        raise InputError(
+            "metrics.prometheus_port: is for a private Ray. A cluster has its own, which `ray "
+            "start --metrics-export-port` sets. Remove the key."
+        )
+    if address:
+        return _joined_ray(address)
+    try:
+        socket.create_server(("127.0.0.1", metrics_port or 0)).close()
+    except OSError as error:
+        raise InputError(f"metrics.prometheus_port: {error.strerror}. Name another.") from error
+    return private_ray(_metrics_export_port=metrics_port)
 
 
 @contextmanager

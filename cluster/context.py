@@ -13,6 +13,7 @@ from cluster.transfer import Courier
 from rollouts.cold_start.supply import Material
 from rollouts.config import Config
 from rollouts.coordinator import Coordinator
+from rollouts.metrics.boards import Boards
 from rollouts.report.progress import Progress
 from rollouts.scheduler.commands import Command
 from rollouts.store.run_dir import RunDir
@@ -44,5 +45,5 @@ class Context:
     """The folders of those that are not behind a server."""
     own_trainer: OwnTrainer | None
     needs: dict[str, int]
-    """The types of assignment that each node must be able to grade."""
+    boards: Boards
     courier: Courier = field(default_factory=Courier)

@@ -43,7 +43,8 @@ class Crew:
                     "Add a node, or raise cluster.wait_s."
                 )
             elif time.monotonic() - seen_at > 3 * SURVEY_INTERVAL_S:
-                progress.warn(f"waiting up to {wait_s:g} s for a node with {self._needs()}")
+                progress.activity = f"waiting up to {wait_s:g} s for a node with {self._needs()}"
+                progress.warn(progress.activity)
             await asyncio.sleep(SURVEY_INTERVAL_S)
 
     def _needs(self) -> str:

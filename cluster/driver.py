@@ -17,13 +17,14 @@ from cluster.episodes import Episodes
 from cluster.feed import TaskFeed
 from cluster.judging import Judging
 from cluster.training import Training
+from cluster.watch import watch
 from rollouts.agent.reports import Report
 from rollouts.mailbox import Mailbox
 from rollouts.report.wording import evaluation_line
 from rollouts.scheduler import commands, events
 from rollouts.trainer_link import Standing
 
-WATCH_INTERVAL_S = 1.0
+MEASURE_INTERVAL_S = 1.0
 STOP_TIMEOUT_S = 3.0
 ARCHIVE_EVERY = 4096
 """Trajectories, for a run whose updates are far apart, or which has none."""
@@ -69,6 +70,7 @@ class Driver:
     ) -> commands.EndRun:
         supervisor, coordinator = self._context.supervisor, self._coordinator
         supervisor.start(self._crew.keep())
+        supervisor.start(watch(self._context, lambda: self._engines.pool_shares))
         self._engines.staff_home()
         self._feed.synthesizers.staff(supervisor)
         await self._judging.check()
@@ -85,11 +87,15 @@ class Driver:
             await self._training.make_first_version(self._feed)
         if own_trainer := self._context.own_trainer:
             own_trainer.send(Standing(coordinator.scheduler.version))
+        context = self._context
+        await asyncio.to_thread(
+            context.boards.open, context.config, context.run_dir, coordinator.run_id
+        )
         await self._until_staffed()  # or the first to be ready would get all the work
         for trajectory in coordinator.scheduler.running():
             self._episodes.begin(trajectory)
         self._dispatch([*owed, *coordinator.start(self._engines.open())])
-        for loop in (self._control, self._draw, self._watch, self._archive):
+        for loop in (self._control, self._draw, self._measure, self._archive):
             supervisor.start(loop())
         return await self._end
 
@@ -147,11 +153,16 @@ class Driver:
                 case _ if isinstance(command, _Control):
                     self._controls.put(command)
                 case commands.RecordEvaluation():
-                    name = self._context.config.tasks[command.source].name
-                    self._progress.say(evaluation_line(command, name))
+                    self._announce(command)
                 case commands.EndRun() if not self._end.done():
                     self._end.set_result(command)
         self._episodes.assign()
+
+    def _announce(self, result: commands.RecordEvaluation) -> None:
+        name = self._context.config.tasks[result.source].name
+        self._progress.say(evaluation_line(result, name))
+        if result.mean_reward is not None:
+            self._context.boards.write(result.version, {f"evaluation/{name}": result.mean_reward})
 
     async def _draw(self) -> None:
         while True:
@@ -188,11 +199,10 @@ class Driver:
             while self._coordinator.archive():
                 await asyncio.sleep(0.01)
 
-    async def _watch(self) -> None:
+    async def _measure(self) -> None:
         while True:
             await self._engines.measure()
-            self._progress.show(self._coordinator.status)
-            await asyncio.sleep(WATCH_INTERVAL_S)
+            await asyncio.sleep(MEASURE_INTERVAL_S)
 
     async def _wind_down(self) -> None:
         """Store what has been sampled, as far as the actors and the store still answer."""

@@ -19,7 +19,7 @@ from ray.exceptions import RayTaskError
 from cluster.actors.pool import PoolActor
 from cluster.context import Context, Dispatch
 from cluster.nodes import Actor, Seat, this_node
-from cluster.supervisor import unless_dead, until_death
+from cluster.supervisor import PING_INTERVAL_S, unless_dead, until_death
 from rollouts.engines.protocol import EngineFacts
 from rollouts.engines.servers.connect import API_KEY_VARIABLE, Terms
 from rollouts.engines.servers.http import ServerError
@@ -39,6 +39,8 @@ class Engines:
         self.live: dict[int, tuple[Actor, Seat]] = {}
         self.facts: asyncio.Future[EngineFacts] = asyncio.get_running_loop().create_future()
         """Of the first to start."""
+        self.pool_shares: dict[str, float] = {}
+        """How full each tier of the pool was when it was last asked."""
         self._context = context
         self._dispatch = dispatch
         self._announce = announce
@@ -132,7 +134,9 @@ class Engines:
         self._pool = actor
         for engine, _ in self.live.values():
             engine.use_pool.remote(actor)
-        await until_death(actor)
+        while True:  # until it dies
+            self.pool_shares = await actor.shares.remote()
+            await asyncio.sleep(PING_INTERVAL_S)
 
     def retire(self, number: int) -> None:
         if number in self.live:

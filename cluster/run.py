@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,8 +16,8 @@ from cluster.feed import TaskFeed
 from cluster.supervisor import Supervisor
 from rollouts.config import Config
 from rollouts.coordinator import Coordinator
-from rollouts.envs.sources import needs_of
 from rollouts.errors import InputError, RunError
+from rollouts.metrics.boards import Boards
 from rollouts.models.files import model_folder, teacher_folders
 from rollouts.preparation import Prepared
 from rollouts.report.progress import Progress
@@ -99,7 +99,8 @@ class Runner:
             context = Context(
                 *(config, run_dir, model, coordinator, supervisor, progress, self.cast),
                 *(self.prepared.material, teachers, self.own_trainer),
-                needs=needs_of(config, self.prepared.files),
+                needs=self.prepared.needs,
+                boards=boards,
             )
             prelude = partial(self.prelude, run_dir, feed, progress)
             end = await Driver(context, feed).run(prelude, owed)
@@ -111,7 +112,10 @@ class Runner:
             return end.reason
 
         progress.activity = "starting Ray"
-        with connect(self.address):
+        with (
+            closing(Boards(progress.warn)) as boards,
+            connect(self.address, config.metrics.prometheus_port),
+        ):
             return asyncio.run(drive())
 
     def _explain(self, error: Exception) -> Exception:

@@ -21,6 +21,7 @@ from rollouts.cold_start.supply import Supply
 from rollouts.durable import replacing, sync_tree
 from rollouts.errors import RunError
 from rollouts.learn.examples import Example, Lesson, Segment, StepMetrics
+from rollouts.metrics.scalars import run_scalars, update_scalars
 from rollouts.models.files import copy_model, require_weights
 from rollouts.report.wording import cold_start_line, update_line
 from rollouts.scheduler.commands import StartUpdate
@@ -82,6 +83,8 @@ class Training:
         )
         context.supervisor.note_progress()
         context.progress.say(update_line(update, context.config.updates))
+        scalars = run_scalars(context.coordinator.status) | update_scalars(update)
+        context.boards.write(update.version, scalars)
         if context.own_trainer:
             context.own_trainer.send(Standing(update.version))
         self._dispatch(decided)
@@ -90,9 +93,8 @@ class Training:
         context, cold, history = self._context, self._context.config.cold_start, []
         async with aclosing(Supply(context.config, context.material, feed)) as supply:
             for step in range(cold.steps):
-                context.progress.activity = f"cold start, step {step + 1} of {cold.steps}"
+                context.progress.count("cold start, steps", step, cold.steps)
                 history.append(await ranks.all("imitate", step, await supply.batch(step)))
-                context.progress.keep_alive()
         if all(each.skipped for each in history):
             raise RunError("the cold start had no finite gradient. Check the model's weights.")
         context.progress.say(cold_start_line(history, cold.batch_size))

@@ -194,6 +194,12 @@ class StoreConfig(Struct, frozen=True, kw_only=True):
     journal_dir: Text | None = None
 
 
+class MetricsConfig(Struct, frozen=True, kw_only=True):
+    tensorboard: bool = True
+    wandb_project: Text | None = None
+    prometheus_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+
+
 class MixConfig(Struct, frozen=True):
     """Weights, by name or by a span such as "4-8". An empty table leaves the default."""
 
@@ -285,6 +291,7 @@ class Config(Struct, frozen=True, kw_only=True):
     distill: DistillConfig = DistillConfig()
     cluster: ClusterConfig = ClusterConfig()
     store: StoreConfig = StoreConfig()
+    metrics: MetricsConfig = MetricsConfig()
     sandbox: SandboxConfig = SandboxConfig()
     gateway: GatewayConfig = GatewayConfig()
     judge: JudgeConfig = JudgeConfig()

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
-from functools import cache
 from statistics import fmean
 
 import msgspec
@@ -12,15 +11,17 @@ from msgspec import Raw
 from msgspec.structs import astuple, replace
 
 from rollouts.agent.episode import StartEpisode
+from rollouts.agent.orders import start_orders
 from rollouts.agent.reports import PieceAdded, Report
-from rollouts.config import Config, HarnessConfig, SourceConfig
+from rollouts.config import Config, SourceConfig
 from rollouts.engines.protocol import Measurement
-from rollouts.envs.catalog import Bundle, bundle_of
 from rollouts.envs.protocol import Task
 from rollouts.judge.tournament import Verdict
 from rollouts.kv.counters import KvCounters
 from rollouts.learn.effort import Budgets, with_penalty
 from rollouts.learn.examples import StepMetrics
+from rollouts.pace.timeline import doing_after
+from rollouts.pace.tracker import Tracker
 from rollouts.scheduler import events
 from rollouts.scheduler.commands import Command, DrawTask, StartUpdate
 from rollouts.scheduler.config import SchedulerSpec
@@ -63,13 +64,18 @@ class Coordinator:
             self._spec = view.meta("scheduler_spec", SchedulerSpec)
             self._snapshot_events = view.meta("snapshot", SchedulerSnapshot).events
             self._budgets = view.meta("budgets", Budgets) if config.effort.budgets else None
-        self.has_started = False
         # With its place, so that a copy of the run leaves the original's sandboxes alone.
         self.run_id = f"{derive_seed(self.status.id, str(store.run_dir.path.resolve())):x}"
         self._opened_at = time.monotonic()
         self._started_at = self._opened_at - self.status.elapsed_s  # time while stopped is left out
         self._kv = {-1: self.status.kv}  # by engine, with those of earlier drivers as one
+        self.last_update: UpdateRecord | None = None
+        self._tracker: Tracker | None = None  # until sampling begins
         self._failure: BaseException | None = None  # of a commit, which leaves this object ahead
+
+    @property
+    def has_started(self) -> bool:
+        return self._tracker is not None
 
     def resume(self, config: Config) -> list[Command]:
         """`config` is stored as the run's own. The commands ask again for what was on its way."""
@@ -79,6 +85,7 @@ class Coordinator:
             status = self.status
             status.state, status.reason, status.updates = RunState.RUNNING, None, config.updates
             status.resumes += 1
+            status.setting_up = "resuming"
             edit.put("meta", b"config", config)
             resumed = events.RunResumed(status.resumes, config.scheduler_spec(counts))
             return self._decide(edit, resumed)
@@ -90,7 +97,8 @@ class Coordinator:
             self.status.updates = config.updates
 
     def start(self, engines: Iterable[int]) -> list[Command]:
-        self.has_started = True
+        self._tracker = Tracker(self.scheduler, self._now_s(), self.timings.periods)
+        self.timings.periods, self.status.setting_up = self._tracker.periods, None
         self.status.setup_s += time.monotonic() - self._opened_at
         return self.submit([*map(events.EngineJoined, engines), events.RunStarted()])
 
@@ -102,6 +110,8 @@ class Coordinator:
                     commands += self._decide(edit, report)
                 elif self.scheduler.is_current(report.trajectory, report.attempt):
                     record_piece(edit, report, self.status)
+                    if self._tracker:
+                        self._tracker.note(report.trajectory, doing_after(report.piece))
         return commands
 
     def tasks_drawn(self, drawn: Iterable[tuple[DrawTask, Task]]) -> list[Command]:
@@ -146,13 +156,13 @@ class Coordinator:
         teacher_logprobs: Mapping[int, list[float]] | None = None,
     ) -> tuple[UpdateRecord, list[Command]]:
         """Commit weights and an optimizer, which are on disk, with the trajectories they used."""
-        update = UpdateRecord(
+        update = self.last_update = UpdateRecord(
             version=command.version + 1,
             trajectories=tuple(member.trajectory for member in command.members),
             mean_reward=fmean(member.reward for member in command.members),
             sampled_tokens=command.sampled_tokens,
             timely_tokens=command.timely_tokens,
-            elapsed_s=time.monotonic() - self._started_at,
+            elapsed_s=self._now_s(),
             train_s=train_s,
             metrics=metrics,
             train=replace(self._config.train, threads=threads),
@@ -181,8 +191,17 @@ class Coordinator:
         with self._committing() as edit:
             totals = zip(*map(astuple, self._kv.values()), strict=True)
             self.status.kv = KvCounters(*map(sum, totals))
-            edit.put("meta", b"timings", self.timings)
             return [command for each in measured for command in self._decide(edit, each.report)]
+
+    def take_pulse(self, activity: str, kv_shares: Mapping[str, float]) -> None:
+        """Store how the run stands, for readers. `kv_shares` has the tiers outside the engines."""
+        with self._committing() as edit:
+            if self._tracker:
+                self._tracker.see_kv(kv_shares)
+                self._store_pace(edit, self._tracker)
+                self._tracker.end_period()
+            else:
+                self.status.setting_up = activity
 
     def archive(self) -> bool:
         return self._store.archive()
@@ -193,39 +212,17 @@ class Coordinator:
                 self.status = edit.status()
             else:
                 self._take_snapshot(edit)
+                if self._tracker:
+                    self._store_pace(edit, self._tracker)
+            self.status.setting_up = None
             self.status.state, self.status.reason = state, reason
             edit.put("meta", b"status", self.status)
 
     def episodes(self, trajectories: Iterable[int]) -> Iterator[StartEpisode]:
-        """Orders that take up the running ones among them, from as far as each is stored."""
-        running, config = self.scheduler.running(), self._config
-        harnesses = {each.name: each for each in (HarnessConfig(), *config.harnesses)}
+        """Orders for the running ones among them."""
+        running = filter(None, map(self.scheduler.running().get, trajectories))
         with self._store.view() as view:
-
-            @cache
-            def group_and_bundle(number: int) -> tuple[GroupRecord, Bundle]:
-                group, bundles = view.group(number), self._store.run_dir.bundles
-                return group, bundle_of(config.tasks[group.source], group.task, bundles)
-
-            for each in filter(None, map(running.get, trajectories)):
-                (group, bundle), pieces = group_and_bundle(each.group), view.pieces(each.id)
-                yield StartEpisode(
-                    trajectory=each.id,
-                    attempt=each.attempt,
-                    engine=each.engine,
-                    rank=each.rank,
-                    source=group.source,
-                    task=group.task,
-                    env_seed=group.env_seed,
-                    sampling_seed=derive_seed(config.seed, each.id, each.attempt),
-                    harness=harnesses[group.harness],
-                    bundle=bundle.data,
-                    is_bundle_kept=bundle.is_kept,
-                    preface=config.preface(config.tasks[group.source]),
-                    pieces=pieces,
-                    env_snapshot=view.env_snapshot(each.id) if pieces else None,
-                    workspace=view.workspace(each.id) if pieces else (),
-                )
+            yield from start_orders(view, self._config, self._store.run_dir.bundles, running)
 
     def _reward(
         self, edit: Edit, trajectory: Trajectory, raw_reward: float, judgement: str | None = None
@@ -246,6 +243,9 @@ class Coordinator:
     def _committing(self, snapshot: bool = False) -> Iterator[Edit]:
         if self._failure:
             raise self._failure
+        self.status.elapsed_s = self._now_s()
+        if self._tracker:
+            self._tracker.advance(self.status.elapsed_s)
         try:
             with self._store.edit() as edit:
                 yield edit
@@ -261,8 +261,14 @@ class Coordinator:
         status, scheduler = self.status, self.scheduler
         status.version, status.ledger = scheduler.version, copy(scheduler.ledger)
         status.carried, status.concurrency = scheduler.carried, scheduler.concurrency
-        status.elapsed_s = time.monotonic() - self._started_at
         edit.put("meta", b"status", status)
+
+    def _store_pace(self, edit: Edit, tracker: Tracker) -> None:
+        self.status.pace = tracker.pace()
+        edit.put("meta", b"timings", self.timings)
+
+    def _now_s(self) -> float:
+        return time.monotonic() - self._started_at
 
     def _take_snapshot(self, edit: Edit) -> None:
         count = self._snapshot_events = edit.count("journal")
@@ -276,11 +282,13 @@ class Coordinator:
         if isinstance(event, events.TrajectoryFinished) and self.scheduler.is_current(
             event.trajectory, event.attempt
         ):
-            record_finish(edit, event)
+            record_finish(edit, event, self.status)
             trajectory = self.scheduler.running()[event.trajectory]
-            if not self.scheduler.is_judged(trajectory):
+            if not self.scheduler.group_of(trajectory).is_judged:
                 event = replace(event, reward=self._reward(edit, trajectory, event.reward))
         commands = self.scheduler.handle(event)
+        if self._tracker:
+            self._tracker.follow(event, commands)
         encode = msgspec.msgpack.encode
         edit.append("journal", JournalEntry(time.time(), Raw(encode(event)), Raw(encode(commands))))
         for command in commands:

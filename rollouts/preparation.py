@@ -19,6 +19,7 @@ from rollouts.envs.sources import (
 )
 from rollouts.errors import InputError, RunError
 from rollouts.learn.budgets import estimate_budgets
+from rollouts.metrics.boards import check_metrics
 from rollouts.scheduler.ranking import Ranking
 from rollouts.store.disks import check_journal_disk
 from rollouts.store.reader import read_run
@@ -35,6 +36,8 @@ class Prepared(NamedTuple):
     config: Config
     files: TaskFiles
     ranking: Ranking | None
+    needs: dict[str, int]
+    """The types of assignment that each node must be able to grade."""
     material: Material = Material()
     notices: Sequence[str] = ()
     resumed_config: Config | None = None
@@ -58,14 +61,14 @@ def prepare_start(run_dir: RunDir, config: Config, config_folder: Path) -> Prepa
     check_journal_disk(run_dir, config.store.journal_dir)
     files, budgets = read_task_files(config), estimate_budgets(config)
     material = read_material(config, files)
-    asyncio.run(check_needs(config, needs_of(config, files)))
+    needs = _checked_needs(config, files)
     try:
         keep_bundles(config, files, run_dir.bundles)
         create_store(run_dir, config, config_folder, files, budgets)
     except (OSError, lmdb.Error) as error:
         raise RunError(f"{run_dir.path}: the store cannot be made: {error}") from error
     asyncio.run(check_code(config))
-    return Prepared(config, files, load_ranking(config.schedule.ranking), material)
+    return Prepared(config, files, load_ranking(config.schedule.ranking), needs, material)
 
 
 def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | None:
@@ -89,7 +92,7 @@ def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | 
     except InputError as error:
         advice = "If it has moved, resume from the config's new folder, or --set tasks.N.env."
         raise InputError(f"{error} {advice}") from error
-    asyncio.run(check_needs(config, needs_of(config, files)))
+    needs = _checked_needs(config, files)
     running = len(scheduler.running())
     notices = [
         f"resuming at version {scheduler.version}, with {running:,} trajectories under way",
@@ -98,7 +101,13 @@ def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | 
             for file in changed_files(config, files)
         ),
     ]
-    return Prepared(config, files, ranking, material, notices, to_store)
+    return Prepared(config, files, ranking, needs, material, notices, to_store)
+
+
+def _checked_needs(config: Config, files: TaskFiles) -> dict[str, int]:
+    asyncio.run(check_needs(config, needs := needs_of(config, files)))
+    check_metrics(config.metrics)
+    return needs
 
 
 def _check_files(run_dir: RunDir, view: View) -> None:

@@ -59,6 +59,7 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     summary_starts: list[int] | None = None
     sampling_seconds: list[float] | None = None
     judgement: dict[str, Any] | None = None
+    timeline: list[dict[str, Any]] | None = None
 
     def segments(self) -> list[slice]:
         """Of the four token lists. Each is a whole context, to be given to a model by itself."""

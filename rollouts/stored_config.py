@@ -20,7 +20,7 @@ JOB_FOLDER = "working_dir_files"
 CHANGEABLE_ON_RESUME = (
     *("updates", "train.*", "engine.*", "kv.*", "env.*", "cluster.*", "store.*", "eval.every"),
     *("tasks.*.env", "tasks.*.isolate", "distill.*", "teachers.*.model", "teachers.*.url"),
-    *("tasks.*.reward.*", "tasks.*.agent.*", "gateway.*", "judge.*", "sandbox.*"),
+    *("tasks.*.reward.*", "tasks.*.agent.*", "gateway.*", "judge.*", "sandbox.*", "metrics.*"),
 )
 _NEVER_CHANGEABLE = ("train.kind", "sandbox.kind")
 

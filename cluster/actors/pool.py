@@ -21,6 +21,12 @@ class PoolActor:
     def start(self, config: KvConfig, folder: Path) -> None:
         remove(folder)  # what a pool before this one left
         self._pool = TieredPool(config.host_bytes, config.disk_bytes, folder)
+        self._limits = {"host": config.host_bytes, "disk": config.disk_bytes}
+
+    def shares(self) -> dict[str, float]:
+        """How full each tier is, of those that it has."""
+        used = {"host": self._pool.host_used_bytes, "disk": self._pool.disk.used_bytes}
+        return {tier: used[tier] / limit for tier, limit in self._limits.items() if limit}
 
     def write(self, entries: Mapping[Key, Payload]) -> None:
         self._pool.write(entries)

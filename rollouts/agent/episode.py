@@ -174,7 +174,8 @@ class Episode:
     def _receive(self, reply: Reply) -> None:
         start = self._start
         self._kv_version = reply.kv_version
-        self._add(Sampled(reply.token_ids, reply.logprobs, reply.version))
+        tokens = (reply.token_ids, reply.logprobs, reply.version)
+        self._add(Sampled(*tokens, sampling_s=reply.sampling_s, ends_turn=reply.finished))
         counts = (self._context.sampled_tokens, len(self._context.ids))
         self._rig.reporter.send(
             TokensSampled(start.trajectory, start.attempt, reply.version, *counts)

@@ -48,6 +48,8 @@ class Reply(Struct, frozen=True, kw_only=True):
     finished: bool
     handed_over: bool = False
     """This engine will sample no more of the turn, though it is not finished."""
+    sampling_s: float = 0.0
+    """Since this engine drew its first token of the turn."""
 
 
 class Rerank(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """A turn while an engine samples it. Only its tokens say whether it is finished."""
 
+import time
 from dataclasses import dataclass, field
 
 from rollouts.engines.protocol import Reply, Request
@@ -14,6 +15,7 @@ class Turn:
     kv_version: int = field(init=False)
     """The version under which its context is looked up."""
     unsent_logprobs: list[float] = field(default_factory=list)
+    first_token_at: float | None = None
 
     def __post_init__(self) -> None:
         self.rank, self.tokens = self.request.rank, list(self.request.token_ids)
@@ -28,6 +30,7 @@ class Turn:
         return has_stopped or self.sampled == self.request.max_tokens
 
     def add(self, token: int, logprob: float) -> None:
+        self.first_token_at = self.first_token_at or time.monotonic()
         self.tokens.append(token)
         self.unsent_logprobs.append(logprob)
 
@@ -47,4 +50,5 @@ class Turn:
             kv_version=self.kv_version,
             finished=self.is_finished,
             handed_over=handed_over,
+            sampling_s=time.monotonic() - self.first_token_at if self.first_token_at else 0.0,
         )

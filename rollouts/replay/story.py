@@ -10,14 +10,12 @@ import msgspec
 from rollouts.config import Config
 from rollouts.errors import InputError
 from rollouts.replay.lookup import find_row
-from rollouts.report.wording import printable
+from rollouts.report.wording import printable, quoted
 from rollouts.scheduler import commands, events
 from rollouts.store.reader import open_run
 from rollouts.store.rows import turn_spans
 from rollouts.store.run_dir import RunDir
 from rollouts.store.tables import View
-
-QUOTED_CHARACTERS = 60
 
 _Entry = events.Event | commands.Command
 
@@ -103,16 +101,12 @@ class _Teller:
 def _turns(row: dict[str, Any]) -> Iterator[tuple[int, str]]:
     """Each completed one, with the number of tokens that had been sampled at its end."""
     totals = list(accumulate(each is not None for each in row["versions"]))
-    texts = [_quoted(message["content"]) for message in row["messages"]]
+    texts = [quoted(message["content"]) for message in row["messages"]]
     turns = zip(row["turn_rewards"], turn_spans(row), strict=False)
     for turn, (reward, (_, span)) in enumerate(turns, 1):
         total = totals[span.stop - 1]
         answer = f"{texts[2 * turn]} after {row['wait_seconds'][turn]:.1f} s"
         yield total, f"turn {turn}: {texts[2 * turn - 1]} got {answer}, and reward {reward:.4g}"
-
-
-def _quoted(text: str) -> str:
-    return repr(text[:QUOTED_CHARACTERS]) + "..." * (len(text) > QUOTED_CHARACTERS)
 
 
 def _line(each: _Entry) -> str:

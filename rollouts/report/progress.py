@@ -1,4 +1,4 @@
-"""The live display. Output that is not a terminal gets the plain lines alone."""
+"""The live display. Output that is not a terminal gets plain lines, with no control codes."""
 
 import time
 from types import TracebackType
@@ -15,15 +15,19 @@ from rollouts.report.status import figures
 from rollouts.report.wording import duration, printable
 from rollouts.store.records import Status
 
+NEWS_INTERVAL_S = 10.0
+"""Where there is no live display, how often a line says how far the work has got."""
 QUIET_LIMIT_S = 60.0
-"""Where there is no live display, the longest that a run goes without printing a line."""
+"""The same for a run under way, and for work that has got no further."""
 MAX_WARNINGS = 20
+MAX_LINE_CHARS = 500
 
 
 class Progress:
     def __init__(self, stderr: bool = False) -> None:
-        self.activity = "starting"
-        self._status: Status | None = None
+        self._activity = self._printed = "starting"
+        self._bar: tuple[int, int] | None = None
+        self._figures: dict[str, str] = {}
         self._warnings: set[str] = set()
         self._console = Console(highlight=False, stderr=stderr)
         self._started_at = self._printed_at = time.monotonic()
@@ -33,7 +37,7 @@ class Progress:
         )
 
     def __enter__(self) -> Self:
-        if self._console.is_terminal:
+        if self._console.is_interactive:
             self._live.start()
         return self
 
@@ -41,6 +45,26 @@ class Progress:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         self._live.stop()
+
+    @property
+    def activity(self) -> str:
+        return self._activity
+
+    @activity.setter
+    def activity(self, text: str) -> None:
+        self._activity = text
+        if not self._figures:
+            self._bar = None
+
+    def count(self, activity: str, done: int, total: int) -> None:
+        self._activity, self._bar = f"{activity}: {done:,} of {total:,}", (done, total)
+        self.keep_alive()
+
+    def show(self, status: Status) -> None:
+        """Of a run that is under way."""
+        self._figures = figures(status)
+        if status.updates:
+            self._bar = (status.version, status.updates)
 
     def say(self, line: str) -> None:
         self._printed_at = time.monotonic()
@@ -54,29 +78,26 @@ class Progress:
             self._warnings.add(line)
             self.say(f"{line} (first in {example})" if example else line)
 
-    def show(self, status: Status) -> None:
-        self._status = status
-        self.keep_alive()
-
     def keep_alive(self) -> None:
-        if not self._console.is_terminal and time.monotonic() - self._printed_at > QUIET_LIMIT_S:
-            known = figures(self._status).values() if self._status else ()
-            self.say(f"{self.activity}: {'; '.join(known)}" if known else self.activity)
+        """Prints a line, if there is no live display and one is due."""
+        is_news = not self._figures and self._activity != self._printed
+        quiet_s = time.monotonic() - self._printed_at
+        is_due = quiet_s >= (NEWS_INTERVAL_S if is_news else QUIET_LIMIT_S)
+        if is_due and not self._live.is_started:
+            self._printed = self._activity
+            self.say(self._activity)
+            for name in ("Limit", "Waiting", "Oldest", "KV pressure", "Ledger"):
+                for line in self._figures.get(name, "").splitlines():
+                    self.say(f"  {name}: {line}")
 
     def _render(self) -> RenderableType:
         elapsed = duration(time.monotonic() - self._started_at)
-        self._spinner.update(text=Text(f"{printable(self.activity)} ({elapsed})"))
-        if not (status := self._status):
-            return self._spinner
-        bar = Table.grid(padding=(0, 1))
-        bar.add_row(
-            ProgressBar(status.updates, status.version, width=40),
-            f"{status.version}/{status.updates}",
-        )
-        table = Table.grid(padding=(0, 2))
+        self._spinner.update(text=Text(f"{printable(self._activity)} ({elapsed})"))
+        bar, table = Table.grid(padding=(0, 1)), Table.grid(padding=(0, 2))
+        if counts := self._bar:  # another thread may change it
+            done, total = counts
+            bar.add_row(ProgressBar(total, done, width=40), f"{done:,}/{total:,}")
         table.add_column(style="bold", no_wrap=True)
-        if status.updates:
-            table.add_row("Updates", bar)
-        for name, text in figures(status).items():
-            table.add_row(name, Text(printable(text[:300])))
-        return Group(Text(), self._spinner, table)
+        for name, text in self._figures.items():
+            table.add_row(name, Text(printable(text[:MAX_LINE_CHARS])))
+        return Group(self._spinner, bar, table)

@@ -1,32 +1,10 @@
-"""A simulation's progress, and its result for a person."""
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-
-from rich.console import Console
-from rich.progress import Progress
+"""A simulation's result, for a person."""
 
 from rollouts.report.wording import duration, ledger_line
 from rollouts.simulator.score import Result
-from rollouts.simulator.sweep import Watch
 
 
-@contextmanager
-def watching(updates: int) -> Iterator[Watch]:
-    """A bar on standard error, where that is a terminal."""
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        bar = progress.add_task("", total=updates)
-
-        def watch(label: str) -> Callable[[], None]:
-            progress.reset(bar, description=f"simulating {label}")
-            return partial(progress.advance, bar)
-
-        yield watch
-
-
-def result_text(result: Result) -> str:
+def result_lines(result: Result) -> dict[str, str]:
     run = f"{result.policy}, {result.updates:,} updates in {duration(result.elapsed_s)}"
     lines = {
         "Simulated": run,
@@ -42,4 +20,4 @@ def result_text(result: Result) -> str:
     }
     if result.tuning:
         lines["Best setting"] = ", ".join(f"{key} {n:,}" for key, n in result.tuning.items())
-    return "\n".join(f"{name:<13}{text}" for name, text in lines.items())
+    return lines

@@ -6,25 +6,36 @@ from statistics import fmean
 import msgspec
 
 from rollouts.learn.examples import Gap
-from rollouts.report.wording import duration, evaluation_line, kv_line, ledger_line, printable
+from rollouts.report.diagnosis import diagnose
+from rollouts.report.wording import duration, evaluation_line, kv_line, labelled, ledger_line
 from rollouts.store.claims import has_driver
 from rollouts.store.reader import read_run
-from rollouts.store.records import EngineRecord, RunState, Status, Timings, UpdateRecord
+from rollouts.store.records import RunState, Status, Timings, UpdateRecord
 from rollouts.store.run_dir import RunDir
 
 
 def status_json(run_dir: RunDir) -> str:
-    status, updates, engines = _read(run_dir)
+    status, updates, timings = read_status(run_dir)
     history = [
         msgspec.to_builtins(update) | {"trajectories": len(update.trajectories)}
         for update in updates
     ]
-    lists = {"history": history, "engines": engines}
-    return msgspec.json.encode(msgspec.to_builtins(status) | lists).decode()
+    why = {name.lower().replace(" ", "_"): text for name, text in _why(status).items()}
+    more = {"history": history, "engines": timings.engines, "why": why}
+    return msgspec.json.encode(msgspec.to_builtins(status) | more).decode()
 
 
 def status_text(run_dir: RunDir) -> str:
-    status, updates, _ = _read(run_dir)
+    status, updates, _ = read_status(run_dir)
+    lines = summary(status, updates)
+    if run_dir.checkpoint(status.version).exists():
+        lines["Checkpoint"] = str(run_dir.checkpoint(status.version))
+    if run_dir.trajectories.exists():
+        lines["Trajectories"] = str(run_dir.trajectories / "*.parquet")
+    return labelled(lines | {"Journal": str(run_dir.journal)})
+
+
+def summary(status: Status, updates: Sequence[UpdateRecord]) -> dict[str, str]:
     state = f"{status.state} at version {status.version}"
     state += f" of {status.updates}" * bool(status.updates)
     state += f", after {duration(status.elapsed_s)}"
@@ -40,16 +51,12 @@ def status_text(run_dir: RunDir) -> str:
         lines["Skipped"] = f"{skipped:,} steps, whose gradient was not finite"
     if gaps := [each.metrics.logprob_gap for each in updates if each.metrics.logprob_gap]:
         lines["Gap"] = _gap(gaps)
-    if run_dir.checkpoint(status.version).exists():
-        lines["Checkpoint"] = str(run_dir.checkpoint(status.version))
-    if run_dir.trajectories.exists():
-        lines["Trajectories"] = str(run_dir.trajectories / "*.parquet")
-    lines["Journal"] = str(run_dir.journal)
-    return "\n".join(f"{name:<13}{printable(text)}" for name, text in lines.items())
+    return lines
 
 
 def figures(status: Status) -> dict[str, str]:
     lines = {
+        **_why(status),
         "Ledger": ledger_line(status.ledger),
         "Sampled": f"{status.sampled_tokens:,} tokens",
         "Goodput": f"{status.goodput:,.1f} tokens/s, running up to {status.concurrency:,} at once",
@@ -73,15 +80,22 @@ def figures(status: Status) -> dict[str, str]:
     return lines
 
 
-def _read(run_dir: RunDir) -> tuple[Status, list[UpdateRecord], list[EngineRecord]]:
+def read_status(run_dir: RunDir) -> tuple[Status, list[UpdateRecord], Timings]:
     # Asked first: a driver that has gone since then stored its last state before it went.
     alive = has_driver(run_dir)
     with read_run(run_dir, verify=() if alive else ("meta", "updates")) as view:
         status, updates = view.status(), view.updates()
-        engines = view.meta("timings", Timings).engines
+        timings = view.meta("timings", Timings)
     if status.state is RunState.RUNNING and not alive:
         status.state = RunState.KILLED
-    return status, updates, engines
+    return status, updates, timings
+
+
+def _why(status: Status) -> dict[str, str]:
+    is_running = status.state is RunState.RUNNING
+    if is_running and status.setting_up:
+        return {"Waiting": f"for the set-up: {status.setting_up}"}
+    return diagnose(status.pace, is_running) if status.pace else {}
 
 
 def _gap(gaps: Sequence[Gap]) -> str:

@@ -1,6 +1,6 @@
 """Figures and outside text, as they appear in a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rollouts.kv.counters import KvCounters
 from rollouts.learn.examples import StepMetrics
@@ -8,12 +8,28 @@ from rollouts.scheduler.commands import RecordEvaluation
 from rollouts.scheduler.ledger import Ledger, Outcome
 from rollouts.store.records import EvaluationRecord, UpdateRecord
 
+QUOTED_CHARACTERS = 60
+LABEL_WIDTH = 13
+
 
 def printable(text: str) -> str:
     """Control characters spelled out, so that a model or a tool cannot drive a terminal."""
     return "".join(
         each if each.isprintable() or each == "\n" else each.encode("unicode_escape").decode()
         for each in text
+    )
+
+
+def quoted(text: str) -> str:
+    """The start of it, on one line."""
+    return repr(text[:QUOTED_CHARACTERS]) + "..." * (len(text) > QUOTED_CHARACTERS)
+
+
+def labelled(lines: Mapping[str, str]) -> str:
+    indent = "\n" + " " * LABEL_WIDTH
+    return "\n".join(
+        f"{name:<{LABEL_WIDTH}}{printable(text)}".replace("\n", indent)
+        for name, text in lines.items()
     )
 
 

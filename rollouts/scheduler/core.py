@@ -6,12 +6,10 @@ changes nothing.
 """
 
 from collections.abc import Mapping
-from enum import StrEnum, auto
 from math import isfinite
 from typing import assert_never
 
 import msgspec
-from msgspec import Struct, field
 from msgspec.structs import replace
 
 from rollouts.scheduler import commands, events
@@ -22,7 +20,8 @@ from rollouts.scheduler.intake import Intake
 from rollouts.scheduler.ledger import Ledger
 from rollouts.scheduler.policies import Policy, choose_policy
 from rollouts.scheduler.ranking import Ranking
-from rollouts.scheduler.work import Group, Trajectory, Work
+from rollouts.scheduler.state import Outlook, Phase, State
+from rollouts.scheduler.work import Group, Trajectory
 
 REVISION = 3
 """Raise this with any change that gives other commands for the same events."""
@@ -30,31 +29,6 @@ REVISION = 3
 MAX_BATCHES_WITHOUT_SIGNAL = 20
 MAX_FAILED_GROUPS = 20
 MAX_SKIPPED_STEPS = 5
-
-
-class _Phase(StrEnum):
-    NEW = auto()
-    LOADING = auto()
-    SAMPLING = auto()
-    TRAINING = auto()
-    ENDED = auto()
-
-
-class _State(Struct):
-    spec: SchedulerSpec
-    intake: Intake
-    work: Work = field(default_factory=Work)
-    phase: _Phase = _Phase.NEW
-    version: int = 0
-    carried: int = 0
-    resumes: int = 0
-    evaluated: int = -1
-    """The newest version whose evaluation has begun."""
-    batch: Batch | None = None
-    batches_without_signal: int = 0
-    skipped_steps: int = 0
-    failures_in_a_row: int = 0
-    last_failure: str = ""
 
 
 class Scheduler:
@@ -67,9 +41,9 @@ class Scheduler:
     ) -> None:
         """`ranking` and `policy` take the place of those that `spec` implies."""
         self._policy = policy or choose_policy(spec.schedule)
-        self._state = _State(spec, Intake.of(spec))
+        self._state = State(spec, Intake.of(spec))
         if snapshot is not None:
-            state, kept = msgspec.msgpack.decode(snapshot, type=tuple[_State, msgspec.Raw])
+            state, kept = msgspec.msgpack.decode(snapshot, type=tuple[State, msgspec.Raw])
             self._state, self._policy = state, msgspec.msgpack.decode(kept, type=type(self._policy))
         self._spec = self._state.spec
         self._work, self._intake = self._state.work, self._state.intake
@@ -113,8 +87,12 @@ class Scheduler:
         """To be read, never changed."""
         return self._work.judging
 
-    def is_judged(self, running: Trajectory) -> bool:
-        return self._work.groups[running.group].is_judged
+    def group_of(self, running: Trajectory) -> Group:
+        """To be read, never changed."""
+        return self._work.groups[running.group]
+
+    def outlook(self) -> Outlook:
+        return self._state.outlook(self._policy)
 
     def unused_engine(self) -> int:
         """A number that no engine has had, and past which none has."""
@@ -150,7 +128,7 @@ class Scheduler:
         state, fleet = self._state, self._work.fleet
         match event:
             case events.TaskDrawn():
-                if state.phase is not _Phase.ENDED:
+                if state.phase is not Phase.ENDED:
                     self._intake.receive(event, self._spec, self._emit)
             case events.GroupJudged():
                 if group := self._work.judging.get(event.group):
@@ -167,12 +145,12 @@ class Scheduler:
                 if state.batch and event.version == state.version + 1:
                     self._finish_update(state.batch, event.skipped)
             case events.EngineJoined():
-                if fleet.join(event.engine) and self._engines_sample():
+                if fleet.join(event.engine) and state.engines_sample(self._policy):
                     fleet.load(event.engine, state.version, "it has joined", self._emit)
             case events.EngineLost():
                 fleet.lose(event.engine)
             case events.RunStarted():
-                if state.phase is _Phase.NEW:
+                if state.phase is Phase.NEW:
                     self._load_weights()
             case events.RunResumed():
                 if event.number > state.resumes:
@@ -189,25 +167,25 @@ class Scheduler:
         self._intake.draw_again(self._emit)
         for group in self._work.judging.values():
             self._emit(group.to_judge("it had not been judged as the run stopped"))
-        if state.phase is _Phase.ENDED:
+        if state.phase is Phase.ENDED:
             state.batches_without_signal = state.skipped_steps = state.failures_in_a_row = 0
         if state.batch:
             reason = "it had not been committed as the run stopped"
             self._emit(replace(state.batch.update(self._spec), reason=reason))
         else:
-            state.phase = _Phase.NEW
+            state.phase = Phase.NEW
 
     def _decide(self) -> None:
         state = self._state
-        if state.phase is _Phase.LOADING and not self._work.fleet.loading:
-            state.phase = _Phase.SAMPLING
-            if self._evaluation_is_due():
+        if state.phase is Phase.LOADING and not self._work.fleet.loading:
+            state.phase = Phase.SAMPLING
+            if state.evaluation_is_due():
                 state.evaluated = state.version
                 self._intake.begin_evaluation(self._spec, state.version)
         if self._intake.evaluation:
             self._intake.draw_for_evaluation(self._spec.eval.samples, self.concurrency, self._emit)
         # An update waits for an evaluation, whose engines must stay on one version.
-        while state.phase is _Phase.SAMPLING and not self._intake.evaluation:
+        while state.phase is Phase.SAMPLING and not self._intake.evaluation:
             if state.version >= self._spec.updates:
                 self._end(True, f"reached version {state.version}")
             elif batch := self._policy.next_batch(self._work, state.version, self._emit):
@@ -215,21 +193,16 @@ class Scheduler:
             else:
                 break
         # Not while loading, or the first engine to finish would get everything.
-        if state.phase is not _Phase.LOADING and self._engines_sample():
+        if state.phase is not Phase.LOADING and state.engines_sample(self._policy):
             self._admit()
             if self._intake.drawn:
                 self._dispatch.start_groups(self._intake.drawn)
             if self._work.fleet.stranded and not self._work.fleet.loading:
                 self._dispatch.rescue()
 
-    def _engines_sample(self) -> bool:
-        if self._state.phase is _Phase.TRAINING:
-            return self._policy.samples_while_training()
-        return self._state.phase in (_Phase.SAMPLING, _Phase.LOADING)
-
     def _admit(self) -> None:
         state, schedule = self._state, self._spec.schedule
-        if state.version + (state.phase is _Phase.TRAINING) >= self._spec.updates:
+        if state.version + (state.phase is Phase.TRAINING) >= self._spec.updates:
             return
         limit = max(MAX_FAILED_GROUPS, 2 * schedule.groups_per_update) * schedule.group_size
         if state.failures_in_a_row < limit:
@@ -237,7 +210,7 @@ class Scheduler:
                 self._intake.draw_for_training(schedule.group_size, self._emit)
                 self._work.active += schedule.group_size
         # Failures come back faster than slow successes do, so running work gets its chance first.
-        elif not self._work.active and state.phase is _Phase.SAMPLING:
+        elif not self._work.active and state.phase is Phase.SAMPLING:
             count, last = state.failures_in_a_row, state.last_failure
             self._end(False, f"{count} trajectories in a row failed, the last: {last}")
 
@@ -287,7 +260,7 @@ class Scheduler:
                 self._end(False, f"{count} batches in a row had no signal: {batch.why_no_signal()}")
             return
         state.batches_without_signal = 0
-        state.batch, state.phase = batch, _Phase.TRAINING
+        state.batch, state.phase = batch, Phase.TRAINING
         if not self._policy.samples_while_training():
             colocated = self._spec.schedule.placement == "colocated"
             self._emit(commands.PauseEngines(colocated, "an update starts"))
@@ -307,20 +280,14 @@ class Scheduler:
 
     def _load_weights(self) -> None:
         state, fleet = self._state, self._work.fleet
-        evaluates = self._intake.evaluation or self._evaluation_is_due()
+        evaluates = self._intake.evaluation or state.evaluation_is_due()
         if state.version >= self._spec.updates and not evaluates:
             self._end(True, f"reached version {state.version}")
             return
-        state.phase = _Phase.LOADING
+        state.phase = Phase.LOADING
         for engine in fleet.engines:
             fleet.load(engine, state.version, "it is the newest version", self._emit)
 
-    def _evaluation_is_due(self) -> bool:
-        spec, version = self._spec, self._state.version
-        is_time = version % spec.eval.every == 0 or version == spec.updates
-        is_new = version > self._state.evaluated
-        return is_time and is_new and any(source.eval for source in spec.sources)
-
     def _end(self, complete: bool, reason: str) -> None:
-        self._state.phase = _Phase.ENDED
+        self._state.phase = Phase.ENDED
         self._emit(commands.EndRun(complete, reason))

@@ -31,6 +31,9 @@ class Policy(Protocol):
 
     def groups_to_admit(self, work: Work, version: int) -> int: ...
 
+    def awaited(self, work: Work) -> int:
+        """The fewest trajectories that must still end, or be released, before an update."""
+
     def next_batch(self, work: Work, version: int, emit: Emit) -> Batch | None:
         """What to train now, if an update is due."""
 
@@ -75,6 +78,9 @@ class Barrier(Struct):
         self.pause_at = work.ended + ceil(round(self.fraction * active, 9))
         return groups
 
+    def awaited(self, work: Work) -> int:
+        return max(1, (self.pause_at or 0) - work.ended)
+
     def next_batch(self, work: Work, version: int, emit: Emit) -> Batch | None:
         if self.pause_at is None or work.ended < self.pause_at or not work.ready:
             return None
@@ -103,6 +109,9 @@ class Rollover(Struct):
 
     def groups_to_admit(self, work: Work, version: int) -> int:
         return self.admission.places(work, self.config) // self.config.group_size
+
+    def awaited(self, work: Work) -> int:
+        return max(0, self.config.batch_size - len(work.ready))
 
     def next_batch(self, work: Work, version: int, emit: Emit) -> Batch | None:
         config = self.config

@@ -55,6 +55,9 @@ class Slime:
         drawing = work.active - len(work.running)
         return (self.limit - drawing) // self.config.group_size - len(work.groups)
 
+    def awaited(self, work: Work) -> int:
+        return max(0, self.config.batch_size - len(work.ready))
+
     def next_batch(self, work: Work, version: int, emit: Emit) -> Batch | None:
         if len(work.ready) < self.config.batch_size:
             return None

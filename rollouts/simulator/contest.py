@@ -1,11 +1,13 @@
 """Simulates a scenario under a policy or a baseline, chosen by name."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from msgspec import structs
 
 from rollouts.errors import InputError
 from rollouts.simulator.baselines import TUNED, seer
+from rollouts.simulator.kept import Keeper, check_room, keep
 from rollouts.simulator.scenario import Scenario
 from rollouts.simulator.score import Result
 from rollouts.simulator.simulation import Contender, Simulation
@@ -17,17 +19,33 @@ BASELINES = (*TUNED, "seer")
 
 
 def simulate(
-    scenario: Scenario, name: str | None = None, watch: Watch = lambda label: lambda: None
+    scenario: Scenario,
+    name: str | None = None,
+    watch: Watch = lambda label: lambda: None,
+    run_dir: Path | None = None,
 ) -> Result:
-    """With no name, under the scenario's own policy."""
+    """With no name, under the scenario's own policy. With `run_dir`, it is kept there."""
     schedule = scenario.spec.schedule
     name = name or schedule.policy
-    if name in TUNED:
-        return tune(scenario, name, watch)
-    if name == "seer":
-        return Simulation(scenario, seer(schedule)).run(watch(name))
-    if name not in POLICIES:
+    if name not in POLICIES + BASELINES:
         raise InputError(f"--policy {name}: use one of: {', '.join(POLICIES + BASELINES)}.")
-    spec = structs.replace(scenario.spec, schedule=structs.replace(schedule, policy=name))
-    contender = Contender(name=name, ranking=load_ranking(schedule.ranking))
-    return Simulation(replace(scenario, spec=spec), contender).run(watch(name))
+    if run_dir:
+        check_room(run_dir)
+    tuning = {}
+    if name in TUNED:
+        best, contender = tune(scenario, name, watch)
+        if not run_dir:
+            return best
+        tuning = best.tuning
+    elif name == "seer":
+        contender = seer(schedule)
+    else:
+        spec = structs.replace(scenario.spec, schedule=structs.replace(schedule, policy=name))
+        scenario = replace(scenario, spec=spec)
+        contender = Contender(name=name, ranking=load_ranking(schedule.ranking))
+
+    def run(keeper: Keeper | None = None) -> Result:
+        result = Simulation(scenario, contender, keeper).run(watch(name))
+        return structs.replace(result, tuning=tuning)
+
+    return keep(run_dir, [each.name for each in scenario.workloads], run) if run_dir else run()

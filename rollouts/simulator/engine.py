@@ -59,6 +59,7 @@ class Surroundings:
     kv_lifetime: int
     sampled: Callable[[Sequence, int, int], None]
     """Told the version and the number of new tokens."""
+    let_in: Callable[[Sequence], None]
     turn_ended: Callable[[Sequence], None]
     report: Callable[[EngineReported], None]
     tickets: Iterator[int] = field(default_factory=count)
@@ -242,6 +243,7 @@ class Engine:
         sequence.began_step = self._steps
         sequence.ticket = ticket = next(self._tickets)
         heapq.heappush(self._ends, (self._steps + sequence.left, ticket, sequence))
+        self._around.let_in(sequence)
 
     def _new_kv(self, sequence: Sequence) -> tuple[Span, Span]:
         prompt = self._prompts.get(sequence.group)

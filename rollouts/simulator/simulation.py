@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from rollouts.errors import RunError
+from rollouts.pace.records import Doing
 from rollouts.scheduler import commands, events
 from rollouts.scheduler.core import Scheduler
 from rollouts.scheduler.ledger import Outcome
@@ -19,9 +20,11 @@ from rollouts.scheduler.ranking import Ranking
 from rollouts.simulator.clock import Clock
 from rollouts.simulator.costs import training_work
 from rollouts.simulator.engine import Engine, Sequence, Surroundings
+from rollouts.simulator.kept import Keeper
 from rollouts.simulator.memory import external_pool
 from rollouts.simulator.scenario import Scenario
 from rollouts.simulator.score import Result, Tally
+from rollouts.simulator.tracer import Tracer
 from rollouts.simulator.workload import Episode
 
 
@@ -38,17 +41,24 @@ class Contender:
 
 
 class Simulation:
-    def __init__(self, scenario: Scenario, contender: Contender) -> None:
+    def __init__(
+        self, scenario: Scenario, contender: Contender, keeper: Keeper | None = None
+    ) -> None:
         self._scenario, self._contender, self._costs = scenario, contender, scenario.costs
         self._scheduler = Scheduler(scenario.spec, contender.ranking, contender.policy)
         self._clock = Clock()
+        pool = external_pool(scenario.costs)
+        self._tracer = Tracer(keeper, self._scheduler, self._clock, pool) if keeper else None
+        self._handle = (self._tracer or self._scheduler).handle
+        self._note = self._tracer.note if self._tracer else lambda sequence, doing: None
         around = Surroundings(
             clock=self._clock,
             costs=scenario.costs,
-            pool=external_pool(scenario.costs),
+            pool=pool,
             max_batch=scenario.max_batch,
             kv_lifetime=contender.kv_lifetime or scenario.kv_lifetime,
             sampled=self._sampled,
+            let_in=lambda sequence: self._note(sequence, Doing.SAMPLING),
             turn_ended=self._turn_ended,
             report=self._tell,
         )
@@ -86,12 +96,14 @@ class Simulation:
         if not (self._end and self._end.complete):
             reason = self._end.reason if self._end else "it waits, and nothing is on its way"
             raise RunError(f"the simulation of {self._contender.name} stopped early: {reason}.")
+        if self._tracer:
+            self._tracer.end(self._sequences.values())
         return self._result()
 
     def _tell(self, event: events.Event) -> None:
         self._replies.append(event)
         while self._replies:
-            for command in self._scheduler.handle(self._replies.popleft()):
+            for command in self._handle(self._replies.popleft()):
                 self._handlers[type(command)](command)
 
     # Episodes
@@ -120,6 +132,7 @@ class Simulation:
             shared=shared,
         )
         self._running += 1
+        self._note(sequence, Doing.RESET)
         self._clock.after(episode.setup_seconds, self._next_turn, sequence)
 
     def _next_turn(self, sequence: Sequence) -> None:
@@ -129,11 +142,13 @@ class Simulation:
         if sequence.turn == len(turns):
             sequence.engine.forget(sequence)
             self._running -= 1
+            self._note(sequence, None)
             self._tell(events.TrajectoryFinished(sequence.id, 1, self._rewards.random(), "ended"))
             return
         if sequence.turn:
             sequence.context += turns[sequence.turn - 1].observation_tokens
         sequence.left = turns[sequence.turn].output_tokens
+        self._note(sequence, Doing.QUEUED)
         sequence.engine.submit(sequence)
 
     def _sampled(self, sequence: Sequence, version: int, tokens: int) -> None:
@@ -146,6 +161,7 @@ class Simulation:
     def _turn_ended(self, sequence: Sequence) -> None:
         wait_s = sequence.episode.turns[sequence.turn].tool_seconds
         sequence.turn += 1
+        self._note(sequence, Doing.TOOL_CALL)
         self._clock.after(wait_s, self._next_turn, sequence)
 
     def _rank(self, command: commands.RankTrajectory) -> None:
@@ -161,6 +177,7 @@ class Simulation:
         sequence = self._sequences[command.trajectory]
         sequence.engine.forget(sequence)
         self._running -= 1
+        self._note(sequence, None)
 
     def _release(self, command: commands.ReleaseTrajectory) -> None:
         self._tally.count_release(self._sequences[command.trajectory], released=True)
@@ -169,6 +186,8 @@ class Simulation:
         sequence = self._sequences.pop(command.trajectory)
         if sequence.released and command.outcome is Outcome.DROPPED:
             self._tally.count_release(sequence, released=False)
+        if self._tracer:
+            self._tracer.settled(sequence, command.outcome, command.trained_at)
 
     # Updates
 

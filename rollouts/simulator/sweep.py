@@ -24,7 +24,8 @@ Watch = Callable[[str], Callable[[], None]]
 """Given a run's label, returns what to call at each of its updates."""
 
 
-def tune(scenario: Scenario, name: str, watch: Watch) -> Result:
+def tune(scenario: Scenario, name: str, watch: Watch) -> tuple[Result, Contender]:
+    """The best result, and a new contender that would give it again."""
     policy = Rollover(scenario.spec.schedule, Admission.of(scenario.spec.schedule))
     ours = Simulation(scenario, Contender(name="rollover", policy=policy)).run(watch("rollover"))
     largest_batch = MAX_BATCH_GROWTH * ours.mean_batch
@@ -32,7 +33,9 @@ def tune(scenario: Scenario, name: str, watch: Watch) -> Result:
     def merit(result: Result) -> _Merit:
         return min(0.0, largest_batch - result.mean_batch), result.goodput
 
-    return max((_climb(scenario, variant, merit, watch) for variant in TUNED[name]), key=merit)
+    results = [(_climb(scenario, variant, merit, watch), variant) for variant in TUNED[name]]
+    best, variant = max(results, key=lambda each: merit(each[0]))
+    return best, variant(scenario.spec.schedule, best.tuning["concurrency"])
 
 
 def _climb(

@@ -12,12 +12,13 @@ from rollouts.errors import InputError
 from rollouts.store.reader import open_run
 from rollouts.store.rows import SCHEMA
 from rollouts.store.run_dir import RunDir
-from rollouts.store.scan import all_batches
+from rollouts.store.scan import Count, all_batches, counted
 
 
-def export(run_dir: RunDir, out: Path) -> int:
+def export(run_dir: RunDir, out: Path, count: Count = lambda done, total: None) -> int:
     with open_run(run_dir) as database:
-        return write_table(run_dir, out, SCHEMA, all_batches(run_dir, database))
+        batches = counted(database, all_batches(run_dir, database), count)
+        return write_table(run_dir, out, SCHEMA, batches)
 
 
 def write_table(

@@ -10,12 +10,21 @@ from rollouts.config import Config
 from rollouts.scheduler import commands, events
 from rollouts.scheduler.config import ScheduleConfig
 from rollouts.scheduler.ledger import Outcome
-from rollouts.store.records import EvaluationRecord, Prompted, Sampled, Status, TrajectoryRecord
+from rollouts.store.records import (
+    EvaluationRecord,
+    Prompted,
+    Sampled,
+    Status,
+    Stepped,
+    TrajectoryRecord,
+)
 from rollouts.store.tables import Edit, key
 
 
 def record_piece(edit: Edit, report: PieceAdded, status: Status) -> None:
     piece = report.piece
+    if isinstance(piece, Prompted | Sampled | Stepped):
+        piece = replace(piece, at_s=status.elapsed_s)
     edit.put("pieces", key(report.trajectory, report.index), piece)
     if report.env_snapshot is not None:
         edit.put("env_snapshots", key(report.trajectory), report.env_snapshot)
@@ -34,8 +43,8 @@ def record_piece(edit: Edit, report: PieceAdded, status: Status) -> None:
             edit.put("groups", key(number), group)
 
 
-def record_finish(edit: Edit, event: events.TrajectoryFinished) -> None:
-    _change(edit, event.trajectory, stop_reason=event.stop_reason)
+def record_finish(edit: Edit, event: events.TrajectoryFinished, status: Status) -> None:
+    _change(edit, event.trajectory, stop_reason=event.stop_reason, ended_s=status.elapsed_s)
 
 
 def record_reward(
@@ -54,7 +63,7 @@ def record_command(edit: Edit, command: commands.Command, config: Config, status
     schedule = config.schedule
     match command:
         case commands.StartTrajectory():
-            _start(edit, command)
+            _start(edit, command, status.elapsed_s)
         case commands.ReleaseTrajectory():
             _change(
                 edit,
@@ -73,7 +82,7 @@ def record_command(edit: Edit, command: commands.Command, config: Config, status
             )
             status.evaluations.append(evaluation)
         case commands.SettleTrajectory():
-            _settle(edit, command, schedule)
+            _settle(edit, command, schedule, status.elapsed_s)
             if command.trained_at is not None and schedule.max_staleness is not None:
                 oldest = schedule.oldest_trainable(command.trained_at)
                 status.masked_tokens += sum(
@@ -83,20 +92,23 @@ def record_command(edit: Edit, command: commands.Command, config: Config, status
                 )
 
 
-def _start(edit: Edit, command: commands.StartTrajectory) -> None:
+def _start(edit: Edit, command: commands.StartTrajectory, now_s: float) -> None:
     if command.attempt == 1:
         group = edit.group(command.group)
         group.members.append(command.trajectory)
         edit.put("groups", key(command.group), group)
     else:
         edit.delete_attempt(command.trajectory)
-    record = TrajectoryRecord(group=command.group, attempt=command.attempt)
+    record = TrajectoryRecord(group=command.group, attempt=command.attempt, started_s=now_s)
     edit.put("trajectories", key(command.trajectory), record)
 
 
-def _settle(edit: Edit, command: commands.SettleTrajectory, schedule: ScheduleConfig) -> None:
+def _settle(
+    edit: Edit, command: commands.SettleTrajectory, schedule: ScheduleConfig, now_s: float
+) -> None:
     record = edit.trajectory(command.trajectory)
     record.outcome, record.trained_at = command.outcome, command.trained_at
+    record.ended_s = record.ended_s or now_s
     if command.outcome is Outcome.FAILED:
         record.reward, record.raw_reward, record.stop_reason = None, None, command.reason
     elif record.stop_reason is None:

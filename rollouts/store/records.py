@@ -14,6 +14,7 @@ from rollouts.envs.messages import Message
 from rollouts.envs.protocol import Task
 from rollouts.kv.counters import KvCounters
 from rollouts.learn.examples import StepMetrics
+from rollouts.pace.records import Pace, Period
 from rollouts.scheduler.ledger import Ledger, Outcome
 
 FORMAT = 1
@@ -29,12 +30,18 @@ class Prompted(Struct, frozen=True, tag=True):
     """The messages before the first observation."""
     unprefaced_ids: tuple[int, ...] = ()
     """Where the model is told its effort: the prompt without that, as a teacher sees it."""
+    at_s: float = 0.0
+    """When it was stored, on the run's clock."""
 
 
 class Sampled(Struct, frozen=True, tag=True):
     token_ids: tuple[int, ...]
     logprobs: tuple[float, ...]
     version: int
+    sampling_s: float = 0.0
+    """Since its turn's first token."""
+    ends_turn: bool = False
+    at_s: float = 0.0
 
 
 class Stepped(Struct, frozen=True, tag=True):
@@ -53,6 +60,7 @@ class Stepped(Struct, frozen=True, tag=True):
     """Of its tool calls, where it had several."""
     exhibit: str = ""
     """After the last turn: what a judge is to read."""
+    at_s: float = 0.0
 
 
 class SummaryAsked(Struct, frozen=True, tag=True):
@@ -104,6 +112,9 @@ class TrajectoryRecord(Struct, kw_only=True):
     """Once distilled: for each token in the loss."""
     judgement: str | None = None
     """As JSON: its group's rubric, and the comparisons that it was in."""
+    started_s: float | None = None
+    """Of this attempt, on the run's clock."""
+    ended_s: float | None = None
 
 
 class JournalEntry(Struct, frozen=True):
@@ -156,7 +167,7 @@ class EngineRecord(Struct, frozen=True, kw_only=True):
 
 
 class Timings(Struct, kw_only=True):
-    """What the simulator is calibrated on."""
+    """What the simulator is calibrated on, and the report draws."""
 
     token_bytes: int = 0
     """Of one token's KV."""
@@ -167,6 +178,7 @@ class Timings(Struct, kw_only=True):
     loads: int = 0
     load_s: float = 0.0
     """Summed: from an update's end until every engine samples again."""
+    periods: list[Period] = []
 
 
 class RunState(StrEnum):
@@ -206,3 +218,6 @@ class Status(Struct, kw_only=True):
     evaluations: list[EvaluationRecord] = []
     id: str = ""
     """A random one, which marks what the run makes on servers that it shares."""
+    setting_up: str | None = None
+    """What the driver is doing, until sampling begins."""
+    pace: Pace | None = None

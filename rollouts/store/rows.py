@@ -6,8 +6,11 @@ from itertools import groupby
 from typing import Any
 
 import pyarrow as pa
+from msgspec import to_builtins
 
+from rollouts.pace.timeline import timeline_of
 from rollouts.store.records import (
+    Piece,
     Prompted,
     Rewritten,
     Sampled,
@@ -23,6 +26,9 @@ ROW_TOKENS = 200
 """What the rest of a row costs, as a number of tokens."""
 
 _MESSAGES = pa.list_(pa.struct({"role": pa.string(), "content": pa.string()}))
+TIMELINE = pa.list_(
+    pa.struct({"doing": pa.string(), "start_s": pa.float64(), "end_s": pa.float64()})
+)
 SCHEMA = pa.schema(
     {
         "trajectory_id": pa.string(),
@@ -56,6 +62,7 @@ SCHEMA = pa.schema(
         "summary_starts": pa.list_(pa.int32()),
         "sampling_seconds": pa.list_(pa.float32()),
         "judgement": pa.string(),
+        "timeline": TIMELINE,
     }
 )
 
@@ -74,7 +81,8 @@ def row_batches(view: View, trajectories: Iterable[int]) -> Iterator[pa.RecordBa
 
 def row_of(view: View, trajectory: int, record: TrajectoryRecord) -> dict[str, Any]:
     group = view.group(record.group)
-    content = _content(view, trajectory)
+    pieces = view.pieces(trajectory)
+    content = _content(pieces)
     oldest = record.oldest_in_loss
     mask = [None not in (each, oldest) and each >= oldest for each in content["versions"]]
     taught = iter(record.teacher_logprobs)
@@ -102,6 +110,9 @@ def row_of(view: View, trajectory: int, record: TrajectoryRecord) -> dict[str, A
         "teacher_logprobs": [next(taught) if each else None for each in mask]
         if record.teacher_logprobs
         else None,
+        "timeline": None
+        if record.started_s is None
+        else to_builtins(timeline_of(pieces, record.started_s, record.ended_s)),
     }
 
 
@@ -115,11 +126,11 @@ def turn_spans(row: Mapping[str, Any]) -> Iterator[tuple[int, slice]]:
         start = end
 
 
-def _content(view: View, trajectory: int) -> dict[str, list[Any]]:
+def _content(pieces: list[Piece]) -> dict[str, list[Any]]:
     names = ("token_ids", "versions", "logprobs", "messages", "turn_rewards", "wait_seconds")
     content: dict[str, list[Any]] = {name: [] for name in (*names, "preamble", "sampling_seconds")}
     content |= {"segment_starts": [0], "summary_starts": []}
-    for piece in view.pieces(trajectory):
+    for piece in pieces:
         count = len(piece.token_ids)
         if isinstance(piece, Rewritten):
             content["segment_starts"].append(len(content["token_ids"]))

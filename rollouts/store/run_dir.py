@@ -47,6 +47,19 @@ class RunDir:
         return self.path / "kv"
 
     @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def simulation(self) -> Path:
+        """Where a simulated run is kept here, and no real one."""
+        return self.path / "simulation.json"
+
+    @property
+    def simulated_trajectories(self) -> Path:
+        return self.path / "simulation.parquet"
+
+    @property
     def demo_config(self) -> Path:
         return self.path / "demo.toml"
 
@@ -79,6 +92,10 @@ class RunDir:
             raise InputError(
                 f"{self.path}: its journal is in {self.journal_link.readlink()}, on the machine "
                 "that runs it or was running it. Use it there, or copy that folder to this one."
+            )
+        if self.simulation.exists():
+            raise InputError(
+                f"{self.path}: holds a simulated run, which only `rollover report` reads."
             )
         if self.checkpoints.exists():
             raise InputError(f"{self.path}: has checkpoints, but no {self.journal / 'data.mdb'}.")

@@ -1,0 +1,35 @@
+"""Once a second, shows how the run stands: in its store, on the terminal and to Prometheus.
+
+It waits for no actor, so it goes on saying why while the run itself is stuck.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from functools import cache
+
+from ray.util.metrics import Gauge
+
+from cluster.context import Context
+from rollouts.metrics.scalars import run_scalars, update_scalars
+
+PULSE_INTERVAL_S = 1.0
+
+
+async def watch(context: Context, kv_shares: Callable[[], Mapping[str, float]]) -> None:
+    coordinator, progress = context.coordinator, context.progress
+
+    @cache
+    def gauge(name: str) -> Gauge:
+        return Gauge(f"rollover_{name.replace('/', '_')}", f"Rollover's {name}", tag_keys=("run",))
+
+    while True:
+        coordinator.take_pulse(progress.activity, kv_shares())
+        if coordinator.has_started:
+            progress.show(coordinator.status)
+            scalars = run_scalars(coordinator.status)
+            if coordinator.last_update:
+                scalars |= update_scalars(coordinator.last_update)
+            for name, value in scalars.items():
+                gauge(name).set(value, {"run": context.run_dir.path.name})
+        progress.keep_alive()
+        await asyncio.sleep(PULSE_INTERVAL_S)

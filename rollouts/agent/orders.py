@@ -1,0 +1,44 @@
+"""Makes the orders that take up running trajectories, from as far as each is stored."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+
+from rollouts.agent.episode import StartEpisode
+from rollouts.config import Config, HarnessConfig
+from rollouts.envs.catalog import Bundle, bundle_of
+from rollouts.scheduler.work import Trajectory
+from rollouts.seeds import derive_seed
+from rollouts.store.records import GroupRecord
+from rollouts.store.tables import View
+
+
+def start_orders(
+    view: View, config: Config, bundles: Path, trajectories: Iterable[Trajectory]
+) -> Iterator[StartEpisode]:
+    harnesses = {each.name: each for each in (HarnessConfig(), *config.harnesses)}
+
+    @cache
+    def group_and_bundle(number: int) -> tuple[GroupRecord, Bundle]:
+        group = view.group(number)
+        return group, bundle_of(config.tasks[group.source], group.task, bundles)
+
+    for each in trajectories:
+        (group, bundle), pieces = group_and_bundle(each.group), view.pieces(each.id)
+        yield StartEpisode(
+            trajectory=each.id,
+            attempt=each.attempt,
+            engine=each.engine,
+            rank=each.rank,
+            source=group.source,
+            task=group.task,
+            env_seed=group.env_seed,
+            sampling_seed=derive_seed(config.seed, each.id, each.attempt),
+            harness=harnesses[group.harness],
+            bundle=bundle.data,
+            is_bundle_kept=bundle.is_kept,
+            preface=config.preface(config.tasks[group.source]),
+            pieces=pieces,
+            env_snapshot=view.env_snapshot(each.id) if pieces else None,
+            workspace=view.workspace(each.id) if pieces else (),
+        )

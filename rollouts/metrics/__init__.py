@@ -1,0 +1,1 @@
+"""A run's figures, for the tools that users watch them with."""

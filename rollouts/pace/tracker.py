@@ -1,0 +1,136 @@
+"""Puts each moment of a run down to a stage, in memory that does not grow with the run.
+
+While something holds up every update, the moment is that stage's. Otherwise it is shared among the
+stages by how many trajectories are in each, since that is where their lives go.
+"""
+
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from itertools import islice
+
+from rollouts.pace.records import Doing, Pace, Period, Stage, Straggler, merged
+from rollouts.scheduler.commands import CancelTrajectory, Command, StartTrajectory
+from rollouts.scheduler.core import Scheduler
+from rollouts.scheduler.events import AttemptEvent, EngineReported, Event
+from rollouts.scheduler.state import Outlook, Phase
+
+MAX_PERIODS = 200
+RECENT_UPDATES = 4
+STRAGGLERS = 3
+
+
+class Tracker:
+    def __init__(self, scheduler: Scheduler, now_s: float, earlier: Sequence[Period] = ()) -> None:
+        self.periods = [*earlier, Period(end_s=now_s)]
+        """In order. The last is still growing."""
+        self._scheduler = scheduler
+        self._doing = dict.fromkeys(scheduler.running(), (Doing.RESET, now_s))
+        self._counts = Counter({Doing.RESET: len(self._doing)})
+        self._reports: dict[int, EngineReported] = {}
+        self._period_began_s = self._phase_began_s = now_s
+        self._phase, self._version = Phase.NEW, scheduler.version
+        self._versions_began_s = deque([now_s], maxlen=RECENT_UPDATES + 1)
+
+    def advance(self, now_s: float) -> None:
+        """Call it before anything changes: the time since the last call goes to how things are."""
+        period, outlook = self.periods[-1], self._scheduler.outlook()
+        if outlook.phase is not self._phase:
+            self._phase, self._phase_began_s = outlook.phase, period.end_s
+        if self._scheduler.version != self._version:
+            self._version = self._scheduler.version
+            self._versions_began_s.append(period.end_s)
+        weights = self._weights(outlook)
+        seconds, total = now_s - period.end_s, sum(weights.values())
+        for stage, weight in weights.items():
+            if weight:
+                period.stage_s[stage] = period.stage_s.get(stage, 0.0) + seconds * weight / total
+        period.end_s = now_s
+
+    def note(self, trajectory: int, doing: Doing | None) -> None:
+        """With None, it has stopped running."""
+        before = self._doing.get(trajectory)
+        if before and before[0] is doing:
+            return
+        if before:
+            self._counts[self._doing.pop(trajectory)[0]] -= 1
+        if doing:
+            self._doing[trajectory] = (doing, self.periods[-1].end_s)
+            self._counts[doing] += 1
+
+    def follow(self, event: Event, decided: Sequence[Command]) -> None:
+        """Call it once the scheduler has handled the event."""
+        if isinstance(event, EngineReported):
+            self._hear(event)
+        elif isinstance(event, AttemptEvent) and event.trajectory not in self._scheduler.running():
+            self.note(event.trajectory, None)
+        for command in decided:
+            if isinstance(command, StartTrajectory | CancelTrajectory):
+                is_running = command.trajectory in self._scheduler.running()
+                self.note(command.trajectory, Doing.RESET if is_running else None)
+
+    def see_kv(self, shares: Mapping[str, float]) -> None:
+        peaks = self.periods[-1].kv_peaks
+        for tier, share in shares.items():
+            peaks[tier] = max(peaks.get(tier, 0.0), share)
+
+    def end_period(self) -> None:
+        """If it is long enough. Periods lengthen with the run, and old ones are joined in pairs."""
+        periods, now_s = self.periods, self.periods[-1].end_s
+        if now_s - self._period_began_s > 2 * now_s / MAX_PERIODS:
+            if len(periods) >= MAX_PERIODS:
+                starts = [0.0, *(each.end_s for each in periods)]
+                first = min(range(len(periods) - 1), key=lambda n: starts[n + 2] - starts[n])
+                periods[first : first + 2] = [merged(periods[first : first + 2])]
+            periods.append(Period(end_s=now_s))
+            self._period_began_s = now_s
+
+    def pace(self) -> Pace:
+        since_s, now_s = self._versions_began_s[0], self.periods[-1].end_s
+        outlook = self._scheduler.outlook()
+        return Pace(
+            whole=merged(self.periods),
+            recent=merged([each for each in self.periods if each.end_s > since_s]),
+            outlook=outlook,
+            phase_s=now_s - self._phase_began_s if outlook.phase is self._phase else 0.0,
+            doing={each: self._counts[each] for each in Doing},
+            stragglers=tuple(map(self._straggler, islice(self._scheduler.running(), STRAGGLERS))),
+        )
+
+    def _hear(self, report: EngineReported) -> None:
+        period = self.periods[-1]
+        before = self._reports.get(report.engine) or EngineReported(engine=report.engine)
+        self._reports[report.engine] = report
+        period.request_s += max(0.0, report.request_s - before.request_s)
+        period.queued_s += max(0.0, report.queued_s - before.queued_s)
+        period.preemptions += max(0, report.preemptions - before.preemptions)
+        self.see_kv({"device": report.kv_used})
+
+    def _weights(self, outlook: Outlook) -> dict[Stage, int]:
+        counts = self._counts
+        if outlook.phase in (Phase.NEW, Phase.ENDED):
+            return {}
+        if outlook.phase is Phase.LOADING:
+            return {Stage.LOADING: 1}
+        if outlook.phase is Phase.TRAINING and (outlook.is_paused or not outlook.awaited):
+            return {Stage.TRAINING: 1}
+        if outlook.is_evaluating and not outlook.is_collecting:
+            return {Stage.EVALUATION: 1}
+        return {
+            Stage.TASKS: outlook.drawing,
+            Stage.ENVIRONMENTS: counts[Doing.RESET] + counts[Doing.TOOL_CALL],
+            Stage.SAMPLING: counts[Doing.QUEUED] + counts[Doing.SAMPLING],
+            Stage.JUDGE: outlook.judging,
+        }
+
+    def _straggler(self, number: int) -> Straggler:
+        scheduler = self._scheduler
+        trajectory, (doing, since_s) = scheduler.running()[number], self._doing[number]
+        return Straggler(
+            trajectory=number,
+            task_id=scheduler.group_of(trajectory).task,
+            engine=trajectory.engine,
+            age=scheduler.version - min(trajectory.by_version, default=scheduler.version),
+            sampled_tokens=trajectory.tokens,
+            doing=doing,
+            doing_s=self.periods[-1].end_s - since_s,
+        )
