@@ -51,7 +51,13 @@ def write_assistant(order: Order) -> Draft:
     timed.sort(key=lambda each: each.at)
     agenda = Agenda(meetings=weaver.meetings, notes=weaver.notes, events=timed)
     prompt = PROMPT.format(me=ME, domain=DOMAIN, today=timed[0].at[:10], last=timed[-1].at[:10])
-    return Draft(prompt, agenda, weaver.used, calls=2 * event_count)  # a wait and a deed for each
+    return Draft(prompt, agenda, weaver.used)
+
+
+def fewest_calls(difficulty: int) -> int:
+    """That can earn the full reward: a wait and a deed for each event."""
+    _, event_count = SIZES[difficulty - 1]
+    return 2 * event_count
 
 
 def _later(moment: datetime, minutes: int) -> str:

@@ -13,7 +13,7 @@ from rollouts.envs.protocol import Task
 from rollouts.envs.rows import FORMS, AssignmentType
 from rollouts.errors import InputError
 from rollouts.seeds import derive_seed
-from synth.assignments.assistant import write_assistant
+from synth.assignments.assistant import fewest_calls, write_assistant
 from synth.assignments.blackbox import write_blackbox
 from synth.assignments.drawing import write_drawing
 from synth.assignments.kernel import OPERATORS, write_kernel
@@ -42,8 +42,6 @@ _WRITERS: dict[str, Callable[[Order], Draft]] = {
 class Generated(NamedTuple):
     task: Task
     bundle: bytes
-    calls: int
-    """The fewest tool calls that can earn its full reward, where those are many."""
 
 
 class Generator:
@@ -76,7 +74,7 @@ class Generator:
             "bundle": bundle_name(bundle),
         }
         topic = f"{form} at difficulty {self._difficulty}"
-        return Generated(Task(name, msgspec.json.encode(row).decode(), topic), bundle, draft.calls)
+        return Generated(Task(name, msgspec.json.encode(row).decode(), topic), bundle)
 
 
 def graph_subjects(graph: Path | str | None, part: Part) -> list[Subject]:
@@ -97,9 +95,10 @@ class SourceGenerator:
         self.draw = Generator(
             source.type, source.difficulty, source.forms, subjects, source.eval
         ).draw
-        calls, turns = self.draw(0).calls, config.sampling.max_turns
+        calls = fewest_calls(source.difficulty or DEFAULT_DIFFICULTY)
+        turns = config.sampling.max_turns
         notice = (
             f"A task of {source.name} needs over {calls:,} tool calls, and sampling.max_turns is "
             f"{turns:,}. An episode that is cut short earns what it has done by then."
         )
-        self.notices = [notice] * (calls > turns)
+        self.notices = [notice] * (source.type == "assistant" and calls > turns)

@@ -41,8 +41,6 @@ class Draft(NamedTuple):
     prompt: str
     brief: Brief
     subjects: Sequence[Subject] = ()
-    calls: int = 0
-    """The fewest tool calls that can earn its full reward, where those are many."""
 
 
 _INVENTED = [
