@@ -1,23 +1,35 @@
 """Checks a config, with the sources that only this package can read. It loads what those need."""
 
+import asyncio
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 from rollouts.checks import SAMPLE_TASKS, Check, Samples, check
 from rollouts.config import Config
 from rollouts.seeds import task_seed
+from synth.graph.concepts import Graph
 
 
 def check_all(config: Config) -> Check:
-    generated = {}
+    generated, read = {}, cache(_read_graph)
     for number, source in enumerate(config.tasks):
         if source.type:
-            from synth.assignments.generator import SourceGenerator
-
-            generator = SourceGenerator(config, number)
-            made = (generator.draw(task_seed(config.seed, number, n)) for n in range(SAMPLE_TASKS))
-            generated[number] = Samples([(e.task, e.bundle) for e in made], generator.notices)
+            generated[number] = asyncio.run(_samples(config, number, read))
         elif source.graph:
-            from synth.graph.store import read_graph
-
-            read_graph(Path(source.graph))
+            read(Path(source.graph))
     return check(config, generated)
+
+
+async def _samples(config: Config, number: int, read: Callable[[Path], Graph]) -> Samples:
+    from synth.assignments.generator import SourceGenerator
+
+    generator = SourceGenerator(config, number, read)
+    seeds = (task_seed(config.seed, number, each) for each in range(SAMPLE_TASKS))
+    return Samples([await generator.task(each) for each in seeds], generator.notices)
+
+
+def _read_graph(folder: Path) -> Graph:
+    from synth.graph.store import read_graph
+
+    return read_graph(folder)

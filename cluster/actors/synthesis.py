@@ -1,9 +1,8 @@
 """A synthesis worker's process: it fetches and explores pages, and writes or generates tasks."""
 
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
-
-import msgspec
+from typing import Protocol
 
 from rollouts.config import Config
 from rollouts.envs.bundles import write_bundle
@@ -17,14 +16,24 @@ from synth.web.fetch import Fetcher, Reply, Request
 from synth.web.scope import Scope
 
 
+class _Source(Protocol):
+    """A `[[tasks]]` entry whose tasks are made as the run goes on."""
+
+    notices: list[str]
+
+    async def task(self, seed: int) -> tuple[Task, bytes]:
+        """With its bundle."""
+
+
 class SynthesisActor:
     def __init__(self, config: Config | None = None) -> None:
         """A crawl has no config."""
         self._config = config or Config()
         self._fetcher = cache(Fetcher)
-        self._room = cache(lambda graph: Workroom(Site(read_graph(Path(graph)))))
+        self._graph = cache(read_graph)
+        self._room = cache(lambda graph: Workroom(Site(self._graph(Path(graph)))))
         self._stream = cache(self._new_stream)
-        self._generator = cache(partial(SourceGenerator, self._config))
+        self._source = cache(self._new_source)
 
     async def fetch(self, scope: Scope, request: Request) -> Reply:
         return await self._fetcher(scope).fetch(request)
@@ -33,20 +42,20 @@ class SynthesisActor:
         return outline_encoded(pages, furniture)
 
     async def notices(self, source: int) -> list[str]:
-        maker = self._generator if self._config.tasks[source].type else self._stream
-        return maker(source).notices
+        return self._source(source).notices
 
     async def task(self, source: int, seed: int, bundles: Path) -> Task:
-        if self._config.tasks[source].type:
-            task, bundle, _ = self._generator(source).draw(seed)
-        else:
-            row, bundle, _ = await self._stream(source).draw(seed)
-            task = Task(row.id, msgspec.json.encode(row).decode(), f"{row.type} in {row.topic}")
+        task, bundle = await self._source(source).task(seed)
         write_bundle(bundles, bundle)
         return task
 
     async def solved_task(self, source: int, seed: int) -> list[Exchange]:
         return (await self._stream(source).draw(seed)).solution
+
+    def _new_source(self, number: int) -> _Source:
+        if self._config.tasks[number].type:
+            return SourceGenerator(self._config, number, self._graph)
+        return self._stream(number)
 
     def _new_stream(self, number: int) -> Stream:
         source = self._config.tasks[number]

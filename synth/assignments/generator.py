@@ -21,6 +21,7 @@ from synth.assignments.modelling import write_modelling
 from synth.assignments.order import Draft, Order, Subject, subjects_of
 from synth.assignments.page import write_page
 from synth.assignments.scene import write_scene
+from synth.graph.concepts import Graph
 from synth.graph.store import read_graph
 from synth.site import Part, Site
 
@@ -77,10 +78,12 @@ class Generator:
         return Generated(Task(name, msgspec.json.encode(row).decode(), topic), bundle)
 
 
-def graph_subjects(graph: Path | str | None, part: Part) -> list[Subject]:
+def graph_subjects(
+    graph: Path | str | None, part: Part, read: Callable[[Path], Graph] = read_graph
+) -> list[Subject]:
     if graph is None:
         return []
-    if subjects := subjects_of(Site(read_graph(Path(graph))), part):
+    if subjects := subjects_of(Site(read(Path(graph))), part):
         return subjects
     raise InputError(f"{graph}: has no concept with a short name and a definition. Crawl more.")
 
@@ -88,13 +91,13 @@ def graph_subjects(graph: Path | str | None, part: Part) -> list[Subject]:
 class SourceGenerator:
     """For a `[[tasks]]` entry that has a type."""
 
-    def __init__(self, config: Config, number: int) -> None:
+    def __init__(self, config: Config, number: int, read: Callable[[Path], Graph]) -> None:
         source = config.tasks[number]
         assert source.type
-        subjects = graph_subjects(source.graph, Part(source.held_out, source.eval))
-        self.draw = Generator(
+        subjects = graph_subjects(source.graph, Part(source.held_out, source.eval), read)
+        self._generator = Generator(
             source.type, source.difficulty, source.forms, subjects, source.eval
-        ).draw
+        )
         calls = fewest_calls(source.difficulty or DEFAULT_DIFFICULTY)
         turns = config.sampling.max_turns
         notice = (
@@ -102,3 +105,6 @@ class SourceGenerator:
             f"{turns:,}. An episode that is cut short earns what it has done by then."
         )
         self.notices = [notice] * (source.type == "assistant" and calls > turns)
+
+    async def task(self, seed: int) -> tuple[Task, bytes]:
+        return self._generator.draw(seed)

@@ -9,12 +9,13 @@ from functools import cache
 from random import Random
 from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from rollouts.config import MixConfig
 from rollouts.envs.builtin import BuiltIn
 from rollouts.envs.bundles import bundle_name
-from rollouts.envs.protocol import Exchange
+from rollouts.envs.protocol import Exchange, Task
 from rollouts.envs.rows import Row, TaskType
 from rollouts.errors import InputError
 from rollouts.sandbox.bubblewrap import sandbox_problem
@@ -95,6 +96,11 @@ class Stream:
                 if made := await self._try(cell, chance.choice(cell.subjects), chance):
                     return made
         raise self.barren()
+
+    async def task(self, seed: int) -> tuple[Task, bytes]:
+        """A draw as a run takes it, with its bundle."""
+        row, bundle, _ = await self.draw(seed)
+        return Task(row.id, msgspec.json.encode(row).decode(), f"{row.type} in {row.topic}"), bundle
 
     def barren(self) -> InputError:
         refused = sum(self.rejections.values(), Counter[Gate]())

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import subprocess
 import sys
@@ -7,9 +8,9 @@ import pytest
 import launch
 from rollouts.envs.rows import ASSIGNMENT_TYPES, FORMS, MAX_DIFFICULTY
 from synth.assignments.generator import Generator
-from synth.graph.store import read_graph
+from synth.graph.store import GraphStore, read_graph
 from synth.pydoc_site import render_site
-from tests.sites import serve, survey
+from tests.sites import handbook, serve, survey
 
 
 def rollover(capsys, *words, code=0):
@@ -84,6 +85,20 @@ def test_a_written_file_is_a_source(tmp_path, capsys):
         capsys, "run", config, "--run-dir", tmp_path / "r", "--set=cold_start.steps=1", code=2
     )
     assert "needs a source of examples" in cold
+
+
+def test_a_check_reads_each_graph_once(tmp_path, capsys, monkeypatch):
+    with serve(handbook()[0]) as site:
+        for name in "gh":
+            asyncio.run(survey(tmp_path / name, site.url))
+    read, graph = [], GraphStore.graph
+    monkeypatch.setattr(GraphStore, "graph", lambda e: read.append(e.folder.name) or graph(e))
+    (config := tmp_path / "run.toml").write_text(
+        "tasks = [{graph = 'g', name = 'a'}, {graph = 'h', name = 'b'}, {graph = 'g', name = 'c'},"
+        "{graph = 'g', type = 'assistant'}]"
+    )
+    rollover(capsys, "check", config)
+    assert read == ["g", "h"]
 
 
 async def test_subjects_come_from_a_graph_and_keep_to_their_side(tmp_path, capsys):
