@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from synth.output import Written
 from synth.survey import Report
-from synth.tasks.file import Written
 
 
 def survey_text(report: Report, folder: Path) -> str:
