@@ -6,8 +6,8 @@ the agent's commands, so these are raised to what such programs need.
 
 import asyncio
 import shutil
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from secrets import token_hex
@@ -16,7 +16,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from rollouts.config import Config, SandboxConfig
-from rollouts.sandbox.protocol import Sandbox, SandboxError, Sandboxes
+from rollouts.sandbox.protocol import Sandbox, SandboxError, Sandboxes, discarding
 from rollouts.sandbox.providers import open_sandboxes
 
 T = TypeVar("T")
@@ -43,27 +43,20 @@ class GradingSandboxes:
         """A failure is tried again in another, as the episode may have taken hours."""
         for _ in range(self._tries - 1):
             with suppress(SandboxError):
-                async with self._fresh() as sandbox:
-                    return await work(sandbox)
-        async with self._fresh() as sandbox:
-            return await work(sandbox)
+                return await self._try(work)
+        return await self._try(work)
 
     async def close(self) -> None:
         if self._sandboxes:
             await self._sandboxes.close()
 
-    @asynccontextmanager
-    async def _fresh(self) -> AsyncIterator[Sandbox]:
+    async def _try(self, work: Callable[[Sandbox], Awaitable[T]]) -> T:
         async with self._places:
             self._sandboxes = self._sandboxes or open_sandboxes(
                 _raised(self.config), self._run_id, limits_each_process=False
             )
-            sandbox = await self._sandboxes.create(next(self._names))
-            try:
-                yield sandbox
-            finally:
-                with suppress(SandboxError):  # the grade stands
-                    await sandbox.destroy()
+            async with discarding(await self._sandboxes.create(next(self._names))) as sandbox:
+                return await work(sandbox)
 
 
 def _raised(config: SandboxConfig) -> SandboxConfig:

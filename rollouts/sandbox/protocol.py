@@ -1,6 +1,7 @@
 """What every sandbox does. Its files are under one folder, the workspace, where commands start."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from pathlib import PurePosixPath
 from typing import Literal, Protocol
 
@@ -64,6 +65,16 @@ class Sandboxes(Protocol):
         """
 
     async def close(self) -> None: ...
+
+
+@asynccontextmanager
+async def discarding(sandbox: Sandbox) -> AsyncIterator[Sandbox]:
+    """Destroys it after the block. If that fails, what the block has found still stands."""
+    try:
+        yield sandbox
+    finally:
+        with suppress(SandboxError):
+            await sandbox.destroy()
 
 
 def path_parts(path: str) -> tuple[str, ...]:

@@ -3,7 +3,14 @@
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 
-from rollouts.sandbox.protocol import PathError, Sandbox, SandboxError, Sandboxes, Snapshot
+from rollouts.sandbox.protocol import (
+    PathError,
+    Sandbox,
+    SandboxError,
+    Sandboxes,
+    Snapshot,
+    discarding,
+)
 
 
 class Workspace:
@@ -53,11 +60,8 @@ class Workspace:
             sandbox = await (await self.awake()).fork()
         else:
             sandbox = await self._sandboxes().create(f"{self._owner}.tests")
-        try:
+        async with discarding(sandbox):
             yield sandbox
-        finally:
-            with suppress(SandboxError):  # the grade stands
-                await sandbox.destroy()
 
     async def close(self, is_over: bool) -> None:
         """Unless its episode is over, another process will take it up from its snapshots."""
