@@ -1,4 +1,4 @@
-"""A run's tasks, from files and from synthesis workers. A source's nth task is always the same."""
+"""A run's tasks, from files, gyms and synthesis workers. A source's nth task is always the same."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -47,16 +47,13 @@ class TaskFeed:
 
     async def solved_task(self, source: int, index: int) -> list[Exchange]:
         """An episode of a synthesized task's scripted solver."""
-        played: list[Exchange] | None
-        if source in self._files:
-            task = self._files[source].task(index)
-            bundle = bundle_of(self._config.tasks[source], task, self._bundles)
-            played = await solve(row_of(task), self._catalog.environment(source, task, bundle.data))
-            if not played:
-                raise InputError(
-                    f"tasks[{source}]: the solver fails {task.id}. Has it been edited?"
-                )
-        else:
-            seed = derive_seed(self._config.seed, "solved", index)
-            played = await self.synthesizers.do(lambda each: each.solved_task.remote(source, seed))
-        return played or []
+        if source not in self._files:
+            job = (source, derive_seed(self._config.seed, "solved", index))
+            drawn: list[Exchange] = await self.synthesizers.do(lambda e: e.solved_task.remote(*job))
+            return drawn
+        task = self._files[source].task(index)
+        bundle = bundle_of(self._config.tasks[source], task, self._bundles)
+        environment = self._catalog.environment(source, task, bundle.data)
+        if played := await solve(row_of(task), environment):
+            return played
+        raise InputError(f"tasks[{source}]: the solver fails {task.id}. Has it been edited?")

@@ -46,13 +46,12 @@ class _Rubric(Struct):
     criteria: Annotated[list[str], Meta(min_length=1, max_length=MAX_CRITERIA)]
 
 
+_Score = Annotated[float, Meta(ge=0, le=10)]
+
+
 @cache
 def _scorepad(criteria: int) -> Any:
-    score, size = (
-        Annotated[float, Meta(ge=0, le=10)],
-        Meta(min_length=criteria, max_length=criteria),
-    )
-    scores: Any = Annotated[tuple[score, ...], size]  # type: ignore[valid-type]
+    scores: Any = Annotated[tuple[_Score, ...], Meta(min_length=criteria, max_length=criteria)]
     return defstruct("Scorepad", [("notes", str), ("first", scores), ("second", scores)])
 
 
@@ -67,9 +66,8 @@ class Judge:
 
     async def check(self) -> None:
         """Raises `JudgeError` unless the model can write a rubric."""
-        await self._ask(
-            _RUBRIC, _Rubric, {"task": "Say hello.", "results": ["Hello.", "No."]}, False
-        )
+        material = {"task": "Say hello.", "results": ["Hello.", "No."]}
+        await self._ask(_RUBRIC, _Rubric, material, is_patient=False)
 
     async def judge(self, case: Case) -> list[Verdict]:
         if len(case.candidates) < 2:
@@ -79,9 +77,8 @@ class Judge:
         # All of them at once must fit where a pair does.
         share = max(1, 2 * self._max_chars // len(case.contenders))
         results = [cut(each.result, share) for each in case.contenders]
-        rubric = (
-            await self._ask(_RUBRIC, _Rubric, {"task": case.task, "results": results})
-        ).criteria
+        material = {"task": case.task, "results": results}
+        rubric = (await self._ask(_RUBRIC, _Rubric, material)).criteria
         asked = [asyncio.ensure_future(self._bout(case.task, rubric, *each)) for each in pairs]
         try:
             return verdicts(case, rubric, await asyncio.gather(*asked))

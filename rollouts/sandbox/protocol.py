@@ -27,6 +27,10 @@ class Outcome(Struct, frozen=True):
     limit: Limit | None = None
     """The one at which it was ended."""
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.exit_code or self.limit)
+
 
 class Snapshot(Struct, frozen=True):
     data: bytes

@@ -116,10 +116,10 @@ class _Weaver:
             elif kind == "guest":
                 teams.append(spare.pop())
             due: Due = events.Booked(title, start, end, addresses(teams))
-            if kind in ("when", "cancel"):
-                due = (
-                    events.Answered(start[11:], name) if kind == "when" else events.Cancelled(title)
-                )
+            if kind == "when":
+                due = events.Answered(start[11:], name)
+            elif kind == "cancel":
+                due = events.Cancelled(title)
             facts = {"minutes": minutes, "team": teams[-1], "other": one}
             yield self._event(kind, due, title=title, **facts, **window)
             if kind == "cancel":
@@ -151,10 +151,8 @@ class _Weaver:
 
     def _gap(self, minutes: int) -> tuple[str, str, dict[str, str]]:
         """The only free time in a new window, and how a request names that window."""
-        window, offset = (
-            next(self._windows),
-            self._chance.randrange(0, WINDOW_MINUTES - minutes + 1, 15),
-        )
+        window = next(self._windows)
+        offset = self._chance.randrange(0, WINDOW_MINUTES - minutes + 1, 15)
         self._busy(window, 0, offset)
         self._busy(window, offset + minutes, WINDOW_MINUTES)
         (date, opens), closes = stamp(window).split(), _later(window, WINDOW_MINUTES)[11:]

@@ -1,7 +1,6 @@
 """Interactive pages, with a row of controls for each level of difficulty."""
 
 import json
-from collections.abc import Callable
 from html import escape
 from typing import NamedTuple
 
@@ -115,9 +114,7 @@ def _price(order: Order, names: list[str]) -> Widget:
     )
 
 
-_WIDGETS: list[Callable[[Order, list[str]], Widget]] = [
-    *(_counter, _toggle, _tabs, _search, _basket, _price)
-]
+_WIDGETS = [_counter, _toggle, _tabs, _search, _basket, _price]
 
 
 def write_page(order: Order) -> Draft:

@@ -35,11 +35,8 @@ def export_graph(store: GraphStore) -> None:
         "pages": ((e.url, e.title, e.text) for e in store.all("pages", Page)),
     }
     for name, rows in tables.items():
-        path, size = (
-            store.folder / "parquet" / f"{name}.parquet",
-            200 if name == "pages" else 10_000,
-        )
-        _write(path, pa.schema(_COLUMNS[name]), iter(rows), size)
+        path = store.folder / "parquet" / f"{name}.parquet"
+        _write(path, pa.schema(_COLUMNS[name]), iter(rows), 200 if name == "pages" else 10_000)
 
 
 def _write(path: Path, schema: pa.Schema, rows: Iterator[tuple[object, ...]], size: int) -> None:

@@ -1,7 +1,8 @@
 """Scripted solvers. They use the agent's own tools, and see nothing but the replies.
 
 Those of `search`, `browse`, `compare` and `aggregate` work the answer out from the clues. Those of
-`repair` and `written` are told it, and show that the tools reach it and the grader takes it.
+`repair`, `written` and `navigate` are told it, and show that the tools reach it and the grader
+takes it.
 """
 
 from contextlib import suppress

@@ -103,6 +103,7 @@ class Stream:
         return Task(row.id, msgspec.json.encode(row).decode(), f"{row.type} in {row.topic}"), bundle
 
     def barren(self) -> InputError:
+        """Why it has given no task."""
         refused = sum(self.rejections.values(), Counter[Gate]())
         reasons = ", ".join(f"{gate} ({count})" for gate, count in refused.most_common())
         problem = f"the graph gives no task of that mix: {reasons or 'no concept fits'}."

@@ -91,7 +91,7 @@ class Kernel:
             f"ulimit -t 30 -d 2000000 -f 20000; cc {FLAGS} -c kernel.c && "
             "cc -static -o kernel kernel.o caller.o -lm"
         )
-        if built.exit_code or built.limit:
+        if built.has_failed:
             return Measured(f"it does not compile.\n{built.output:.2000}")
         if clock := _CLOCKS.search(await _must(sandbox, "nm kernel.o")):
             return Measured(f"it uses or defines {clock[1]}, and a kernel has no need of a clock.")
@@ -106,7 +106,7 @@ class Kernel:
         )
         job = {"shapes": brief.shapes, "reference": brief.reference, "tolerance": TOLERANCE}
         outcome = await run_program(sandbox, _HERE / "bench.py", job, _KEEP_MEMORY)
-        if outcome.exit_code or outcome.limit:
+        if outcome.has_failed:
             raise failure_of(outcome)
         return decode(outcome.output.splitlines()[-1], type=Measured)
 
@@ -117,7 +117,7 @@ async def kernel_problem(grading: GradingSandboxes) -> str | None:
         '\'import importlib.util as u; exit(None if u.find_spec("torch") else "no torch")\''
     )
     outcome = await grading.use(lambda sandbox: sandbox.run(trial))
-    if outcome.exit_code or outcome.limit:
+    if outcome.has_failed:
         return (
             "kernel tasks need a C compiler, a static libc and torch in the sandbox "
             f"({outcome.output.strip():.200}). Install them, as with `apt install gcc libc6-dev`"
@@ -126,6 +126,6 @@ async def kernel_problem(grading: GradingSandboxes) -> str | None:
 
 
 async def _must(sandbox: Sandbox, command: str) -> str:
-    if (outcome := await sandbox.run(command)).exit_code or outcome.limit:
+    if (outcome := await sandbox.run(command)).has_failed:
         raise failure_of(outcome)
     return outcome.output

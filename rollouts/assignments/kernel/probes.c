@@ -1,5 +1,7 @@
 /* The machine's limits, as kernels. IDLE does nothing, MEMORY streams through the inputs and the
- * output, and ARITHMETIC does FLOPS operations in registers. SIZES lists the arrays' lengths. */
+ * output, and ARITHMETIC does FLOPS operations in registers. SIZES lists the arrays' lengths.
+ * LANES must be as in the experts' vectors.h. That cannot include a file of ours, as it is part of
+ * every task's bundle. */
 #if defined __AVX512F__
 #define LANES 16
 #elif defined __AVX__

@@ -18,6 +18,9 @@ from rollouts.sandbox.protocol import PathError, Sandbox
 CPU_SECONDS = 20
 MAX_SOURCE_BYTES = 100_000
 
+_CALLER = Path(__file__).with_name("caller.py")
+_LIMITS = f"ulimit -t {CPU_SECONDS} -d 2000000"
+
 
 class Progress(Struct):
     submissions_left: int
@@ -60,11 +63,7 @@ class Submissions:
 
     async def _run(self, source: str, calls: Sequence[Sequence[Any]], sandbox: Sandbox) -> Answer:
         await sandbox.write({"solution.py": source.encode()})
-        caller, limits = (
-            Path(__file__).with_name("caller.py"),
-            f"ulimit -t {CPU_SECONDS} -d 2000000",
-        )
-        await run_program(sandbox, caller, [self._function, calls], limits)
+        await run_program(sandbox, _CALLER, [self._function, calls], _LIMITS)
         try:
             return msgspec.json.decode(await sandbox.read("answer.json"), type=Answer)
         except PathError:
