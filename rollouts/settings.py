@@ -15,6 +15,7 @@ from rollouts.text_file import read_text
 
 T = TypeVar("T")
 
+_PROBLEM_AT = re.compile(r"(?s)(?P<problem>.*) - at (?P<in_key>`key` in )?`\$\.(?P<key>.*)`")
 _IN_TOML_S_WORDS = {" | null": "", "`object`": "a table", "Invalid enum value": "unknown value"}
 
 
@@ -87,20 +88,28 @@ def convert(table: dict[str, Any], kind: type[T]) -> T:
     try:
         return msgspec.convert(table, kind, strict=False)
     except msgspec.ValidationError as error:
-        problem, _, place = str(error).rpartition(" - at `$.")
-        key = place.rstrip("`")
-        schema = known.get(re.sub(r"\[\d+\]", "", key))
-        if isinstance(schema, inspect.LiteralType):
-            problem += f". Use one of: {', '.join(map(str, schema.values))}"
-        elif key == "train.keep_checkpoints":
-            problem += '. Use a count from 1, or "all"'
-        elif key in ("tasks", "teachers", "harnesses"):
-            problem += f". Begin each entry with [[{key}]], in double brackets"
-        elif key.endswith(".agent"):
-            problem += '. Give the words of a command, as in ["python", "agent.py"]'
-        for theirs, ours in _IN_TOML_S_WORDS.items():
-            problem = problem.replace(theirs, ours)
-        raise InputError(f"{key}: {problem}.") from error
+        raise InputError(_explained(error, known)) from error
+
+
+def _explained(error: msgspec.ValidationError, known: dict[str, inspect.Type]) -> str:
+    """The key, what is wrong with it, and what to write instead."""
+    if not (found := _PROBLEM_AT.fullmatch(str(error))):
+        return f"{error}."
+    problem, key = found["problem"], found["key"]
+    schema = known.get(re.sub(r"\[\d+\]", "", key))
+    if found["in_key"] and isinstance(schema, inspect.DictType):
+        schema = schema.key_type
+    if isinstance(schema, inspect.LiteralType):
+        problem += f". Use one of: {', '.join(map(str, schema.values))}"
+    elif key == "train.keep_checkpoints":
+        problem += '. Use a count from 1, or "all"'
+    elif key in ("tasks", "teachers", "harnesses"):
+        problem += f". Begin each entry with [[{key}]], in double brackets"
+    elif key.endswith(".agent"):
+        problem += '. Give the words of a command, as in ["python", "agent.py"]'
+    for theirs, ours in _IN_TOML_S_WORDS.items():
+        problem = problem.replace(theirs, ours)
+    return f"{key}: {problem}."
 
 
 def _keys_in(node: object, prefix: str = "") -> Iterator[str]:

@@ -102,6 +102,7 @@ def test_ages_default_to_one_another(load):
         ("harnesses=[{name='a'}, {name='a'}]", "an earlier one has the same name"),
         ("harnesses=[{max_context=9}]", 'needs context = "truncate"'),
         ("sandbox.network=true", 'sandbox.network is for sandbox.kind = "e2b"'),
+        ("tasks.0.mix.types.brows=1", r"tasks\[0\].mix.types: unknown value 'brows'. Use .*browse"),
         ("tasks.0.difficulty=2", "difficulty and forms are for a type"),
         ("tasks=[{type='web', difficulty=6}]", "difficulty: .*<= 5"),
         ("tasks=[{type='web', forms=['css']}]", "no form 'css'. Use svg, page, webgl"),
