@@ -38,6 +38,8 @@ class AgentScene:
         self._gateway, self._source, self._timeout_s = gateway, source, timeout_s
         self._dialect, self._transcript = dialect, transcript
         self._stack = AsyncExitStack()
+        weights = dict(zip(source.rewards, source.reward_weights, strict=False))
+        self._weight = weights.get("agent", 1.0)  # of what it writes to its reward file
         self._turns, self._rewarded = 0, 0.0
         self._name, self._digest = name, sha256()  # of all that it has asked
 
@@ -76,7 +78,8 @@ class AgentScene:
             raise FinalError(
                 "no reward: the agent wrote none to the file that ROLLOVER_REWARD names"
             )
-        reward, self._rewarded = (total or 0.0) - self._rewarded, total or 0.0
+        earned = self._weight * (total or 0.0)
+        reward, self._rewarded = earned - self._rewarded, earned
         if not asked:
             return Cue(Step("", reward, terminated=True))
         self._asked, question = asked, asked.question

@@ -100,7 +100,7 @@ class Grader:
     ) -> float | None:
         reply = submission.completion[-1].content
         if name == "agent":
-            return 0.0  # it has come turn by turn
+            return 0.0  # it has come turn by turn, with its weight
         if name == "tests":
             assert problem.tests, "its file was checked"
             async with workspace.for_grading(problem.tests.is_on_workspace) as sandbox:

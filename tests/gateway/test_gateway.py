@@ -171,6 +171,16 @@ async def test_a_history_that_the_agent_has_changed_starts_a_segment(tmp_path):
     assert played.contexts[2].startswith("<|im_start|>user\n3<|im_end|>\n<|im_start|>assistant\nb")
 
 
+async def test_the_agent_s_own_reward_takes_its_weight_also_after_a_resume(tmp_path):
+    code = "a = ask('1'); earn(2); ask('1', a, '2'); earn(4)"
+    weighted = "tasks.0.reward=['agent', 'exact']", "tasks.0.reward_weights=[0.5, 10]"
+    row = {"prompt": "?", "answer": "b"}
+    async with agent(tmp_path, code, *weighted) as p:
+        whole = await p.play(row, "ab")
+        rest = await p.play(row, "b", whole.added[:3])
+    assert whole.result.reward == rest.result.reward == 13
+
+
 async def test_the_agent_s_limit_and_stop_strings_hold(tmp_path):
     code = "a = ask('1', stop='!'); earn(len(a)); assert ask('1', a, '2', max_tokens=2) == 'bc'"
     async with agent(tmp_path, code) as p:
