@@ -24,6 +24,7 @@ from rollouts.harness.stage import Stage
 from rollouts.sandbox.grading import GradingSandboxes
 from rollouts.sandbox.protocol import SandboxError
 from rollouts.sandbox.providers import provider_problem
+from rollouts.tether import search_path
 
 SAMPLE_TASKS = 5
 
@@ -156,8 +157,6 @@ async def _try(stage: Stage, config: Config, number: int, task: Task, bundle: by
 
 
 def _check_program(source: SourceConfig) -> None:
-    from rollouts.gateway.process import search_path
-
     if not shutil.which(source.agent[0], path=search_path()):
         raise EnvError(f"agent: there is no program {source.agent[0]}. Check its name")
     for script in source.agent_scripts:

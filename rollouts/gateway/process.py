@@ -6,7 +6,6 @@ import os
 import re
 import signal
 import stat
-import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -19,9 +18,9 @@ from rollouts.gateway.server import Line
 from rollouts.gateway.wire import MODEL
 from rollouts.sandbox.protocol import path_parts
 from rollouts.scratch import scratch_folder
+from rollouts.tether import search_path, tethered
 
 QUOTED_BYTES = 500
-_UNTIL_STDIN_CLOSES = 'exec 3<&0 </dev/null; (read _ <&3; kill -KILL 0) & exec "$@" 3<&-'
 
 
 @dataclass(frozen=True)
@@ -67,16 +66,7 @@ async def running_agent(
     Its folder is the same when it is started again, since agents often tell the model that.
     """
     with scratch_folder(name=name) as folder:
-        try:
-            (folder / "task.json").write_text(row, "utf-8", "backslashreplace")
-            (folder / "work").mkdir()
-            for path, data in problem.files.items():
-                (file := folder.joinpath("work", *path_parts(path))).parent.mkdir(
-                    parents=True, exist_ok=True
-                )
-                file.write_bytes(data)
-        except OSError as error:
-            raise EnvError(f"the task's files cannot be written: {error}") from error
+        _write_task(folder, row, problem)
         prompt = problem.messages[-1].content if problem.messages else ""
         values = {"prompt": prompt, "task": str(folder / "task.json"), "base_url": line.url}
         words = [re.sub(r"\{(prompt|task|base_url)\}", lambda m: values[m[1]], e) for e in command]
@@ -86,7 +76,7 @@ async def running_agent(
             with (folder / "log").open("wb") as log:
                 try:
                     process = await asyncio.create_subprocess_exec(
-                        *("/bin/sh", "-c", _UNTIL_STDIN_CLOSES, "agent", *words),
+                        *tethered("agent", *words),
                         stdin=theirs,
                         stdout=log,
                         stderr=log,
@@ -106,9 +96,16 @@ async def running_agent(
                 await process.wait()
 
 
-def search_path() -> str:
-    """So that `python` is Rollover's own."""
-    return os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+def _write_task(folder: Path, row: str, problem: Problem) -> None:
+    try:
+        (folder / "task.json").write_text(row, "utf-8", "backslashreplace")
+        (folder / "work").mkdir()
+        for path, data in problem.files.items():
+            file = folder.joinpath("work", *path_parts(path))
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(data)
+    except OSError as error:
+        raise EnvError(f"the task's files cannot be written: {error}") from error
 
 
 def _environment(line: Line, folder: Path, seed: int) -> dict[str, str]:
@@ -119,7 +116,7 @@ def _environment(line: Line, folder: Path, seed: int) -> dict[str, str]:
         **dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(filter(None, direct))),
         "OPENAI_API_KEY": line.key,
         "OPENAI_MODEL": MODEL,
-        "PATH": search_path(),
+        "PATH": search_path(),  # so that `python` is Rollover's own
         "ROLLOVER_TASK": str(folder / "task.json"),
         "ROLLOVER_REWARD": str(folder / "reward"),
         "ROLLOVER_SEED": str(seed),

@@ -7,16 +7,14 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, NamedTuple
 
 from rollouts.engines.servers.http import Http, ServerError
+from rollouts.tether import search_path, tethered
 
 START_TIMEOUT_S = 3600.0
 _LOG_LINES = 15
-_TETHER = 'exec 3<&0; (read _ <&3; kill -s KILL 0) & exec "$@" 3<&- </dev/null'
-"""Runs a command, and kills its whole process group once standard input is closed."""
 
 
 class ServerProcess(NamedTuple):
@@ -52,11 +50,11 @@ def server_process(
     python: str | None, arguments: Sequence[str], variables: Mapping[str, str]
 ) -> Iterator[ServerProcess]:
     python = python or sys.executable
-    path = os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)])
+    path = search_path(python)
     with (
         TemporaryFile() as log,
         subprocess.Popen(
-            ["/bin/sh", "-c", _TETHER, "sh", python, *arguments],
+            tethered("sh", python, *arguments),
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
