@@ -45,7 +45,7 @@ class BrowsingEnv:
             return Step("", float(is_right(argument, self._row)), terminated=True)
         tools = {"search": self._search, "open": self._open, "find": self._find}
         observation = tools[name](argument) if name in tools else self._more() if name else TOOLS
-        await asyncio.sleep(0)
+        await asyncio.sleep(0)  # so that a long replay holds up no other episode
         return Step(observation, 0.0, truncated=self._turns >= self._row.max_turns)
 
     async def close(self) -> None:

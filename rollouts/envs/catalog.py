@@ -66,11 +66,17 @@ def is_synthesized(source: SourceConfig, row: dict[str, Any]) -> bool:
     return is_plain and "bundle" in row and "type" in row
 
 
-def assigned_row(source: SourceConfig, task: Task) -> Row | None:
-    """None unless it is an assignment."""
+def synthesized_row(source: SourceConfig, task: Task) -> Row | None:
+    """None for a task of the user's own."""
     if class_of(source) or not is_synthesized(source, json.loads(task.row)):
         return None
-    return row if (row := row_of(task)).type in ASSIGNMENT_TYPES else None
+    return row_of(task)
+
+
+def assigned_row(source: SourceConfig, task: Task) -> Row | None:
+    """None unless it is an assignment."""
+    row = synthesized_row(source, task)
+    return row if row and row.type in ASSIGNMENT_TYPES else None
 
 
 def problem_in(source: SourceConfig, task: Task) -> Problem | None:
@@ -85,7 +91,7 @@ def row_of(task: Task) -> Row:
 
 
 def bundle_of(source: SourceConfig, task: Task, bundles: Path) -> Bundle:
-    if class_of(source) or not is_synthesized(source, json.loads(task.row)):
+    if not (row := synthesized_row(source, task)):
         return Bundle()
-    is_kept = is_on_a_library(row := row_of(task))
+    is_kept = is_on_a_library(row)
     return Bundle((_read_library if is_kept else read_bundle)(bundles, row.bundle), is_kept)

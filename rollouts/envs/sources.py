@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import chain, permutations
@@ -14,7 +14,7 @@ from msgspec.json import decode
 from rollouts.assignments.catalog import brief_of
 from rollouts.config import Config, SourceConfig
 from rollouts.envs.bundles import bundles_beside, read_bundle, write_bundle
-from rollouts.envs.catalog import assigned_row, is_synthesized, row_of
+from rollouts.envs.catalog import is_synthesized, synthesized_row
 from rollouts.envs.problems import PROMPT_KEYS, keys_text, problem_of
 from rollouts.envs.protocol import Task
 from rollouts.envs.repair import Workshop, workshop_problem
@@ -49,8 +49,9 @@ def has_solutions(source: SourceConfig, tasks: list[Task]) -> bool:
 
 
 def assignment_types(source: SourceConfig, tasks: list[Task]) -> set[str]:
-    rows = (assigned_row(source, each) for each in tasks if '"bundle"' in each.row)
-    return {source.type} if source.type else {row.type for row in rows if row}
+    if source.type:
+        return {source.type}
+    return {row.type for row in _synthesized_rows(source, tasks) if row.type in ASSIGNMENT_TYPES}
 
 
 def needs_of(config: Config, files: TaskFiles) -> dict[str, int]:
@@ -63,8 +64,7 @@ def keep_bundles(config: Config, files: TaskFiles, folder: Path | None) -> None:
     """Checks the bundles of synthesized tasks beside their files, and copies them."""
     for number, tasks in files.items():
         source = config.tasks[number]
-        file, bundled = Path(str(source.file)), (e for e in tasks if '"bundle"' in e.row)
-        rows = (row_of(each) for each in bundled if is_synthesized(source, json.loads(each.row)))
+        file, rows = Path(str(source.file)), _synthesized_rows(source, tasks)
         for name, row in {row.bundle: row for row in rows}.items():
             data = read_bundle(bundles_beside(file), name)
             if row.type == "repair" and (problem := workshop_problem(decode(data, type=Workshop))):
@@ -87,6 +87,11 @@ def changed_files(config: Config, stored: TaskFiles) -> list[str]:
             if [e.row for e in _read(config, config.tasks[number])] != [e.row for e in tasks]:
                 changed.append(str(config.tasks[number].file))
     return changed
+
+
+def _synthesized_rows(source: SourceConfig, tasks: list[Task]) -> Iterator[Row]:
+    likely = (each for each in tasks if '"bundle"' in each.row)  # which spares parsing the others
+    return filter(None, (synthesized_row(source, each) for each in likely))
 
 
 def _read(config: Config, source: SourceConfig) -> list[Task]:

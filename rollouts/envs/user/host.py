@@ -19,6 +19,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from rollouts.envs.messages import as_text
 from rollouts.envs.protocol import EnvError
 from rollouts.envs.user.classes import load_class
 from rollouts.envs.user.function_host import serve_function
@@ -85,7 +86,7 @@ class _MainThread(Executor):
 
 def _failure(call: int, error: Exception) -> Result:
     reason = str(error) if isinstance(error, EnvError) else repr(error)
-    return Result(call, error=reason.encode(errors="replace").decode())
+    return Result(call, error=as_text(reason))
 
 
 def _end_with_parent() -> None:

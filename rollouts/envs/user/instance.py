@@ -13,6 +13,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
+from rollouts.envs.messages import as_text
 from rollouts.envs.protocol import EnvError, Step
 from rollouts.envs.user.wire import Open
 from rollouts.user_code import describe
@@ -85,7 +86,7 @@ def _guarded(name: str, call: partial[Any]) -> Any:
 def _observation(method: str, value: object) -> str:
     if not isinstance(value, str):
         raise EnvError(f"{method} must give its observation as str, not {type(value).__name__}")
-    return value.encode(errors="replace").decode()  # lone surrogates are not text
+    return as_text(value)
 
 
 def _limit(info: object) -> int | None:
