@@ -99,8 +99,8 @@ class ChatFormat:
             "chat_template": template,
             "tokenize": False,
             "add_generation_prompt": True,
+            "tools": self._hide(list(tools), hidden) or None,
         }
-        settings |= {"tools": self._hide(list(tools), hidden) or None}
 
         for ids in _CALL_IDS:
             conversation = self._hide(_conversation(messages, ids), hidden)

@@ -114,8 +114,13 @@ class ServedTeacher:
         if not self._model:
             await self._described()
         body = {
-            **{"model": self._model, "prompt": token_ids, "max_tokens": 1, "temperature": 1.0},
-            **{"echo": True, "logprobs": 1, "skip_special_tokens": False},
+            "model": self._model,
+            "prompt": token_ids,
+            "max_tokens": 1,
+            "temperature": 1.0,
+            "echo": True,
+            "logprobs": 1,
+            "skip_special_tokens": False,
         }
         [choice] = (await self._http.ask("/v1/completions", body, _Completion)).choices
         logprobs = choice.logprobs.token_logprobs[1 : len(token_ids)]

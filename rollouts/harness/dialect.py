@@ -17,8 +17,14 @@ from rollouts.envs.protocol import Step
 from rollouts.harness.calls import PROBE, SAMPLES, CallFormat, learn_format
 
 _EXAMPLE = Call.of("tool_name", {"argument_name": "value"})
-_PYTHON_TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool"}
-_PYTHON_TYPES |= {"array": "list", "object": "dict"}
+_PYTHON_TYPES = {
+    "string": "str",
+    "integer": "int",
+    "number": "float",
+    "boolean": "bool",
+    "array": "list",
+    "object": "dict",
+}
 
 
 class Dialect:

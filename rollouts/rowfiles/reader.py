@@ -17,9 +17,14 @@ from rollouts.rowfiles.json_text import json_rows
 from rollouts.rowfiles.limits import MAX_FILE_BYTES, check_row, too_large
 from rollouts.text_file import decoded
 
-_UNREAD = {b"PK\x03\x04": "a zip file or a workbook", b"\xd0\xcf\x11\xe0": "a workbook"}
-_UNREAD |= {b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz", b"ARROW1": "an Arrow file"}
-_UNREAD |= {b"version https://git-lfs": "a Git LFS pointer, and not the data"}
+_UNREAD = {
+    b"PK\x03\x04": "a zip file or a workbook",
+    b"\xd0\xcf\x11\xe0": "a workbook",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\xfd7zXZ": "xz",
+    b"ARROW1": "an Arrow file",
+    b"version https://git-lfs": "a Git LFS pointer, and not the data",
+}
 
 
 class FileRow(NamedTuple):

@@ -7,8 +7,12 @@ from typing import NamedTuple, Protocol
 from rollouts.config import Config
 
 WHOLE_DISTRIBUTION = {
-    **{"top_p": 1.0, "top_k": -1, "min_p": 0.0},
-    **{"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
 }
 """Sent with every call, because a server or a model may have defaults of its own."""
 

@@ -98,9 +98,13 @@ class Sglang:
             "cache_salt": call.salt,
             "stream": True,
             "return_logprob": True,
-            "sampling_params": dict(call.distribution)
-            | {"temperature": call.temperature, "sampling_seed": call.seed}
-            | {"max_new_tokens": call.max_tokens, "stop_token_ids": call.stop_ids},
+            "sampling_params": {
+                **call.distribution,
+                "temperature": call.temperature,
+                "sampling_seed": call.seed,
+                "max_new_tokens": call.max_tokens,
+                "stop_token_ids": call.stop_ids,
+            },
         }
         seen = 0
         async with aclosing(self._http.events("/generate", body, _Chunk)) as chunks:

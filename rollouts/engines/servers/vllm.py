@@ -142,9 +142,15 @@ class Vllm:
             "token_ids": call.token_ids,
             "cache_salt": call.salt,
             "stream": True,
-            "sampling_params": dict(call.distribution)
-            | {"temperature": call.temperature, "seed": call.seed, "max_tokens": call.max_tokens}
-            | {"stop_token_ids": call.stop_ids, "logprobs": 0, "detokenize": False},
+            "sampling_params": {
+                **call.distribution,
+                "temperature": call.temperature,
+                "seed": call.seed,
+                "max_tokens": call.max_tokens,
+                "stop_token_ids": call.stop_ids,
+                "logprobs": 0,
+                "detokenize": False,
+            },
         }
         async with aclosing(self._http.events(_GENERATE, body, _Chunk)) as chunks:
             async for chunk in chunks:
