@@ -49,8 +49,7 @@ class Output:
         write_bundle(bundles_beside(asked.out), bundle)
         self._file.write(row + b"\n")
         tasks[kind] += 1
-        progress.activity = f"writing task {tasks.total():,} of {asked.tasks:,}"
-        progress.keep_alive()
+        progress.count("writing tasks", tasks.total(), asked.tasks)
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """Puts each moment of a run down to a stage, in memory that does not grow with the run.
 
 While something holds up every update, the moment is that stage's. Otherwise it is shared among the
-stages by how many trajectories are in each, since that is where their lives go.
+stages by how many trajectories are in each, except that turns which hinder each other move it to
+sampling: shorter tool calls would then only crowd the engines. So a stage's share estimates what
+part of a speed-up there would show in the run.
 """
 
 from collections import Counter, deque
@@ -17,6 +19,8 @@ from rollouts.scheduler.state import Outlook, Phase
 MAX_PERIODS = 200
 RECENT_UPDATES = 4
 STRAGGLERS = 3
+MEMORY = 0.9
+"""How much of what engines have reported outlasts a round of their reports."""
 
 
 class Tracker:
@@ -27,6 +31,7 @@ class Tracker:
         self._doing = dict.fromkeys(scheduler.running(), (Doing.RESET, now_s))
         self._counts = Counter({Doing.RESET: len(self._doing)})
         self._reports: dict[int, EngineReported] = {}
+        self._request_s = self._unhindered_s = 0.0
         self._period_began_s = self._phase_began_s = now_s
         self._phase, self._version = Phase.NEW, scheduler.version
         self._versions_began_s = deque([now_s], maxlen=RECENT_UPDATES + 1)
@@ -39,11 +44,8 @@ class Tracker:
         if self._scheduler.version != self._version:
             self._version = self._scheduler.version
             self._versions_began_s.append(period.end_s)
-        weights = self._weights(outlook)
-        seconds, total = now_s - period.end_s, sum(weights.values())
-        for stage, weight in weights.items():
-            if weight:
-                period.stage_s[stage] = period.stage_s.get(stage, 0.0) + seconds * weight / total
+        for stage, share in self._shares(outlook).items():
+            period.stage_s[stage] = period.stage_s.get(stage, 0.0) + share * (now_s - period.end_s)
         period.end_s = now_s
 
     def note(self, trajectory: int, doing: Doing | None) -> None:
@@ -100,27 +102,39 @@ class Tracker:
         period = self.periods[-1]
         before = self._reports.get(report.engine) or EngineReported(engine=report.engine)
         self._reports[report.engine] = report
-        period.request_s += max(0.0, report.request_s - before.request_s)
+        request_s = max(0.0, report.request_s - before.request_s)
+        alone_s = max(0, report.sampled_tokens - before.sampled_tokens) * report.fastest_step_s
+        kept = MEMORY ** (1 / len(self._reports))
+        self._request_s = kept * self._request_s + request_s
+        self._unhindered_s = kept * self._unhindered_s + alone_s
+        period.request_s += request_s
         period.queued_s += max(0.0, report.queued_s - before.queued_s)
         period.preemptions += max(0, report.preemptions - before.preemptions)
         self.see_kv({"device": report.kv_used})
 
-    def _weights(self, outlook: Outlook) -> dict[Stage, int]:
-        counts = self._counts
+    def _shares(self, outlook: Outlook) -> dict[Stage, float]:
         if outlook.phase in (Phase.NEW, Phase.ENDED):
             return {}
         if outlook.phase is Phase.LOADING:
-            return {Stage.LOADING: 1}
+            return {Stage.LOADING: 1.0}
         if outlook.phase is Phase.TRAINING and (outlook.is_paused or not outlook.awaited):
-            return {Stage.TRAINING: 1}
+            return {Stage.TRAINING: 1.0}
         if outlook.is_evaluating and not outlook.is_collecting:
-            return {Stage.EVALUATION: 1}
-        return {
+            return {Stage.EVALUATION: 1.0}
+        elsewhere = {
             Stage.TASKS: outlook.drawing,
-            Stage.ENVIRONMENTS: counts[Doing.RESET] + counts[Doing.TOOL_CALL],
-            Stage.SAMPLING: counts[Doing.QUEUED] + counts[Doing.SAMPLING],
+            Stage.ENVIRONMENTS: self._counts[Doing.RESET] + self._counts[Doing.TOOL_CALL],
             Stage.JUDGE: outlook.judging,
         }
+        turns = self._counts[Doing.QUEUED] + self._counts[Doing.SAMPLING]
+        weights = {Stage.SAMPLING: turns * self._slowdown(turns, outlook.engines), **elsewhere}
+        total = sum(weights.values())
+        return {stage: weight / total for stage, weight in weights.items() if weight}
+
+    def _slowdown(self, turns: int, engines: int) -> float:
+        """How much longer a turn takes than it would alone. Only company can make that over 1."""
+        measured = self._request_s / self._unhindered_s if self._unhindered_s else 1.0
+        return max(1.0, min(measured, turns / max(1, engines)))
 
     def _straggler(self, number: int) -> Straggler:
         scheduler = self._scheduler

@@ -10,6 +10,7 @@ import pyarrow as pa
 from msgspec import Struct
 
 from rollouts.config import Config
+from rollouts.envs.messages import as_text
 from rollouts.replay.graders import GradeError, Grader
 from rollouts.runs import read_trajectories
 from rollouts.store.export import write_table
@@ -79,7 +80,7 @@ def _rows(
         try:
             new = grader.grade(each)
         except GradeError as failure:
-            error = str(failure).encode(errors="replace").decode()
+            error = as_text(str(failure))
             tally.failed += 1
             tally.first_failure = tally.first_failure or f"{each.trajectory_id}: {error}"
         else:

@@ -36,7 +36,7 @@ class SearchWriter:
         concept = site.graph.concepts[number]
         clue, forms = first_sentence(concept).removesuffix("."), _DESCRIBED
         own = rf"(?:The |An? )?{re.escape(concept.name)}(?:\(\))?(?: (?:module|function|command))?"
-        if said := re.match(rf"{own}(?: [—–-] (.*)| ([a-z]{(2,)}s\b.*))", clue, re.I):  # noqa: RUF001
+        if said := re.match(rf"{own}(?: [—–-] (.*)| ([a-z]{{2,}}s\b.*))", clue, re.I):  # noqa: RUF001
             clue, forms = (said[1], forms) if said[1] else (said[2], _DOES)
         is_cut = said is None and concept.kind != "term" and clue == first_sentence(concept)
         is_whole = not (is_cut or _LEANS_ON_CONTEXT.match(clue) or re.search("[“”]|:$", clue))

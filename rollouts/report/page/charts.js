@@ -71,7 +71,7 @@ function block(left, right, top, bottom, fill, tip) {
 
 // Each series has a name, a colour and a share for each label.
 function barChart(labels, series, xName, { overlaid = false } = {}) {
-  const every = Math.ceil(labels.length / 8), width = 0.84 / (overlaid ? 1 : series.length);
+  const every = Math.ceil(labels.length / 7), width = 0.84 / (overlaid ? 1 : series.length);
   const xTicks = labels.map((text, at) => [at + 0.5, text]).filter((_, at) => at % every === 0);
   const values = series.flatMap((each) => each.shares);
   const axis = { xLow: 0, xHigh: labels.length, xTicks, xName };

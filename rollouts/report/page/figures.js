@@ -1,6 +1,6 @@
 // The figures. Each is drawn from counts over every trajectory, and returns what its card holds.
 
-const MAX_POINTS = 500, MAX_AGES = 40;
+const MAX_POINTS = 500, MAX_AGES = 40, TIME_COLUMNS = 16;
 const STAGE_COLOURS = {
   tasks: PINK, environments: ORANGE, sampling: BLUE, judge: YELLOW, evaluation: SKY,
   training: GREEN, loading: GREY,
@@ -79,7 +79,7 @@ function biasFigure({ admitted, trained, is_simulated }) {
     colour,
     shares: bins.map((bin) => (tally.by_length[bin] ?? 0) / tally.trajectories),
   }));
-  const labels = bins.map((bin) => brief(bin && 2 ** (bin - 1)));
+  const labels = bins.map((bin) => count(bin && 2 ** (bin - 1)));
   const counted = is_simulated ? "its whole length" : "what it has sampled";
   return [
     ...barChart(labels, series, "sampled tokens, from"),
@@ -109,11 +109,15 @@ function timeFigure({ periods, stages }) {
   const timed = periods.filter(seconds);
   if (!timed.length) return [note("No time has been recorded.")];
   const used = stages.filter((stage) => timed.some((period) => period.stage_s[stage]));
-  const columns = timed.map((period) => ({
-    start: period.end_s - seconds(period),
-    end: period.end_s,
-    shares: used.map((stage) => (period.stage_s[stage] ?? 0) / seconds(period)),
-  }));
+  const [first, last] = [timed[0].end_s - seconds(timed[0]), timed.at(-1).end_s];
+  const width = (last - first) / TIME_COLUMNS;
+  const columns = range(TIME_COLUMNS).map((at) => {
+    const start = first + at * width, end = start + width;
+    const overlap = ({ end_s }, span) => Math.max(0, Math.min(end, end_s) - Math.max(start, end_s - span));
+    const part = (period) => overlap(period, seconds(period)) / seconds(period) / width;
+    const share = (stage) => sum(timed.map((period) => part(period) * (period.stage_s[stage] ?? 0)));
+    return { start, end, shares: used.map(share) };
+  });
   return stackChart(columns, used.map((name) => ({ name, colour: STAGE_COLOURS[name] })));
 }
 
@@ -136,7 +140,7 @@ function showFigures(run) {
     ["length", "Sampled length in each batch", lengthFigure],
     ["age", "Age of tokens at the trainer", ageFigure],
     ["bias", "Lengths, trained against admitted", biasFigure],
-    ["time", "Where the time goes", timeFigure],
+    ["time", "What limits the run", timeFigure],
     ["kv", "KV tiers", kvFigure],
     ["ledger", "Ledger", ledgerFigure],
     ["sources", "Sources, trained against admitted", sourceFigure],

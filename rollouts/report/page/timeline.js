@@ -154,8 +154,8 @@ function showTimeline(run, open) {
         `span the most versions${run.named ? ", those asked for" : ""}, and others drawn at random. ` +
         "The figures below count all of them."
       : `All ${count(run.size)} trajectories, each from the start of its last attempt.`,
-    coarse && `${count(coarse)} have over ${run.max_spans} spans, and show the main one of each stretch.`,
-    run.untimed && `${count(run.untimed)} were stored without a timeline.`,
+    coarse && `Lanes of over ${run.max_spans} spans (${count(coarse)} here) are drawn more coarsely.`,
+    run.untimed && `Left out, as they were stored without a timeline: ${count(run.untimed)}.`,
   ];
   if (run.lanes.length) {
     find("canvas").before(legend(Object.values(LANE_KINDS)));
