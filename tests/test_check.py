@@ -10,7 +10,7 @@ from tests.project import ROOT
 
 WITHOUT_MODELS = (
     "import sys, launch; code = launch.main(); "
-    "assert not {'torch', 'ray', 'transformers'} & set(sys.modules); sys.exit(code)"
+    "assert not {'torch', 'ray', 'transformers', 'numpy'} & set(sys.modules); sys.exit(code)"
 )
 
 

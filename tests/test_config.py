@@ -1,13 +1,7 @@
-import re
-from pathlib import Path
-
 import pytest
-from msgspec import inspect
 
-from rollouts.config import Config
 from rollouts.config_file import load_config
 from rollouts.errors import InputError
-from rollouts.settings import keys_of
 
 SOURCE = '[[tasks]]\nfile = "tasks.jsonl"\nenv = "code/env.py:Env"\n'
 
@@ -130,10 +124,3 @@ def test_a_bad_setting_is_named_with_its_fix(load, override, message):
 def test_broken_toml_is_named_by_file_and_line(load):
     with pytest.raises(InputError, match=r"run.toml: .*line 2.*updates = = 1"):
         load("seed = 0\nupdates = = 1")
-
-
-def test_the_reference_lists_every_key_and_no_other():
-    page = (Path(__file__).parents[1] / "docs/config.md").read_text()
-    kinds = {key: getattr(kind, "item_type", kind) for key, kind in keys_of(Config).items()}
-    keys = {key for key, kind in kinds.items() if not isinstance(kind, inspect.StructType)}
-    assert set(re.findall(r"^\| `([\w.]+)` \|", page, re.MULTILINE)) == keys

@@ -74,7 +74,8 @@ def merged(periods: Sequence[Period]) -> Period:
 
 class Straggler(Struct, frozen=True, kw_only=True):
     trajectory: int
-    task_id: str
+    task: str
+    """Its id, or the topic of one that is synthesized."""
     engine: int
     age: int
     """Of its oldest token."""

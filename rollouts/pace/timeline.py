@@ -26,12 +26,14 @@ def doing_after(piece: Piece) -> Doing:
 
 def timeline_of(pieces: Iterable[Piece], started_s: float, ended_s: float | None) -> list[Span]:
     spans, at_s = [Span(Doing.RESET, started_s)], started_s
+    was_last_turn = False
     for piece in pieces:
         if isinstance(piece, Prompted | Sampled | Stepped):  # the others come with one of these
             at_s = piece.at_s
         if isinstance(piece, Sampled):
             turn_to(spans, Doing.SAMPLING, at_s - piece.sampling_s)
         turn_to(spans, doing_after(piece), at_s)
+        was_last_turn = isinstance(piece, Stepped) and not piece.token_ids
     if ended_s is not None:
-        turn_to(spans, None, ended_s)
+        turn_to(spans, None, at_s if was_last_turn else ended_s)
     return spans

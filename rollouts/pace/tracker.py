@@ -141,7 +141,7 @@ class Tracker:
         trajectory, (doing, since_s) = scheduler.running()[number], self._doing[number]
         return Straggler(
             trajectory=number,
-            task_id=scheduler.group_of(trajectory).task,
+            task=scheduler.group_of(trajectory).task,
             engine=trajectory.engine,
             age=scheduler.version - min(trajectory.by_version, default=scheduler.version),
             sampled_tokens=trajectory.tokens,

@@ -87,10 +87,8 @@ def _straggler(each: Straggler, is_paused: bool) -> str:
     doing = f"{_DOINGS[each.doing]} for {duration(each.doing_s)}"
     if each.doing in (Doing.QUEUED, Doing.SAMPLING):
         doing = "paused for the update" if is_paused else f"{doing} at engine {each.engine}"
-    tokens = f"{each.sampled_tokens:,} tokens, up to {each.age} versions old"
-    return f"t{each.trajectory} on {quoted(each.task_id)}: {doing}" + f", with {tokens}" * bool(
-        each.sampled_tokens
-    )
+    tokens = f"; tokens {each.sampled_tokens:,}, age {each.age}"
+    return f"t{each.trajectory} on {quoted(each.task)}: {doing}{tokens}"
 
 
 def _pressure(period: Period) -> str:

@@ -1,6 +1,6 @@
-"""Runs the demo, and measures its time and the memory of all its processes.
+"""Runs the demo from a wheel, and measures its time and the memory of all its processes.
 
-    .venv/bin/python tests/benchmarks/demo.py [--run-dir DIR]
+    python -m tests.benchmarks.demo [--run-dir DIR]
 
 Time and memory are reported, never judged. The exit status is 1 if the demo fails, leaves a
 process behind, or does not show what it is there to show.
@@ -8,6 +8,7 @@ process behind, or does not show what it is there to show.
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -18,7 +19,8 @@ from pathlib import Path
 import psutil
 import pyarrow.parquet as pq
 
-ROLLOVER = [sys.executable, str(Path(__file__).parents[2] / "launch.py")]
+from tests import installing
+
 SAMPLE_INTERVAL_S = 0.25
 
 
@@ -41,10 +43,10 @@ def watch(command):
     return time.monotonic() - began, peak, left
 
 
-def measure(run_dir):
-    seconds, peak, left = watch([*ROLLOVER, "demo", "--run-dir", str(run_dir)])
-    subprocess.run([*ROLLOVER, "replay", run_dir], check=True)
-    status = json.loads(subprocess.check_output([*ROLLOVER, "status", run_dir, "--json"]))
+def measure(rollover, run_dir):
+    seconds, peak, left = watch([rollover, "demo", "--run-dir", str(run_dir)])
+    subprocess.run([rollover, "replay", run_dir], check=True)
+    status = json.loads(subprocess.check_output([rollover, "status", run_dir, "--json"]))
     rows = pq.read_table(run_dir / "trajectories").to_pylist()
     trained = [row for row in rows if row["outcome"] == "trained"]
     mixed = sum(len(set(row["versions"]) - {None}) > 1 for row in trained)
@@ -61,4 +63,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--run-dir", type=Path, help="keep the run here")
     with tempfile.TemporaryDirectory() as scratch:
-        measure(parser.parse_args().run_dir or Path(scratch, "demo"))
+        run_dir = (parser.parse_args().run_dir or Path(scratch, "demo")).resolve()
+        os.chdir(scratch)
+        measure(installing.install(installing.wheel(Path(scratch)), Path(scratch, "venv")), run_dir)

@@ -137,8 +137,16 @@ def test_each_token_of_carried_work_is_scored_by_the_teacher_of_its_domain_and_e
         assert (row["baseline"], row["advantage"]) == (None, None)
     assert {row["source"] for row in trained} == {"0", "1", "2"}
     assert any(len(set(row["versions"])) > 2 for row in trained)
-    distances = [update["metrics"]["teacher_kl"] for update in project.status()["history"]]
-    assert fmean(distances[-3:]) < fmean(distances[:3])
+    # On the same tokens, since batches differ with timing by more than twelve updates gain.
+    first, last = (tiny.load(project.run_dir / f"checkpoints/v{each}") for each in (0, 12))
+    gains = []
+    for row in trained:
+        before, after = (tiny.plain_logprobs(e, row["token_ids"]).tolist() for e in (first, last))
+        for place in sampled(row):
+            at, taught = place - len(row["token_ids"]), row["teacher_logprobs"][place]
+            gains.append((taught - before[at]) ** 2 - (taught - after[at]) ** 2)
+    assert fmean(gains) > 0
+    assert all(update["metrics"]["teacher_kl"] > 0 for update in project.status()["history"])
     again = project.output("replay", project.run_dir, "--train", "--run-dir", project.folder / "x")
     assert "the same weights" in again.splitlines()[-2]
 
