@@ -51,15 +51,17 @@ def connect(address: str | None, metrics_port: int | None = None) -> AbstractCon
         socket.create_server(("127.0.0.1", metrics_port or 0)).close()
     except OSError as error:
         raise InputError(f"metrics.prometheus_port: {error.strerror}. Name another.") from error
-    return private_ray(_metrics_export_port=metrics_port)
+    return private_ray(metrics_port)
 
 
 @contextmanager
-def private_ray(**options: Any) -> Iterator[str]:
+def private_ray(metrics_port: int | None = None, **options: Any) -> Iterator[str]:
     """Starts a Ray that listens on loopback alone, and yields its address.
 
     None of its processes or files outlives the block. `options` go to `ray.init`.
+    Nobody else knows its token, so with a `metrics_port` that one endpoint asks for none.
     """
+    settings = _PRIVATE_SETTINGS | {"RAY_AUTH_SKIP_METRICS": "1" if metrics_port else "0"}
     secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}
     # Under /tmp whatever TMPDIR says: Ray puts sockets there, and their paths must be short.
     with scratch_folder("/tmp") as home, _environment(secret), watchdog() as mark:
@@ -67,12 +69,13 @@ def private_ray(**options: Any) -> Iterator[str]:
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         real_home = str(Path.home())
         try:
-            with _environment({"HOME": str(home)} | mark | _PRIVATE_SETTINGS), _shielded():
+            with _environment({"HOME": str(home)} | mark | settings), _shielded():
                 _init(
                     address="local",
                     object_store_memory=OBJECT_STORE_BYTES,
                     runtime_env={"env_vars": {"HOME": real_home}},
                     _temp_dir=str(home),
+                    _metrics_export_port=metrics_port,
                     **{"include_dashboard": False} | options,
                 )
             yield ray.get_runtime_context().gcs_address

@@ -76,6 +76,17 @@ def test_every_answer_is_the_true_one_and_no_shortcut_finds_it(markup, tmp_path,
     assert found["a constant answer"] < 0.02 and found["a list of guesses"] == 0
 
 
+def test_a_definition_that_begins_with_its_own_name_is_asked_about_without_it(tmp_path, out):
+    does = {
+        "Pump": "moves cold water from the well up to the roof",
+        "Kiln": "bakes wet clay until it rings like a bell",
+    }
+    pages = {f"/{name}": page(name, text=f"The {name} {text}.") for name, text in does.items()}
+    graph = crawled(pages | {"/": page("Works", *pages)}, tmp_path / "graph")
+    _, rows = synthesize(graph, out, 2, {"types": {"search": 1}})
+    assert {row["answer"]: row["clues"][0] for row in rows} == does
+
+
 def test_the_same_seed_gives_the_same_file_in_any_process(graph, tmp_path):
     def written(seed, hashing):
         out = tmp_path / f"{seed}-{hashing}.jsonl"
