@@ -97,7 +97,9 @@ class Driver:
         self._dispatch([*owed, *coordinator.start(self._engines.open())])
         for loop in (self._control, self._draw, self._measure, self._archive):
             supervisor.start(loop())
-        return await self._end
+        end = await self._end
+        coordinator.take_pulse("ending", self._engines.pool_shares)
+        return end
 
     async def _until_staffed(self) -> None:
         while (len(self._engines.live), len(self._episodes.live)) != self._crew.size():

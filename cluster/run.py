@@ -89,7 +89,12 @@ class Runner:
     def _on_ray(self, coordinator: Coordinator, progress: Progress, owed: list[Command]) -> str:
         run_dir, config = self.run_dir, self.prepared.config
         feed = TaskFeed(config, self.prepared.files, run_dir.bundles)
-        progress.activity = f"fetching {config.model.name}"
+
+        def announce(activity: str) -> None:
+            progress.activity = activity
+            coordinator.take_pulse(activity, {})
+
+        announce(f"fetching {config.model.name}")
         has_own = coordinator.has_checkpoint
         model = run_dir.checkpoint(0) if has_own else model_folder(config.model.name)
         teachers = teacher_folders(config)
@@ -111,7 +116,7 @@ class Runner:
                 raise RunError(f"every trajectory failed, the last: {status.last_failure}")
             return end.reason
 
-        progress.activity = "starting Ray"
+        announce("starting Ray")
         with (
             closing(Boards(progress.warn)) as boards,
             connect(self.address, config.metrics.prometheus_port),

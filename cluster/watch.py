@@ -26,6 +26,10 @@ async def watch(context: Context, kv_shares: Callable[[], Mapping[str, float]]) 
         coordinator.take_pulse(progress.activity, kv_shares())
         if coordinator.has_started:
             progress.show(coordinator.status)
+            if context.config.is_collecting:
+                spec, ledger = coordinator.spec, coordinator.status.ledger
+                total = spec.eval.samples * sum(each.tasks or 0 for each in spec.sources)
+                progress.count("collecting", ledger.admitted - ledger.pending, total)
             scalars = run_scalars(coordinator.status)
             if coordinator.last_update:
                 scalars |= update_scalars(coordinator.last_update)

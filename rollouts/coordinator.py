@@ -61,7 +61,7 @@ class Coordinator:
             self.timings = view.meta("timings", Timings)
             self.has_checkpoint = bool(view.checkpoint())
             self.scheduler = restore_scheduler(view, ranking)
-            self._spec = view.meta("scheduler_spec", SchedulerSpec)
+            self.spec = view.meta("scheduler_spec", SchedulerSpec)
             self._snapshot_events = view.meta("snapshot", SchedulerSnapshot).events
             self._budgets = view.meta("budgets", Budgets) if config.effort.budgets else None
         # With its place, so that a copy of the run leaves the original's sandboxes alone.
@@ -79,7 +79,7 @@ class Coordinator:
 
     def resume(self, config: Config) -> list[Command]:
         """`config` is stored as the run's own. The commands ask again for what was on its way."""
-        sources = enumerate(self._spec.sources)
+        sources = enumerate(self.spec.sources)
         counts = {n: each.tasks // config.plays(n) for n, each in sources if each.tasks}
         with self._committing() as edit:
             status = self.status
@@ -99,6 +99,7 @@ class Coordinator:
     def start(self, engines: Iterable[int]) -> list[Command]:
         self._tracker = Tracker(self.scheduler, self._now_s(), self.timings.periods)
         self.timings.periods, self.status.setting_up = self._tracker.periods, None
+        self.timings.setups.append((self._opened_at - self._started_at, self._now_s()))
         self.status.setup_s += time.monotonic() - self._opened_at
         return self.submit([*map(events.EngineJoined, engines), events.RunStarted()])
 

@@ -19,6 +19,8 @@ class Stage(StrEnum):
     EVALUATION = auto()
     TRAINING = auto()
     LOADING = auto()
+    RECOVERY = auto()
+    """No engine is alive."""
 
 
 class Doing(StrEnum):
@@ -87,7 +89,7 @@ class Straggler(Struct, frozen=True, kw_only=True):
 class Pace(Struct, frozen=True, kw_only=True):
     whole: Period
     recent: Period
-    """The last few updates."""
+    """The last few updates, or minutes where a run makes none."""
     outlook: Outlook
     phase_s: float
     """How long the outlook's phase has lasted."""

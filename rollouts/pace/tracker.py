@@ -18,6 +18,8 @@ from rollouts.scheduler.state import Outlook, Phase
 
 MAX_PERIODS = 200
 RECENT_UPDATES = 4
+COLLECTING_S = 120.0
+"""What stands for the time between two updates, in a run that makes none."""
 STRAGGLERS = 3
 MEMORY = 0.9
 """How much of what engines have reported outlasts a round of their reports."""
@@ -32,21 +34,24 @@ class Tracker:
         self._counts = Counter({Doing.RESET: len(self._doing)})
         self._reports: dict[int, EngineReported] = {}
         self._request_s = self._unhindered_s = 0.0
-        self._period_began_s = self._phase_began_s = now_s
+        self._period_began_s = self._phase_began_s = self._version_began_s = now_s
         self._phase, self._version = Phase.NEW, scheduler.version
-        self._versions_began_s = deque([now_s], maxlen=RECENT_UPDATES + 1)
+        self._recent = deque([Period(end_s=now_s)], maxlen=RECENT_UPDATES + 1)
 
     def advance(self, now_s: float) -> None:
         """Call it before anything changes: the time since the last call goes to how things are."""
-        period, outlook = self.periods[-1], self._scheduler.outlook()
+        then_s, outlook = self.periods[-1].end_s, self._scheduler.outlook()
         if outlook.phase is not self._phase:
-            self._phase, self._phase_began_s = outlook.phase, period.end_s
-        if self._scheduler.version != self._version:
-            self._version = self._scheduler.version
-            self._versions_began_s.append(period.end_s)
-        for stage, share in self._shares(outlook).items():
-            period.stage_s[stage] = period.stage_s.get(stage, 0.0) + share * (now_s - period.end_s)
-        period.end_s = now_s
+            self._phase, self._phase_began_s = outlook.phase, then_s
+        has_lasted = outlook.is_collecting and then_s - self._version_began_s > COLLECTING_S
+        if self._scheduler.version != self._version or has_lasted:
+            self._version, self._version_began_s = self._scheduler.version, then_s
+            self._recent.append(Period())
+        shares = self._shares(outlook)
+        for period in self._growing():
+            period.end_s = now_s
+            for stage, share in shares.items():
+                period.stage_s[stage] = period.stage_s.get(stage, 0.0) + share * (now_s - then_s)
 
     def note(self, trajectory: int, doing: Doing | None) -> None:
         """With None, it has stopped running."""
@@ -71,9 +76,9 @@ class Tracker:
                 self.note(command.trajectory, Doing.RESET if is_running else None)
 
     def see_kv(self, shares: Mapping[str, float]) -> None:
-        peaks = self.periods[-1].kv_peaks
-        for tier, share in shares.items():
-            peaks[tier] = max(peaks.get(tier, 0.0), share)
+        for period in self._growing():
+            for tier, share in shares.items():
+                period.kv_peaks[tier] = max(period.kv_peaks.get(tier, 0.0), share)
 
     def end_period(self) -> None:
         """If it is long enough. Periods lengthen with the run, and old ones are joined in pairs."""
@@ -87,19 +92,20 @@ class Tracker:
             self._period_began_s = now_s
 
     def pace(self) -> Pace:
-        since_s, now_s = self._versions_began_s[0], self.periods[-1].end_s
-        outlook = self._scheduler.outlook()
+        now_s, outlook = self.periods[-1].end_s, self._scheduler.outlook()
         return Pace(
             whole=merged(self.periods),
-            recent=merged([each for each in self.periods if each.end_s > since_s]),
+            recent=merged(self._recent),
             outlook=outlook,
             phase_s=now_s - self._phase_began_s if outlook.phase is self._phase else 0.0,
             doing={each: self._counts[each] for each in Doing},
             stragglers=tuple(map(self._straggler, islice(self._scheduler.running(), STRAGGLERS))),
         )
 
+    def _growing(self) -> tuple[Period, Period]:
+        return self.periods[-1], self._recent[-1]
+
     def _hear(self, report: EngineReported) -> None:
-        period = self.periods[-1]
         before = self._reports.get(report.engine) or EngineReported(engine=report.engine)
         self._reports[report.engine] = report
         request_s = max(0.0, report.request_s - before.request_s)
@@ -107,18 +113,21 @@ class Tracker:
         kept = MEMORY ** (1 / len(self._reports))
         self._request_s = kept * self._request_s + request_s
         self._unhindered_s = kept * self._unhindered_s + alone_s
-        period.request_s += request_s
-        period.queued_s += max(0.0, report.queued_s - before.queued_s)
-        period.preemptions += max(0, report.preemptions - before.preemptions)
+        for period in self._growing():
+            period.request_s += request_s
+            period.queued_s += max(0.0, report.queued_s - before.queued_s)
+            period.preemptions += max(0, report.preemptions - before.preemptions)
         self.see_kv({"device": report.kv_used})
 
     def _shares(self, outlook: Outlook) -> dict[Stage, float]:
         if outlook.phase in (Phase.NEW, Phase.ENDED):
             return {}
-        if outlook.phase is Phase.LOADING:
-            return {Stage.LOADING: 1.0}
         if outlook.phase is Phase.TRAINING and (outlook.is_paused or not outlook.awaited):
             return {Stage.TRAINING: 1.0}
+        if not outlook.engines:
+            return {Stage.RECOVERY: 1.0}
+        if outlook.phase is Phase.LOADING:
+            return {Stage.LOADING: 1.0}
         if outlook.is_evaluating and not outlook.is_collecting:
             return {Stage.EVALUATION: 1.0}
         elsewhere = {
@@ -134,7 +143,7 @@ class Tracker:
     def _slowdown(self, turns: int, engines: int) -> float:
         """How much longer a turn takes than it would alone. Only company can make that over 1."""
         measured = self._request_s / self._unhindered_s if self._unhindered_s else 1.0
-        return max(1.0, min(measured, turns / max(1, engines)))
+        return max(1.0, min(measured, turns / engines))
 
     def _straggler(self, number: int) -> Straggler:
         scheduler = self._scheduler

@@ -2,11 +2,12 @@
 
 from rollouts.pace.records import Doing, Pace, Period, Stage, Straggler
 from rollouts.report.wording import duration, quoted
-from rollouts.scheduler.state import Phase
+from rollouts.scheduler.state import Outlook, Phase
 
 QUEUED_SHARE = 0.2
 """From here on, a queue is worth a mention."""
 FULL_SHARE = 0.95
+ADVICE_AFTER_S = 30.0
 
 _LIMITS = {
     Stage.TASKS: "Writing tasks limits the run",
@@ -16,18 +17,13 @@ _LIMITS = {
     Stage.EVALUATION: "Evaluation limits the run",
     Stage.TRAINING: "Training limits the run",
     Stage.LOADING: "Loading weights limits the run",
+    Stage.RECOVERY: "Waiting for a lost engine limits the run",
 }
 _SETTINGS = {
     Stage.TASKS: "`rollover synth` can write them beforehand",
     Stage.JUDGE: "See judge.connections",
     Stage.EVALUATION: "See eval.every and tasks.count",
     Stage.LOADING: "A larger schedule.groups_per_update loads less often",
-}
-_DOINGS = {
-    Doing.TOOL_CALL: "in a tool call",
-    Doing.RESET: "being set up",
-    Doing.QUEUED: "queued",
-    Doing.SAMPLING: "sampling",
 }
 _TIERS = {"device": "device", "host": "host memory", "disk": "disk"}
 
@@ -36,7 +32,7 @@ def diagnose(pace: Pace, is_running: bool) -> dict[str, str]:
     """Of its last few updates while it runs, and of the whole of it afterwards."""
     period = pace.recent if is_running else pace.whole
     stragglers = [
-        _straggler(each, pace.outlook.is_paused and is_running) for each in pace.stragglers
+        _straggler(each, pace.outlook if is_running else None) for each in pace.stragglers
     ]
     lines = {
         "Limit": _limit(period),
@@ -53,11 +49,11 @@ def _limit(period: Period) -> str:
     (first, most), *others = shares.items()
     rest = ", ".join(f"{stage} {share:.0%}" for stage, share in others if share >= 0.005)
     line = f"{_LIMITS[first]}, with {most:.0%} of the time" + f" ({rest})" * bool(rest) + "."
+    if sum(period.stage_s.values()) < ADVICE_AFTER_S:
+        return line
     if first is Stage.SAMPLING and period.queued_s > QUEUED_SHARE * period.request_s:
         share = period.queued_s / period.request_s
-        return (
-            f"{line} Turns wait for room in {share:.0%} of theirs: see engine.count and max_batch."
-        )
+        return f"{line} A turn spends {share:.0%} of its time waiting for room: see engine.count."
     return f"{line} {_SETTINGS[first]}." if first in _SETTINGS else line
 
 
@@ -78,17 +74,33 @@ def _waiting(pace: Pace) -> str:
         cause = f"for at least {outlook.awaited:,} more to finish before the next update"
     else:
         cause = 'for an overdue group, as schedule.overdue is "wait"'
-    counts = {text: pace.doing[doing] for doing, text in _DOINGS.items()}
-    counts |= {"without a task yet": outlook.drawing, "with the judge": outlook.judging}
+    counts = {
+        "in a tool call": pace.doing[Doing.TOOL_CALL],
+        "at an engine": pace.doing[Doing.QUEUED] + pace.doing[Doing.SAMPLING],
+        "being set up": pace.doing[Doing.RESET],
+        "without a task yet": outlook.drawing,
+        "with the judge": outlook.judging,
+    }
     return f"{cause}: " + ", ".join(f"{count:,} {text}" for text, count in counts.items() if count)
 
 
-def _straggler(each: Straggler, is_paused: bool) -> str:
-    doing = f"{_DOINGS[each.doing]} for {duration(each.doing_s)}"
-    if each.doing in (Doing.QUEUED, Doing.SAMPLING):
-        doing = "paused for the update" if is_paused else f"{doing} at engine {each.engine}"
-    tokens = f"; tokens {each.sampled_tokens:,}, age {each.age}"
-    return f"t{each.trajectory} on {quoted(each.task)}: {doing}{tokens}"
+def _straggler(each: Straggler, outlook: Outlook | None) -> str:
+    """With no outlook, the run has stopped."""
+    since = duration(each.doing_s)
+    if each.doing is Doing.TOOL_CALL:
+        doing = f"in a tool call for {since}"
+    elif each.doing is Doing.RESET:
+        doing = f"being set up for {since}"
+    elif outlook and not outlook.engines:
+        doing = "waiting for an engine"
+    elif outlook and outlook.is_paused:
+        doing = "paused for the update"
+    elif each.doing is Doing.QUEUED:
+        doing = f"waiting for tokens from engine {each.engine} for {since}"
+    else:
+        doing = f"in the middle of a turn at engine {each.engine} for {since}"
+    figures = f"tokens {each.sampled_tokens:,}, age {each.age}"
+    return f"t{each.trajectory} on {quoted(each.task)}: {doing}; {figures}"
 
 
 def _pressure(period: Period) -> str:

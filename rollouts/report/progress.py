@@ -69,7 +69,8 @@ class Progress:
     def say(self, line: str) -> None:
         self._printed_at = time.monotonic()
         stamp = duration(self._printed_at - self._started_at)
-        text = Text.assemble((f"{stamp:>5}  ", "dim"), printable(line))
+        indented = printable(line).replace("\n", "\n" + " " * 9)  # so that it cannot pass for ours
+        text = Text.assemble((f"{stamp:>5}  ", "dim"), indented)
         self._console.print(text, soft_wrap=True)
 
     def warn(self, line: str, example: str = "") -> None:

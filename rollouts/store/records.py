@@ -179,6 +179,8 @@ class Timings(Struct, kw_only=True):
     load_s: float = 0.0
     """Summed: from an update's end until every engine samples again."""
     periods: list[Period] = []
+    setups: list[tuple[float, float]] = []
+    """From each driver's start until it began to sample."""
 
 
 class RunState(StrEnum):

@@ -9,15 +9,18 @@ import pytest
 from PIL import Image
 
 import launch
+from rollouts.coordinator import Coordinator
 from rollouts.envs.protocol import Task
 from rollouts.report.page import census, transcripts
 from rollouts.report.page.lanes import MAX_SPANS, lane_of
 from rollouts.scheduler import commands, events
 from rollouts.store.records import Prompted, Sampled, Stepped
+from rollouts.store.run_dir import RunDir
+from rollouts.store.writer import write_run
 from tests import tiny
 from tests.report.browser import chromium, opened
 from tests.simulator.workloads import long_tailed
-from tests.store.feeding import METRICS, Feeder, new_store
+from tests.store.feeding import CONFIG, METRICS, Feeder, new_store
 
 HOSTILE = "</script><img src=x onerror=alert(1)><script>alert(2)</script><!-- ${data} $$ \u202e"
 SHOWN = HOSTILE.replace("\u202e", r"\u202e")
@@ -95,6 +98,8 @@ def run_dir(tmp_path, clock):
         feeder.add(0, Stepped("", "", 1.0, ()))
         feeder.tell(events.TrajectoryFinished(0, 1, 1.0, "terminated"))
         feeder.finish(1, 0.5)
+        feeder.finish(6, 0.0)
+        feeder.finish(7, 0.0)  # a batch with no signal, which the trainer never sees
         feeder.sample(4)
         feeder.tell(events.AttemptFailed(4, 1, HOSTILE, retryable=False))
         feeder.coordinator.take_pulse("", {"host": 0.5})
@@ -157,16 +162,30 @@ def test_the_timeline_draws_what_a_trajectory_did_and_opens_its_transcript(repor
 
 
 @pytest.mark.slow
+def test_the_time_that_a_resume_took_is_not_drawn_as_work(report, run_dir, clock):
+    with write_run(RunDir(run_dir)) as store:
+        again = Coordinator(CONFIG, store)
+        again.resume(CONFIG)
+        clock.now += 60
+        again.start([1])
+        again.take_pulse("", {})
+    with report(run_dir) as page:
+        canvas = page.locator("canvas")
+        canvas.hover(position={"x": 0.75 * canvas.bounding_box()["width"], "y": 24 + 14 * 5})
+        assert page.locator("#pointed").text_content().endswith("pending; resuming for 1:00")
+
+
+@pytest.mark.slow
 def test_the_figures_count_what_was_trained_and_fit_a_narrow_window(report, run_dir):
     with report(run_dir, width=400) as page:
-        assert tips(page, "reward") == ["batch at 0: 0.5", "batch at 1: 0.75"]
+        assert tips(page, "reward") == ["batch at 1: 0.5", "batch at 2: 0.75"]
         late = len(HOSTILE.encode())
-        assert tips(page, "length")[2:] == ["longest at 0: 1", f"longest at 1: {5 + late}"]
+        assert tips(page, "length")[2:] == ["longest at 1: 1", f"longest at 2: {5 + late}"]
         assert f"{100 * 5 / (8 + late):.1f}%" in tips(page, "age")[1]
-        assert cells(page, "ledger")[0] == ["trained", "4", "33.3%"]
-        assert cells(page, "sources") == [["source", "12 (100%)", "4 (100%)"]]
+        assert cells(page, "ledger")[0] == ["trained", "4", "28.6%"]
+        assert cells(page, "sources") == [["source", "14 (100%)", "4 (100%)"]]
         assert tips(page, "kv") == ["host at 1:00: 50%"]
-        assert "All 12 trajectories" in page.locator("#timeline").text_content()
+        assert "All 14 trajectories" in page.locator("#timeline").text_content()
         assert page.locator("html").evaluate("e => e.scrollWidth") == 400
 
 
@@ -250,7 +269,7 @@ def test_a_lane_of_very_many_spans_keeps_its_ends_and_what_it_mostly_did():
         for turn in range(1000)
         for doing, start_s, end_s in [("sampling", 0, 0.1), ("tool_call", 0.1, 1)]
     ]
-    names = dict.fromkeys(["trajectory_id", "group_id", "task_id", "source", "outcome"], "")
-    lane = lane_of(names | {"trained_at": None, "timeline": timeline}, 5000)
+    names = dict.fromkeys(["group_id", "task_id", "source", "outcome"], "")
+    lane = lane_of(names | {"trajectory_id": "t0", "timeline": timeline}, 5000, {})
     assert (lane.doing, lane.is_coarse) == ([3] * MAX_SPANS, True)
     assert lane.edges_s == list(range(0, 1001, 5))

@@ -63,10 +63,10 @@ def test_slow_tools_are_named_with_the_oldest_who_wait_on_them(feeder, why, cloc
     assert why(feeder.coordinator, 100) == {
         "limit": "Environments and tools limit the run, with 65% of the time (sampling 35%).",
         "waiting": "for at least 2 more to finish before the next update: "
-        "2 in a tool call, 2 queued",
+        "2 in a tool call, 2 at an engine",
         "oldest": "t0 on 'task': in a tool call for 1:40; tokens 1, age 0\n"
-        "t1 on 'task': queued for 1:10 at engine 0; tokens 1, age 0\n"
-        "t2 on 'task': queued for 1:10 at engine 0; tokens 0, age 0",
+        "t1 on 'task': waiting for tokens from engine 0 for 1:10; tokens 1, age 0\n"
+        "t2 on 'task': waiting for tokens from engine 0 for 1:10; tokens 0, age 0",
     }
 
 
@@ -98,6 +98,7 @@ def test_the_limit_follows_the_last_updates_and_outlasts_a_resume(feeder, store,
         for trajectory in list(feeder.coordinator.scheduler.running())[:2]:
             feeder.finish(trajectory, float(trajectory))
     assert said["limit"] == "Sampling limits the run, with 100% of the time."
+    assert sum(feeder.coordinator.status.pace.recent.stage_s.values()) == 500
 
     again = Coordinator(CONFIG, store)
     again.resume(CONFIG)
@@ -118,6 +119,7 @@ def test_missing_tasks_and_lost_engines_are_named(store, why):
     coordinator.submit([events.EngineLost(0)])
     said = why(coordinator, 6)
     assert said["waiting"] == "for an engine, as all are lost"
+    assert why(coordinator, 20)["limit"].startswith("Waiting for a lost engine limits the run")
     assert r"t0 on 'a\n\x1b[2JRun finished': being set up for 0:01" in said["oldest"]
 
 
@@ -142,8 +144,8 @@ def test_kv_pressure(feeder, why, figures, pool, expected):
 def test_a_queue_at_the_engines_is_mentioned(feeder, why):
     why(feeder.coordinator, 0)
     pace = feeder.coordinator.status.pace
-    pace.recent.stage_s, pace.recent.request_s, pace.recent.queued_s = {Stage.SAMPLING: 1}, 10, 4
-    assert "wait for room in 40% of theirs" in diagnose(pace, is_running=True)["Limit"]
+    pace.recent.stage_s, pace.recent.request_s, pace.recent.queued_s = {Stage.SAMPLING: 99}, 10, 4
+    assert "spends 40% of its time waiting for room" in diagnose(pace, is_running=True)["Limit"]
 
 
 def test_a_long_run_keeps_few_periods_and_all_its_time(feeder, clock):

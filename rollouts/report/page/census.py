@@ -43,6 +43,8 @@ class Census:
         self.admitted, self.trained = Tally(), Tally()
         self.ages: Counter[int] = Counter()
         self.lengths: dict[int, Lengths] = {}
+        self.updates: dict[int, int] = {}
+        """By trajectory, the version that its update started from."""
         self._versions: dict[int, int] = {}
 
     @property
@@ -59,6 +61,7 @@ class Census:
         self.admitted.add(trace)
         if trace.trained_at is not None:
             self.trained.add(trace)
+            self.updates[trace.number] = trace.trained_at
             batch = self.lengths.setdefault(trace.trained_at, Lengths())
             batch.trajectories += 1
             batch.tokens += trace.length

@@ -4,7 +4,8 @@ const PLOT = { width: 380, height: 180, left: 46, right: 366, top: 8, bottom: 14
 const CLOCK_STEPS = [0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600];
 
 function roundStep(span, wanted) {
-  const rough = span / wanted, power = 10 ** Math.floor(Math.log10(rough));
+  const rough = span / wanted,
+    power = 10 ** Math.floor(Math.log10(rough));
   return power * [1, 2, 5, 10].find((each) => each * power >= rough);
 }
 
@@ -18,7 +19,8 @@ function ticks(low, high, step) {
 
 // Returns the picture, with its axes drawn, and the two functions from values to places.
 function frame({ xLow, xHigh, xTicks, xName, values, yFormat = brief }) {
-  const low = Math.min(0, least(values)), high = Math.max(0, most(values));
+  const low = Math.min(0, least(values)),
+    high = Math.max(0, most(values));
   const step = roundStep(high - low || 1, 4);
   const yLow = step * Math.floor(low / step + 1e-9);
   const yHigh = Math.max(yLow + step, step * Math.ceil(high / step - 1e-9));
@@ -40,17 +42,23 @@ function frame({ xLow, xHigh, xTicks, xName, values, yFormat = brief }) {
 }
 
 function xAxis(places, isTime) {
-  const xLow = least(places), xHigh = most(places), span = xHigh - xLow || 1;
+  const xLow = least(places),
+    xHigh = most(places),
+    span = xHigh - xLow || 1;
   const step = isTime ? clockStep(span, 5) : Math.max(1, roundStep(span, 6));
   const xTicks = ticks(xLow, xHigh, step).map((at) => [at, isTime ? clock(at) : count(at)]);
-  return { xLow, xHigh, xTicks, xName: isTime ? "time" : "version" };
+  return { xLow, xHigh, xTicks, xName: isTime ? "time" : "update" };
 }
 
 // Each series has a name, a colour and points, as [x, y].
-function lineChart(series, { isTime = false, yFormat = brief } = {}) {
+function lineChart(series, { isTime = false, yFormat = brief, atLeast = 0 } = {}) {
   const all = series.flatMap((each) => each.points);
-  const axis = xAxis(all.map(([at]) => at), isTime);
-  const { picture, x, y } = frame({ ...axis, values: all.map(([, value]) => value), yFormat });
+  const axis = xAxis(
+    all.map(([at]) => at),
+    isTime,
+  );
+  const values = [atLeast, ...all.map(([, value]) => value)];
+  const { picture, x, y } = frame({ ...axis, values, yFormat });
   for (const { name, colour, points } of series) {
     const path = points.map(([at, value]) => `${x(at)},${y(value)}`).join(" ");
     const stroke = { fill: "none", stroke: colour, "stroke-width": 1.5 };
@@ -58,7 +66,9 @@ function lineChart(series, { isTime = false, yFormat = brief } = {}) {
     for (const [at, value] of points) {
       const fill = points.length > 40 ? "transparent" : colour;
       const tip = `${name} at ${isTime ? clock(at) : count(at)}: ${yFormat(value)}`;
-      picture.append(svg("circle", { cx: x(at), cy: y(value), r: 2.5, fill }, svg("title", {}, tip)));
+      picture.append(
+        svg("circle", { cx: x(at), cy: y(value), r: 2.5, fill }, svg("title", {}, tip)),
+      );
     }
   }
   return [picture, legend(series)];
@@ -71,7 +81,8 @@ function block(left, right, top, bottom, fill, tip) {
 
 // Each series has a name, a colour and a share for each label.
 function barChart(labels, series, xName, { overlaid = false } = {}) {
-  const every = Math.ceil(labels.length / 7), width = 0.84 / (overlaid ? 1 : series.length);
+  const every = Math.ceil(labels.length / 7),
+    width = 0.84 / (overlaid ? 1 : series.length);
   const xTicks = labels.map((text, at) => [at + 0.5, text]).filter((_, at) => at % every === 0);
   const values = series.flatMap((each) => each.shares);
   const axis = { xLow: 0, xHigh: labels.length, xTicks, xName };
@@ -88,12 +99,16 @@ function barChart(labels, series, xName, { overlaid = false } = {}) {
 
 // Each column has its start and end, and a share for each of the layers.
 function stackChart(columns, layers) {
-  const axis = xAxis(columns.flatMap((each) => [each.start, each.end]), true);
+  const axis = xAxis(
+    columns.flatMap((each) => [each.start, each.end]),
+    true,
+  );
   const { picture, x, y } = frame({ ...axis, values: [1], yFormat: percent });
   for (const { start, end, shares } of columns) {
     let below = 0;
     shares.forEach((share, at) => {
-      const { name, colour } = layers[at], tip = `${name} at ${clock(end)}: ${percent(share)}`;
+      const { name, colour } = layers[at],
+        tip = `${name} at ${clock(end)}: ${percent(share)}`;
       if (share) picture.append(block(x(start), x(end), y(below + share), y(below), colour, tip));
       below += share;
     });

@@ -1,7 +1,13 @@
 // Elements and wording. Strings only ever become text nodes, so a run's text cannot be markup.
 
-const BLUE = "#0072b2", ORANGE = "#e69f00", GREEN = "#009e73", PINK = "#cc79a7";
-const SKY = "#56b4e9", RED = "#d55e00", GREY = "#a3adb8", YELLOW = "#d9c62e";
+const BLUE = "#0072b2",
+  ORANGE = "#e69f00",
+  GREEN = "#009e73",
+  PINK = "#cc79a7";
+const SKY = "#56b4e9",
+  RED = "#d55e00",
+  GREY = "#a3adb8",
+  YELLOW = "#d9c62e";
 
 const find = (selector) => document.querySelector(selector);
 
@@ -29,8 +35,18 @@ function legend(entries) {
 }
 
 function table(head, rows) {
-  const row = (tag, cells) => html("tr", {}, cells.map((cell) => html(tag, {}, cell)));
-  return html("table", {}, row("th", head), rows.map((cells) => row("td", cells)));
+  const row = (tag, cells) =>
+    html(
+      "tr",
+      {},
+      cells.map((cell) => html(tag, {}, cell)),
+    );
+  return html(
+    "table",
+    {},
+    row("th", head),
+    rows.map((cells) => row("td", cells)),
+  );
 }
 
 const count = (number) => number.toLocaleString("en", { maximumFractionDigits: 1 });
@@ -43,8 +59,10 @@ const least = (numbers) => -most(numbers.map((each) => -each));
 const range = (length) => Array.from({ length }, (_, index) => index);
 
 function clock(seconds) {
-  const tenths = Math.round(10 * seconds), two = (number) => String(number).padStart(2, "0");
-  const whole = Math.floor(tenths / 10), minutes = Math.floor(whole / 60);
+  const tenths = Math.round(10 * seconds),
+    two = (number) => String(number).padStart(2, "0");
+  const whole = Math.floor(tenths / 10),
+    minutes = Math.floor(whole / 60);
   const start = minutes < 60 ? minutes : `${Math.floor(minutes / 60)}:${two(minutes % 60)}`;
   return `${start}:${two(whole % 60)}${tenths % 10 ? `.${tenths % 10}` : ""}`;
 }

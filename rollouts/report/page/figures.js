@@ -1,9 +1,17 @@
 // The figures. Each is drawn from counts over every trajectory, and returns what its card holds.
 
-const MAX_POINTS = 500, MAX_AGES = 40, TIME_COLUMNS = 16;
+const MAX_POINTS = 500,
+  MAX_AGES = 40,
+  TIME_COLUMNS = 16;
 const STAGE_COLOURS = {
-  tasks: PINK, environments: ORANGE, sampling: BLUE, judge: YELLOW, evaluation: SKY,
-  training: GREEN, loading: GREY,
+  tasks: PINK,
+  environments: ORANGE,
+  sampling: BLUE,
+  judge: YELLOW,
+  evaluation: SKY,
+  training: GREEN,
+  loading: GREY,
+  recovery: RED,
 };
 const NO_UPDATE = () => [note("No update has been made.")];
 
@@ -22,7 +30,8 @@ const thinning = (points) =>
 
 function rewardFigure(run) {
   if (run.is_simulated) return [note("A simulation draws its rewards at random.")];
-  const trained = run.steps.map((step, version) => [version, step.mean_reward]);
+  const rewards = run.steps.map((step, version) => [version + 1, step.mean_reward]);
+  const trained = rewards.filter(([, reward]) => reward !== null);
   const series = [{ name: "batch", colour: BLUE, points: thinned(trained, mean) }];
   const scored = run.evaluations.filter((each) => each.mean_reward !== null);
   [...new Set(scored.map((each) => each.source))].forEach((source, at) => {
@@ -38,11 +47,19 @@ function rewardFigure(run) {
 function lengthFigure(run) {
   const batches = Object.entries(run.lengths);
   if (!batches.length) return NO_UPDATE();
-  const points = (figure) => batches.map(([version, batch]) => [Number(version), figure(batch)]);
+  const points = (figure) =>
+    batches.map(([version, batch]) => [Number(version) + 1, figure(batch)]);
   const means = points((batch) => batch.tokens / batch.trajectories);
   const series = [
     { name: "mean", colour: BLUE, points: thinned(means, mean) },
-    { name: "longest", colour: ORANGE, points: thinned(points((batch) => batch.longest), most) },
+    {
+      name: "longest",
+      colour: ORANGE,
+      points: thinned(
+        points((batch) => batch.longest),
+        most,
+      ),
+    },
   ];
   return [...lineChart(series), ...thinning(batches.length)];
 }
@@ -59,21 +76,26 @@ function ageFigure(run) {
   }
   const labels = range(last + 1).map((age) => `${age}${age === last && last < oldest ? "+" : ""}`);
   const series = [
-    { name: `at most ${run.release_age} versions old`, colour: BLUE, shares: timely },
+    { name: `age ${run.release_age} or less`, colour: BLUE, shares: timely },
     { name: "older", colour: ORANGE, shares: late },
   ];
   return [
     ...barChart(labels, series, "versions", { overlaid: true }),
-    note(`${percent(sum(timely))} of ${count(total)} tokens came in time. The oldest was ${oldest}.`),
+    note(
+      `${percent(sum(timely))} of ${count(total)} tokens came in time. The oldest was ${oldest}.`,
+    ),
   ];
 }
 
 function biasFigure({ admitted, trained, is_simulated }) {
   if (!admitted.trajectories) return [note("Nothing has been admitted.")];
-  const digits = Object.keys(admitted.by_length).map(Number), first = least(digits);
+  const digits = Object.keys(admitted.by_length).map(Number),
+    first = least(digits);
   const bins = range(most(digits) - first + 1).map((each) => first + each);
-  const tallies = [["admitted", GREY, admitted], ["trained", BLUE, trained]]
-    .filter(([, , tally]) => tally.trajectories);
+  const tallies = [
+    ["admitted", GREY, admitted],
+    ["trained", BLUE, trained],
+  ].filter(([, , tally]) => tally.trajectories);
   const series = tallies.map(([name, colour, tally]) => ({
     name: `${name}, mean ${count(tally.tokens / tally.trajectories)}`,
     colour,
@@ -112,24 +134,34 @@ function timeFigure({ periods, stages }) {
   const [first, last] = [timed[0].end_s - seconds(timed[0]), timed.at(-1).end_s];
   const width = (last - first) / TIME_COLUMNS;
   const columns = range(TIME_COLUMNS).map((at) => {
-    const start = first + at * width, end = start + width;
-    const overlap = ({ end_s }, span) => Math.max(0, Math.min(end, end_s) - Math.max(start, end_s - span));
+    const start = first + at * width,
+      end = start + width;
+    const overlap = ({ end_s }, span) =>
+      Math.max(0, Math.min(end, end_s) - Math.max(start, end_s - span));
     const part = (period) => overlap(period, seconds(period)) / seconds(period) / width;
-    const share = (stage) => sum(timed.map((period) => part(period) * (period.stage_s[stage] ?? 0)));
+    const share = (stage) =>
+      sum(timed.map((period) => part(period) * (period.stage_s[stage] ?? 0)));
     return { start, end, shares: used.map(share) };
   });
-  return stackChart(columns, used.map((name) => ({ name, colour: STAGE_COLOURS[name] })));
+  return stackChart(
+    columns,
+    used.map((name) => ({ name, colour: STAGE_COLOURS[name] })),
+  );
 }
 
 function kvFigure({ periods }) {
-  const tiers = [["device", BLUE], ["host", ORANGE], ["disk", GREEN]].map(([name, colour]) => {
+  const tiers = [
+    ["device", BLUE],
+    ["host", ORANGE],
+    ["disk", GREEN],
+  ].map(([name, colour]) => {
     const seen = periods.filter((period) => name in period.kv_peaks);
     return { name, colour, points: seen.map((period) => [period.end_s, period.kv_peaks[name]]) };
   });
   const series = tiers.filter((each) => each.points.length);
   if (!series.length) return [note("No use of KV has been recorded.")];
   return [
-    ...lineChart(series, { isTime: true, yFormat: percent }),
+    ...lineChart(series, { isTime: true, yFormat: percent, atLeast: 0.04 }),
     note("Peaks, as shares of each limit. On the device, running turns at the fullest engine."),
   ];
 }

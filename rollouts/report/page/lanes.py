@@ -1,6 +1,7 @@
 """A trajectory as one lane of the timeline."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from math import ceil
 
 from msgspec import Struct
@@ -9,7 +10,7 @@ from rollouts.pace.records import Doing
 from rollouts.report.page.subject import Row
 from rollouts.report.wording import printable
 
-COLUMNS = ["trajectory_id", "group_id", "task_id", "source", "outcome", "trained_at", "timeline"]
+COLUMNS = ["trajectory_id", "group_id", "task_id", "source", "outcome", "timeline"]
 MAX_SPANS = 200
 MAX_NAME_CHARS = 200
 
@@ -30,7 +31,7 @@ class Lane(Struct, frozen=True, kw_only=True):
     is_coarse: bool
 
 
-def lane_of(row: Row, now_s: float) -> Lane | None:
+def lane_of(row: Row, now_s: float, updates: Mapping[int, int]) -> Lane | None:
     """None where it was stored without a timeline."""
     if not (spans := row["timeline"]):
         return None
@@ -48,7 +49,7 @@ def lane_of(row: Row, now_s: float) -> Lane | None:
         task=printable(row["task_id"][:MAX_NAME_CHARS]),
         source=printable(row["source"][:MAX_NAME_CHARS]),
         outcome=row["outcome"],
-        trained_at=row["trained_at"],
+        trained_at=updates.get(int(row["trajectory_id"][1:])),
         doing=doing,
         edges_s=[round(each, 3) for each in (*edges[:-1:size], max(edges))],
         is_coarse=size > 1,

@@ -10,6 +10,7 @@ from rollouts.config import Config
 from rollouts.report.page.subject import Overview, Row, Step, Trace
 from rollouts.report.status import read_status, summary
 from rollouts.scheduler.policies import choose_policy
+from rollouts.scheduler.state import Phase
 from rollouts.store.database import Database
 from rollouts.store.run_dir import RunDir
 from rollouts.store.scan import all_batches
@@ -27,29 +28,33 @@ class RealRun:
         pauses = not choose_policy(config.schedule).samples_while_training()
         tokenizer = run_dir.checkpoint(0) / "tokenizer.json"
         self.tokenizer = tokenizer if tokenizer.is_file() else None
+        self._batched = {number for update in updates for number in update.trajectories}
+        steps = [Step(e.elapsed_s - e.train_s, e.elapsed_s, pauses, e.mean_reward) for e in updates]
+        if (pace := status.pace) and pace.outlook.phase is Phase.TRAINING:
+            start_s = pace.whole.end_s - pace.phase_s
+            if not steps or start_s >= steps[-1].end_s:  # it is under way, or was cut short
+                steps.append(Step(start_s, pace.whole.end_s, pauses))
         self.overview = Overview(
             is_simulated=False,
             lines=summary(status, updates),
             ledger=status.ledger,
             release_age=config.schedule.overdue_age,
             elapsed_s=status.elapsed_s,
-            steps=[
-                Step(e.elapsed_s - e.train_s, e.elapsed_s, pauses, e.mean_reward) for e in updates
-            ],
+            steps=steps,
             periods=timings.periods,
             evaluations=status.evaluations,
+            restarts=timings.setups[1:],
         )
 
     def traces(self) -> Iterator[Trace]:
         for batch in all_batches(self._run_dir, self._database, _COLUMNS):
-            columns = (batch[name].to_pylist() for name in _COLUMNS[:-1])
-            for name, source, trained_at, counts in zip(
+            columns = [batch[name].to_pylist() for name in _COLUMNS[:-1]]
+            for name, source, version, counts in zip(
                 *columns, _counts(batch["versions"]), strict=True
             ):
-                length = sum(count for _, count in counts)
-                yield Trace(
-                    int(name[1:]), source, source in self._evaluated, trained_at, length, counts
-                )
+                number, length = int(name[1:]), sum(count for _, count in counts)
+                trained_at = version if number in self._batched else None
+                yield Trace(number, source, source in self._evaluated, trained_at, length, counts)
 
     def rows(self, numbers: Collection[int], columns: list[str]) -> Iterator[Row]:
         for batch in all_batches(self._run_dir, self._database, columns, numbers):

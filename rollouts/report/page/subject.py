@@ -32,6 +32,7 @@ class Overview(Struct, frozen=True, kw_only=True):
     steps: list[Step]
     periods: list[Period]
     evaluations: list[EvaluationRecord] = []
+    restarts: list[tuple[float, float]] = []
 
 
 class Trace(NamedTuple):
@@ -41,6 +42,7 @@ class Trace(NamedTuple):
     source: str
     is_eval: bool
     trained_at: int | None
+    """Only if it reached the trainer, which a batch with no signal at all never does."""
     length: int
     tokens_by_version: list[tuple[int, int]]
 

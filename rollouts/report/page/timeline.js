@@ -6,10 +6,13 @@ const LANE_KINDS = {
   queued: { name: "queued", colour: SKY },
   carried: { name: "carried", colour: PINK },
   reset: { name: "set-up", colour: YELLOW },
+  restart: { name: "resuming", colour: RED },
   finished: { name: "finished, waiting for its update", colour: GREY },
   update: { name: "update", colour: "#e2f3ec" },
 };
-const FIRST_UPDATES = 12, AXIS_PX = 18, TALLEST_LANE_PX = 14;
+const FIRST_UPDATES = 12,
+  AXIS_PX = 18,
+  TALLEST_LANE_PX = 14;
 
 // The index of the first update that ends after this moment.
 function updateAfter(steps, moment) {
@@ -21,41 +24,53 @@ function updateAfter(steps, moment) {
   return low;
 }
 
-// Its stretches, as [kind, start, end]. Time at an engine that an update has paused is "carried".
-function stretchesOf(lane, { steps, doings }) {
-  const stretches = [];
-  lane.doing.forEach((code, at) => {
-    const kind = doings[code], end = lane.edges_s[at + 1];
-    let start = lane.edges_s[at];
-    const isAtEngine = kind === "sampling" || kind === "queued";
-    for (let n = updateAfter(steps, start); isAtEngine && steps[n]?.start_s < end; n++) {
-      if (!steps[n].pauses) continue;
-      const from = Math.max(start, steps[n].start_s), to = Math.min(end, steps[n].end_s);
-      stretches.push([kind, start, from], ["carried", from, to]);
-      start = to;
-    }
-    stretches.push([kind, start, end]);
-  });
+// A stretch is [kind, start, end]. This gives `kind` to the part of one that lies in any interval.
+function overlaid([own, start, end], kind, intervals) {
+  const parts = [];
+  for (const [from, to] of intervals.filter(([from, to]) => from < end && to > start)) {
+    parts.push([own, start, from], [kind, Math.max(start, from), Math.min(end, to)]);
+    start = Math.min(end, to);
+  }
+  return [...parts, [own, start, end]].filter(([, from, to]) => to > from);
+}
+
+// With its stretches, and the moments at which an update found it unfinished.
+function drawable(lane, { steps, doings, restarts }) {
+  const [start, end] = [lane.edges_s[0], lane.edges_s.at(-1)];
+  const met = steps.slice(updateAfter(steps, start), updateAfter(steps, end) + 1);
+  const pauses = met.filter((step) => step.pauses).map((step) => [step.start_s, step.end_s]);
+  const isAtEngine = ([kind]) => kind === "sampling" || kind === "queued";
+  const stretches = lane.doing
+    .map((code, at) => [doings[code], lane.edges_s[at], lane.edges_s[at + 1]])
+    .flatMap((each) => overlaid(each, "restart", restarts))
+    .flatMap((each) => (isAtEngine(each) ? overlaid(each, "carried", pauses) : [each]));
   const update = steps[lane.trained_at];
-  if (update) stretches.push(["finished", lane.edges_s.at(-1), update.start_s]);
-  return stretches.filter(([, start, end], at) => end > start || at === 0);
+  if (update?.start_s > end) stretches.push(["finished", end, update.start_s]);
+  const crossings = met.map((step) => step.start_s).filter((at) => start < at && at < end);
+  return { ...lane, stretches, crossings, start, end: stretches.at(-1)?.[2] ?? end };
 }
 
 class Timeline {
   constructor(run, open) {
     this.run = run;
     this.canvas = find("canvas");
-    this.lanes = run.lanes.map((lane) => ({ ...lane, stretches: stretchesOf(lane, run) }));
+    this.lanes = run.lanes.map((lane) => drawable(lane, run));
     this.first = least(run.lanes.map((lane) => lane.edges_s[0]));
-    this.last = Math.max(this.first + 0.1, run.elapsed_s, ...run.lanes.map((e) => e.edges_s.at(-1)));
-    const { steps } = run, middle = (steps.length - FIRST_UPDATES) >> 1;
+    this.last = Math.max(
+      this.first + 0.1,
+      run.elapsed_s,
+      ...run.lanes.map((e) => e.edges_s.at(-1)),
+    );
+    const { steps } = run,
+      middle = (steps.length - FIRST_UPDATES) >> 1;
     if (middle > 0) this.show(steps[middle - 1].end_s, steps[middle + FIRST_UPDATES - 1].end_s);
     else this.show(this.first, this.last);
     this.listen(open);
   }
 
   show(start, end) {
-    const whole = this.last - this.first, span = Math.min(whole, Math.max(0.1, end - start));
+    const whole = this.last - this.first,
+      span = Math.min(whole, Math.max(0.1, end - start));
     this.start = Math.max(this.first, Math.min(start, this.last - span));
     this.span = span;
     find("#pan").disabled = span >= whole;
@@ -64,7 +79,8 @@ class Timeline {
   }
 
   zoom(factor) {
-    const middle = this.start + this.span / 2, half = (factor * this.span) / 2;
+    const middle = this.start + this.span / 2,
+      half = (factor * this.span) / 2;
     this.show(middle - half, middle + half);
   }
 
@@ -75,7 +91,8 @@ class Timeline {
     let pressed = null;
     canvas.onpointerdown = (event) => (pressed = { x: event.offsetX, at: moment(event) });
     canvas.onpointerup = (event) => {
-      const ends = pressed && Math.abs(event.offsetX - pressed.x) > 5 && [pressed.at, moment(event)];
+      const ends = pressed &&
+        Math.abs(event.offsetX - pressed.x) > 5 && [pressed.at, moment(event)];
       if (ends) this.show(Math.min(...ends), Math.max(...ends));
       else if (lane(event)) open(lane(event).id);
       pressed = null;
@@ -92,25 +109,35 @@ class Timeline {
   }
 
   describe(lane, moment) {
-    const stretch = lane?.stretches.find(([, start, end]) => start <= moment && moment < end);
-    const doing = stretch ? `; ${LANE_KINDS[stretch[0]].name} for ${clock(stretch[2] - stretch[1])}` : "";
-    const trained = lane?.trained_at == null ? "" : ` from version ${lane.trained_at}`;
-    find("#pointed").textContent = lane
-      ? `${lane.id} of ${lane.group}, on ${lane.task} of ${lane.source}: ${lane.outcome}${trained}${doing}`
-      : `${count(this.shown.length)} lanes. Drag to zoom, point at a lane, or click it for any transcript.`;
+    const readout = find("#pointed");
+    if (!lane) {
+      const more = this.run.transcripts.length
+        ? " Click one that has a transcript to open it."
+        : "";
+      readout.textContent = `${count(this.shown.length)} lanes. Drag to zoom, or point at one.${more}`;
+      return;
+    }
+    const [kind, from, to] = lane.stretches.find(([, a, b]) => a <= moment && moment < b) ?? [];
+    const doing = kind ? `; ${LANE_KINDS[kind].name} for ${clock(to - from)}` : "";
+    const trained = lane.trained_at === null ? "" : ` from version ${lane.trained_at}`;
+    const name = `${lane.id} of ${lane.group}, on ${lane.task} of ${lane.source}`;
+    readout.textContent = `${name}: ${lane.outcome}${trained}${doing}`;
   }
 
   draw() {
-    const { canvas, start, span } = this, end = start + span;
-    const width = canvas.clientWidth, height = canvas.clientHeight;
+    const { canvas, start, span } = this,
+      end = start + span;
+    const width = canvas.clientWidth,
+      height = canvas.clientHeight;
     [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
-    const pen = canvas.getContext("2d"), x = (moment) => ((moment - start) / span) * width;
+    const pen = canvas.getContext("2d"),
+      x = (moment) => ((moment - start) / span) * width;
     pen.scale(devicePixelRatio, devicePixelRatio);
     this.drawAxes(pen, x, height);
-    this.shown = this.lanes.filter(({ stretches }) => stretches[0][1] <= end && stretches.at(-1)[2] >= start);
+    this.shown = this.lanes.filter((lane) => lane.start <= end && lane.end >= start);
     this.lanePx = Math.min(TALLEST_LANE_PX, (height - 2 * AXIS_PX) / this.shown.length);
     const full = Math.max(1, this.lanePx - (this.lanePx > 3));
-    this.shown.forEach(({ stretches }, at) => {
+    this.shown.forEach(({ stretches, crossings }, at) => {
       for (const [kind, from, to] of stretches) {
         if (to < start || from > end) continue;
         const thickness = kind === "finished" ? Math.min(1, this.lanePx / 2) : full;
@@ -119,16 +146,20 @@ class Timeline {
         pen.fillStyle = LANE_KINDS[kind].colour;
         pen.fillRect(left, top, Math.max(0.5, Math.min(width, x(to)) - left), thickness);
       }
+      pen.fillStyle = LANE_KINDS.carried.colour;
+      for (const moment of crossings) pen.fillRect(x(moment), AXIS_PX + at * this.lanePx, 2, full);
     });
     this.describe();
   }
 
   drawAxes(pen, x, height) {
-    const { steps } = this.run, end = this.start + this.span;
+    const { steps } = this.run,
+      end = this.start + this.span;
     pen.font = "11px system-ui, sans-serif";
     let free = 0;
     for (let n = updateAfter(steps, this.start); steps[n]?.start_s < end; n++) {
-      const left = Math.max(0, x(steps[n].start_s)), label = `v${n} → v${n + 1}`;
+      const left = Math.max(0, x(steps[n].start_s)),
+        label = `v${n} → v${n + 1}`;
       pen.fillStyle = LANE_KINDS.update.colour;
       pen.fillRect(left, AXIS_PX, Math.max(0.5, x(steps[n].end_s) - left), height - 2 * AXIS_PX);
       pen.fillStyle = "#5b6675";
@@ -146,19 +177,23 @@ class Timeline {
 }
 
 function showTimeline(run, open) {
-  const section = find("#timeline"), shown = run.lanes.length + run.untimed;
+  const section = find("#timeline"),
+    shown = run.lanes.length + run.untimed;
   const coarse = run.lanes.filter((lane) => lane.is_coarse).length;
   const notes = [
     shown < run.size
       ? `A sample of ${count(shown)} of ${count(run.size)} trajectories: the ${run.most_carried} that ` +
         `span the most versions${run.named ? ", those asked for" : ""}, and others drawn at random. ` +
         "The figures below count all of them."
-      : `All ${count(run.size)} trajectories, each from the start of its last attempt.`,
-    coarse && `Lanes of over ${run.max_spans} spans (${count(coarse)} here) are drawn more coarsely.`,
+      : !run.untimed && `All ${count(run.size)} trajectories, each from its last attempt's start.`,
+    coarse &&
+      `Lanes of over ${run.max_spans} spans (${count(coarse)} here) are drawn more coarsely.`,
     run.untimed && `Left out, as they were stored without a timeline: ${count(run.untimed)}.`,
   ];
   if (run.lanes.length) {
-    find("canvas").before(legend(Object.values(LANE_KINDS)));
+    const isUsed = (each) => each !== LANE_KINDS.restart || run.restarts.length;
+    const kinds = Object.values(LANE_KINDS).filter(isUsed);
+    find("canvas").before(legend(kinds));
     new Timeline(run, open);
   } else section.replaceChildren(section.querySelector("h2"));
   section.append(note(notes.filter(Boolean).join(" ")));

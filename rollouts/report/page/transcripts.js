@@ -13,7 +13,9 @@ function fateOf(each) {
 function partOf(part) {
   if (part.type === "Read") return part.text;
   if (part.type === "Remark") return html("span", { class: "remark" }, part.text);
-  const tokens = part.texts.map((text, at) => html("span", { "data-logprob": part.logprobs[at] }, text));
+  const tokens = part.texts.map((text, at) =>
+    html("span", { "data-logprob": part.logprobs[at] }, text),
+  );
   const run = html("span", { class: "drawn", "data-version": part.version }, tokens);
   run.style.background = VERSION_TINTS[part.version % VERSION_TINTS.length];
   return run;
@@ -21,7 +23,8 @@ function partOf(part) {
 
 // Returns a function that opens a trajectory's transcript, if the page has it.
 function showTranscripts(run) {
-  const section = find("#transcripts"), select = section.querySelector("select");
+  const section = find("#transcripts"),
+    select = section.querySelector("select");
   const byId = new Map(run.transcripts.map((each) => [each.id, each]));
   if (!byId.size) {
     const why = run.is_simulated ? "A simulation has no text." : "Nothing has been sampled.";
@@ -31,7 +34,9 @@ function showTranscripts(run) {
   const versions = (each) => new Set(each.parts.flatMap((part) => part.version ?? [])).size;
   for (const each of run.transcripts.toSorted((a, b) => versions(b) - versions(a))) {
     const spread = `${versions(each)} version${versions(each) === 1 ? "" : "s"}`;
-    select.append(html("option", { value: each.id }, `${each.id}, ${spread}: ${each.task.slice(0, 80)}`));
+    select.append(
+      html("option", { value: each.id }, `${each.id}, ${spread}: ${each.task.slice(0, 80)}`),
+    );
   }
   select.onchange = () => {
     const each = byId.get(select.value);
@@ -42,14 +47,17 @@ function showTranscripts(run) {
   select.onchange();
   find("#tokens").onpointerover = ({ target }) => {
     if (!("logprob" in target.dataset)) return;
-    const { version } = target.parentNode.dataset, { trained_at } = byId.get(select.value);
+    const { version } = target.parentNode.dataset,
+      { trained_at } = byId.get(select.value);
     const age = trained_at === null ? "" : `, age ${trained_at - version} at the trainer`;
-    find("#token").textContent = `version ${version}${age}, log-probability ${target.dataset.logprob}`;
+    find("#token").textContent =
+      `version ${version}${age}, log-probability ${target.dataset.logprob}`;
   };
-  const sample = byId.size < run.size
-    ? `${count(byId.size)} of ${count(run.size)} trajectories: the ${run.most_carried} that span the ` +
-      "most versions, and others drawn at random. `rollover report --show ID` adds one, whole. "
-    : "";
+  const sample =
+    byId.size < run.size
+      ? `${count(byId.size)} of ${count(run.size)} trajectories: the ${run.most_carried} that span the ` +
+        "most versions, and others that have sampled, at random. `rollover report --show ID` adds one, whole. "
+      : "";
   const ids = run.has_tokenizer ? "" : " The run has no tokenizer.json, so these are token ids.";
   section.append(note(`${sample}Grey text was given to the model.${ids}`));
   return (id) => {

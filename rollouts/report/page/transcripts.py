@@ -1,5 +1,6 @@
 """A trajectory's own tokens as text, each sampled one with its version."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -16,6 +17,9 @@ COLUMNS += ["trained_at", "segment_starts", "token_ids", "versions", "logprobs"]
 MAX_TOKENS = 10_000
 """A longer one loses its middle, unless it was asked for by name."""
 CHARACTER_BYTES = 4
+
+_CHECKED = re.compile("[^\\t\\r\\u00a0\\u200c\\u200d\\u202f\\u3000]+")
+"""Runs of all but the spaces and joiners of ordinary text."""
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -118,4 +122,4 @@ def _texts(ids: list[int], start: int, end: int, decode: Decode) -> Iterator[str
 
 def _shown(text: str) -> str:
     """Invisible characters are spelled out, so that none can hide or reorder the others."""
-    return "\t".join(map(printable, text.split("\t")))
+    return _CHECKED.sub(lambda found: printable(found[0]), text)

@@ -94,7 +94,8 @@ def _sampled(
     drawn, told = census.choose()
     progress.activity = "reading the timelines"
     found = [
-        lanes.lane_of(e, overview.elapsed_s) for e in subject.rows(drawn | named, lanes.COLUMNS)
+        lanes.lane_of(e, overview.elapsed_s, census.updates)
+        for e in subject.rows(drawn | named, lanes.COLUMNS)
     ]
     progress.activity = "reading the transcripts"
     decode = transcripts.decoder(subject.tokenizer)
