@@ -155,6 +155,8 @@ def _check_grading(source: SourceConfig, key: str) -> None:
         raise InputError(f"{key}.effort: an agent writes its own prompts. Remove it.")
     if source.options and not source.gym:
         raise InputError(f"{key}.options is for reasoning_gym or gem. Remove it.")
+    if source.isolate and not (source.env or source.gym):
+        raise InputError(f"{key}.isolate is for env, reasoning_gym or gem. Remove it.")
 
 
 def _check_harnesses_of(config: Config, source: SourceConfig, key: str) -> None:

@@ -89,6 +89,7 @@ def test_ages_default_to_one_another(load):
         ("tasks.0.reward=r.py:f", "an env gives its own prompts and rewards. Remove reward"),
         ("tasks=[{file='f', reward='maths'}]", "nor one of: exact, number, math, tests"),
         ("tasks=[{file='f', reward='math', reward_weights=[1, 2]}]", "one for each reward"),
+        ("tasks=[{file='f', isolate=true}]", "isolate is for env"),
         ("tasks=[{file='f', agent='python a.py'}]", "Give the words of a command"),
         ("tasks=[{gem='g', reward='math'}]", "only a file's tasks take reward"),
         ("tasks.0.harnesses=['a']", "none is named 'a'"),
