@@ -48,6 +48,7 @@ def test_the_example_is_killed_goes_on_and_makes_the_steps_of_its_stored_batches
     torch.testing.assert_close(model.state_dict(), published.state_dict(), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_batch_is_handed_out_again_until_weights_that_load_are_published(project, address):
     def opened():
         overrides = ["updates=3", "schedule.placement=disaggregated"]

@@ -8,6 +8,8 @@ import pytest
 from tests import tiny
 from tests.cluster.nodes import actor_process, addresses_off_loopback
 
+pytestmark = pytest.mark.slow
+
 
 def test_two_ranks_outlive_the_death_of_one_and_a_single_rank_goes_on_from_them(
     project, address, background

@@ -15,6 +15,8 @@ from tests import tiny
 from tests.project import ROOT, Project
 from tests.tiny import user
 
+pytestmark = pytest.mark.slow
+
 ENV = f"{ROOT}/tests/cluster/envs.py:Letters"
 
 
@@ -162,7 +164,6 @@ def test_steps_whose_gradient_is_not_finite_are_skipped_and_five_in_a_row_end_th
     assert first.read_bytes() == last.read_bytes()
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_example_goes_through_every_stage_though_it_is_killed(tmp_path, background):
     command = [sys.executable, ROOT / "examples/recipe/recipe.py", tmp_path, "--scale", "0.05"]

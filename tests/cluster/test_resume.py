@@ -9,6 +9,8 @@ import pytest
 
 from tests.project import ROOT, contents
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_killed_run_goes_on_mid_episode_and_a_finished_one_can_be_extended(
     project, address, background
@@ -61,7 +63,6 @@ def test_a_run_that_an_earlier_release_stored_opens_exports_and_resumes(stored, 
     stored.check_whole(on_one_cpu=False)
 
 
-@pytest.mark.slow
 def test_a_signal_stops_a_run_which_says_how_to_go_on(project, address, background):
     project.use_chains("SavedChain")
     local = project.folder / "local"
@@ -76,7 +77,6 @@ def test_a_signal_stops_a_run_which_says_how_to_go_on(project, address, backgrou
     project.check_whole()
 
 
-@pytest.mark.slow
 def test_a_full_disk_stops_the_run_which_then_resumes_whole(project):
     """The disk is a small tmpfs, which only these commands can see."""
     project.use_chains()
@@ -100,7 +100,6 @@ def test_a_full_disk_stops_the_run_which_then_resumes_whole(project):
     project.check_whole()
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_random_kills_lose_nothing_train_nothing_twice_and_leave_no_orphan(tmp_path):
     command = [sys.executable, "-m", "tests.benchmarks.chaos", tmp_path / "chaos", "--kills=9"]

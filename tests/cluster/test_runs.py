@@ -37,6 +37,7 @@ def test_under_recompute_every_log_probability_is_that_of_its_version_s_checkpoi
     assert "from the trainer's on average" in project.output("status", project.run_dir)
 
 
+@pytest.mark.slow
 def test_a_hybrid_model_trains_and_its_states_come_back_from_the_pool(project, address, tmp_path):
     folder = tiny.save_model(tmp_path / "kimi", "kimi_linear")
     settings = [f"model.name={folder}", "kv.across_updates=recompute", "kv.device_bytes=150_000"]
@@ -45,6 +46,7 @@ def test_a_hybrid_model_trains_and_its_states_come_back_from_the_pool(project, a
     assert project.status()["kv"]["restored_bytes"] > 0
 
 
+@pytest.mark.slow
 def test_under_keep_old_kv_comes_back_from_disk_and_that_check_can_tell(project, address):
     project.run("schedule.release_age=4", "kv.host_bytes=0", address=address)
     assert project.status()["kv"]["restored_bytes"] > 0
@@ -54,6 +56,7 @@ def test_under_keep_old_kv_comes_back_from_disk_and_that_check_can_tell(project,
     assert not (project.run_dir / "kv").exists()
 
 
+@pytest.mark.slow
 def test_the_policy_learns_and_every_advantage_follows_from_its_frozen_set(project, address):
     project.run(
         "updates=40", "train.keep_checkpoints=1", "train.learning_rate=1e-2", address=address
@@ -72,6 +75,7 @@ def test_the_policy_learns_and_every_advantage_follows_from_its_frozen_set(proje
     assert {path.name for path in (project.run_dir / "checkpoints").iterdir()} == {"v0", "v40"}
 
 
+@pytest.mark.slow
 def test_sync_trains_on_policy_and_outlives_an_environment_that_kills_its_process(project, address):
     project.write_tasks([{"id": "good", "turns": 3}, {"id": "bad", "turns": 1, "fault": "exit"}])
     done = project.run("schedule.policy=sync", "env.retries=1", "updates=2", address=address)
@@ -86,6 +90,7 @@ def test_sync_trains_on_policy_and_outlives_an_environment_that_kills_its_proces
             assert (row["attempts"], row["turns"], versions(row)) == (1, 3, {row["trained_at"]})
 
 
+@pytest.mark.slow
 def test_two_engines_evaluate_on_one_version_and_follow_a_ranking_of_one_s_own(project, address):
     (project.folder / "held_out.jsonl").write_text(
         '{"id": "x", "turns": 4}\n{"id": "y", "turns": 5}'
@@ -122,18 +127,21 @@ def test_a_task_that_is_both_evaluated_and_trained_is_refused(project):
     assert "its task tasks.jsonl:1 is also in" in project.run(code=2).stderr
 
 
+@pytest.mark.slow
 def test_a_run_with_nothing_to_learn_ends_and_says_why(project, address):
     project.write_tasks([{"id": "flat", "turns": 1, "reward": 1}])
     assert "same reward" in project.run("schedule.policy=k3", address=address, code=1).stderr
     assert (project.status()["state"], project.status()["version"]) == ("failed", 0)
 
 
+@pytest.mark.slow
 def test_the_example_runs(project, address, model):
     project.config = Path(__file__).parents[2] / "examples/guess/run.toml"
     project.run(f"model.name={model}", "updates=1", "sampling.max_turn_tokens=24", address=address)
     assert all("secret" in json.loads(row["task"]) for row in project.rows())
 
 
+@pytest.mark.slow
 def test_a_graph_feeds_a_cold_start_and_a_run_beside_a_file(project, address, tmp_path):
     tiny.save_graph(tmp_path / "graph")
     both = '}, { graph = "graph", mix.types.navigate = 1 }]'
@@ -146,6 +154,7 @@ def test_a_graph_feeds_a_cold_start_and_a_run_beside_a_file(project, address, tm
     assert browsed and all("Links: " in row["messages"][0]["content"] for row in browsed)
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_run_is_bad_input_and_leaves_no_directory(project, address, tmp_path):
     folder = tiny.save_model(tmp_path / "gemma", "gemma2")
     assert "Gemma2" in project.run(f"model.name={folder}", address=address, code=2).stderr

@@ -14,6 +14,7 @@ from tests.project import ROOT
 from tests.sites import handbook, serve
 
 
+@pytest.mark.slow
 def test_a_killed_crawl_goes_on_and_its_tasks_feed_a_run(project, address, background, tmp_path):
     pages, graph, out = handbook()[0], tmp_path / "graph", tmp_path / "made/tasks.jsonl"
     with serve(pages) as site:
