@@ -23,23 +23,28 @@ class Board(Protocol):
 
 
 class TensorBoard:
-    """Without SummaryWriter's thread, so that a full disk is an error that can be caught."""
+    """The usual writers have a thread, whose errors cannot be caught, and they import torch."""
 
     def __init__(self, folder: Path) -> None:
-        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
         folder.mkdir(exist_ok=True)
-        self._writer = EventsWriter(str(folder / "events"), f".{token_hex(4)}")
+        file = folder / f"events.out.tfevents.{time():.6f}.{token_hex(4)}"  # read in name order
+        self._writer = RecordWriter(file.open("xb"))
+        self._add(file_version="brain.Event:2")
 
     def write(self, version: int, scalars: Scalars) -> None:
-        from tensorboardX.proto.event_pb2 import Event
-
         values = [{"tag": name, "simple_value": value} for name, value in scalars.items()]
-        self._writer.write_event(Event(wall_time=time(), step=version, summary={"value": values}))
-        self._writer.flush()
+        self._add(step=version, summary={"value": values})
 
     def close(self) -> None:
         self._writer.close()
+
+    def _add(self, **fields: object) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        self._writer.write(Event(wall_time=time(), **fields).SerializeToString())
+        self._writer.flush()
 
 
 class WeightsAndBiases:

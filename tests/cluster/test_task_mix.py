@@ -49,7 +49,7 @@ def test_a_killed_run_ends_each_assignment_as_an_unbroken_one_does(project):
     }
     briefs = {}
     for name, generator in made.items():
-        task, bundle, _ = generator.draw(0)
+        task, bundle = generator.draw(0)
         (project.folder / f"{name}.jsonl").write_text(task.row)
         write_bundle(project.folder / "bundles", bundle)
         briefs[name] = json.loads(bundle)

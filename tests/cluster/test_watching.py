@@ -35,7 +35,8 @@ def test_a_run_that_waits_on_its_tools_says_so_everywhere(project, background):
 
     project.until(driver, lambda status: "for the set-up" in status["why"].get("waiting", ""))
     project.until(driver, lambda status: status["version"] >= 3 and scraped("run_version"))
-    assert scraped("ledger_admitted") >= 12
+    project.until(driver, lambda _: (scraped("ledger_admitted") or 0) >= 18)  # Ray's copy lags
+    assert not [each.path for each in driver.memory_maps() if "libtorch" in each.path]
     assert not addresses_off_loopback([driver, *driver.children(recursive=True)])
     project.until(
         driver,
