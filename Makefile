@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SERVERS := .venv-servers
 
-.PHONY: install demo test test-slow test-mix test-cuda lint
+.PHONY: install demo test test-slow test-exhaustive test-mix test-cuda lint
 
 install: .venv/.installed
 
@@ -29,6 +29,9 @@ test: lint
 
 test-slow: .venv/.gyms $(SERVERS)/.installed
 	$(BIN)/pytest -m 'slow and not exhaustive'
+
+test-exhaustive: .venv/.gyms $(SERVERS)/.installed
+	$(BIN)/pytest -m exhaustive
 
 test-mix: install
 	$(BIN)/pytest tests/assignments

@@ -1,6 +1,6 @@
 """The Kimi K3 recipe in small: a cold start, nine effort specialists, and one student of them all.
 
-    python examples/recipe/recipe.py runs/recipe [--seed N]
+    python examples/recipe/recipe.py runs/recipe [--seed N] [--domains copy next flip]
 
 It writes a config for each stage, and gives it to `rollover`. Stop it in any way, and start it
 again: finished stages are passed over, and the one under way is resumed.
@@ -41,13 +41,13 @@ def exam(domain: str, level: str, **more: object) -> dict:
     return tasks(domain, True, name=f"{domain}-{level}", tau=TAUS[level][-1], **more)
 
 
-def stages(scale: float):
+def stages(domains: list[str], scale: float):
     """Each one's command, name and config. Paths are relative to the recipe's folder."""
     cold_steps, updates, student_updates = (
         max(1, round(scale * each))
         for each in (COLD_START_STEPS, SPECIALIST_UPDATES, STUDENT_UPDATES)
     )
-    pairs = [(domain, level) for domain in RULES for level in TAUS]
+    pairs = [(domain, level) for domain in domains for level in TAUS]
     cold = {"model": {"name": "./cold-start/checkpoints/v0"}}
     learner = cold | {"effort": {"budgets": "budgets"}, "eval": {"every": 10**6, "samples": 2}}
     yield "run", "cold-start", {
@@ -55,11 +55,11 @@ def stages(scale: float):
         "model": {"name": "./model"},
         "cold_start": {"steps": cold_steps, "batch_size": 33, "learning_rate": 2e-3},
         "train": {"threads": 1},
-        "tasks": [tasks(domain, solver=f"{DRILLS}:solve") for domain in RULES],
+        "tasks": [tasks(domain, solver=f"{DRILLS}:solve") for domain in domains],
     }  # fmt: skip
     yield "collect", "budgets", cold | {
         "eval": {"samples": 8},
-        "tasks": [tasks(domain, count=40) for domain in RULES],
+        "tasks": [tasks(domain, count=40) for domain in domains],
     }  # fmt: skip
     for domain, level in pairs:
         yield "run", f"{domain}-{level}", learner | {
@@ -119,11 +119,11 @@ def exam_results(run_dir: Path) -> dict[tuple[str, bool], tuple[float, float, fl
     return {key: tuple(map(fmean, zip(*each, strict=True))) for key, each in rows.items()}
 
 
-def report(folder: Path) -> None:
+def report(folder: Path, domains: list[str]) -> None:
     student, gains = exam_results(folder / "student"), []
     print("\nOn held-out tasks: reward (before the effort penalty), and sampled tokens")
     print(f"{'':10}{'cold start':>21}{'teacher':>21}{'student':>21}  gain kept")
-    for name in (f"{domain}-{level}" for domain in RULES for level in TAUS):
+    for name in (f"{domain}-{level}" for domain in domains for level in TAUS):
         teacher = exam_results(folder / name)
         cold, taught, learned = teacher[name, False], teacher[name, True], student[name, True]
         gains.append((learned[0] - cold[0], taught[0] - cold[0]))
@@ -137,6 +137,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--domains", nargs="+", choices=RULES, default=[*RULES])
     parser.add_argument("--scale", type=float, default=1.0, help="of the length of every stage")
     options = parser.parse_args()
     if not (options.folder / "cold-start.toml").exists():
@@ -144,9 +145,9 @@ def main() -> None:
 
         make_model(options.folder / "model")
         make_tasks(options.folder)
-    for command, name, config in stages(options.scale):
+    for command, name, config in stages(options.domains, options.scale):
         carry_out(command, options.folder / name, {"seed": options.seed} | COMMON | config)
-    report(options.folder)
+    report(options.folder, options.domains)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def tasks(kind, count, forms=None, subjects=()):
 
 
 def cases(made, always):
-    """Only `make test-mix` plays those whose number is not among `always`."""
+    """CI plays only those whose number is among `always`."""
     marks = ([] if number in always else [pytest.mark.exhaustive] for number in range(len(made)))
     return [pytest.param(each, marks=mark) for each, mark in zip(made, marks, strict=True)]
 

@@ -82,7 +82,11 @@ def test_a_job_runs_and_another_resumes_it_on_a_cluster_that_wants_its_token(
     def submit(*words):
         options = ["--address", f"http://127.0.0.1:{port}", "--working-dir", project.folder]
         command = [RAY, "job", "submit", *options, "--", *project.command(*words)]
-        return subprocess.run(command, capture_output=True, text=True)
+        for _ in range(6):  # Ray gives its job agent ten seconds to start, and then answers 500
+            done = subprocess.run(command, capture_output=True, text=True)
+            if "status code 500" not in done.stderr:
+                break
+        return done
 
     with (
         private_ray(num_cpus=0, include_dashboard=True, dashboard_port=port) as address,

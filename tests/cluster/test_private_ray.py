@@ -50,7 +50,13 @@ def driver(project):
         process.wait(60)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize(
+    "stop",
+    [
+        signal.SIGINT,
+        *(pytest.param(e, marks=pytest.mark.exhaustive) for e in (signal.SIGTERM, signal.SIGHUP)),
+    ],
+)
 def test_a_run_that_is_cut_short_keeps_its_work_and_leaves_no_process(project, driver, stop):
     until(lambda: (project.status() or {}).get("version"), driver)
     assert project.status()["state"] == "running"
@@ -66,6 +72,7 @@ def test_a_run_that_is_cut_short_keeps_its_work_and_leaves_no_process(project, d
     assert (project.run_dir / f"checkpoints/v{project.status()['version']}").is_dir()
 
 
+@pytest.mark.exhaustive
 def test_a_run_whose_own_node_dies_stops_and_says_so(project, driver):
     until(lambda: (project.status() or {}).get("version"), driver)
     family = driver.children(recursive=True)

@@ -63,6 +63,7 @@ def test_a_run_that_an_earlier_release_stored_opens_exports_and_resumes(stored, 
     stored.check_whole(on_one_cpu=False)
 
 
+@pytest.mark.exhaustive
 def test_a_signal_stops_a_run_which_says_how_to_go_on(project, address, background):
     project.use_chains("SavedChain")
     local = project.folder / "local"

@@ -52,6 +52,7 @@ def test_a_run_starts_a_server_matches_its_checkpoints_and_leaves_nothing(
     assert not [e for e in psutil.process_iter(["cmdline"]) if mark[1] in (e.info["cmdline"] or ())]
 
 
+@pytest.mark.exhaustive
 def test_one_of_two_vllm_servers_dies_and_no_trajectory_is_lost(
     project, servers, address, background
 ):

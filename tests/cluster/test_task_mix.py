@@ -66,8 +66,13 @@ def test_a_killed_run_ends_each_assignment_as_an_unbroken_one_does(project):
         "sampling={max_turn_tokens=1, max_turns=8}",
         "eval.samples=2",
     ]
+
+    def is_midway(_):
+        others = (e for e in read_trajectories(project.run_dir) if e.source != "a.jsonl")
+        return any(2 <= each.turns <= 4 for each in others)
+
     with subprocess.Popen(project.run_command(*settings)) as driver:
-        project.until(driver, lambda status: status["sampled_tokens"] >= 20)
+        project.until(driver, is_midway)
         driver.kill()
     assert any(0 < e["turns"] < 8 and e["outcome"] == "pending" for e in project.rows())
     project.resume()

@@ -130,6 +130,7 @@ def test_a_server_of_the_other_kind_is_refused(servers, kind):
     assert "Check the address, and engine.kind" in refusal(servers, servers.shared(kind).url, other)
 
 
+@pytest.mark.exhaustive
 def test_vllm_s_missing_flags_are_named(servers):
     with ExitStack() as stack:
         server = servers.start(

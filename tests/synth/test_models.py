@@ -172,6 +172,7 @@ def test_a_model_s_questions_pass_the_same_gates(graph, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_replies_of_a_real_server_s_random_model_are_all_rejected_and_counted(
     servers, graph, tmp_path
 ):

@@ -140,7 +140,9 @@ def test_sandboxed_code_reaches_nothing_of_the_host_and_is_held_to_limits(tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", DOCS)
+@pytest.mark.parametrize(
+    "name", ["postgresql", pytest.param("python", marks=pytest.mark.exhaustive)]
+)
 def test_a_real_site_gives_tasks_of_every_type_that_stand_an_audit(name, tmp_path):
     with serve_folder(DOCS[name]) as url:
         asyncio.run(survey(tmp_path / "graph", url))
