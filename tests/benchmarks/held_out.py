@@ -1,9 +1,9 @@
 """What RL adds to the demo's cold start, on synthesized tasks about concepts that are held out.
 
-    python -m tests.benchmarks.held_out FOLDER [--seeds 0 1 2] [KEY=VALUE]...
+    python -m tests.benchmarks.held_out FOLDER [--seeds 0 1 2] [--minutes 20] [KEY=VALUE]...
 
-Every seed starts from one cold start, and every model is given the same held-out tasks. Runs that
-are in FOLDER already are not made again.
+Every seed starts from one cold start and trains until its time is up. Every model is given the same
+held-out tasks. Runs that are in FOLDER already are not made again.
 """
 
 import argparse
@@ -21,11 +21,12 @@ tasks = [{ graph = "graph", held_out = 0.25, mix.types.navigate = 1 }]
 """
 COLD_START = ["updates=0", "cold_start={steps = 6, batch_size = 6, learning_rate = 1e-4}"]
 TRAINING = [
-    "updates=44",
+    "updates=100000",
     "schedule={groups_per_update = 8, group_size = 8}",
     "train={learning_rate = 3e-5, micro_batch_tokens = 1024, keep_checkpoints = 1}",
 ]
 EXAM = ["seed=1000", "tasks.0.eval=true", "tasks.0.count=300", "eval.samples=2"]
+STOPPING_S = 15
 
 
 def exam(folder, name, version):
@@ -43,6 +44,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
+    parser.add_argument("--minutes", type=float, default=20)
     options = parser.parse_args()
     folder, config = options.folder, options.folder / "run.toml"
     if not config.exists():
@@ -54,7 +56,9 @@ def main():
     print(f"cold start: {fmean(before.values()):.3f}", flush=True)
     for seed in options.seeds:
         settings = [f"seed={seed}", "model.name=./cold/checkpoints/v0", *TRAINING]
-        status = rollover("run", config, folder / f"seed-{seed}", *settings, *options.settings)
+        settings += options.settings
+        seconds = 60 * options.minutes - STOPPING_S
+        status = rollover("run", config, folder / f"seed-{seed}", *settings, seconds=seconds)
         after = exam(folder, f"seed-{seed}", status["version"])
         gains = [after[task] - before[task] for task in before]
         print(
