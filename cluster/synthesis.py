@@ -39,7 +39,6 @@ class Synthesizers:
     ) -> Report:
         def show(activity: str) -> None:
             progress.activity = activity
-            progress.keep_alive()
 
         return await Survey(
             store,

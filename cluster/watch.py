@@ -35,5 +35,4 @@ async def watch(context: Context, kv_shares: Callable[[], Mapping[str, float]]) 
                 scalars |= update_scalars(coordinator.last_update)
             for name, value in scalars.items():
                 gauge(name).set(value, {"run": context.run_dir.path.name})
-        progress.keep_alive()
         await asyncio.sleep(PULSE_INTERVAL_S)

@@ -1,6 +1,8 @@
 """The live display. Output that is not a terminal gets plain lines, with no control codes."""
 
 import time
+from contextlib import suppress
+from threading import Event, Lock, Thread
 from types import TracebackType
 from typing import Self
 
@@ -19,6 +21,7 @@ NEWS_INTERVAL_S = 10.0
 """Where there is no live display, how often a line says how far the work has got."""
 QUIET_LIMIT_S = 60.0
 """The same for a run under way, and for work that has got no further."""
+TICK_S = 1.0
 MAX_WARNINGS = 20
 MAX_LINE_CHARS = 500
 
@@ -32,6 +35,8 @@ class Progress:
         self._console = Console(highlight=False, stderr=stderr)
         self._started_at = self._printed_at = time.monotonic()
         self._spinner = Spinner("dots")
+        self._ticker = Thread(target=self._tick, daemon=True)
+        self._ended, self._speaking = Event(), Lock()
         self._live = Live(
             console=self._console, get_renderable=self._render, transient=True, refresh_per_second=4
         )
@@ -39,12 +44,17 @@ class Progress:
     def __enter__(self) -> Self:
         if self._console.is_interactive:
             self._live.start()
+        else:
+            self._ticker.start()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
+        self._ended.set()
         self._live.stop()
+        if self._ticker.is_alive():
+            self._ticker.join(TICK_S)
 
     @property
     def activity(self) -> str:
@@ -58,7 +68,8 @@ class Progress:
 
     def count(self, activity: str, done: int, total: int) -> None:
         self._activity, self._bar = f"{activity}: {done:,} of {total:,}", (done, total)
-        self.keep_alive()
+        with self._speaking:
+            self._keep_alive()
 
     def show(self, status: Status) -> None:
         """Of a run that is under way."""
@@ -79,7 +90,13 @@ class Progress:
             self._warnings.add(line)
             self.say(f"{line} (first in {example})" if example else line)
 
-    def keep_alive(self) -> None:
+    def _tick(self) -> None:
+        """On a thread of its own, so that work that blocks, as a download does, has lines too."""
+        while not self._ended.wait(TICK_S):
+            with self._speaking, suppress(OSError):  # no work is worth losing for this line
+                self._keep_alive()
+
+    def _keep_alive(self) -> None:
         """Prints a line, if there is no live display and one is due."""
         is_news = not self._figures and self._activity != self._printed
         quiet_s = time.monotonic() - self._printed_at

@@ -5,6 +5,7 @@ import pty
 import subprocess
 import sys
 from contextlib import suppress
+from threading import Event
 
 import pytest
 
@@ -49,6 +50,16 @@ def test_work_that_gets_no_further_is_not_repeated_as_often(monkeypatch, capsys)
         "pages: 1 of 2",
         "pages: 2 of 2",
     ]
+
+
+def test_work_that_blocks_gets_a_line_too(monkeypatch):
+    monkeypatch.setattr(progress, "NEWS_INTERVAL_S", 0)
+    monkeypatch.setattr(progress, "TICK_S", 0.01)
+    fetching = Event()
+    with progress.Progress() as shown:
+        shown.say = lambda line: line == "fetching a model" and fetching.set()
+        shown.activity = "fetching a model"
+        assert fetching.wait(30)
 
 
 def test_on_a_terminal_the_display_says_why_and_outside_text_stays_text():
