@@ -9,7 +9,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from rollouts.config import Config
-from rollouts.errors import InputError
+from rollouts.errors import InputError, first_line
 
 _NEEDED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 
@@ -22,7 +22,7 @@ def model_folder(name: str, key: str = "model.name") -> Path:
                 found = snapshot_download(name, allow_patterns=_NEEDED, ignore_patterns="*/*")
             folder = Path(found)
         except (HfHubHTTPError, OSError, ValueError) as error:
-            cause = str(error).strip().splitlines()[0]
+            cause = first_line(error)
             raise InputError(
                 f"{key}: {name} is not a folder beside the config, and the Hugging Face hub "
                 f"did not supply it ({cause}). Check the name and the connection."

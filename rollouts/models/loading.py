@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
 from transformers.utils import logging
 
-from rollouts.errors import InputError
+from rollouts.errors import InputError, first_line
 
 HOST = torch.device("cpu")
 
@@ -58,8 +58,8 @@ def load_model(
         if missing := sorted(report["missing_keys"]):  # which would be given random values
             raise ValueError(f"it lacks {len(missing)} tensors, such as {missing[0]}")
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise InputError(f"model.name: {folder} is no causal language model: {cause}") from error
+        problem = f"{folder} is no causal language model: {first_line(error)}"
+        raise InputError(f"model.name: {problem}") from error
     loaded: PreTrainedModel = model.to(device).eval()
     return loaded
 
@@ -69,7 +69,7 @@ def check_successor(folder: Path, before: Path) -> None:
     try:
         new, old = (load_model(each, HOST, "auto").state_dict() for each in (folder, before))
     except InputError as error:
-        problem = str(error).partition("language model: ")[2]
+        problem = first_line(error.__cause__ or error)
         raise InputError(
             f"the new weights do not load: {problem}. Save the whole model, outside any wrapper "
             "or adapter."

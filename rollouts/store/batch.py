@@ -10,7 +10,7 @@ from rollouts.learn.examples import Example, Lesson, Segment
 from rollouts.runs import Batch, Trajectory
 from rollouts.scheduler.commands import Member, StartUpdate
 from rollouts.store.records import Prompted, Rewritten, Sampled
-from rollouts.store.rows import row_of
+from rollouts.store.rows import stored_row
 from rollouts.store.tables import View
 
 
@@ -71,7 +71,7 @@ def batch_of(view: View, update: StartUpdate, taught: Mapping[int, list[float]])
             oldest_in_loss=update.oldest_version if member.in_loss else None,
             teacher_logprobs=taught.get(member.trajectory, []),
         )
-        row = row_of(view, member.trajectory, record)
+        row = stored_row(view, member.trajectory, record)
         trajectories.append(Trajectory(**row | {"task": json.loads(row["task"])}))
     return Batch(
         version=update.version, trajectories=trajectories, sampled_tokens=update.sampled_tokens

@@ -70,7 +70,7 @@ SCHEMA = pa.schema(
 def row_batches(view: View, trajectories: Iterable[int]) -> Iterator[pa.RecordBatch]:
     rows, tokens = [], 0
     for trajectory in trajectories:
-        rows.append(row_of(view, trajectory, view.trajectory(trajectory)))
+        rows.append(stored_row(view, trajectory, view.trajectory(trajectory)))
         tokens += ROW_TOKENS + len(rows[-1]["token_ids"])
         if tokens >= BATCH_TOKENS:
             yield pa.RecordBatch.from_pylist(rows, SCHEMA)
@@ -79,7 +79,7 @@ def row_batches(view: View, trajectories: Iterable[int]) -> Iterator[pa.RecordBa
         yield pa.RecordBatch.from_pylist(rows, SCHEMA)
 
 
-def row_of(view: View, trajectory: int, record: TrajectoryRecord) -> dict[str, Any]:
+def stored_row(view: View, trajectory: int, record: TrajectoryRecord) -> dict[str, Any]:
     group = view.group(record.group)
     pieces = view.pieces(trajectory)
     content = _content(pieces)
