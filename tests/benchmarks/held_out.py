@@ -22,8 +22,10 @@ tasks = [{ graph = "graph", held_out = 0.25, mix.types.navigate = 1 }]
 COLD_START = ["updates=0", "cold_start={steps = 6, batch_size = 6, learning_rate = 1e-4}"]
 TRAINING = [
     "updates=100000",
-    "schedule={groups_per_update = 8, group_size = 8}",
-    "train={learning_rate = 3e-5, micro_batch_tokens = 1024, keep_checkpoints = 1}",
+    "sampling.max_turns=2",
+    "tasks.0.mix.hops={1 = 3, 2 = 4}",
+    "schedule={groups_per_update = 24, group_size = 4, release_age = 2}",
+    "train={learning_rate = 2e-5, micro_batch_tokens = 1024, keep_checkpoints = 1}",
 ]
 EXAM = ["seed=1000", "tasks.0.eval=true", "tasks.0.count=300", "eval.samples=2"]
 STOPPING_S = 15
