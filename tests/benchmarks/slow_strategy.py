@@ -39,6 +39,7 @@ POLICIES = {
 VARIANTS = ("early", "late")
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}"
 LEARNED = 0.8
+MIDWAY = 80
 WORDS = tiny.tokenizer(TEMPLATE)
 CHAT = ChatFormat(WORDS)
 CHOICES = [choice(CHAT.action([token])) for token in range(tiny.VOCABULARY)]
@@ -70,11 +71,17 @@ def curve(options, variant, policy, seed):
     return points, status["ledger"]["dropped"] / status["ledger"]["admitted"]
 
 
+def last_rewards(runs):
+    ends = [run[-1][1] for run in runs]
+    deviation = f" (deviation {stdev(ends):.3f})" if len(ends) > 1 else ""
+    return f"{fmean(ends):.3f}{deviation}: {' '.join(f'{each:.3f}' for each in ends)}"
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--updates", type=int, default=80)
+    parser.add_argument("--updates", type=int, default=200)
     parser.add_argument("--wait-s", type=float, default=1.0)
     parser.add_argument("--learning-rate", type=float, default=5e-3)
     parser.add_argument("--svg", type=Path)
@@ -90,12 +97,10 @@ def main():
         made = [curve(options, variant, policy, seed) for seed in range(options.seeds)]
         runs, dropped = zip(*made, strict=True)
         curves.setdefault(f"the deciding action is {variant}", {})[policy] = runs
-        ends = [run[-1][1] for run in runs]
         times = [next((f"{s:.0f}" for s, r in run if r >= LEARNED), "never") for run in runs]
         print(
-            f"{variant}, {policy}: ends at {fmean(ends):.3f}",
-            f"(deviation {stdev(ends):.3f}):" if len(ends) > 1 else ":",
-            *(f"{each:.3f}" for each in ends),
+            f"{variant}, {policy}: ends at {last_rewards(runs)}",
+            f"| after {MIDWAY} updates {last_rewards(run[: MIDWAY + 1] for run in runs)}",
             f"| seconds to {LEARNED}:",
             *times,
             f"| {fmean(dropped):.0%} dropped | updates:",
