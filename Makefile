@@ -39,11 +39,13 @@ test-mix: install
 # VLLM and SGLANG name the interpreters that have those servers. One that is not named is left out.
 test-cuda: install
 	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU")'
-	$(BIN)/pytest tests/engines tests/learn/test_trainer.py --ignore=tests/engines/test_servers.py \
+	$(BIN)/pytest tests/engines tests/learn/test_trainer.py tests/distill \
+	  --ignore=tests/engines/test_servers.py \
 	  $(if $(VLLM),--vllm=$(VLLM)) $(if $(SGLANG),--sglang=$(SGLANG)) \
 	  -k 'test$(if $(VLLM),, and not vllm)$(if $(SGLANG),, and not sglang)'
 	$(BIN)/python -m tests.benchmarks.engine $(if $(VLLM),--vllm=$(VLLM))
 	$(BIN)/python -m tests.benchmarks.retention --no-ray
+	$(BIN)/python -m tests.benchmarks.trainer
 
 lint: install
 	$(BIN)/ruff check .

@@ -141,6 +141,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 class TrainConfig(Struct, frozen=True, kw_only=True):
     kind: Literal["embedded", "own", "none"] = "embedded"
     ranks: Positive = 1
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     learning_rate: NonNegativeFloat = 1e-5
     keep_checkpoints: Positive | Literal["all"] = 2
     loss: Literal["masked", "clip"] = "masked"

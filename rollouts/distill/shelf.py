@@ -16,7 +16,7 @@ from rollouts.errors import InputError
 from rollouts.learn.examples import Example
 from rollouts.learn.objectives import supervised
 from rollouts.learn.tree_model import TreeModel
-from rollouts.models.loading import HOST, load_model, load_tokenizer
+from rollouts.models.loading import HOST, chosen_dtype, load_model, load_tokenizer
 
 
 class Shelf:
@@ -59,6 +59,7 @@ class Shelf:
     @torch.no_grad()
     def score(self, name: str, examples: Sequence[Example]) -> list[list[float]]:
         teacher = self.loaded[name] = self.loaded.pop(name).to(self._device)
+        teacher.dtype = chosen_dtype(self._config.train.dtype, self._device)
         # A family's models pad their vocabulary to different sizes, with ids that mean nothing.
         last = teacher.model.config.get_text_config().vocab_size - 1
         scores: dict[int, list[float]] = {}

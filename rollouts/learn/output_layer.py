@@ -26,11 +26,15 @@ class Targets(NamedTuple):
 
 
 def chunked_loss(
-    layer: nn.Linear, hidden: Tensor, targets: Targets, objective: Objective
+    layer: nn.Linear, hidden: Tensor, targets: Targets, objective: Objective, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """The loss, and each target's log-probability, which has no gradient."""
+    """The loss, and each target's log-probability, which has no gradient.
+
+    Only the matrix products are in `dtype`.
+    """
+    wanted = objective if torch.is_grad_enabled() else None
     result: tuple[Tensor, Tensor] = _ChunkedLoss.apply(  # type: ignore[no-untyped-call]
-        hidden, layer.weight, layer.bias, targets, objective if torch.is_grad_enabled() else None
+        hidden, layer.weight, layer.bias, targets, wanted, dtype
     )
     return result
 
@@ -44,26 +48,30 @@ class _ChunkedLoss(torch.autograd.Function):
         bias: Tensor | None,
         targets: Targets,
         objective: Objective | None,
+        dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor]:
         total, logprobs = hidden.new_zeros(()), hidden.new_empty(len(targets.rows))
         if objective:
             d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight)
             d_bias = None if bias is None else torch.zeros_like(bias)
             context.gradients = (d_hidden, d_weight, d_bias)
-        temperature = targets.temperature
-        offsets = None if bias is None else bias / temperature
+        temperature, weight = targets.temperature, weight.to(dtype)
+        offsets = None if bias is None else (bias / temperature).to(dtype)
         size = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
         for start in range(0, len(hidden), size):
-            scaled = hidden[start : start + size] / temperature
+            scaled = (hidden[start : start + size] / temperature).to(dtype)
             [places] = torch.where((targets.rows >= start) & (targets.rows < start + size))
             picks = (targets.rows[places] - start, targets.tokens[places])
-            table = fast_linear(scaled, weight, offsets)
+            table = fast_linear(scaled, weight, offsets).float()
             logprobs[places] = torch.log_softmax(table, -1, out=table)[picks]
             if objective:
                 loss, d_logits = _differentiate(objective, table, picks, places)
-                total += loss
+                total, d_logits = total + loss, d_logits.to(dtype)
                 d_hidden[start : start + size] = fast_linear(d_logits, weight.T) / temperature
-                d_weight.addmm_(d_logits.T, scaled)
+                if dtype == d_weight.dtype:
+                    d_weight.addmm_(d_logits.T, scaled)
+                else:
+                    d_weight += d_logits.T @ scaled
                 if d_bias is not None:
                     d_bias += d_logits.sum(0) / temperature
         context.mark_non_differentiable(logprobs)
@@ -72,7 +80,8 @@ class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, d_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients, context.gradients = context.gradients, None
-        return *(None if each is None else each.mul_(d_total) for each in gradients), None, None
+        scaled = (None if each is None else each.mul_(d_total) for each in gradients)
+        return *scaled, None, None, None
 
 
 def _differentiate(

@@ -14,7 +14,7 @@ from rollouts.learn.output_layer import Objective
 from rollouts.learn.packing import Tree
 from rollouts.learn.ranks import Ranks, whole
 from rollouts.learn.tree_model import TreeModel
-from rollouts.models.loading import HOST, load_model, load_tokenizer
+from rollouts.models.loading import HOST, chosen_dtype, load_model, load_tokenizer
 
 _ALONE = Ranks()
 _FILLER = Example(token_ids=[0, 0], targets=[1])
@@ -44,6 +44,7 @@ class Trainer:
 
     def configure(self, config: TrainConfig) -> None:
         self._config = config
+        self._trees.dtype = chosen_dtype(config.dtype, self._device)
         self._trees.checkpoint_activations(config.activation_checkpointing)
         for group in self._optimizer.param_groups:
             group["lr"] = config.learning_rate

@@ -47,6 +47,7 @@ class TreeAttention:
         scale: float | None,
         window: int | None,
     ) -> Tensor:
+        query, key = query.to(value.dtype), key.to(value.dtype)  # autocast rotates them in float32
         if window not in self._runs:
             self._runs[window] = self._plan(window, query.dtype)
         runs = self._runs[window]

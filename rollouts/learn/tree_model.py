@@ -27,6 +27,8 @@ class TreeModel(nn.Module):
         """Raises `InputError` if trees would change the model's logits."""
         super().__init__()
         self.model = model
+        self.dtype = torch.float32
+        """Of matrix products and attention. Weights and their gradients stay in float32."""
         with probing(model) as (tokens, plain):
             self._is_chunked = _ends_in_a_linear_layer(model, tokens)
             replace_attention(model)
@@ -60,7 +62,8 @@ class TreeModel(nn.Module):
         targets = Targets(row_of_target, nodes.new_tensor(tree.target_tokens), temperature)
         if self._is_chunked:
             layer: Any = self.model.get_output_embeddings()
-            return chunked_loss(layer, self._hidden(tree, rows, layer), targets, objective)
+            hidden = self._hidden(tree, rows, layer)
+            return chunked_loss(layer, hidden, targets, objective, self.dtype)
         table = torch.log_softmax(self._logits(tree, rows) / temperature, dim=-1)
         logprobs = table[targets.rows, targets.tokens]
         places = torch.arange(len(nodes), device=nodes.device)
@@ -68,7 +71,9 @@ class TreeModel(nn.Module):
 
     def _logits(self, tree: Tree, rows: Tensor) -> Tensor:
         tokens, positions = rows.new_tensor(tree.tokens), rows.new_tensor(tree.positions)
-        return packed_logits(self.model, tokens, positions, rows, TreeAttention(tree, positions))
+        attention = TreeAttention(tree, positions)
+        with torch.autocast(rows.device.type, torch.bfloat16, self.dtype == torch.bfloat16):
+            return packed_logits(self.model, tokens, positions, rows, attention)
 
     def _hidden(self, tree: Tree, rows: Tensor, layer: nn.Module) -> Tensor:
         """What the output layer would be given. It is given no row instead."""

@@ -19,6 +19,11 @@ def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def chosen_dtype(name: str, device: torch.device) -> torch.dtype:
+    is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if name == "bfloat16" or (name == "auto" and is_native) else torch.float32
+
+
 def give_back_memory() -> None:
     """What the allocators keep for later use, so that another process can have it."""
     if torch.cuda.is_initialized():

@@ -20,7 +20,7 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) ->
 
 def fast_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Torch's `linear`, on any device and with its gradients."""
-    if not (suits_onednn(inputs) and inputs.numel()):
+    if not (suits_onednn(inputs) and inputs.numel()) or torch.is_autocast_enabled("cpu"):
         return nn.functional.linear(inputs, weight, bias)
     outputs: Tensor = _Linear.apply(inputs, weight, bias)  # type: ignore[no-untyped-call]
     return outputs

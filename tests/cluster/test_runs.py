@@ -9,6 +9,9 @@ import pytest
 
 from tests import tiny
 
+EXACT = ("engine.dtype=float32", "train.dtype=float32")
+"""Also on a GPU."""
+
 
 def versions(row):
     return set(row["versions"]) - {None}
@@ -24,6 +27,7 @@ def test_under_recompute_every_log_probability_is_that_of_its_version_s_checkpoi
         f"sampling.temperature={temperature}",
         f"schedule.placement={placement}",
         "updates=8",
+        *EXACT,
         address=address,
     )
     rows, status = project.rows(), project.status()
@@ -41,14 +45,14 @@ def test_under_recompute_every_log_probability_is_that_of_its_version_s_checkpoi
 def test_a_hybrid_model_trains_and_its_states_come_back_from_the_pool(project, address, tmp_path):
     folder = tiny.save_model(tmp_path / "kimi", "kimi_linear")
     settings = [f"model.name={folder}", "kv.across_updates=recompute", "kv.device_bytes=150_000"]
-    project.run(*settings, address=address)
+    project.run(*settings, *EXACT, address=address)
     assert max(tiny.logprob_gaps(project.run_dir, project.rows(), 1.0)) < 1e-3
     assert project.status()["kv"]["restored_bytes"] > 0
 
 
 @pytest.mark.slow
 def test_under_keep_old_kv_comes_back_from_disk_and_that_check_can_tell(project, address):
-    project.run("schedule.release_age=4", "kv.host_bytes=0", address=address)
+    project.run("schedule.release_age=4", "kv.host_bytes=0", *EXACT, address=address)
     assert project.status()["kv"]["restored_bytes"] > 0
     assert max(tiny.logprob_gaps(project.run_dir, project.rows(), 1.0)) > 1e-2
     gaps = [update["metrics"]["logprob_gap"] for update in project.status()["history"]]

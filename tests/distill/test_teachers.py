@@ -2,12 +2,11 @@ import asyncio
 from contextlib import aclosing, nullcontext
 
 import pytest
-import torch
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 from tokenizers import Tokenizer
 
-from rollouts.config import ClusterConfig, Config, DistillConfig, TeacherConfig
+from rollouts.config import ClusterConfig, Config, DistillConfig, TeacherConfig, TrainConfig
 from rollouts.distill import served
 from rollouts.distill.faculty import Faculty
 from rollouts.engines.servers.http import Http
@@ -15,6 +14,7 @@ from rollouts.engines.servers.process import free_port
 from rollouts.engines.servers.vllm import Vllm
 from rollouts.errors import InputError, RunError
 from rollouts.learn.examples import Example, Lesson
+from rollouts.models.loading import best_device
 from tests import tiny
 
 EXAMPLE = Example(token_ids=list(range(20, 50)), targets=[10, 11, 29])
@@ -22,8 +22,8 @@ MODEL_BYTES = 140_416
 
 
 def faculty(teachers, words=None, **config):
-    config = Config(teachers=tuple(teachers), **config)
-    return aclosing(Faculty(config, words or tiny.tokenizer(), torch.device("cpu")))
+    config = Config(teachers=tuple(teachers), train=TrainConfig(dtype="float32"), **config)
+    return aclosing(Faculty(config, words or tiny.tokenizer(), best_device()))
 
 
 def expected(folder):

@@ -1,16 +1,19 @@
+from functools import partial
 from random import Random
 
 import pytest
 import torch
 
 from rollouts.config import TrainConfig
-from rollouts.learn import output_layer
+from rollouts.learn import output_layer, tree_attention
 from rollouts.learn.examples import Example
 from rollouts.learn.packing import pack
 from rollouts.learn.trainer import Trainer
+from rollouts.models.loading import HOST, best_device
 from tests import tiny
 
-CPU = torch.device("cpu")
+DEVICE = best_device()
+exact = partial(TrainConfig, dtype="float32")
 PROMPT = list(range(10, 30))
 SEQUENCES = [
     ([*PROMPT, 40, 41, 42, 43, 44], [20, 21, 24], 1.0),
@@ -45,8 +48,8 @@ def test_a_step_is_that_of_the_formula_on_separate_sequences(family, micro_batch
     loss.backward()
     norm = torch.nn.utils.get_total_norm([each.grad for each in reference.parameters()])
 
-    config = TrainConfig(learning_rate=1e-3, micro_batch_tokens=micro_batch_tokens)
-    trainer = Trainer(tmp_path / "v0", config, 0.7, CPU)
+    config = exact(learning_rate=1e-3, micro_batch_tokens=micro_batch_tokens)
+    trainer = Trainer(tmp_path / "v0", config, 0.7, DEVICE)
     with torch.device("meta"):  # a tensor made without naming its device would fail here
         metrics = trainer.update(batch, sampled_tokens=40)
     trainer.save(tmp_path / "v1")
@@ -59,10 +62,10 @@ def test_a_step_is_that_of_the_formula_on_separate_sequences(family, micro_batch
 
 
 def gradients(folder, batch, **config):
-    trainer = Trainer(folder, TrainConfig(max_grad_norm=1e9, **config), 0.7, CPU)
-    found = {}
+    trainer = Trainer(folder, exact(max_grad_norm=1e9, **config), 0.7, DEVICE)
+    found, parameters = {}, trainer._model.named_parameters()
     trainer._optimizer.register_step_pre_hook(
-        lambda *_: found.update({n: e.grad.clone() for n, e in trainer._model.named_parameters()})
+        lambda *_: found.update({n: e.grad.to(HOST, copy=True) for n, e in parameters})
     )
     return trainer.update(batch, sampled_tokens=40), found
 
@@ -96,7 +99,8 @@ def long_examples(model):
 def test_no_way_of_saving_work_or_memory_changes_the_gradient(
     family, changes, tmp_path, monkeypatch
 ):
-    monkeypatch.setitem(output_layer.CHUNK_LOGITS, "cpu", 5 * tiny.VOCABULARY)
+    monkeypatch.setitem(output_layer.CHUNK_LOGITS, DEVICE.type, 5 * tiny.VOCABULARY)
+    monkeypatch.setitem(tree_attention.RUN_TOKENS, DEVICE.type, 128)
     reference = tiny.load(tiny.save_model(tmp_path, family, **changes))
     batch = long_examples(reference)
     for each in batch:
@@ -107,6 +111,19 @@ def test_no_way_of_saving_work_or_memory_changes_the_gradient(
         _, found = gradients(tmp_path, batch, **settings)
         for name, parameter in reference.named_parameters():
             assert torch.allclose(found[name], parameter.grad, atol=2e-5), (size, name)
+
+
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "phi", "granite"])
+def test_bfloat16_changes_the_gradient_by_rounding_alone(family, tmp_path):
+    """Every expert is chosen, or rounding would send a few tokens to others."""
+    model = tiny.save_model(tmp_path, family, initializer_range=0.05, num_experts_per_tok=4)
+    batch, found = long_examples(tiny.load(model))[:4], []
+    for dtype, recomputes in [("float32", False), ("bfloat16", False), ("bfloat16", True)]:
+        _, own = gradients(model, batch, dtype=dtype, activation_checkpointing=recomputes)
+        found.append(torch.nn.utils.parameters_to_vector(own.values()))
+    for rounded in found[1:]:
+        assert rounded.dtype == torch.float32
+        assert 1e-3 < (rounded - found[0]).norm() / found[0].norm() < 0.05
 
 
 def test_checkpointing_keeps_fewer_activations_and_no_logits_are_kept(tmp_path):
@@ -142,7 +159,7 @@ def test_a_batch_is_cut_between_groups_and_not_inside_one():
 
 def test_the_cold_start_lowers_its_loss(model):
     batch = examples(tiny.load(model))
-    trainer = Trainer(model, TrainConfig(learning_rate=1e-2), 1.0, CPU)
+    trainer = Trainer(model, exact(learning_rate=1e-2), 1.0, DEVICE)
     losses = [trainer.imitate(batch).loss for _ in range(10)]
     logprobs = [value for each in batch for value in each.logprobs]
     assert losses[0] == pytest.approx(-sum(logprobs) / len(logprobs), rel=1e-4)
@@ -153,7 +170,7 @@ def test_a_gradient_that_is_not_finite_leaves_no_trace(model, tmp_path):
     huge = Example(token_ids=[2, 3], targets=[1], logprobs=[-5.5], advantage=1e38)
     batch = examples(tiny.load(model))
     for name, batches in {"plain": [batch, batch], "hit": [batch, [huge], batch]}.items():
-        trainer = Trainer(model, TrainConfig(ratio_min=0, ratio_max=1e9), 1.0, CPU)
+        trainer = Trainer(model, exact(ratio_min=0, ratio_max=1e9), 1.0, DEVICE)
         skips = [trainer.update(each, sampled_tokens=1).skipped for each in batches]
         assert skips == [each is not batch for each in batches]
         trainer.save(tmp_path / name)
@@ -180,7 +197,7 @@ def test_a_distilled_token_s_advantage_is_its_clipped_log_ratio_to_the_teacher(m
 
 def test_moving_takes_the_weights_and_the_optimizer_along(model):
     """The meta device stands in for another, so that what stays behind shows."""
-    trainer = Trainer(model, TrainConfig(), 1.0, CPU)
+    trainer = Trainer(model, exact(), 1.0, DEVICE)
     trainer.update(examples(tiny.load(model)), sampled_tokens=40)
     trainer.move_to(torch.device("meta"))
     parameters, state = list(trainer._model.parameters()), trainer._optimizer.state
@@ -189,18 +206,15 @@ def test_moving_takes_the_weights_and_the_optimizer_along(model):
     assert all(each.is_meta for each in (*parameters, *trainer._model.buffers(), *moments))
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"][: 1 + torch.cuda.is_available()])
-def test_a_trainer_that_leaves_its_device_or_is_restored_takes_the_same_next_step(
-    model, device, tmp_path
-):
-    batch, config = examples(tiny.load(model)), TrainConfig(learning_rate=1e-3)
-    trainer = Trainer(model, config, 1.0, torch.device(device))
+def test_a_trainer_that_leaves_its_device_or_is_restored_takes_the_same_next_step(model, tmp_path):
+    batch, config = examples(tiny.load(model)), exact(learning_rate=1e-3)
+    trainer = Trainer(model, config, 1.0, DEVICE)
     trainer.update(batch, 40)
     trainer.save(tmp_path)
     trainer.save_optimizer(tmp_path)
-    trainer.move_to(CPU)
-    trainer.move_to(torch.device(device))
-    restored = Trainer(tmp_path, config, 1.0, torch.device(device))
+    trainer.move_to(HOST)
+    trainer.move_to(DEVICE)
+    restored = Trainer(tmp_path, config, 1.0, DEVICE)
     restored.load_optimizer(tmp_path)
     ours, theirs = ([e.update(batch, 40).loss for _ in range(3)] for e in (trainer, restored))
     assert ours == pytest.approx(theirs, rel=1e-5)

@@ -34,7 +34,7 @@ from rollouts.kv.external import ExternalKv
 from rollouts.kv.forecast import Forecast
 from rollouts.kv.keys import BLOCK_TOKENS
 from rollouts.kv.prefixes import PrefixCache
-from rollouts.models.loading import give_back_memory, load_model
+from rollouts.models.loading import chosen_dtype, give_back_memory, load_model
 
 PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}
 PREFETCHED_CALLS = 16
@@ -44,7 +44,7 @@ class EmbeddedEngine:
     def __init__(
         self, folder: Path, config: Config, external: ExternalKv, device: torch.device
     ) -> None:
-        self._device, self._dtype = device, _dtype(config.engine.dtype, device)
+        self._device, self._dtype = device, chosen_dtype(config.engine.dtype, device)
         model = load_model(folder, device, self._dtype)
         runner, shape = probed(model)
         self._runner: Runner | None = runner
@@ -182,8 +182,3 @@ class EmbeddedEngine:
 
     def _expire(self, version: int) -> None:
         self._cache.expire(oldest_version=version - self._kv_lifetime + 1)
-
-
-def _dtype(name: str, device: torch.device) -> torch.dtype:
-    is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if name == "bfloat16" or (name == "auto" and is_native) else torch.float32
