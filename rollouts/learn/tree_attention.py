@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from rollouts.learn.packing import Tree
+from rollouts.models.attention import attend
 
 RUN_TOKENS = {"cpu": 128, "cuda": 2048}
 """A run ends with the first branch that makes it this long: smaller ones save too little."""
@@ -62,7 +62,7 @@ class TreeAttention:
             for each in (key, value)
         )
         outputs = [
-            scaled_dot_product_attention(
+            attend(
                 queries,
                 torch.cat(own_keys, 2),
                 torch.cat(own_values, 2),

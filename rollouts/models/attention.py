@@ -8,9 +8,15 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
 _IMPLEMENTATION = "rollover"
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Not cuDNN's, which torch prefers on some GPUs: it is slow to start on each new length."""
+
+attend = sdpa_kernel(KERNELS)(scaled_dot_product_attention)
 
 
 class Attention(Protocol):

@@ -3,7 +3,8 @@
     python -m tests.benchmarks.trainer [--model NAME] [--prompt 512] [--reply 1024] [--rounds 5]
 
 A batch is 4 groups of 8, of random tokens. Prompts and replies are up to those lengths, and every
-round has new ones, as a run does. The plain loop sorts by length, so that it pads little.
+round has new ones, as a run does. The plain loop sorts by length, so that it pads little, and has
+the same attention kernels.
 """
 
 import argparse
@@ -12,12 +13,14 @@ from functools import partial
 from statistics import median
 
 import torch
+from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from rollouts.config import TrainConfig
 from rollouts.learn.examples import Example
 from rollouts.learn.trainer import Trainer
+from rollouts.models.attention import KERNELS
 from rollouts.models.files import model_folder
 from rollouts.models.loading import best_device, chosen_dtype, load_model
 from tests.benchmarks.engine import CHANCE, MODEL, contexts
@@ -47,6 +50,7 @@ class Plain:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-5, fused=True)
         self.rounds = chosen_dtype("auto", DEVICE) == torch.bfloat16
 
+    @sdpa_kernel(KERNELS)
     def update(self, rows, batch):
         batch = sorted(batch, key=lambda each: len(each.token_ids))
         for start in range(0, len(batch), rows):

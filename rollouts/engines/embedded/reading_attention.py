@@ -5,10 +5,10 @@ Its context is gathered from the pool, which happens once for each such span.
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from rollouts.engines.embedded.spans import Span
 from rollouts.kv.keys import BLOCK_TOKENS, blocks_for
+from rollouts.models.attention import attend
 from rollouts.models.onednn import onednn_linear, suits_onednn
 
 TILE_TOKENS = 256
@@ -44,7 +44,7 @@ class ReadingAttention:
         if not (is_causal := self._mask is None):  # CUDA's lean kernels take a mask or shared heads
             group = query.shape[1] // key.shape[1]
             key, value = (each.repeat_interleave(group, dim=1) for each in (key, value))
-        return scaled_dot_product_attention(
+        return attend(
             query, key, value, self._mask, is_causal=is_causal, scale=scale, enable_gqa=is_causal
         )[0].transpose(0, 1)
 
