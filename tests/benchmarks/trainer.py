@@ -4,7 +4,7 @@
 
 A batch is 4 groups of 8, of random tokens. Prompts and replies are up to those lengths, and every
 round has new ones, as a run does. The plain loop sorts by length, so that it pads little, and has
-the same attention kernels.
+the same attention kernels. Both models stay on the device, and at 1.7B they overflow 80 GB.
 """
 
 import argparse
