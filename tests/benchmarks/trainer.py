@@ -48,7 +48,7 @@ class Plain:
     def __init__(self, folder):
         self.model = load_model(folder, DEVICE)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-5, fused=True)
-        self.rounds = chosen_dtype("auto", DEVICE) == torch.bfloat16
+        self.autocasts = chosen_dtype("auto", DEVICE) == torch.bfloat16
 
     @sdpa_kernel(KERNELS)
     def update(self, rows, batch):
@@ -61,7 +61,7 @@ class Plain:
             for row, each in zip(weights, part, strict=True):
                 row[each.targets] = each.advantage
             ids, weights = ids.to(DEVICE), weights[:, first:].to(DEVICE)
-            with torch.autocast(DEVICE.type, torch.bfloat16, self.rounds):
+            with torch.autocast(DEVICE.type, torch.bfloat16, self.autocasts):
                 kept = ids.shape[1] - first
                 logits = self.model(ids[:, :-1], use_cache=False, logits_to_keep=kept).logits
                 losses = cross_entropy(
