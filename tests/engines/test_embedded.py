@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
+from rollouts.engines.embedded import reading_attention
 from rollouts.engines.embedded.paged_attention import PagedAttention
 from rollouts.engines.embedded.probe import probed
 from rollouts.engines.embedded.spans import Span
@@ -26,7 +27,8 @@ def newer(tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_log_probabilities_are_those_of_a_plain_forward_pass(family, tmp_path):
+def test_log_probabilities_are_those_of_a_plain_forward_pass(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(reading_attention, "MIN_TILED_WORK", 2**19)  # the long spans are tiled
     bench = Bench(tiny.save_model(tmp_path, family))
     for turn in range(2):
         for stream, length in zip("abcde", (1, 63, 64, 129, 600), strict=True):

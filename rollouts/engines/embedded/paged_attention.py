@@ -52,7 +52,10 @@ class PagedAttention:
             decoder = self._decoder(query.shape[1], window)
             outputs.append(decoder(layer, query[0, :, :count].transpose(0, 1), scale))
         if window not in self._readers:
-            self._readers[window] = [ReadingAttention(e, window, query) for e, _ in self._reading]
+            layers = len(self._pool.shape.layers)
+            self._readers[window] = [
+                ReadingAttention(span, window, layers, query) for span, _ in self._reading
+            ]
         for reader, (_, rows) in zip(self._readers[window], self._reading, strict=True):
             own = [each[:, :, rows] for each in (query, key, value)]
             outputs.append(reader(own, keys, values, scale))

@@ -12,21 +12,23 @@ from rollouts.models.attention import attend
 from rollouts.models.onednn import onednn_linear, suits_onednn
 
 TILE_TOKENS = 256
-MIN_TILED_PAIRS = 2**14
-"""Of a query and a key. Below this, making a kernel for a new shape takes longer than it saves."""
+MIN_TILED_WORK = 2**28
+"""Multiplications for the scores of every layer. Below this, making a kernel for a new shape, which
+the layers share, takes longer than it saves."""
 
 
 class ReadingAttention:
     """For all the layers of one step that have the same window."""
 
-    def __init__(self, span: Span, window: int | None, like: Tensor) -> None:
+    def __init__(self, span: Span, window: int | None, layers: int, like: Tensor) -> None:
+        """`like` is a query of [1, heads, tokens, width]."""
         first = max(0, span.start - window + 1) // BLOCK_TOKENS if window else 0
         places = torch.arange(first * BLOCK_TOKENS, span.end, device=like.device)
         self._blocks = places.new_tensor(span.blocks[first : blocks_for(span.end)])
         self._context, self._has_past = len(places), span.start > 0
         self._has_window = span.end > (window or span.end)
-        pairs = len(span.tokens) * len(places)
-        self._is_tiled = suits_onednn(like) and pairs >= MIN_TILED_PAIRS and not self._has_window
+        work = len(span.tokens) * len(places) * layers * like.shape[1] * like.shape[3]
+        self._is_tiled = suits_onednn(like) and work >= MIN_TILED_WORK and not self._has_window
         self._mask = None
         if self._is_tiled:
             self._mask = like.new_ones(TILE_TOKENS, TILE_TOKENS).tril().log()
