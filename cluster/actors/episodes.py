@@ -1,6 +1,7 @@
 """An episode worker's process. It talks to the engines directly."""
 
 import asyncio
+import gc
 import signal
 from collections import defaultdict
 from contextlib import AsyncExitStack
@@ -21,6 +22,10 @@ from rollouts.config_file import with_code_moved
 from rollouts.engines.client import EngineClient
 from rollouts.harness.stage import Stage
 from rollouts.scheduler.events import EngineLost
+
+YOUNG_OBJECTS = 10_000
+"""Between collections of cycles, which episodes seldom leave. At Python 3.11's 700, scanning
+10,000 live episodes takes a third of the worker's time."""
 
 
 class Connect(NamedTuple):
@@ -53,6 +58,7 @@ class EpisodeActor:
 
     async def configure(self, number: int, max_context: int, run_id: str) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's would pass to sandboxes and agents
+        gc.set_threshold(YOUNG_OBJECTS)
         self._number, self._reporter = number, Reporter()
         # An episode that names an engine which is lost gets a client that never connects.
         self._clients: dict[int, EngineClient] = defaultdict(EngineClient)

@@ -1,5 +1,7 @@
 """Makes the environment of a synthesized task."""
 
+from functools import lru_cache
+
 from msgspec.json import decode
 
 from rollouts.envs.browsing import BrowsingEnv
@@ -15,6 +17,12 @@ def is_on_a_library(row: Row) -> bool:
     return row.type not in ("navigate", "repair", *ASSIGNMENT_TYPES)
 
 
+@lru_cache(maxsize=64)
+def _menus(bundle: bytes) -> tuple[Menu, ...]:
+    """A group's episodes start together, and share one copy."""
+    return decode(bundle, type=tuple[Menu, ...])
+
+
 class BuiltIn:
     def __init__(self) -> None:
         self._libraries: dict[str, Library] = {}
@@ -22,7 +30,7 @@ class BuiltIn:
     def environment(self, row: Row, bundle: bytes) -> Environment:
         """A library is kept, so its bundle is needed only the first time."""
         if row.type == "navigate":
-            return NavigationEnv(row, decode(bundle, type=list[Menu]))
+            return NavigationEnv(row, _menus(bundle))
         if row.type == "repair":
             return RepairEnv(row, decode(bundle, type=Workshop))
         if row.bundle not in self._libraries:

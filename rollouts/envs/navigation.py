@@ -5,6 +5,7 @@ There is no way back: the episode ends on a page without links, or when its turn
 """
 
 import re
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -22,7 +23,7 @@ class Menu(Struct, frozen=True):
 
 
 class NavigationEnv:
-    def __init__(self, row: Row, pages: list[Menu]) -> None:
+    def __init__(self, row: Row, pages: Sequence[Menu]) -> None:
         """The row's clues are the labels of the route, which starts on the first page."""
         self._row = row
         self._pages = pages
