@@ -36,7 +36,8 @@ def ours(folder, policy, updates):
 
 def theirs(folder, python, updates, settings):
     words = [model_folder(ModelConfig().name), folder / "tasks.jsonl", str(updates), settings]
-    output = subprocess.check_output([python, HERE / "trl_side.py", *words])
+    # As a script it would have this folder on its path, whose names hide packages: `kernels`.
+    output = subprocess.check_output([python, "-m", "tests.benchmarks.trl_side", *words])
     return json.loads(output.splitlines()[-1])
 
 

@@ -7,9 +7,10 @@ import time
 from pathlib import Path
 
 from datasets import Dataset
-from gsm8k_env import score
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
+
+from tests.benchmarks.gsm8k_env import score
 
 model, tasks, updates, settings = sys.argv[1:]
 settings = json.loads(settings)
