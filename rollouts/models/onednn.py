@@ -1,4 +1,4 @@
-"""Float32 matrix products on a CPU by oneDNN, which beats the BLAS that torch would call."""
+"""Float32 matrix products on a CPU by oneDNN, which on some beats the BLAS that torch calls."""
 
 from functools import partial
 from typing import Any
