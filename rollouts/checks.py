@@ -3,7 +3,7 @@
 import asyncio
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -11,22 +11,26 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from rollouts.agent.scene import Action, Casting
+from rollouts.agent.scene import Action, Casting, Scene
 from rollouts.assignments.catalog import need_of
 from rollouts.config import Config, SourceConfig
 from rollouts.envs.bundles import bundles_beside
 from rollouts.envs.catalog import bundle_of, gym_task, problem_in
+from rollouts.envs.problems import keys_text
 from rollouts.envs.protocol import EnvError, Task
 from rollouts.envs.sources import TaskFiles, keep_bundles, needs_of, read_task_files
 from rollouts.envs.user.environment import Hosts
 from rollouts.errors import InputError
 from rollouts.harness.stage import Stage
+from rollouts.models.files import check_local_models
+from rollouts.report.wording import quoted
 from rollouts.sandbox.grading import GradingSandboxes
 from rollouts.sandbox.protocol import SandboxError
 from rollouts.sandbox.providers import provider_problem
 from rollouts.tether import search_path
 
 SAMPLE_TASKS = 5
+ANY_REPLY = "I do not know."
 
 
 class Sampled(Struct):
@@ -36,6 +40,8 @@ class Sampled(Struct):
     answer: Any = None
     reference_reward: float | None = None
     """What a reply with that answer earns."""
+    reference_reply: str | None = None
+    """The first form of it that earns something, or else the first of all."""
     empty_reward: float | None = None
     """What doing nothing earns, where tests grade it."""
 
@@ -98,6 +104,7 @@ async def check_needs(config: Config, needs: Mapping[str, int], where: str = "")
 
 def check(config: Config, generated: Mapping[int, Samples] | None = None) -> Check:
     """Also opens the first tasks of each source, and grades their own answers."""
+    check_local_models(config)
     files = read_task_files(config)
     keep_bundles(config, files, None)
 
@@ -110,6 +117,7 @@ def check(config: Config, generated: Mapping[int, Samples] | None = None) -> Che
                 tasks, notices = (generated or {}).get(number) or _first(config, number, files)
                 sample = [await _sample(stage, config, number, *each) for each in tasks]
                 count = len(files.get(number, ())) or None
+                notices = [*notices, *_unanswered(source, files.get(number, ()))]
                 checked.append(SourceCheck(source.name, count, sample, notices))
         finally:
             await stage.close()
@@ -125,6 +133,17 @@ def _first(config: Config, number: int, files: TaskFiles) -> Samples:
     made = (gym_task(config, number, n) for n in range(SAMPLE_TASKS * bool(source.gym)))
     tasks, folder = islice(files.get(number, made), SAMPLE_TASKS), Path(source.file or "none")
     return Samples([(e, bundle_of(source, e, bundles_beside(folder)).data) for e in tasks], [])
+
+
+def _unanswered(source: SourceConfig, tasks: Sequence[Task]) -> list[str]:
+    """Only a user's function may do without an answer, and a mistyped key looks the same."""
+    problems = ((each, problem_in(source, each)) for each in tasks if source.functions)
+    lacking = [task for task, problem in problems if problem and problem.answer is None]
+    return [
+        f"no answer was found in {len(lacking):,} of {len(tasks):,} rows, such as {first.id} "
+        f"({keys_text(json.loads(first.row))}). If the reward needs one, check answer_key."
+        for first in lacking[:1]
+    ]
 
 
 async def _sample(stage: Stage, config: Config, number: int, task: Task, bundle: bytes) -> Sampled:
@@ -145,15 +164,34 @@ async def _try(stage: Stage, config: Config, number: int, task: Task, bundle: by
         messages = [each.as_dict() for each in (await scene.open(0)).messages]
         answer = problem.answer if problem else json.loads(task.row).get("answer")
         sampled = Sampled(task.id, source.name, messages, answer)
-        if problem and (reply := problem.reference_reply()):
-            await scene.step(Action(reply))
-            sampled.reference_reward = (await scene.grade()).reward
+        if problem and (replies := problem.reference_replies()):
+            sampled.reference_reply, sampled.reference_reward = await _earning(scene, replies)
+        elif problem and source.functions:
+            lack = f". No answer was found in the row ({keys_text(json.loads(task.row))})"
+            await _reward(scene, ANY_REPLY, lack * (problem.answer is None))
         if problem and problem.tests and not source.functions:
-            await scene.step(Action(""))
-            sampled.empty_reward = (await scene.grade()).reward
+            sampled.empty_reward = await _reward(scene, "")
         return sampled
     finally:
         await scene.close(is_over=True)
+
+
+async def _earning(scene: Scene, replies: Sequence[str]) -> tuple[str, float | None]:
+    """The first reply that earns something, or else the first of all, with its reward."""
+    rewards = []
+    for reply in replies:
+        rewards.append(reward := await _reward(scene, reply))
+        if reward is None or reward > 0:
+            return reply, reward
+    return replies[0], rewards[0]
+
+
+async def _reward(scene: Scene, reply: str, hint: str = "") -> float | None:
+    try:
+        await scene.step(Action(reply))
+        return (await scene.grade()).reward
+    except EnvError as error:
+        raise EnvError(f"{error}, for the reply {quoted(reply)}{hint}") from error
 
 
 def _check_program(source: SourceConfig) -> None:

@@ -45,12 +45,13 @@ class Problem(Struct, frozen=True):
     deliverables: tuple[str, ...] = ()
     """The files that a judge reads in place of the reply."""
 
-    def reference_reply(self) -> str | None:
-        """One that should earn the full reward, if its row has what that takes."""
+    def reference_replies(self) -> list[str]:
+        """Its answer in the usual forms, of which one should earn the full reward."""
         if self.answer is None or (self.tests and self.tests.is_on_workspace):
-            return None
+            return []
         answer = self.answer[0] if self.answer and isinstance(self.answer, list) else self.answer
-        return str(answer) if self.tests else f"\\boxed{{{answer}}}\n#### {answer}"
+        marked = [f"\\boxed{{{answer}}}\n#### {answer}", f"<answer>{answer}</answer>"]
+        return [str(answer)] if self.tests else [*marked, str(answer)]
 
 
 def problem_of(row: Mapping[str, Any], source: SourceConfig) -> Problem:

@@ -4,10 +4,6 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HfHubHTTPError
-from huggingface_hub.utils.tqdm import disable_progress_bars
-
 from rollouts.config import Config
 from rollouts.errors import InputError, first_line
 
@@ -15,18 +11,7 @@ _NEEDED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 
 
 def model_folder(name: str, key: str = "model.name") -> Path:
-    folder = Path(name)
-    if not folder.is_absolute():
-        try:
-            with disable_progress_bars():  # they would fight the run's own display
-                found = snapshot_download(name, allow_patterns=_NEEDED, ignore_patterns="*/*")
-            folder = Path(found)
-        except (HfHubHTTPError, OSError, ValueError) as error:
-            cause = first_line(error)
-            raise InputError(
-                f"{key}: {name} is not a folder beside the config, and the Hugging Face hub "
-                f"did not supply it ({cause}). Check the name and the connection."
-            ) from error
+    folder = Path(name) if Path(name).is_absolute() else _download(name, key)
     if not (folder / "config.json").is_file():
         raise InputError(
             f"{key}: {folder} has no config.json. Name a folder that save_pretrained wrote."
@@ -34,11 +19,34 @@ def model_folder(name: str, key: str = "model.name") -> Path:
     return folder
 
 
-def teacher_folders(config: Config) -> dict[int, Path]:
+def _download(name: str, key: str) -> Path:
+    # The hub's client is slow to import, and `rollover check` has no use for it.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import HfHubHTTPError
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with disable_progress_bars():  # they would fight the run's own display
+            return Path(snapshot_download(name, allow_patterns=_NEEDED, ignore_patterns="*/*"))
+    except (HfHubHTTPError, OSError, ValueError) as error:
+        raise InputError(
+            f"{key}: {name} is not a folder beside the config, and the Hugging Face hub "
+            f"did not supply it ({first_line(error)}). Check the name and the connection."
+        ) from error
+
+
+def check_local_models(config: Config) -> None:
+    """Those that are named as folders. The hub is not asked."""
+    if Path(config.model.name).is_absolute():
+        model_folder(config.model.name)
+    teacher_folders(config, from_hub=False)
+
+
+def teacher_folders(config: Config, from_hub: bool = True) -> dict[int, Path]:
     """Of those that are not behind a server. Their weights are not read until they are needed."""
     folders = {}
     for number, teacher in enumerate(config.teachers):
-        if teacher.model and not teacher.url:
+        if teacher.model and not teacher.url and (from_hub or Path(teacher.model).is_absolute()):
             key = f"teachers[{number}].model"
             folders[number] = model_folder(teacher.model, key)
             require_weights(folders[number], key)

@@ -1,7 +1,7 @@
 """What `rollover check` has found, for a person."""
 
 from rollouts.checks import Check, SourceCheck
-from rollouts.report.wording import printable
+from rollouts.report.wording import printable, quoted
 
 QUOTED_CHARACTERS = 200
 
@@ -23,7 +23,8 @@ def _lines(source: SourceCheck) -> list[str]:
     for each in source.sample:
         if each.reference_reward is not None and each.reference_reward <= 0:
             lines.append(
-                f"  warning    {each.id}: its own answer earns nothing. Is its form right?"
+                f"  warning    {each.id}: its own answer earns nothing, as in "
+                f"{quoted(each.reference_reply or '')}. Is its form right?"
             )
         if each.empty_reward:
             lines.append(f"  warning    {each.id}: its tests pass when nothing has been done.")
