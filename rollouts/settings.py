@@ -125,6 +125,8 @@ def _keys_in(node: object, prefix: str = "") -> Iterator[str]:
 
 
 def _nearest(key: str, known: list[str]) -> str:
-    name = key.rpartition(".")[2]
-    in_another_table = [other for other in known if other.rpartition(".")[2] == name]
-    return get_close_matches(key.lower(), in_another_table or known, n=1, cutoff=0)[0]
+    """It may be in the wrong table, or have been cut to its initials, as `lr` is."""
+    name, names = key.rpartition(".")[2], {other: other.rpartition(".")[2] for other in known}
+    moved = [other for other, its in names.items() if its == name]
+    cut = [other for other, its in names.items() if re.sub(r"(.)[^_]*_?", r"\1", its) == name]
+    return get_close_matches(key.lower(), moved or cut or known, n=1, cutoff=0)[0]

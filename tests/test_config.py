@@ -59,6 +59,7 @@ def test_ages_default_to_one_another(load):
         ),
         ("shedule.policy=k3", "Did you mean schedule.policy"),
         ("learning_rate=1", "Did you mean train.learning_rate"),
+        ("train.lr=1", "Did you mean train.learning_rate"),
         ("tasks.0.evn=a", "Did you mean tasks.env"),
         ("schedule.policy=fast", "schedule.policy: .*one of: k3, rollover, sync"),
         ("schedule.group_size=0", "schedule.group_size: .*>= 1"),
