@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from rollouts.envs.bundles import bundles_beside
 from synth.output import Written
 from synth.survey import Report
 
@@ -29,6 +30,7 @@ def written_text(written: Written, out: Path) -> str:
     multi_hop = f", of which {written.multi_hop:,} are multi-hop" * bool(written.multi_hop)
     rows = {
         "Wrote": f"{total:,} tasks to {out}{multi_hop}",
+        "Bundles": f"{bundles_beside(out)}, which must stay beside it" * bool(total),
         "Types": _counts(written.tasks),
         "Ran out of": ", ".join(written.ran_out),
         "Model": _counts(written.model),

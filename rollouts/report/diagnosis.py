@@ -100,7 +100,9 @@ def _straggler(each: Straggler, outlook: Outlook | None) -> str:
     else:
         doing = f"in the middle of a turn at engine {each.engine} for {since}"
     figures = f"tokens {each.sampled_tokens:,}, age {each.age}"
-    return f"t{each.trajectory} on {quoted(each.task)}: {doing}; {figures}"
+    return (
+        f"t{each.trajectory} on {quoted(each.task)}: {'' if outlook else 'was '}{doing}; {figures}"
+    )
 
 
 def _pressure(period: Period) -> str:

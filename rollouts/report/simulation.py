@@ -10,8 +10,8 @@ def result_lines(result: Result) -> dict[str, str]:
         "Simulated": run,
         "Goodput": f"{result.goodput:,.0f} tokens/s at most {result.release_age} versions old",
         "Trained": (
-            f"{result.trained_tokens_per_s:,.0f} tokens/s of any age, up to "
-            f"{result.max_trained_age}, in batches of {result.mean_batch:,.1f}"
+            f"{result.trained_tokens_per_s:,.0f} tokens/s of any age (the oldest "
+            f"{result.max_trained_age}), in batches of {result.mean_batch:,.1f}"
         ),
         "Ledger": ledger_line(result.ledger),
         "Length bias": f"{result.length_bias:.3f} of the workload's mean length",

@@ -47,6 +47,9 @@ def summary(status: Status, updates: Sequence[UpdateRecord]) -> dict[str, str]:
     if not status.updates:
         for name in ("Reward", "Goodput", "Carried"):
             del lines[name]
+    if status.ledger.pending and status.state is not RunState.RUNNING:
+        more = " --set updates=MORE" * (status.state is RunState.FINISHED)
+        lines["Ledger"] += f"\nThe pending ones are stored: `rollover resume{more}` takes them up."
     if skipped := sum(each.metrics.skipped for each in updates):
         lines["Skipped"] = f"{skipped:,} steps, whose gradient was not finite"
     if gaps := [each.metrics.logprob_gap for each in updates if each.metrics.logprob_gap]:
