@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cluster.actors.engine import EngineActor
 from cluster.actors.episodes import EpisodeActor
 from cluster.actors.trainer import TrainerActor
+from cluster.publishing import Published
 from cluster.supervisor import Supervisor
 from cluster.transfer import Courier
 from rollouts.cold_start.supply import Material
@@ -46,4 +47,5 @@ class Context:
     own_trainer: OwnTrainer | None
     needs: dict[str, int]
     boards: Boards
+    published: Published
     courier: Courier = field(default_factory=Courier)

@@ -83,8 +83,8 @@ class Crew:
             if group is None:
                 self._nodes.pop(node, None)  # so that the next survey looks at it afresh
                 return
-            engines = [Seat(node, share, group) for share in site.engines]
-            trainers = [Seat(node, share, group) for share in site.trainers]
+            engines = [Seat(node, e, group, site.tenants(e, True)) for e in site.engines]
+            trainers = [Seat(node, e, group, site.tenants(e, False)) for e in site.trainers]
             await first_of(
                 *(hold("engine", cast.engine, seat, self._engine) for seat in engines),
                 *(hold("trainer", cast.trainer, seat, self._trainer) for seat in trainers),

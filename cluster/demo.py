@@ -31,6 +31,10 @@ max_turn_tokens = 12
 groups_per_update = 6
 group_size = 4
 
+[kv]
+device_bytes = 1_000_000_000
+host_bytes = 2_000_000_000
+
 [train]
 learning_rate = 1.5e-5
 micro_batch_tokens = 512

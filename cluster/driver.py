@@ -20,12 +20,14 @@ from cluster.training import Training
 from cluster.watch import watch
 from rollouts.agent.reports import Report
 from rollouts.mailbox import Mailbox
-from rollouts.report.wording import evaluation_line
+from rollouts.report.wording import evaluation_line, memory_lines
 from rollouts.scheduler import commands, events
 from rollouts.trainer_link import Standing
 
 MEASURE_INTERVAL_S = 1.0
 STOP_TIMEOUT_S = 3.0
+LAST_WRITE_TIMEOUT_S = 1.0
+"""For a checkpoint that is being written as the run stops. None is begun."""
 ARCHIVE_EVERY = 4096
 """Trajectories, for a run whose updates are far apart, or which has none."""
 
@@ -78,13 +80,14 @@ class Driver:
         for notice in await self._feed.check_generators():
             self._progress.warn(notice)
         self._progress.activity = f"loading {self._model_name()}"
-        await self._learn_from_first_engine()
-        await self._training.check_teachers()
-        if not coordinator.has_checkpoint or self._engines.must_make_room:
-            await self._until_staffed()
+        await self._plan_memory()
+        is_behind = coordinator.has_checkpoint and not self._training.is_checkpointed
+        if not coordinator.has_checkpoint or is_behind or self._engines.must_make_room:
             await self._engines.pause(free_memory=True)
         if not coordinator.has_checkpoint:
             await self._training.make_first_version(self._feed)
+        elif is_behind:
+            await self._training.catch_up()
         if own_trainer := self._context.own_trainer:
             own_trainer.send(Standing(coordinator.scheduler.version))
         context = self._context
@@ -99,23 +102,42 @@ class Driver:
             supervisor.start(loop())
         end = await self._end
         coordinator.take_pulse("ending", self._engines.pool_shares)
+        await self._write_last_version()
         return end
+
+    async def _write_last_version(self) -> None:
+        await self._engines.pause(free_memory=False)
+        self._progress.activity = "writing the last checkpoint"
+        await self._training.checkpoints.until_written()
+        while not self._training.is_checkpointed:  # again, if the trainer dies meanwhile
+            await self._engines.pause(free_memory=True)
+            await self._training.catch_up(writes=True)
 
     async def _until_staffed(self) -> None:
         while (len(self._engines.live), len(self._episodes.live)) != self._crew.size():
             await asyncio.sleep(0.02)
 
-    async def _learn_from_first_engine(self) -> None:
+    async def _plan_memory(self) -> None:
+        """Settles the longest context, and says what the engines and the trainer have chosen."""
         config, status = self._context.config, self._coordinator.status
+        wanted, before = config.sampling.max_context, status.max_context
         facts = await asyncio.shield(self._engines.facts)
         self._progress.say(f"loaded {self._model_name()} {facts.where}")
-        status.max_context, notice = facts.max_context(
-            config.sampling.max_context, status.max_context
-        )
-        if notice:
-            self._progress.say(notice)
-        self._coordinator.timings.token_bytes = facts.token_bytes
+        status.max_context, notice = facts.max_context(wanted, before)
+        await self._training.check()
+        trainer = self._training.plan if config.train.kind == "embedded" else None
+        if trainer and (most := max(before, trainer.trainable_tokens)) < status.max_context:
+            notice = f"contexts end at {most:,} tokens: the trainer has memory for no more"
+            status.max_context = most
+        if status.max_context < before:
+            notice = f"tokens past the first {status.max_context:,} of a context are not trained"
         self._episodes.max_context.set_result(status.max_context)
+        await self._until_staffed()
+        timings = self._coordinator.timings
+        timings.token_bytes, timings.plan = facts.token_bytes, facts.plan
+        timings.host_pool_bytes = await self._engines.host_pool_bytes()
+        for line in filter(None, [*memory_lines(facts, timings.host_pool_bytes, trainer), notice]):
+            self._progress.say(line)
 
     def _model_name(self) -> str:
         context = self._context
@@ -192,7 +214,8 @@ class Driver:
         await self._engines.load(loads)
         self._progress.activity = f"sampling with version {version}"
         # Here, because no engine can still be reading an older version.
-        context.run_dir.prune(version, context.config.train.keep_checkpoints)
+        saved = min(version, self._coordinator.checkpoint_version)
+        context.run_dir.prune(saved, context.config.train.keep_checkpoints)
         self._settled.set()
 
     async def _archive(self) -> None:
@@ -219,3 +242,6 @@ class Driver:
         with suppress(TimeoutError):
             async with asyncio.timeout(STOP_TIMEOUT_S):
                 await self._episodes.stop()
+        with suppress(Exception):
+            async with asyncio.timeout(LAST_WRITE_TIMEOUT_S):
+                await self._training.checkpoints.until_written()

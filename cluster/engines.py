@@ -61,7 +61,8 @@ class Engines:
         context, home = self._context, Seat(this_node())
         start, hold = context.supervisor.start, context.supervisor.hold
         if context.config.engine.kind == "embedded":
-            start(hold("KV pool", PoolActor, home, self._run_pool))
+            arguments = (context.config.kv, context.run_dir.kv)
+            start(hold("KV pool", PoolActor, home, self._run_pool, *arguments))
         for url in context.config.engine.urls:
             start(hold("engine", context.cast.engine, home, partial(self.run_engine, url=url)))
 
@@ -91,7 +92,9 @@ class Engines:
         model = context.courier.model(seat, context.model)
         while True:
             try:
-                facts: EngineFacts = await actor.start.remote(model, self._terms, seat.share, url)
+                facts: EngineFacts = await actor.start.remote(
+                    model, self._terms, seat.share, seat.tenants, url
+                )
                 return facts
             except RayTaskError as error:
                 if not (url and self._is_open and isinstance(error.cause, ServerError)):
@@ -116,7 +119,9 @@ class Engines:
 
     async def _serve(self, actor: Actor, seat: Seat) -> None:
         number = next(self._numbers)
-        actor.use_pool.remote(self._pool)
+        given = None
+        while given is not self._pool:  # which may be replaced meanwhile
+            await actor.use_pool.remote(given := self._pool, seat.node == this_node())
         if self._is_open and self.must_make_room:
             actor.pause.remote(True)
         self.live[number] = (actor, seat)
@@ -130,13 +135,21 @@ class Engines:
             self._tell(events.EngineLost(number))
 
     async def _run_pool(self, actor: Actor, seat: Seat) -> None:
-        await actor.start.remote(self._context.config.kv, self._context.run_dir.kv)
         self._pool = actor
-        for engine, _ in self.live.values():
-            engine.use_pool.remote(actor)
+        await self._ask(
+            self.live, lambda _, engine, own: engine.use_pool.remote(actor, own.node == seat.node)
+        )
         while True:  # until it dies
-            self.pool_shares = await actor.shares.remote()
+            usage = await actor.usage.remote()
+            self.pool_shares = {tier: used / limit for tier, (used, limit) in usage.items()}
             await asyncio.sleep(PING_INTERVAL_S)
+
+    async def host_pool_bytes(self) -> int:
+        """Once an engine has opened it."""
+        if self._pool:
+            with unless_dead(self._pool):
+                return int((await self._pool.usage.remote()).get("host", (0, 0))[1])
+        return 0
 
     def retire(self, number: int) -> None:
         if number in self.live:
@@ -156,7 +169,7 @@ class Engines:
         """They are all of one version."""
         context, began = self._context, time.monotonic()
         version, numbers = loads[0].version, [each.engine for each in loads]
-        folder, model = context.run_dir.checkpoint(version), context.courier.model
+        folder, model = context.published.folder(version), context.courier.model
         # All stop first, or a trajectory on its way between two could meet the older weights last.
         await self._ask(numbers, lambda _, actor, __: actor.pause.remote(False))
         loaded = await self._ask(

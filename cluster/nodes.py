@@ -18,6 +18,7 @@ from ray.util.scheduling_strategies import (
 
 from cluster.placement import Node, Share, Site
 from rollouts.errors import RunError
+from rollouts.models.memory_plan import Tenants
 
 RESERVE_TIMEOUT_S = 15.0
 
@@ -31,6 +32,7 @@ class Seat(NamedTuple):
     node: str
     share: Share = Share()
     group: PlacementGroup | None = None
+    tenants: Tenants = Tenants(engines=0, ranks=0)
 
 
 def this_node() -> str:

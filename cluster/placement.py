@@ -11,6 +11,7 @@ from math import ceil, floor
 from typing import NamedTuple
 
 from rollouts.config import Config
+from rollouts.models.memory_plan import Tenants
 from rollouts.scheduler.policies import choose_policy
 
 MAX_DEFAULT_THREADS = 16
@@ -45,6 +46,14 @@ class Site(NamedTuple):
     def bundles(self) -> int:
         """Several, of one GPU each, where Ray would otherwise pack two ranks on one."""
         return 1 + max((each.bundle for each in (*self.engines, *self.trainers)), default=0)
+
+    def tenants(self, share: Share, is_engine: bool) -> Tenants:
+        """Ray chooses which engines get a rank's GPU, so each reckons with one."""
+        if not share.gpus:
+            return Tenants(len(self.engines), len(self.trainers))
+        if share.gpus >= 1:
+            return Tenants(int(is_engine), int(not is_engine))
+        return Tenants(int(1 / self.engines[0].gpus), any(0 < e.gpus < 1 for e in self.trainers))
 
 
 def lay_out(config: Config, nodes: Sequence[Node], needs_gpus: bool) -> dict[str, Site]:

@@ -13,6 +13,7 @@ from cluster.connection import connect
 from cluster.context import Cast, Context
 from cluster.driver import Driver
 from cluster.feed import TaskFeed
+from cluster.publishing import publishing
 from cluster.supervisor import Supervisor
 from rollouts.config import Config
 from rollouts.coordinator import Coordinator
@@ -106,6 +107,7 @@ class Runner:
                 *(self.prepared.material, teachers, self.own_trainer),
                 needs=self.prepared.needs,
                 boards=boards,
+                published=published,
             )
             prelude = partial(self.prelude, run_dir, feed, progress)
             end = await Driver(context, feed).run(prelude, owed)
@@ -119,6 +121,7 @@ class Runner:
         announce("starting Ray")
         with (
             closing(Boards(progress.warn)) as boards,
+            publishing(config, run_dir) as published,
             connect(self.address, config.metrics.prometheus_port),
         ):
             return asyncio.run(drive())
@@ -155,6 +158,6 @@ def _close(
 
 def _tidy(store: StoreWriter, config: Config) -> None:
     with store.view() as view:
-        store.run_dir.prune(view.status().version, config.train.keep_checkpoints)
+        store.run_dir.prune(view.checkpoint_version(), config.train.keep_checkpoints)
     while store.archive():
         pass

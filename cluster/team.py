@@ -27,6 +27,8 @@ class Ranks:
 
     def __init__(self, members: list[tuple[Actor, Seat]]) -> None:
         self.members = members
+        self.version: int | None = None
+        """Of the weights that they hold."""
         self._broken = asyncio.Event()
 
     async def each(self, call: Callable[[int, Actor, Seat], Awaitable[T]]) -> list[T]:

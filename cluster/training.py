@@ -1,93 +1,165 @@
 """The run's trainer, as the driver sees it.
 
-Every job names the version that it starts from, so any trainer can do it, or do it again. The
-trainer writes to hidden folders, and only the driver gives them a version's name.
+An update is committed by its batch, which is in the store. Every job names the version that it
+starts from, and ranks that do not hold it load the newest checkpoint and make the updates since
+again. So any trainer can do any job, and each trajectory is in the weights once.
 """
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import ExitStack, aclosing, asynccontextmanager
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import aclosing
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
+from cluster.checkpointing import Checkpoints
 from cluster.context import Context, Dispatch
 from cluster.feed import TaskFeed
 from cluster.nodes import Actor, Seat
 from cluster.team import Ranks, Team
 from cluster.transfer import Parcel
 from rollouts.cold_start.supply import Supply
-from rollouts.durable import replacing, sync_tree
 from rollouts.errors import RunError
 from rollouts.learn.examples import Example, Lesson, Segment, StepMetrics
+from rollouts.learn.micro_batches import MicroBatches, OutOfMemory
 from rollouts.metrics.scalars import run_scalars, update_scalars
 from rollouts.models.files import copy_model, require_weights
+from rollouts.models.memory_plan import MemoryPlan
 from rollouts.report.wording import cold_start_line, update_line
+from rollouts.runs import batches_of
 from rollouts.scheduler.commands import StartUpdate
-from rollouts.store.batch import batch_of, examples_of, lessons_of
+from rollouts.store.batch import batch_of, examples_again, examples_of, lessons_of
 from rollouts.trainer_link import Standing
+
+T = TypeVar("T")
+
+
+class _Step(NamedTuple):
+    metrics: StepMetrics
+    seconds: float
+    threads: int = 1
+    micro_batch_tokens: int | None = None
+    to_checkpoint: Ranks | None = None
+    """They hold a snapshot of the new version."""
 
 
 class Training:
     def __init__(self, context: Context, dispatch: Dispatch) -> None:
+        self.checkpoints = Checkpoints(context)
+        self.plan: MemoryPlan | None = None
         self._context = context
         self._dispatch = dispatch
-        self._team = Team(context.config.trainer_ranks, self._meet_teachers)
+        self._team = Team(context.config.trainer_ranks, self._induct)
+        self._cut: MicroBatches | None = None  # after memory has run out
 
     async def run_trainer(self, actor: Actor, seat: Seat) -> None:
-        await actor.start.remote(self._context.config, seat.share)
+        await actor.start.remote(self._context.config, seat.share, seat.tenants)
         await self._team.staff(actor, seat)
 
-    async def check_teachers(self) -> None:
-        """Each new set of ranks does that before its first job."""
-        if self._context.config.teachers:
+    async def check(self) -> None:
+        """Its memory and its teachers. Each new set of ranks does that before its first job."""
+        if self._context.config.trainer_ranks:
             await self._team.do(lambda _: asyncio.sleep(0))
 
     async def make_first_version(self, feed: TaskFeed) -> None:
         context, config = self._context, self._context.config
 
         async def job(ranks: Ranks) -> None:
-            await self._take_up(ranks, 0, context.model)
+            await self._load(ranks, 0, context.model)
             if config.cold_start.steps:
                 await self._cold_start(ranks, feed)
-            await self._publish(ranks, 0)
+            await self.checkpoints.snapshot(ranks)
+            await self._stand_back(ranks)
+            await self.checkpoints.write(ranks, 0)
 
         if config.train.kind == "embedded" or config.cold_start.steps:
-            await self._team.do(job)
+            await self._do(job)
         else:
             require_weights(context.model, "model.name")
-            async with self._new_version(0) as [weights]:
+            async with self.checkpoints.new_folders(0) as [weights]:
                 await asyncio.to_thread(copy_model, context.model, weights)
-        context.coordinator.first_version_saved()
+        context.coordinator.checkpoint_saved(0)
+
+    @property
+    def is_checkpointed(self) -> bool:
+        coordinator = self._context.coordinator
+        return coordinator.checkpoint_version == coordinator.scheduler.version
+
+    async def catch_up(self, writes: bool = False) -> None:
+        """Have the newest version ready for engines, and with `writes` on disk."""
+        version = self._context.coordinator.scheduler.version
+
+        async def job(ranks: Ranks) -> None:
+            await self._take_up(ranks, version)
+            await self._publish(ranks, version)
+            if writes and not self.is_checkpointed:
+                await self._write_behind(ranks, version)
+            await self._stand_back(ranks)
+            if writes or not self._context.published.is_used:
+                await self.checkpoints.until_written()
+
+        await self._do(job)
 
     async def update(self, command: StartUpdate) -> None:
         context, began = self._context, time.monotonic()
-        with context.coordinator.view() as view:
-            examples = examples_of(view, command)
+        coordinator = context.coordinator
+        with coordinator.view() as view:
+            examples = examples_of(view, command, coordinator.status.max_context)
             lessons = lessons_of(view, examples, context.config)
         scores = await self._score(lessons) if lessons else {}
         taught: dict[int, list[float]] = {}
         for (trajectory, _), logprobs in sorted(scores.items()):
             taught.setdefault(trajectory, []).extend(logprobs)
         context.progress.activity = f"training on {len(command.members)} trajectories"
+        prepared_s = time.monotonic() - began
         if context.own_trainer:
-            await self._hand_out(command, taught)
             tokens = sum(len(each.targets) for each in examples.values())
-            metrics, threads = StepMetrics(loss_tokens=tokens), 1
+            step = _Step(StepMetrics(loss_tokens=tokens), await self._hand_out(command, taught))
         else:
             batch = [replace(e, teacher_logprobs=scores.get(n, [])) for n, e in examples.items()]
-            metrics, threads = await self._step(command, batch)
-        update, decided = context.coordinator.update_finished(
-            command, metrics, time.monotonic() - began, threads, taught
+            step = await self._do(lambda ranks: self._step(ranks, command, batch))
+        is_saved = not context.published.is_used
+        update, decided = coordinator.update_finished(
+            *(command, step.metrics, prepared_s + step.seconds, step.threads, taught),
+            micro_batch_tokens=step.micro_batch_tokens,
+            is_saved=is_saved,
         )
+        if step.to_checkpoint:
+            self.checkpoints.write_behind(step.to_checkpoint, update.version)
         context.supervisor.note_progress()
         context.progress.say(update_line(update, context.config.updates))
-        scalars = run_scalars(context.coordinator.status) | update_scalars(update)
+        scalars = run_scalars(coordinator.status) | update_scalars(update)
         context.boards.write(update.version, scalars)
         if context.own_trainer:
             context.own_trainer.send(Standing(update.version))
         self._dispatch(decided)
+
+    async def _do(self, job: Callable[[Ranks], Awaitable[T]]) -> T:
+        """Ranks that run out of memory, or are killed for it, are followed by more frugal ones."""
+
+        async def frugally(ranks: Ranks) -> T:
+            try:
+                return await job(ranks)
+            except RayTaskError as error:
+                if not isinstance(error.cause, OutOfMemory):
+                    raise
+                self._cut_to(error.cause.args[0])
+                raise RayError("a rank ran out of memory") from error
+            except OutOfMemoryError:
+                if self.plan:
+                    sizes = MicroBatches(self.plan.micro_batch_tokens, self.plan.activation_tokens)
+                    sizes = (self._cut or sizes).within(self._context.config.train)
+                    self._cut_to(sizes.smaller(self._context.coordinator.status.max_context))
+                raise
+
+        return await self._team.do(frugally)
+
+    def _cut_to(self, sizes: MicroBatches) -> None:
+        self._cut = sizes
+        self._context.progress.say(f"the trainer {sizes.notice()}")
 
     async def _cold_start(self, ranks: Ranks, feed: TaskFeed) -> None:
         context, cold, history = self._context, self._context.config.cold_start, []
@@ -99,25 +171,32 @@ class Training:
             raise RunError("the cold start had no finite gradient. Check the model's weights.")
         context.progress.say(cold_start_line(history, cold.batch_size))
 
-    async def _step(self, command: StartUpdate, batch: list[Example]) -> tuple[StepMetrics, int]:
-        version = command.version
+    async def _step(self, ranks: Ranks, command: StartUpdate, batch: list[Example]) -> _Step:
+        context, version = self._context, command.version + 1
+        await self._take_up(ranks, command.version)
+        began = time.monotonic()
+        metrics, tokens = await ranks.all("update", batch, command.sampled_tokens)
+        ranks.version, ended = version, time.monotonic()
+        await self._publish(ranks, version)
+        if is_due := self.checkpoints.is_due(version):
+            await self.checkpoints.snapshot(ranks)
+        await self._stand_back(ranks)
+        if not context.published.is_used:
+            await self.checkpoints.write(ranks, version)
+        context.coordinator.timings.load_s += time.monotonic() - ended
+        threads = ranks.members[0][1].share.threads
+        behind = ranks if is_due and context.published.is_used else None
+        return _Step(metrics, ended - began, threads, tokens, behind)
 
-        async def job(ranks: Ranks) -> tuple[StepMetrics, int]:
-            await self._take_up(ranks, version, self._context.run_dir.checkpoint(version))
-            metrics = await ranks.all("update", batch, command.sampled_tokens)
-            await self._publish(ranks, version + 1)
-            return metrics, ranks.members[0][1].share.threads
-
-        return await self._team.do(job)
-
-    async def _hand_out(self, command: StartUpdate, taught: Mapping[int, list[float]]) -> None:
-        context = self._context
+    async def _hand_out(self, command: StartUpdate, taught: Mapping[int, list[float]]) -> float:
+        context, began = self._context, time.monotonic()
         assert context.own_trainer
         with context.coordinator.view() as view:
             batch = batch_of(view, command, taught)
-        async with self._new_version(command.version + 1) as [weights, state]:
+        async with self.checkpoints.new_folders(command.version + 1) as [weights, state]:
             await context.own_trainer.offer(batch, weights, state)
             copy_model(context.run_dir.checkpoint(0), weights, weights=False)  # the tokenizer
+        return time.monotonic() - began
 
     async def _score(self, lessons: Mapping[Segment, Lesson]) -> dict[Segment, list[float]]:
         """A teacher is always the same rank's, so that it is loaded on no other."""
@@ -134,12 +213,19 @@ class Training:
 
         return {key: each for scores in await self._team.do(job) for key, each in scores.items()}
 
-    async def _meet_teachers(self, ranks: Ranks) -> None:
+    async def _induct(self, ranks: Ranks) -> None:
         context = self._context
+
+        def student(seat: Seat) -> Parcel:
+            return context.courier.model(seat, context.model, weights=False)
+
+        if context.config.train.kind == "embedded" or context.config.cold_start.steps:
+            plans = await ranks.each(lambda _, actor, seat: actor.plan.remote(student(seat)))
+            self.plan = min(plans, key=lambda plan: plan.trainable_tokens)
         if context.config.teachers:
             await ranks.each(
                 lambda _, actor, seat: actor.meet_teachers.remote(
-                    context.courier.model(seat, context.model, weights=False),
+                    student(seat),
                     self._teachers(seat, weights=False),
                     context.coordinator.status.max_context,
                     not context.coordinator.has_started,  # later, a server is waited for
@@ -150,31 +236,48 @@ class Training:
         courier, folders = self._context.courier, self._context.teachers
         return {number: courier.model(seat, each, weights) for number, each in folders.items()}
 
-    async def _take_up(self, ranks: Ranks, version: int, weights: Path) -> None:
+    async def _take_up(self, ranks: Ranks, version: int) -> None:
+        if ranks.version == version:
+            await ranks.all("come_back")
+            return
+        context = self._context
+        await self.checkpoints.until_written()
+        saved = context.coordinator.checkpoint_version
+        await self._load(ranks, saved, context.run_dir.checkpoint(saved))
+        with context.coordinator.view() as view:
+            updates = view.updates()[saved:version]
+        for update in updates:
+            context.progress.say(f"making update {update.version} again, from its batch")
+            [batch] = batches_of(context.run_dir, [update])
+            examples = examples_again(update, batch, context.config, update.train)
+            await ranks.all("redo", examples, update.sampled_tokens, update.train)
+            ranks.version = update.version
+            if self.checkpoints.is_required(update.version):
+                await self._write_behind(ranks, update.version)
+
+    async def _load(self, ranks: Ranks, version: int, weights: Path) -> None:
         model, optimizer = self._context.courier.model, self._context.run_dir.optimizer(version)
         await ranks.each(
-            lambda _, actor, seat: actor.take_up.remote(
-                version, model(seat, weights), model(seat, optimizer) if version else None
+            lambda _, actor, seat: actor.load.remote(
+                model(seat, weights), model(seat, optimizer) if version else None, self._cut
             )
         )
+        ranks.version = version
 
     async def _publish(self, ranks: Ranks, version: int) -> None:
-        parcel = self._context.courier.parcel
-        async with self._new_version(version) as folders:
-            await ranks.each(
-                lambda _, actor, seat: actor.publish.remote(*(parcel(seat, e) for e in folders))
-            )
-            await ranks.all("stand_back")
+        context = self._context
+        if context.published.is_used:
+            with context.published.writing(version) as file:
+                await ranks.each(
+                    lambda _, actor, seat: actor.publish.remote(
+                        context.courier.parcel(seat, file.parent), file.name
+                    )
+                )
 
-    @asynccontextmanager
-    async def _new_version(self, version: int) -> AsyncIterator[list[Path]]:
-        """Yields the hidden folders of its weights and, after version 0, its optimizer."""
-        run_dir = self._context.run_dir
-        folders = [run_dir.checkpoint(version), *([run_dir.optimizer(version)] if version else [])]
-        with ExitStack() as stack:
-            partials = [stack.enter_context(replacing(folder)) for folder in folders]
-            for partial in partials:
-                partial.mkdir()
-            yield partials
-            for partial in partials:  # aside, so that pieces go on being committed meanwhile
-                await asyncio.to_thread(sync_tree, partial)
+    async def _write_behind(self, ranks: Ranks, version: int) -> None:
+        await self.checkpoints.snapshot(ranks)
+        self.checkpoints.write_behind(ranks, version)
+
+    async def _stand_back(self, ranks: Ranks) -> None:
+        for notice in await ranks.all("stand_back"):
+            self._context.progress.say(f"the trainer {notice}")

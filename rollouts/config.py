@@ -68,8 +68,9 @@ class SamplingConfig(Struct, frozen=True, kw_only=True):
 class KvConfig(Struct, frozen=True, kw_only=True):
     across_updates: Literal["keep", "recompute"] = "keep"
     max_age: Count | None = None
-    device_bytes: Positive = 1_000_000_000
-    host_bytes: Count = 2_000_000_000
+    restore: Literal["cheaper", "always"] = "cheaper"
+    device_bytes: Positive | None = None
+    host_bytes: Count | None = None
     disk_bytes: Count = 10_000_000_000
 
 
@@ -132,10 +133,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     python: Text | None = None
     options: tuple[str, ...] = ()
     gpus: Positive = 1
-
-    @property
-    def embedded_batch(self) -> int:
-        return self.max_batch or 64
+    fused: bool = True
 
 
 class TrainConfig(Struct, frozen=True, kw_only=True):
@@ -144,14 +142,16 @@ class TrainConfig(Struct, frozen=True, kw_only=True):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     learning_rate: NonNegativeFloat = 1e-5
     keep_checkpoints: Positive | Literal["all"] = 2
+    checkpoint_every: Positive | None = None
     loss: Literal["masked", "clip"] = "masked"
     ratio_min: Annotated[float, Meta(ge=0, lt=1)] | None = None
     ratio_max: Annotated[float, Meta(gt=1, le=1e18)] | None = None
     beta: NonNegativeFloat = 0.0
     max_grad_norm: PositiveFloat = 1.0
     distill_clip: PositiveFloat = 5.0
-    micro_batch_tokens: Positive = 2048
-    activation_checkpointing: bool = False
+    micro_batch_tokens: Positive | None = None
+    activation_checkpointing: bool | None = None
+    fused: bool = True
     free_memory: bool | None = None
     threads: Positive | None = None
 
@@ -370,5 +370,5 @@ class Config(Struct, frozen=True, kw_only=True):
             curriculum=self.curriculum,
             eval=self.eval,
             train_zero_advantage=self.train.beta > 0,
-            evaluating_per_engine=2 * self.engine.embedded_batch * self.is_collecting,
+            evaluating_per_engine=2 * (self.engine.max_batch or 64) * self.is_collecting,
         )

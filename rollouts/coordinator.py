@@ -36,6 +36,7 @@ from rollouts.store.recorder import (
     record_teaching,
 )
 from rollouts.store.records import (
+    FORMAT,
     GroupRecord,
     JournalEntry,
     RunState,
@@ -59,7 +60,7 @@ class Coordinator:
         with store.view() as view:
             self.status = view.status()
             self.timings = view.meta("timings", Timings)
-            self.has_checkpoint = bool(view.checkpoint())
+            self.checkpoint_version = view.checkpoint_version()
             self.scheduler = restore_scheduler(view, ranking)
             self.spec = view.meta("scheduler_spec", SchedulerSpec)
             self._snapshot_events = view.meta("snapshot", SchedulerSnapshot).events
@@ -77,6 +78,10 @@ class Coordinator:
     def has_started(self) -> bool:
         return self._tracker is not None
 
+    @property
+    def has_checkpoint(self) -> bool:
+        return self.checkpoint_version >= 0
+
     def resume(self, config: Config) -> list[Command]:
         """`config` is stored as the run's own. The commands ask again for what was on its way."""
         sources = enumerate(self.spec.sources)
@@ -87,6 +92,7 @@ class Coordinator:
             status.resumes += 1
             status.setting_up = "resuming"
             edit.put("meta", b"config", config)
+            edit.put("meta", b"format", FORMAT)
             resumed = events.RunResumed(status.resumes, config.scheduler_spec(counts))
             return self._decide(edit, resumed)
 
@@ -143,10 +149,9 @@ class Coordinator:
             rewards = tuple(self._reward(edit, member, *verdict) for member, verdict in judged)
             return self._decide(edit, events.GroupJudged(group, rewards))
 
-    def first_version_saved(self) -> None:
+    def checkpoint_saved(self, version: int) -> None:
         with self._committing() as edit:
-            edit.put("meta", b"checkpoint", self._store.run_dir.describe_version(0))
-        self.has_checkpoint = True
+            self._record_checkpoint(edit, version)
 
     def update_finished(
         self,
@@ -155,8 +160,10 @@ class Coordinator:
         train_s: float,
         threads: int,
         teacher_logprobs: Mapping[int, list[float]] | None = None,
+        micro_batch_tokens: int | None = None,
+        is_saved: bool = False,
     ) -> tuple[UpdateRecord, list[Command]]:
-        """Commit weights and an optimizer, which are on disk, with the trajectories they used."""
+        """Commit it with its trajectories, and with its checkpoint if that `is_saved`."""
         update = self.last_update = UpdateRecord(
             version=command.version + 1,
             trajectories=tuple(member.trajectory for member in command.members),
@@ -166,18 +173,18 @@ class Coordinator:
             elapsed_s=self._now_s(),
             train_s=train_s,
             metrics=metrics,
-            train=replace(self._config.train, threads=threads),
+            train=replace(
+                self._config.train, threads=threads, micro_batch_tokens=micro_batch_tokens
+            ),
+            max_context=self.status.max_context,
         )
         with self._committing(snapshot=True) as edit:
             status = self.status
             status.timely_tokens += update.timely_tokens
             status.goodput = status.timely_tokens / (update.elapsed_s - status.setup_s)
             edit.put("updates", key(update.version), update)
-            run_dir, first = self._store.run_dir, self._store.run_dir.checkpoint(0)
-            kept = [
-                each for each in edit.checkpoint() if first in (run_dir.path / each.path).parents
-            ]
-            edit.put("meta", b"checkpoint", kept + run_dir.describe_version(update.version))
+            if is_saved:
+                self._record_checkpoint(edit, update.version)
             if teacher_logprobs and not metrics.skipped:
                 record_teaching(edit, teacher_logprobs)
             finished = events.UpdateFinished(update.version, metrics.skipped)
@@ -224,6 +231,14 @@ class Coordinator:
         running = filter(None, map(self.scheduler.running().get, trajectories))
         with self._store.view() as view:
             yield from start_orders(view, self._config, self._store.run_dir.bundles, running)
+
+    def _record_checkpoint(self, edit: Edit, version: int) -> None:
+        run_dir = self._store.run_dir
+        first = [
+            e for e in edit.checkpoint() if run_dir.checkpoint(0) in (run_dir.path / e.path).parents
+        ]
+        edit.put("meta", b"checkpoint", first + run_dir.describe_version(version))
+        self.checkpoint_version = version
 
     def _reward(
         self, edit: Edit, trajectory: Trajectory, raw_reward: float, judgement: str | None = None

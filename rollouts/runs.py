@@ -4,7 +4,7 @@ Both functions stream, so memory does not grow with the run. Neither imports tor
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TypedDict
@@ -13,7 +13,8 @@ from msgspec import Struct
 
 from rollouts.errors import InputError
 from rollouts.store.database import Database
-from rollouts.store.reader import open_run
+from rollouts.store.reader import open_run, read_run
+from rollouts.store.records import UpdateRecord
 from rollouts.store.run_dir import RunDir
 from rollouts.store.scan import all_batches
 
@@ -86,18 +87,22 @@ def read_trajectories(run_dir: str | PathLike[str]) -> Iterator[Trajectory]:
 def read_batches(run_dir: str | PathLike[str]) -> Iterator[Batch]:
     """The batch of each update that had been made as reading began, in order."""
     place = RunDir(Path(run_dir))
-    with open_run(place) as database:
-        with database.view() as view:
-            updates = view.updates()
-        wanted = {f"t{number}" for update in updates for number in update.trajectories}
-        stream = (each for each in _trajectories(place, database) if each.trajectory_id in wanted)
+    with read_run(place) as view:
+        updates = view.updates()
+    yield from batches_of(place, updates)
+
+
+def batches_of(run_dir: RunDir, updates: Sequence[UpdateRecord]) -> Iterator[Batch]:
+    with open_run(run_dir, verify=()) as database:
+        wanted = {number for update in updates for number in update.trajectories}
+        stream = _trajectories(run_dir, database, wanted)
         early: dict[str, Trajectory] = {}  # files follow the updates, so few come before their turn
         for update in updates:
             names = [f"t{number}" for number in update.trajectories]
             for name in names:
                 while name not in early:
                     if (found := next(stream, None)) is None:
-                        raise InputError(f"{run_dir}: {name} was trained, but is not in the store.")
+                        raise InputError(f"{run_dir.path}: {name} was trained, but is not stored.")
                     early[found.trajectory_id] = found
             yield Batch(
                 version=update.version - 1,
@@ -106,8 +111,10 @@ def read_batches(run_dir: str | PathLike[str]) -> Iterator[Batch]:
             )
 
 
-def _trajectories(run_dir: RunDir, database: Database) -> Iterator[Trajectory]:
-    for batch in all_batches(run_dir, database, list(Trajectory.__struct_fields__)):
+def _trajectories(
+    run_dir: RunDir, database: Database, only: Collection[int] | None = None
+) -> Iterator[Trajectory]:
+    for batch in all_batches(run_dir, database, list(Trajectory.__struct_fields__), only):
         for row in batch.to_pylist():
             decoded = {name: json.loads(row[name] or "null") for name in ("task", "judgement")}
             yield Trajectory(**row | decoded)

@@ -21,6 +21,7 @@ CHANGEABLE_ON_RESUME = (
     *("updates", "train.*", "engine.*", "kv.*", "env.*", "cluster.*", "store.*", "eval.every"),
     *("tasks.*.env", "tasks.*.isolate", "distill.*", "teachers.*.model", "teachers.*.url"),
     *("tasks.*.reward.*", "tasks.*.agent.*", "gateway.*", "judge.*", "sandbox.*", "metrics.*"),
+    "sampling.max_*",
 )
 _NEVER_CHANGEABLE = ("train.kind", "sandbox.kind")
 

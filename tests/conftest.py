@@ -6,6 +6,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test talks to anything but loopback
+if not Path("/dev/nvidiactl").exists():  # before anything imports Triton
+    os.environ["TRITON_INTERPRET"] = "1"
 
 STORED_RUNS = Path(__file__).with_name("stored_runs")
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

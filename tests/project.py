@@ -31,6 +31,7 @@ class Project:
             updates = 4
             model.name = "{model}"
             sampling.max_turn_tokens = 12
+            kv.restore = "always"
             schedule = {{ groups_per_update = 2, group_size = 3, release_age = 1 }}
             train = {{ learning_rate = 3e-3, keep_checkpoints = "all" }}
             tasks = [{{ file = "tasks.jsonl", env = "{ROOT}/tests/cluster/envs.py:Letters" }}]

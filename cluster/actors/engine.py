@@ -14,6 +14,7 @@ from rollouts.engines.protocol import Engine, EngineFacts, Measurement, Message,
 from rollouts.engines.servers.connect import Terms, attached, started
 from rollouts.engines.servers.http import ServerError
 from rollouts.engines.switchboard import Switchboard
+from rollouts.models.memory_plan import Tenants
 
 
 class EngineActor:
@@ -22,15 +23,15 @@ class EngineActor:
     MALLOC = ("hugetlb=1",)
 
     async def start(
-        self, model: Parcel, terms: Terms, share: Share, url: str | None
+        self, model: Parcel, terms: Terms, share: Share, tenants: Tenants, url: str | None
     ) -> EngineFacts:
-        self._switchboard, self._pool = Switchboard(), RemotePool()
+        self._switchboard = Switchboard()
         self._lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._held = AsyncExitStack()
         self._engine: Engine
         deliver = self._switchboard.deliver
         if terms.config.engine.kind == "embedded":
-            self._engine = await self._embedded(model, terms, share.threads)
+            self._engine = await self._embedded(model, terms, share.threads, tenants)
         else:
             folder = await self._held.enter_async_context(fetched(model))
             server = (
@@ -41,8 +42,9 @@ class EngineActor:
             self._engine = await self._held.enter_async_context(server)
         return self._engine.facts
 
-    async def use_pool(self, pool: Actor | None) -> None:
-        self._pool.actor = pool
+    async def use_pool(self, pool: Actor, is_on_this_node: bool) -> None:
+        """Only an embedded engine is given one."""
+        await self._service.use_pool(RemotePool(pool, is_on_this_node))
 
     async def serve(self) -> None:
         async with self._held:
@@ -72,7 +74,9 @@ class EngineActor:
     async def measure(self, number: int) -> Measurement:
         return await self._engine.measure(number)
 
-    async def _embedded(self, model: Parcel, terms: Terms, threads: int) -> Engine:
+    async def _embedded(
+        self, model: Parcel, terms: Terms, threads: int, tenants: Tenants
+    ) -> Engine:
         import torch
 
         from rollouts.engines.embedded.engine import EmbeddedEngine
@@ -81,8 +85,9 @@ class EngineActor:
 
         torch.set_num_threads(threads)
         async with fetched(model) as folder:
-            make = partial(EmbeddedEngine, folder, terms.config, self._pool, best_device())
-            return EmbeddedService(make, self._switchboard.deliver)
+            make = partial(EmbeddedEngine, folder, terms.config, best_device(), tenants)
+            self._service = EmbeddedService(make, self._switchboard.deliver)
+        return self._service
 
     @asynccontextmanager
     async def _unless_lost(self) -> AsyncIterator[None]:

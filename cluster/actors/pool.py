@@ -1,7 +1,6 @@
 """The KV pool's process, and an engine's way to it. While the pool is dead, every read misses."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,57 +8,67 @@ import ray
 from ray.exceptions import RayError
 
 from cluster.nodes import Actor
+from cluster.supervisor import is_death
 from rollouts.config import KvConfig
 from rollouts.durable import remove
-from rollouts.kv.external import Payload, TieredPool
+from rollouts.kv.disk import Payload
+from rollouts.kv.external import Found, TieredPool
 from rollouts.kv.keys import Key
+from rollouts.models.memory_plan import default_host_pool_bytes
 
 T = TypeVar("T")
 
 
-class PoolActor:
-    def start(self, config: KvConfig, folder: Path) -> None:
+class PoolActor(TieredPool):
+    def __init__(self, config: KvConfig, folder: Path) -> None:
         remove(folder)  # what a pool before this one left
-        self._pool = TieredPool(config.host_bytes, config.disk_bytes, folder)
-        self._limits = {"host": config.host_bytes, "disk": config.disk_bytes}
+        host_bytes = default_host_pool_bytes() if config.host_bytes is None else config.host_bytes
+        super().__init__(host_bytes, config.disk_bytes, folder)
+        self._disk_bytes = config.disk_bytes
 
-    def shares(self) -> dict[str, float]:
-        """How full each tier is, of those that it has."""
-        used = {"host": self._pool.host_used_bytes, "disk": self._pool.disk.used_bytes}
-        return {tier: used[tier] / limit for tier, limit in self._limits.items() if limit}
-
-    def write(self, entries: Mapping[Key, Payload]) -> None:
-        self._pool.write(entries)
-
-    def holds(self, keys: Sequence[Key]) -> list[bool]:
-        return self._pool.holds(keys)
-
-    def read(self, keys: Sequence[Key]) -> list[Payload | None]:
-        return self._pool.read(keys)
-
-    def discard(self, keys: Sequence[Key]) -> None:
-        self._pool.discard(keys)
+    def usage(self) -> dict[str, tuple[int, int]]:
+        """The bytes that each tier holds, and its limit, of those that it has."""
+        tiers = {
+            "host": (self.host_used_bytes, self.host_bytes),
+            "disk": (self.disk.used_bytes, self._disk_bytes),
+        }
+        return {tier: sizes for tier, sizes in tiers.items() if sizes[1]}
 
 
 class RemotePool:
-    actor: Actor | None = None
+    def __init__(self, actor: Actor, is_on_this_node: bool) -> None:
+        self._actor, self._is_on_this_node = actor, is_on_this_node
+
+    def open(self, block_bytes: int, most_bytes: int) -> Path | None:
+        path: Path | None = self._ask("open", block_bytes, most_bytes, otherwise=None)
+        return path if self._is_on_this_node else None
+
+    def holds(self, keys: Sequence[Key]) -> dict[Key, bool]:
+        return self._ask("holds", keys, otherwise={})
+
+    def read(self, keys: Sequence[Key], borrower: int | None) -> list[Found]:
+        return self._ask("read", keys, borrower, otherwise=[None] * len(keys))
 
     def write(self, entries: Mapping[Key, Payload]) -> None:
         self._ask("write", entries, otherwise=None)
 
-    def holds(self, keys: Sequence[Key]) -> list[bool]:
-        return self._ask("holds", keys, otherwise=[False] * len(keys))
+    def reserve(self, count: int, borrower: int, spills: bool) -> list[int]:
+        return self._ask("reserve", count, borrower, spills, otherwise=[])
 
-    def read(self, keys: Sequence[Key]) -> list[Payload | None]:
-        return self._ask("read", keys, otherwise=[None] * len(keys))
+    def give_back(self, slots: Sequence[int], filled: Mapping[Key, int], borrower: int) -> None:
+        if filled:  # another engine may be about to ask for them
+            self._ask("give_back", slots, filled, borrower, otherwise=None)
+        else:
+            self._actor.give_back.remote(slots, filled, borrower)
 
     def discard(self, keys: Sequence[Key]) -> None:
-        if self.actor:  # Ray keeps one caller's calls in order, so it need not be waited for
-            self.actor.discard.remote(keys)
+        self._actor.discard.remote(keys)  # Ray keeps one caller's calls in order
 
-    def _ask(self, method: str, argument: object, otherwise: T) -> T:
-        if self.actor:
-            with suppress(RayError):
-                answer: T = ray.get(getattr(self.actor, method).remote(argument))
-                return answer
-        return otherwise
+    def _ask(self, method: str, *arguments: object, otherwise: T) -> T:
+        try:
+            answer: T = ray.get(getattr(self._actor, method).remote(*arguments))
+        except RayError as error:
+            if not is_death(error):
+                raise
+            return otherwise
+        return answer

@@ -1,7 +1,11 @@
 """A trainer rank's process. It imports torch only once it runs, so the driver never does."""
 
+import asyncio
 import gc
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
 
 from msgspec.structs import replace
 from ray.util import get_node_ip_address
@@ -10,15 +14,17 @@ from cluster.placement import Share
 from cluster.transfer import Parcel, fetched, sending
 from rollouts.agent.chat import ChatFormat
 from rollouts.cold_start.demonstrations import Demonstration
-from rollouts.config import Config
+from rollouts.config import Config, TrainConfig
 from rollouts.learn.examples import Example, Lesson, Segment, StepMetrics
+from rollouts.learn.micro_batches import MicroBatches
+from rollouts.models.memory_plan import MemoryPlan, Tenants
 
 
 class TrainerActor:
     MALLOC = ("hugetlb=1", "arena_max=1", "mmap_max=0", f"trim_threshold={2**40}")
     """Or on a CPU, each micro-batch would fault in the pages that the last one gave back."""
 
-    async def start(self, config: Config, share: Share) -> None:
+    async def start(self, config: Config, share: Share, tenants: Tenants) -> None:
         import torch
 
         from rollouts.learn.ranks import Ranks
@@ -26,10 +32,14 @@ class TrainerActor:
 
         torch.set_num_threads(share.threads)
         self._config, self._device, self._ranks = config, best_device(), Ranks()
-        self._shares_gpu = 0 < share.gpus < 1
-        takes_turns = self._shares_gpu and config.schedule.placement == "colocated"
-        self._leaves = takes_turns if config.train.free_memory is None else config.train.free_memory
-        self._version: int | None = None
+        self._share, self._tenants = share, tenants
+
+    async def plan(self, model: Parcel) -> MemoryPlan:
+        from rollouts.models.sizes import plan_for
+
+        async with fetched(model) as folder:
+            self._plan = plan_for(folder, self._config, self._device, self._tenants)
+        return self._plan
 
     async def convene(self) -> tuple[str, int]:
         """For rank 0: where the others are to meet it."""
@@ -68,23 +78,25 @@ class TrainerActor:
             give_back_memory()
         return scores
 
-    async def take_up(self, version: int, weights: Parcel, optimizer: Parcel | None) -> None:
-        """It reads nothing if it made that version itself."""
+    async def load(
+        self, weights: Parcel, optimizer: Parcel | None, cut: MicroBatches | None
+    ) -> None:
+        """`cut` has the sizes to use, if a trainer before this one ran out of memory."""
         from rollouts.learn.trainer import Trainer
 
-        config = self._config
-        if self._version == version:
-            if self._leaves:
-                self._trainer.move_to(self._device)
-            return
+        train, temperature = self._config.train, self._config.sampling.temperature
         async with fetched(weights) as folder:
             self._trainer: Trainer = Trainer(
-                folder, config.train, config.sampling.temperature, self._device, self._ranks
+                folder, train, temperature, self._device, self._ranks, self._plan
             )
+        self._trainer.micro_batches = cut or self._trainer.micro_batches
         if optimizer:
             async with fetched(optimizer) as folder:
                 self._trainer.load_optimizer(folder)
-        self._version = version
+
+    async def come_back(self) -> None:
+        if self._plan.trainer_leaves:
+            self._trainer.move_to(self._device)
 
     async def imitate(self, step: int, batch: Sequence[Demonstration]) -> StepMetrics:
         """The cold start has an optimizer of its own, which ends with it."""
@@ -98,28 +110,59 @@ class TrainerActor:
             trainer.start_optimizer(train)
         return metrics
 
-    async def update(self, examples: list[Example], sampled_tokens: int) -> StepMetrics:
-        assert self._version is not None
-        self._version += 1
-        return self._trainer.update(examples, sampled_tokens)
+    async def update(self, examples: list[Example], sampled_tokens: int) -> tuple[StepMetrics, int]:
+        """With the size of its micro-batches."""
+        return self._trainer.update(examples, sampled_tokens), self._trainer.micro_batch_tokens
 
-    async def publish(self, weights: Parcel, optimizer: Parcel | None = None) -> None:
-        async with sending(weights) as folder:
-            self._trainer.save(folder)
-        if optimizer:
-            async with sending(optimizer) as folder:
-                self._trainer.save_optimizer(folder)
+    async def redo(self, examples: list[Example], sampled_tokens: int, then: TrainConfig) -> None:
+        """A committed update, with the settings that it was made with."""
+        import torch
 
-    async def stand_back(self) -> None:
-        """Leave the device to an engine that shares it, or to a trainer of the user's."""
+        torch.set_num_threads(then.threads or self._share.threads)
+        self._trainer.configure(replace(then, fused=self._config.train.fused))
+        self._trainer.update(examples, sampled_tokens)
+        self._trainer.configure(self._config.train)
+        torch.set_num_threads(self._share.threads)
+
+    async def publish(self, place: Parcel, name: str) -> None:
+        from rollouts.models.loading import chosen_dtype
+
+        engine = self._config.engine
+        async with sending(place) as folder:
+            folder.mkdir(exist_ok=True)
+            dtype = chosen_dtype(engine.dtype, self._device)
+            self._trainer.publish(folder / name, dtype, is_for_server=engine.kind != "embedded")
+
+    async def snapshot(self) -> None:
+        self._snapshot = self._trainer.snapshot()
+
+    async def write(self, weights: Parcel, optimizer: Parcel | None = None) -> float:
+        """The last snapshot, on a thread, so that other calls go on. Returns its seconds."""
+        snapshot = self._snapshot
+        del self._snapshot
+
+        def write(*folders: Path) -> float:
+            began = time.monotonic()
+            snapshot.write(*folders)
+            return time.monotonic() - began
+
+        async with AsyncExitStack() as stack:
+            parcels = filter(None, (weights, optimizer))
+            folders = [await stack.enter_async_context(sending(each)) for each in parcels]
+            return await asyncio.to_thread(write, *folders)
+
+    async def stand_back(self) -> list[str]:
+        """Leave the device to whatever takes turns with it. Returns the trainer's new notices."""
         from rollouts.models.loading import HOST, give_back_memory
 
+        notices, self._trainer.notices = self._trainer.notices, []
         if self._config.train.kind != "embedded":
-            self._version = None
+            self._trainer.move_to(HOST)
             del self._trainer
             gc.collect()
-        elif self._leaves:
+        elif self._plan.trainer_leaves:
             self._trainer.move_to(HOST)
-        elif not self._shares_gpu:
-            return
+        elif not (self._device.type == "cuda" and self._tenants.engines):
+            return notices
         give_back_memory()
+        return notices

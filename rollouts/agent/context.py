@@ -58,7 +58,8 @@ class Context:
         self.asked = piece if isinstance(piece, SummaryAsked) else None
         tokens = self.asked.max_turn_tokens if self.asked else self._turn_tokens(self._env_limit)
         self.turn_start = len(self.ids)
-        self.turn_end = min(self.turn_start + tokens, self._limit)
+        # At least one token: a resumed run may have limits that this context has passed.
+        self.turn_end = max(self.turn_start + 1, min(self.turn_start + tokens, self._limit))
         if piece.token_ids and not self.asked:
             self._turn_starts.append(self.turn_start)
 

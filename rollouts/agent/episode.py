@@ -109,7 +109,7 @@ class Episode:
         """The result leaves with the last piece, so a stored, running attempt has a turn to go."""
         context, limit = self._context, self._rig.max_context
         await (self._recall() if self._start.pieces else self._open())
-        if context.turn_start >= limit:
+        if context.turn_start >= limit and not (self._turns or context.sampled_tokens):
             raise FinalError(
                 f"its prompt has {len(context.ids)} tokens, and max_context is {limit}"
             )

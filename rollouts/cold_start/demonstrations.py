@@ -34,8 +34,7 @@ class Demonstration(Struct, frozen=True):
 
     def _fitted(self, example: Example, max_context: int | None) -> Example:
         if self.may_be_cut and max_context and example.targets[0] < max_context:
-            targets = [each for each in example.targets if each < max_context]
-            return Example(token_ids=example.token_ids[:max_context], targets=targets)
+            return example.within(max_context)
         if max_context and len(example.token_ids) > max_context:
             raise InputError(
                 f"{self.origin}: has {len(example.token_ids):,} tokens, and the model reads "

@@ -15,8 +15,10 @@ from rollouts.config import Config
 from rollouts.errors import InputError
 from rollouts.learn.examples import Example
 from rollouts.learn.objectives import supervised
+from rollouts.learn.passes import Passes, nesting_of
 from rollouts.learn.tree_model import TreeModel
 from rollouts.models.loading import HOST, chosen_dtype, load_model, load_tokenizer
+from rollouts.models.memory_plan import MICRO_BATCH_TOKENS
 
 
 class Shelf:
@@ -62,12 +64,12 @@ class Shelf:
         teacher.dtype = chosen_dtype(self._config.train.dtype, self._device)
         # A family's models pad their vocabulary to different sizes, with ids that mean nothing.
         last = teacher.model.config.get_text_config().vocab_size - 1
-        scores: dict[int, list[float]] = {}
-        for tree in teacher.pack(examples, self._config.train.micro_batch_tokens):
-            for ids in (tree.tokens, tree.target_tokens):
+        sizes = [len(each.targets) for each in examples]
+        passes = Passes(teacher, self._config.sampling.temperature, supervised, sum(sizes))
+        limit = self._config.train.micro_batch_tokens or MICRO_BATCH_TOKENS[self._device.type]
+        for tree in teacher.pack(examples, limit):
+            for ids in (ids for e in tree.walk() for ids in (e.tokens, e.target_tokens)):
                 ids[:] = (min(each, last) for each in ids)
-            _, logprobs = teacher(tree, self._config.sampling.temperature, supervised)
-            parts = logprobs.split([len(examples[number].targets) for number in tree.numbers])
-            scores |= {n: part.tolist() for n, part in zip(tree.numbers, parts, strict=True)}
+            passes.run(tree, nesting_of(tree.children), {})
         teacher.to(HOST)
-        return [scores[number] for number in range(len(examples))]
+        return [part.tolist() for part in passes.logprobs.split(sizes)]

@@ -13,6 +13,7 @@ from rollouts.engines.step_times import StepTimes
 from rollouts.errors import InputError
 from rollouts.kv.counters import KvCounters
 from rollouts.kv.keys import BLOCK_TOKENS
+from rollouts.models.memory_plan import MemoryPlan
 from rollouts.scheduler.commands import Rank
 from rollouts.scheduler.events import EngineReported
 
@@ -91,6 +92,8 @@ class EngineFacts(NamedTuple):
     """What a user changes to have it hold longer contexts."""
     model_context: int | None = None
     token_bytes: int = 0
+    plan: MemoryPlan | None = None
+    """An embedded engine's."""
 
     def max_context(self, wanted: int | None, at_least: int) -> tuple[int, str | None]:
         """With a notice, if it is less than is wanted."""

@@ -1,11 +1,12 @@
 """Who holds each device block, which keys lead to it, and what happens when its room is needed.
 
-A block in use is never evicted. An idle one stays until its room is needed, and is written back
-only then, and only if some unfinished trajectory still wants it.
+A block in use is never evicted. An idle one stays until its room is needed. It is written back
+then or shortly before, and only if some unfinished trajectory still wants it.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 
 from rollouts.kv.device import DevicePool
 from rollouts.kv.keys import Key
@@ -13,10 +14,9 @@ from rollouts.kv.transfers import Transfers
 
 
 class BlockTable:
-    def __init__(self, device: DevicePool, transfers: Transfers, writes_back: bool) -> None:
+    def __init__(self, device: DevicePool, transfers: Transfers) -> None:
         self._device = device
         self._transfers = transfers
-        self._writes_back = writes_back
         self._never_used = 0  # the first of the blocks that have held nothing yet
         self._users: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted is first
@@ -42,6 +42,9 @@ class BlockTable:
     def note_outside(self, key: Key, is_there: bool) -> None:
         """What is not there is written again when it is next evicted."""
         (self._outside.add if is_there else self._outside.discard)(key)
+
+    def forget_outside(self) -> None:
+        self._outside.clear()
 
     def name(self, block: int, key: Key) -> None:
         if key not in self._block_of:
@@ -71,6 +74,11 @@ class BlockTable:
         self._users.update(blocks)
         return blocks
 
+    def write_ahead(self, count: int) -> None:
+        """So that this many blocks can be allocated with no copy to wait for."""
+        empty = len(self._free) + self._device.blocks - self._never_used
+        self._write_back(islice(self._idle, max(0, count - empty)))
+
     def want(self, keys: Sequence[Key]) -> None:
         self._wanted.update(keys)
 
@@ -93,12 +101,14 @@ class BlockTable:
     def give_away(self, keys: Sequence[Key]) -> None:
         """Have the external pool hold these keys, and keep them when they are unwanted here."""
         here = filter(self._block_of.__contains__, reversed(keys))
-        self._write_back([(key, self._block_of[key]) for key in here])
+        self._write({key: self._block_of[key] for key in here})
+        self._transfers.settle(wait=True)
         self._outside.difference_update(keys)
 
     def vacate(self) -> None:
         """Evict every block, none of which may be in use, and give up the device's memory."""
         self._evict(len(self._idle))
+        self._transfers.settle(wait=True)
         self._free, self._never_used = [], 0
         self._device.free()
 
@@ -107,18 +117,15 @@ class BlockTable:
 
     def _evict(self, count: int) -> list[int]:
         blocks = [self._idle.popitem(last=False)[0] for _ in range(count)]
-        self._write_back([(key, block) for block in blocks for key in self._wanted_keys(block)])
+        self._write_back(blocks)
         for block in blocks:
             for key in self._keys_of.pop(block):
                 del self._block_of[key]
         return blocks
 
-    def _write_back(self, named: list[tuple[Key, int]]) -> None:
-        if not self._writes_back:
-            return
-        new = [(key, block) for key, block in named if key not in self._outside]
-        size = self._transfers.message_blocks
-        for start in range(0, len(new), size):
-            part = new[start : start + size]
-            self._transfers.write({key: self._device.read(block) for key, block in part})
-        self._outside.update(key for key, _ in new)
+    def _write_back(self, blocks: Iterable[int]) -> None:
+        self._write({key: block for block in blocks for key in self._wanted_keys(block)})
+
+    def _write(self, blocks: dict[Key, int]) -> None:
+        new = {key: block for key, block in blocks.items() if key not in self._outside}
+        self._outside.update(self._transfers.write(new))

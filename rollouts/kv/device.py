@@ -2,11 +2,12 @@
 
 A block is one run of bytes. It holds either the keys and values of `BLOCK_TOKENS` tokens in every
 attention layer, or one page of a sequence's recurrent state, so both share one limit and one path
-to the external pool.
+to the external pool. The model may not use a block while `copy_of` has a copy for it.
 """
 
 import mmap
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -14,7 +15,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rollouts.kv.external import Payload
+from rollouts.kv.copies import Copy, CopyStream, Pairs
+from rollouts.kv.disk import Payload
 from rollouts.kv.keys import BLOCK_TOKENS
 
 
@@ -26,6 +28,8 @@ class KvShape(NamedTuple):
     dtype: torch.dtype
     states: Mapping[int, Sequence[Tensor]]
     """For each recurrent layer, tensors like those that one sequence keeps."""
+    is_fused: bool = False
+    """Whether keys lie token by token, as the fused kernel reads them, or else by dimension."""
 
     @property
     def block_bytes(self) -> int:
@@ -45,6 +49,8 @@ class DevicePool:
         self.device = device
         self.block_bytes, self.state_pages = shape.block_bytes, shape.state_pages
         self.blocks = limit_bytes // self.block_bytes
+        self._stream = CopyStream(device)
+        self._copies: deque[tuple[Copy, set[int]]] = deque()
 
     @cached_property
     def _memory(self) -> Tensor:
@@ -81,27 +87,51 @@ class DevicePool:
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         """All are read before any is written."""
         if sources:
+            self._after_copies([*sources, *targets])
             self._memory[self._index(targets)] = self._memory[self._index(sources)]
 
     def clear(self, blocks: Sequence[int]) -> None:
         if blocks:
+            self._after_copies(blocks)
             self._memory.index_fill_(0, self._index(blocks), 0)
 
     def read(self, block: int) -> Payload:
         """On a CPU it is a view, which lasts until the block is next written."""
+        self._after_copies([block])
         return self._memory[block].cpu().numpy()
 
     def write(self, block: int, payload: Payload) -> None:
+        self._after_copies([block])
         if self._memory.is_cpu:
             self.read(block)[:] = payload
         else:
             self._memory[block].copy_(torch.from_numpy(payload.copy()))
 
+    def copy_out(self, blocks: Sequence[int], targets: Iterable[Tensor]) -> Copy:
+        return self._start(blocks, [*zip(targets, (self._memory[e] for e in blocks), strict=True)])
+
+    def copy_in(self, sources: Mapping[int, Tensor]) -> Copy:
+        return self._start(sources, [(self._memory[block], e) for block, e in sources.items()])
+
+    def copy_of(self, blocks: Sequence[int]) -> Copy | None:
+        """The last one under way to or from any of them."""
+        while self._copies and self._copies[0][0].is_done():
+            self._copies.popleft()
+        return next((e for e, own in reversed(self._copies) if not own.isdisjoint(blocks)), None)
+
     def free(self) -> None:
         """Give the memory back. Every block's content is lost."""
+        while self._copies:
+            self._copies.pop()[0].wait()
         self.__dict__.pop("_memory", None)
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
+
+    def _start(self, blocks: Iterable[int], pairs: Pairs) -> Copy:
+        self._copies.append((copy := self._stream.start(pairs), set(blocks)))
+        return copy
+
+    def _after_copies(self, blocks: Sequence[int]) -> None:
+        if copy := self.copy_of(blocks):
+            copy.precede()
 
     def _pages_of(self, layer: int, pages: Tensor) -> Tensor:
         first = sum(self.shape.pages(each) for each in self.shape.states if each < layer)

@@ -10,9 +10,9 @@ BLOCK_TOKENS = 64
 Key = bytes
 
 
-def root_key(version: int) -> Key:
-    """What a prefix's first block follows. It keeps new prefixes from ever meeting older KV."""
-    return version.to_bytes(16, "big")
+def root_key(version: int, is_fused: bool = False) -> Key:
+    """What a prefix's first block follows. No prefix meets older KV, or that of another layout."""
+    return bytes([is_fused]) + version.to_bytes(15, "big")
 
 
 def block_key(parent: Key, tokens: Sequence[int]) -> Key:

@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from rollouts.kv.blocks import BlockTable
+from rollouts.kv.copies import Copy
 from rollouts.kv.counters import KvCounters
 from rollouts.kv.device import DevicePool
 from rollouts.kv.external import ExternalKv
 from rollouts.kv.hits import Hit, hit_at, longest_hit
 from rollouts.kv.keys import BLOCK_TOKENS, Key, blocks_for, extend_chain, root_key
+from rollouts.kv.rates import Rates
 from rollouts.kv.transfers import Transfers
 
 
@@ -30,6 +32,13 @@ class Prefix:
     """The root, then the key of each full block that has been published."""
     length: int
     """The tokens whose KV is there."""
+    copy: Copy | None = None
+    """To or from its blocks, which may not be used before it is done."""
+
+    def awaited_copy(self) -> Copy | None:
+        if self.copy and self.copy.is_done():
+            self.copy = None
+        return self.copy
 
 
 @dataclass(slots=True)
@@ -40,13 +49,14 @@ class _Retained:
 
 
 class PrefixCache:
-    def __init__(self, device: DevicePool, external: ExternalKv, writes_back: bool = True) -> None:
+    def __init__(self, device: DevicePool, always_restores: bool) -> None:
+        self.rates = Rates(always_restores)
         self.counters = KvCounters()
         self.state_pages = device.state_pages
         self.capacity_tokens = max(0, device.blocks - self.state_pages) * BLOCK_TOKENS
         self._device = device
-        self._transfers = Transfers(external, device.block_bytes, self.counters)
-        self._table = BlockTable(device, self._transfers, writes_back)
+        self._transfers = Transfers(device, self.counters, self.rates)
+        self._table = BlockTable(device, self._transfers)
         self._retained: dict[str, _Retained] = {}
 
     @property
@@ -54,22 +64,27 @@ class PrefixCache:
         """The context that one more sequence could bring."""
         return max(0, self._table.available - self.state_pages) * BLOCK_TOKENS
 
+    def use_pool(self, external: ExternalKv, most_bytes: int) -> None:
+        self._transfers.use(external, most_bytes)
+        self._table.forget_outside()
+
     def attach(self, owner: str, version: int, tokens: Sequence[int]) -> Prefix | None:
         """Room for all of `tokens`, holding as much of their KV as is known; None if no room."""
-        chain = [root_key(version)]
+        chain = [root_key(version, self._device.shape.is_fused)]
         extend_chain(chain, tokens, (len(tokens) - 1) // BLOCK_TOKENS)
         if not self._fits(chain, len(tokens)):  # checked first, so that waiting costs no messages
             return None
         lost: set[Key] = set()
         while True:  # again, without it, for each entry that turns out to be gone
-            hit = longest_hit(chain, tokens, self.state_pages, partial(self._known, lost))
+            hit, is_shared = self._best_hit(chain, tokens, lost)
             if not self._fits(hit.shared, len(tokens)):
                 return None
             prefix = Prefix(version, [], [], [chain[0], *hit.shared], hit.length)
-            if (gone := self._fill(prefix, hit, len(tokens))) is None:
+            if (gone := self._fill(prefix, hit, len(tokens), is_shared)) is None:
                 break
             lost.add(gone)
             self._release(prefix)
+        prefix.copy = self._device.copy_of(prefix.blocks + prefix.state)
         self.counters.hit_tokens += prefix.length
         if retained := self._retained.get(owner):
             self.counters.recomputed_tokens += max(0, retained.length - prefix.length)
@@ -83,6 +98,7 @@ class PrefixCache:
             return False
         if missing > 0:
             prefix.blocks += self._table.allocate(missing)
+            prefix.copy = self._device.copy_of(prefix.blocks + prefix.state)
         return True
 
     def publish(self, prefix: Prefix, tokens: Sequence[int], length: int) -> None:
@@ -121,7 +137,12 @@ class PrefixCache:
         table = self._table
         retained = filter(None, map(self._retained.get, owners))
         keys = (key for each in retained for key in each.keys)
+        self._transfers.settle()
         self._transfers.stage(k for k in keys if table.is_outside(k) and table.find(k) is None)
+
+    def write_ahead(self, tokens: int) -> None:
+        """Begin to write back what would be evicted to make room for that many."""
+        self._table.write_ahead(min(blocks_for(tokens), self._device.blocks // 8))
 
     def expire(self, oldest_version: int) -> None:
         """Stop retaining the prefixes that began before `oldest_version`."""
@@ -138,14 +159,32 @@ class PrefixCache:
         needed = blocks_for(length) + self.state_pages - sum(map(self._table.in_use, shared))
         return needed <= self._table.available
 
-    def _known(self, lost: set[Key], keys: Sequence[Key]) -> set[Key]:
+    def _best_hit(
+        self, chain: list[Key], tokens: Sequence[int], lost: set[Key]
+    ) -> tuple[Hit, bool]:
+        """With whether all that it needs from outside is in shared memory."""
+        held: dict[Key, bool] = {}
+        hit = longest_hit(chain, tokens, self.state_pages, partial(self._known, lost, held))
+        if not (routes := [held[key] for key in hit.shared + hit.copied if key in held]):
+            return hit, True
+        near = longest_hit(chain, tokens, self.state_pages, self._on_device)
+        shared, sent = (routes.count(each) * self._device.block_bytes for each in (True, False))
+        if self.rates.beats_prefill(hit.length - near.length, shared, sent, messages=2):
+            return hit, not sent
+        return near, True
+
+    def _on_device(self, keys: Sequence[Key]) -> set[Key]:
+        return {key for key in keys if self._table.find(key) is not None}
+
+    def _known(self, lost: set[Key], held: dict[Key, bool], keys: Sequence[Key]) -> set[Key]:
         elsewhere = [key for key in keys if self._table.find(key) is None]
-        absent = set(elsewhere) - self._transfers.held(elsewhere)
+        held |= self._transfers.held(elsewhere)
+        absent = set(elsewhere) - held.keys()
         for key in absent:
             self._table.note_outside(key, False)
         return set(keys) - absent - lost
 
-    def _fill(self, prefix: Prefix, hit: Hit, length: int) -> Key | None:
+    def _fill(self, prefix: Prefix, hit: Hit, length: int, is_shared: bool) -> Key | None:
         """Give it blocks for `length` tokens, holding the hit. Returns a key that was not there."""
         table = self._table
         found = [table.find(key) for key in hit.shared]
@@ -164,13 +203,12 @@ class PrefixCache:
             self._device.clear(prefix.state)
         shared = dict.fromkeys(key for key in hit.shared if table.find(key) is None)
         outside = [*shared, *(key for key in hit.copied if key not in sources)]
-        for key, payload in self._transfers.read(outside):
-            if payload is None:
-                table.note_outside(key, False)
-                return key
-            self._device.write(targets[key], payload)
-            if key in shared:
-                table.name(targets[key], key)
+        count = self._transfers.read({key: targets[key] for key in outside}, is_shared)
+        for key in filter(shared.__contains__, outside[:count]):
+            table.name(targets[key], key)
+        if count < len(outside):
+            table.note_outside(outside[count], False)
+            return outside[count]
         return None
 
     def _name(

@@ -1,5 +1,7 @@
 """What goes into the trainer and what comes out. Importing this does not import torch."""
 
+from bisect import bisect_left
+
 from msgspec import Struct
 
 Segment = tuple[int, int]
@@ -17,6 +19,20 @@ class Example(Struct, frozen=True, kw_only=True):
     """For each target of a distilled trajectory. They take the place of its advantage."""
     fresh: int = 0
     """How many of the last targets were sampled by the very weights that are being trained."""
+
+    def within(self, max_context: int) -> "Example":
+        """It may have no target left. With 0, there is no limit."""
+        if not 0 < max_context < len(self.token_ids):
+            return self
+        count = bisect_left(self.targets, max_context)
+        return Example(
+            token_ids=self.token_ids[:max_context],
+            targets=self.targets[:count],
+            logprobs=self.logprobs[:count],
+            advantage=self.advantage,
+            teacher_logprobs=self.teacher_logprobs[:count],
+            fresh=max(0, self.fresh - (len(self.targets) - count)),
+        )
 
 
 class Lesson(Struct, frozen=True, kw_only=True):

@@ -19,15 +19,15 @@ class PolicyTokens:
     def __init__(
         self, examples: Sequence[Example], config: TrainConfig, device: torch.device
     ) -> None:
-        rows = [
-            (sampled, each.advantage, taught, place >= len(each.targets) - each.fresh)
-            for each in examples
-            for place, (sampled, taught) in enumerate(
-                zip(each.logprobs, each.teacher_logprobs or [nan] * len(each.targets), strict=True)
-            )
-        ]
-        columns = torch.tensor(rows, device=device).T
-        self._sampled, self._advantage, self._teacher, self._is_fresh = columns
+        columns: list[list[float]] = [[], [], [], []]
+        for each in examples:
+            count = len(each.targets)
+            columns[0] += each.logprobs
+            columns[1] += [each.advantage] * count
+            columns[2] += each.teacher_logprobs or [nan] * count
+            columns[3] += [0.0] * (count - each.fresh) + [1.0] * each.fresh
+        table = torch.tensor(columns, device=device)
+        self._sampled, self._advantage, self._teacher, self._is_fresh = table
         self._config = config
 
     def loss(self, logprobs: Tensor, places: Tensor | slice) -> Tensor:

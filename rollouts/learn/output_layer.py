@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from rollouts.models.memory_plan import CHUNK_LOGITS
 from rollouts.models.onednn import fast_linear
-
-CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 
 Objective = Callable[[Tensor, Tensor], Tensor]
 """From some targets' log-probabilities, and their places among all targets, to their loss."""
@@ -22,6 +21,8 @@ class Targets(NamedTuple):
     rows: Tensor
     """For each, the row of hidden states that predicts it."""
     tokens: Tensor
+    places: Tensor
+    """Among all the targets of the batch."""
     temperature: float
 
 
@@ -65,7 +66,7 @@ class _ChunkedLoss(torch.autograd.Function):
             table = fast_linear(scaled, weight, offsets).float()
             logprobs[places] = torch.log_softmax(table, -1, out=table)[picks]
             if objective:
-                loss, d_logits = _differentiate(objective, table, picks, places)
+                loss, d_logits = _differentiate(objective, table, picks, targets.places[places])
                 total, d_logits = total + loss, d_logits.to(dtype)
                 d_hidden[start : start + size] = fast_linear(d_logits, weight.T) / temperature
                 if dtype == d_weight.dtype:

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from rollouts.learn.tree_model import TreeModel
+from rollouts.models.fusion import decoder_layers
 
 T = TypeVar("T")
 
@@ -30,13 +31,19 @@ class Ranks(NamedTuple):
             distributed.all_gather_object(values, value)
         return values
 
+    def add_up(self, tensor: Tensor) -> Tensor:
+        """In place. All must call it."""
+        if self.size > 1:
+            distributed.all_reduce(tensor)
+        return tensor
+
     def shard(self, model: TreeModel, device: torch.device) -> None:
         """Moves it to the device, where of several ranks none ever holds all of it."""
         if self.size == 1:
             model.to(device)
             return
         mesh = init_device_mesh(device.type, (self.size,))
-        for module in [*model.blocks(), model]:
+        for module in [*decoder_layers(model), model]:
             sharded: FSDPModule = fully_shard(module, mesh=mesh)
             sharded.set_gradient_divide_factor(1)
             sharded.set_force_sum_reduction_for_comms(True)

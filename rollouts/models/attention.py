@@ -51,6 +51,7 @@ def packed_logits(
     return logits.float()
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _dispatch(
     module: Any,
     query: Tensor,

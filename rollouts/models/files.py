@@ -7,6 +7,8 @@ from pathlib import Path
 from rollouts.config import Config
 from rollouts.errors import InputError, first_line
 
+PUBLISHED_FILE = "published.safetensors"
+"""In a folder of weights for the embedded engine, under the names that they have in memory."""
 _NEEDED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 
 

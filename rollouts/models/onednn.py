@@ -1,6 +1,5 @@
 """Float32 matrix products on a CPU by oneDNN, which on some beats the BLAS that torch calls."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -27,12 +26,16 @@ def fast_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
 
 
 def train_with_onednn(model: nn.Module) -> None:
-    def forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
-        return fast_linear(inputs, layer.weight, layer.bias)
-
     for layer in model.modules():
         if type(layer) is nn.Linear:
-            vars(layer)["forward"] = partial(forward, layer)
+            layer.__class__ = _FastLinear
+
+
+class _FastLinear(nn.Linear):
+    """A class, since torch.compile would compile each layer again for a `forward` of its own."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return fast_linear(input, self.weight, self.bias)
 
 
 class _Linear(torch.autograd.Function):

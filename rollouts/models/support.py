@@ -43,6 +43,13 @@ def require_same(logits: Tensor, plain: Tensor, dtype: torch.dtype) -> None:
         raise NotImplementedError("its logits change when sequences are run together")
 
 
+def require_close(found: Tensor, exact: Tensor, tolerance: float) -> None:
+    """In every row, against the rows' mean size."""
+    gap = (found.float() - exact.float()).norm(dim=-1).max() / exact.float().norm(dim=-1).mean()
+    if not gap < tolerance:
+        raise NotImplementedError(f"it differs from the plain path by {gap:.2g}")
+
+
 def _check_config(model: PreTrainedModel) -> None:
     """Refuse what shows only in contexts longer than the probe's."""
     if kinds := set(getattr(model.config, "layer_types", None) or ()) - _LAYER_KINDS:

@@ -3,22 +3,20 @@
 On the same kind of CPU, with the same settings, it gives the same weights.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
 
 import torch
 from msgspec.structs import replace
 
-from rollouts.config import Config, TrainConfig
+from rollouts.config import TrainConfig
 from rollouts.durable import replacing
 from rollouts.errors import InputError
-from rollouts.learn.advantages import MIN_ADVANTAGE
-from rollouts.learn.examples import Example
 from rollouts.learn.trainer import Trainer
 from rollouts.models.loading import HOST, best_device, load_model
-from rollouts.runs import Batch, read_batches
-from rollouts.store.batch import segment_examples
+from rollouts.runs import read_batches
+from rollouts.store.batch import examples_again
 from rollouts.store.reader import read_run
 from rollouts.store.run_dir import RunDir
 from rollouts.stored_config import stored_config
@@ -47,7 +45,7 @@ def train_again(
         train = _settings(update.train, config.train, overrides)
         trainer.configure(train)
         torch.set_num_threads(train.threads or 1)
-        examples = [] if update.metrics.skipped else list(_examples(batch, config, train))
+        examples = examples_again(update, batch, config, train)
         metrics = trainer.update(examples, batch.sampled_tokens) if examples else update.metrics
         _save(trainer, new, update.version)
         new.prune(update.version, config.train.keep_checkpoints)
@@ -71,16 +69,9 @@ def _settings(then: TrainConfig, now: TrainConfig, overrides: Sequence[str]) -> 
     return replace(then, **{name: getattr(now, name) for name in names})
 
 
-def _examples(batch: Batch, config: Config, train: TrainConfig) -> Iterator[Example]:
-    oldest = config.schedule.oldest_trainable(batch.version)
-    for each in batch.trajectories:
-        if each.teacher_logprobs or train.beta > 0 or abs(each.advantage or 0) >= MIN_ADVANTAGE:
-            yield from segment_examples(each, oldest)
-
-
 def _save(trainer: Trainer, new: RunDir, version: int) -> None:
     with replacing(new.checkpoint(version)) as partial:
-        trainer.save(partial)
+        trainer.snapshot().write(partial)
 
 
 def _largest_gap(one: Path, other: Path) -> float:

@@ -28,8 +28,8 @@ def status_json(run_dir: RunDir) -> str:
 def status_text(run_dir: RunDir) -> str:
     status, updates, _ = read_status(run_dir)
     lines = summary(status, updates)
-    if run_dir.checkpoint(status.version).exists():
-        lines["Checkpoint"] = str(run_dir.checkpoint(status.version))
+    if checkpoint := run_dir.newest_checkpoint(status.version):
+        lines["Checkpoint"] = str(checkpoint)
     if run_dir.trajectories.exists():
         lines["Trajectories"] = str(run_dir.trajectories / "*.parquet")
     return labelled(lines | {"Journal": str(run_dir.journal)})

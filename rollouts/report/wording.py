@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from rollouts.engines.protocol import EngineFacts
 from rollouts.kv.counters import KvCounters
 from rollouts.learn.examples import StepMetrics
+from rollouts.models.memory_plan import MemoryPlan
 from rollouts.scheduler.commands import RecordEvaluation
 from rollouts.scheduler.ledger import Ledger, Outcome
 from rollouts.store.records import EvaluationRecord, UpdateRecord
@@ -52,6 +54,25 @@ def kv_line(kv: KvCounters) -> str:
         + f" ({kv.prefetched_bytes / max(1, kv.restored_bytes):.0%} prefetched)"
         * bool(kv.restored_bytes)
     )
+
+
+def memory_lines(engine: EngineFacts, host_bytes: int, trainer: MemoryPlan | None) -> list[str]:
+    lines = []
+    if plan := engine.plan:
+        lines.append(
+            f"an engine samples up to {plan.max_batch:,} sequences (engine.max_batch), with "
+            f"{plan.kv_bytes / 1e9:.3g} GB of KV for {engine.capacity_tokens:,} tokens "
+            f"(kv.device_bytes), and {host_bytes / 1e9:.3g} GB on the host (kv.host_bytes)"
+        )
+    if trainer:
+        lines.append(
+            f"the trainer takes micro-batches of {trainer.micro_batch_tokens:,} tokens "
+            f"(train.micro_batch_tokens), and has room for the activations of "
+            f"{trainer.activation_tokens:,}"
+            + "; it waits in host memory between updates"
+            * trainer.trainer_leaves
+        )
+    return lines
 
 
 def evaluation_line(result: RecordEvaluation | EvaluationRecord, source: str) -> str:

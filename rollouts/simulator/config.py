@@ -12,6 +12,7 @@ from rollouts.simulator.costs import Cluster, Costs, Gpu, Model
 class EngineConfig(Struct, frozen=True, kw_only=True):
     count: Annotated[int, Meta(ge=1, le=100_000)] = 8
     max_batch: Positive = 256
+    leaves: bool = True
 
 
 class KvConfig(Struct, frozen=True, kw_only=True):

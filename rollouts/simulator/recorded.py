@@ -61,13 +61,16 @@ def read_recording(run_dir: RunDir) -> Recording:
         if own and not source.eval:
             name = f"{run_dir.path}, {source.name}"
             sources.append((Workload(name, own, keeps_order=True), source.weight))
-    settings = {
+    settings: dict[str, Any] = {
         "seed": config.seed,
         "updates": len(updates),
         "schedule": to_builtins(config.schedule),
-        "engine": {"count": len(timings.engines) or 1, "max_batch": config.engine.embedded_batch},
-        "kv": to_builtins(config.kv),
+        "engine": {"count": len(timings.engines) or 1, "max_batch": config.engine.max_batch or 64},
+        "kv": {key: each for key, each in to_builtins(config.kv).items() if key != "restore"},
     }
+    if plan := timings.plan:
+        settings["engine"] |= {"max_batch": plan.max_batch, "leaves": plan.engine_leaves}
+        settings["kv"] |= {"device_bytes": plan.kv_bytes, "host_bytes": timings.host_pool_bytes}
     costs = _calibrate(timings, updates, {each.trajectory: each.episode for each in members})
     return Recording(sources, costs, timings.token_bytes, settings)
 

@@ -15,5 +15,6 @@ class Scenario:
     costs: Costs
     engines: int
     max_batch: int
+    engines_leave: bool
     kv_lifetime: int
     seed: int

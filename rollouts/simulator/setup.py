@@ -49,6 +49,7 @@ def load_scenario(
         costs=costs,
         engines=config.engine.count,
         max_batch=config.engine.max_batch,
+        engines_leave=config.engine.leaves,
         kv_lifetime=schedule.kv_lifetime(config.kv.across_updates, config.kv.max_age),
         seed=config.seed,
     )

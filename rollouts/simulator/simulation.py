@@ -192,7 +192,8 @@ class Simulation:
     # Updates
 
     def _pause(self, command: commands.PauseEngines) -> None:
-        self._pausing_s = max(engine.pause(command.free_memory) for engine in self._engines)
+        frees = command.free_memory and self._scenario.engines_leave
+        self._pausing_s = max(engine.pause(frees) for engine in self._engines)
 
     def _update(self, command: commands.StartUpdate) -> None:
         members = [self._sequences[member.trajectory] for member in command.members]

@@ -1,27 +1,28 @@
-"""Reads the trajectories of an update that is under way, in the shape that its trainer wants."""
+"""Reads the trajectories of an update, in the shape that its trainer wants."""
 
 import json
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from rollouts.config import Config
+from rollouts.config import Config, TrainConfig
+from rollouts.learn.advantages import MIN_ADVANTAGE
 from rollouts.learn.examples import Example, Lesson, Segment
 from rollouts.runs import Batch, Trajectory
 from rollouts.scheduler.commands import Member, StartUpdate
-from rollouts.store.records import Prompted, Rewritten, Sampled
+from rollouts.store.records import Prompted, Rewritten, Sampled, UpdateRecord
 from rollouts.store.rows import stored_row
 from rollouts.store.tables import View
 
 
-def examples_of(view: View, update: StartUpdate) -> dict[Segment, Example]:
+def examples_of(view: View, update: StartUpdate, max_context: int = 0) -> dict[Segment, Example]:
     """In order. What is not in the loss has none, and so costs no work."""
     return {
         (member.trajectory, number): example
         for member in update.members
         if member.in_loss
-        for number, example in enumerate(_examples(view, member, update))
-        if example.targets
+        for number, whole in enumerate(_examples(view, member, update))
+        if (example := whole.within(max_context)).targets
     }
 
 
@@ -61,6 +62,20 @@ def segment_examples(row: Trajectory, oldest_version: int = 0) -> list[Example]:
     return examples
 
 
+def examples_again(
+    update: UpdateRecord, batch: Batch, config: Config, train: TrainConfig
+) -> list[Example]:
+    """Those of a committed update. A skipped step has none."""
+    oldest = config.schedule.oldest_trainable(batch.version)
+    examples = (
+        example.within(update.max_context)
+        for each in ([] if update.metrics.skipped else batch.trajectories)
+        if each.teacher_logprobs or train.beta > 0 or abs(each.advantage or 0) >= MIN_ADVANTAGE
+        for example in segment_examples(each, oldest)
+    )
+    return [each for each in examples if each.targets]
+
+
 def batch_of(view: View, update: StartUpdate, taught: Mapping[int, list[float]]) -> Batch:
     """Each row is pending, but has the loss mask that it will have once it is trained."""
     trajectories = []
@@ -69,6 +84,7 @@ def batch_of(view: View, update: StartUpdate, taught: Mapping[int, list[float]])
             view.trajectory(member.trajectory),
             trained_at=update.version,
             oldest_in_loss=update.oldest_version if member.in_loss else None,
+            max_context=view.status().max_context,
             teacher_logprobs=taught.get(member.trajectory, []),
         )
         row = stored_row(view, member.trajectory, record)

@@ -82,7 +82,7 @@ def record_command(edit: Edit, command: commands.Command, config: Config, status
             )
             status.evaluations.append(evaluation)
         case commands.SettleTrajectory():
-            _settle(edit, command, schedule, status.elapsed_s)
+            _settle(edit, command, schedule, status)
             if command.trained_at is not None and schedule.max_staleness is not None:
                 oldest = schedule.oldest_trainable(command.trained_at)
                 status.masked_tokens += sum(
@@ -104,17 +104,18 @@ def _start(edit: Edit, command: commands.StartTrajectory, now_s: float) -> None:
 
 
 def _settle(
-    edit: Edit, command: commands.SettleTrajectory, schedule: ScheduleConfig, now_s: float
+    edit: Edit, command: commands.SettleTrajectory, schedule: ScheduleConfig, status: Status
 ) -> None:
     record = edit.trajectory(command.trajectory)
     record.outcome, record.trained_at = command.outcome, command.trained_at
-    record.ended_s = record.ended_s or now_s
+    record.ended_s = record.ended_s or status.elapsed_s
     if command.outcome is Outcome.FAILED:
         record.reward, record.raw_reward, record.stop_reason = None, None, command.reason
     elif record.stop_reason is None:
         record.stop_reason = command.reason
     if command.outcome is Outcome.TRAINED and command.trained_at is not None:
         record.oldest_in_loss = schedule.oldest_trainable(command.trained_at)
+        record.max_context = status.max_context
     edit.put("trajectories", key(command.trajectory), record)
 
 

@@ -14,10 +14,12 @@ from rollouts.envs.messages import Message
 from rollouts.envs.protocol import Task
 from rollouts.kv.counters import KvCounters
 from rollouts.learn.examples import StepMetrics
+from rollouts.models.memory_plan import MemoryPlan
 from rollouts.pace.records import Pace, Period
 from rollouts.scheduler.ledger import Ledger, Outcome
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 had a checkpoint of every newest version. Its records read as they are."""
 
 
 class Prompted(Struct, frozen=True, tag=True):
@@ -108,6 +110,8 @@ class TrajectoryRecord(Struct, kw_only=True):
     trained_at: int | None = None
     oldest_in_loss: int | None = None
     """Once trained: the oldest version whose tokens were in the loss."""
+    max_context: int = 0
+    """Once trained: tokens past this many of a segment were not. 0 stands for no limit."""
     teacher_logprobs: list[float] = []
     """Once distilled: for each token in the loss."""
     judgement: str | None = None
@@ -148,7 +152,8 @@ class UpdateRecord(Struct, frozen=True, kw_only=True):
     train_s: float
     metrics: StepMetrics
     train: TrainConfig
-    """As it was for this update, with the number of threads, on which the last bit depends."""
+    """As it was then, with its threads and micro-batches, on which the last bit depends."""
+    max_context: int = 0
 
 
 class EvaluationRecord(Struct, frozen=True, kw_only=True):
@@ -171,6 +176,8 @@ class Timings(Struct, kw_only=True):
 
     token_bytes: int = 0
     """Of one token's KV."""
+    plan: MemoryPlan | None = None
+    host_pool_bytes: int = 0
     steps: dict[int, StepTimes] = {}
     """By engine."""
     engines: list[EngineRecord] = []

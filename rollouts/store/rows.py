@@ -2,7 +2,7 @@
 
 from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import pyarrow as pa
@@ -85,6 +85,9 @@ def stored_row(view: View, trajectory: int, record: TrajectoryRecord) -> dict[st
     content = _content(pieces)
     oldest = record.oldest_in_loss
     mask = [None not in (each, oldest) and each >= oldest for each in content["versions"]]
+    bounds = pairwise([*content["segment_starts"], len(mask)]) if record.max_context else ()
+    for start, end in bounds:
+        mask[start + record.max_context : end] = [False] * (end - start - record.max_context)
     taught = iter(record.teacher_logprobs)
     return content | {
         "trajectory_id": f"t{trajectory}",

@@ -82,6 +82,11 @@ class RunDir:
     def optimizer(self, version: int) -> Path:
         return self.optimizers / f"v{version}"
 
+    def newest_checkpoint(self, version: int) -> Path | None:
+        """Of those up to that version."""
+        found = (each for each in _versions(self.checkpoints) if each[0] <= version)
+        return max(found, default=(0, None))[1]
+
     def part(self, number: int) -> Path:
         return self.trajectories / f"part-{number:06d}.parquet"
 
@@ -121,11 +126,11 @@ class RunDir:
         return file
 
     def prune(self, version: int, keep: int | str) -> None:
-        """Of what came before `version`, leave v0 and as many checkpoints as make `keep`."""
-        oldest = version - keep + 1 if isinstance(keep, int) else 0
-        for number, folder in _versions(self.checkpoints):
-            if 0 < number < oldest:
-                remove(folder)
+        """Of those up to `version`, leave v0, the newest `keep`, and the newest optimizer."""
+        found = sorted(each for each in _versions(self.checkpoints) if 0 < each[0] <= version)
+        for _, folder in found[:-keep] if isinstance(keep, int) else ():
+            remove(folder)
+        version = found[-1][0] if found else 0
         for number, folder in _versions(self.optimizers):
             if number < version:
                 remove(folder)

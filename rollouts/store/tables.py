@@ -105,8 +105,12 @@ class View:
         return [file for _, file in self._scan("files", StoredFile, start)]
 
     def checkpoint(self) -> list[StoredFile]:
-        """The files of version 0, and of the newest version with its optimizer. At first none."""
+        """The files of version 0, and of the newest checkpoint and optimizer. At first none."""
         return self.meta("checkpoint", list[StoredFile])
+
+    def checkpoint_version(self) -> int:
+        """That of the newest, or -1. Later versions are stored only as their batches."""
+        return max((int(each.path.split("/")[1][1:]) for each in self.checkpoint()), default=-1)
 
     def verify(self, table: str, start: int = 0) -> None:
         """Raise `lmdb.CorruptedError` unless its records from `start` on are all there."""

@@ -104,8 +104,7 @@ def write_run(run_dir: RunDir) -> Iterator[StoreWriter]:
 
 def remove_uncommitted(store: StoreWriter) -> None:
     with store.view() as view:
-        version = view.status().version if view.checkpoint() else -1
-        store.run_dir.remove_uncommitted(version, view.count("files"))
+        store.run_dir.remove_uncommitted(view.checkpoint_version(), view.count("files"))
 
 
 def _delete(edit: Edit, trajectory: int, group: int) -> None:

@@ -37,7 +37,7 @@ updates = 1000000
 model.name = "./model"
 sampling.max_turn_tokens = 16
 schedule = {{ groups_per_update = 2, group_size = 3, release_age = 2, placement = "{placement}" }}
-kv = {{ across_updates = "recompute", device_bytes = {device_bytes} }}
+kv = {{ across_updates = "recompute", restore = "always", device_bytes = {device_bytes} }}
 train = {{ learning_rate = 1e-4, keep_checkpoints = "all" }}
 tasks = [
     {{ file = "tasks.jsonl", env = "{here}/chain_env.py:Chain" }},

@@ -11,6 +11,7 @@ from rollouts.engines.step_times import StepTimes
 from rollouts.kv.counters import KvCounters
 from rollouts.learn.examples import StepMetrics
 from rollouts.mailbox import Mailbox
+from rollouts.models.memory_plan import MemoryPlan
 from rollouts.scheduler.events import EngineReported
 
 TURN_TOKENS, OBSERVATION_TOKENS, END = 32, 96, 1
@@ -28,7 +29,7 @@ def some(values, count):
 class FreeEngine:
     """It answers each turn at once, with random tokens."""
 
-    async def start(self, model, terms, share, url):
+    async def start(self, model, terms, share, tenants, url):
         self.replies, self.version, self.began = defaultdict(Mailbox), 0, time.monotonic()
         self.tokens = 0
         return EngineFacts("nowhere", 10**7, "nothing")
@@ -73,17 +74,23 @@ class FreeTrainer:
     async def start(self, *_):
         pass
 
-    take_up = stand_back = start
+    load = come_back = snapshot = publish = start
+
+    async def plan(self, _):
+        sizes = {"kv_bytes": 0, "max_batch": 1, "micro_batch_tokens": 1, "activation_tokens": 1}
+        return MemoryPlan(**sizes, trainable_tokens=10**7, engine_leaves=True, trainer_leaves=False)
+
+    async def stand_back(self):
+        return []
 
     async def update(self, examples, sampled_tokens):
         tokens = sum(len(each.targets) for each in examples)
-        return StepMetrics(
-            loss=0, grad_norm=0, loss_tokens=tokens, gated_tokens=0, mean_abs_log_ratio=0
-        )
+        return StepMetrics(loss=0, grad_norm=0, loss_tokens=tokens), 1
 
-    async def publish(self, *parcels):
+    async def write(self, *parcels):
         for parcel in parcels:
             (parcel.folder / "nothing").write_text("0")
+        return 0.0
 
 
 class Tokenized:

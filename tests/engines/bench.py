@@ -2,10 +2,11 @@
 
 import pytest
 
-from rollouts.config import Config, EngineConfig, KvConfig
+from rollouts.config import Config, EngineConfig, KvConfig, TrainConfig
 from rollouts.engines.embedded.engine import EmbeddedEngine
 from rollouts.kv.external import TieredPool
 from rollouts.models.loading import best_device
+from rollouts.models.memory_plan import Tenants
 from tests import tiny
 from tests.engines.streams import Streams
 
@@ -14,11 +15,14 @@ class Bench(Streams):
     def __init__(self, model, tokens=4096, max_batch=64, pool=None, dtype="float32", **kv):
         super().__init__()
         config = Config(
-            kv=KvConfig(device_bytes=tokens * tiny.TOKEN_BYTES, **kv),
+            kv=KvConfig(device_bytes=tokens * tiny.TOKEN_BYTES, **{"restore": "always"} | kv),
             engine=EngineConfig(max_batch=max_batch, dtype=dtype),
+            train=TrainConfig(free_memory=True),
         )
-        self.pool = pool or TieredPool(config.kv.host_bytes, 0, model / "unused")
-        self.engine = EmbeddedEngine(model, config, self.pool, best_device())
+        self.pool = pool or TieredPool(kv.get("host_bytes", 2**28), 0, model / "unused")
+        takes_turns = Tenants(engines=1, ranks=1)
+        self.engine = EmbeddedEngine(model, config, best_device(), takes_turns)
+        self.engine.use_pool(self.pool)
         self.kv = self.engine.counters
 
     def ask(self, *request, **changes):

@@ -55,16 +55,19 @@ class Caller(Streams):
 
 @asynccontextmanager
 async def calling(models, engine: EngineConfig, api_key=None, **kv):
-    config, caller = Config(engine=engine, kv=KvConfig(device_bytes=2**24, **kv)), Caller(models)
+    config, caller = (
+        Config(engine=engine, kv=KvConfig(device_bytes=2**24, restore="always", **kv)),
+        Caller(models),
+    )
     async with AsyncExitStack() as stack:
         if engine.urls:
             terms = Terms(config, uuid4().hex, api_key)
             server = attached(engine.urls[0], models[0], terms, caller.take)
             caller.engine = await stack.enter_async_context(server)
         else:
-            pool = TieredPool(2**26, 0, models[0])
-            inner = partial(EmbeddedEngine, models[0], config, pool, best_device())
+            inner = partial(EmbeddedEngine, models[0], config, best_device())
             caller.engine = EmbeddedService(inner, caller.take)
+            await caller.engine.use_pool(TieredPool(2**26, 0, models[0]))
         caller.serving = asyncio.create_task(caller.engine.serve())
         stack.push_async_callback(asyncio.wait, [caller.serving])
         stack.callback(caller.serving.cancel)

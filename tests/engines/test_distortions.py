@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from rollouts.config import SamplingConfig
+from rollouts.engines.embedded import sampler
 from rollouts.engines.embedded.distortions import distorted
-from rollouts.engines.embedded.sampler import sample
 from rollouts.engines.protocol import Request
 from rollouts.engines.turn import Turn
 
@@ -37,6 +37,6 @@ def test_tokens_come_from_what_is_left_with_its_log_probabilities(settings, weig
         turns.append(Turn(request))
         turns[-1].tokens += [1, 1]
     logits = torch.tensor([WEIGHTS] * len(turns)).log()
-    drawn = dict(sample(distorted(logits, turns, sampling), turns))
+    drawn = dict(sampler.drawn(sampler.sample(distorted(logits, turns, sampling), turns)))
     expected = {token: log(each / sum(weights)) for token, each in enumerate(weights) if each}
     assert drawn == pytest.approx(expected, abs=1e-5)

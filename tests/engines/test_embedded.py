@@ -19,6 +19,7 @@ from rollouts.models.loading import best_device, load_model
 from tests import tiny
 from tests.engines.bench import Bench
 from tests.engines.streams import text
+from tests.kv.test_prefixes import LateStream
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +50,7 @@ def test_in_bfloat16_they_are_close_to_those(family, tmp_path):
 
 def test_a_bfloat16_model_with_large_keys_keeps_its_attention_weights_in_decoding(model):
     device = best_device()
-    _, shape = probed(load_model(model, device, torch.bfloat16))
+    shape = probed(load_model(model, device, torch.bfloat16))[1].shape()
     pool = DevicePool(shape, shape.block_bytes, device)
     torch.manual_seed(0)
     query, key, value = torch.randn(3, 1, shape.heads, 40, shape.width, device=device).bfloat16()
@@ -141,7 +142,7 @@ def test_a_bad_file_costs_a_recompute_from_its_block_on(model, tmp_path, harm):
     bench.ask("a", text(200))
     bench.run()
     bench.engine.pause(free_memory=True)
-    extend_chain(chain := [root_key(0)], bench.context["a"], 3)
+    extend_chain(chain := [root_key(0, bench.engine._pool.shape.is_fused)], bench.context["a"], 3)
     file = tmp_path / chain[3].hex()
     file.write_bytes(file.read_bytes()[::-1]) if harm == "damaged" else file.unlink()
     bench.update(model, 1)
@@ -149,6 +150,64 @@ def test_a_bad_file_costs_a_recompute_from_its_block_on(model, tmp_path, harm):
     bench.run()
     assert (bench.kv.hit_tokens, bench.kv.recomputed_tokens) == (128, 77)
     assert bench.error([tiny.load(model)] * 2) < 1e-4
+
+
+def teach(rates, prefill_s, copy_s):
+    """For a block. The engine believes the best that it has seen, and nothing real is so fast."""
+    for _ in range(3):
+        rates.note_prefill(BLOCK_TOKENS, prefill_s)
+        rates.shared_byte.note(copy_s, BLOCK_TOKENS * tiny.TOKEN_BYTES)
+        rates.message.note(0)
+
+
+@pytest.mark.parametrize(
+    ("restore", "at_writing", "at_reading", "written", "restored"),
+    [
+        ("cheaper", 2e-12, 2e-12, True, True),
+        ("cheaper", 5e-13, 5e-13, False, False),
+        ("cheaper", 2e-12, 5e-13, True, False),
+        ("always", 5e-13, 5e-13, True, True),
+    ],
+)
+def test_kv_goes_out_and_comes_back_only_where_that_beats_a_prefill(
+    model, restore, at_writing, at_reading, written, restored
+):
+    bench = Bench(model, restore=restore)
+    bench.ask("a", text(200))
+    bench.run()
+    teach(bench.engine._cache.rates, at_writing, 1e-12)
+    bench.update(model, 0)
+    teach(bench.engine._cache.rates, at_reading, 1e-12)
+    bench.ask("a", text(3))
+    bench.run()
+    assert (bench.kv.written_back_bytes > 0, bench.kv.restored_bytes > 0) == (written, restored)
+    assert bench.kv.recomputed_tokens == 205 * (not restored)
+    assert bench.error([tiny.load(model)]) < 1e-4
+
+
+def test_other_turns_go_on_while_one_waits_for_its_kv(model):
+    bench = Bench(model)
+    bench.ask("a", text(200))
+    bench.run()
+    bench.update(model, 0)
+    bench.engine._pool._stream = LateStream()
+    bench.ask("a", text(3), rank=(0,))
+    bench.ask("b", text(9, seed=1), rank=(1,))
+    bench.run()
+    assert bench.finished == ["a", "b", "a"] and not bench.kv.recomputed_tokens
+    assert bench.error([tiny.load(model)]) < 1e-4
+
+
+def test_a_pool_that_takes_another_s_place_is_used_and_the_old_one_s_slots_are_not(model, tmp_path):
+    bench = Bench(model)
+    for turn in range(3):
+        bench.ask("a", text(70, turn))
+        bench.run()
+        bench.update(model, 0)
+        if not turn:
+            bench.engine.use_pool(TieredPool(2**20, 0, tmp_path))
+    assert bench.kv.recomputed_tokens == 75 and bench.kv.restored_bytes > 0
+    assert bench.error([tiny.load(model)]) < 1e-4
 
 
 def test_with_no_pool_nothing_is_written_back(model):

@@ -4,6 +4,7 @@ In place of KV, each token's slot and each state holds a hash of its version and
 """
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -36,11 +37,40 @@ MAX_LENGTH = 4 * BLOCK_TOKENS
 
 
 class CountingPool(TieredPool):
-    written_bytes = 0
+    written_bytes, is_near = 0, True
+
+    def open(self, *sizes):
+        path = super().open(*sizes)
+        return path if self.is_near else None
 
     def write(self, entries):
         self.written_bytes += sum(map(len, entries.values()))
         super().write(entries)
+
+    def give_back(self, slots, filled, borrower):
+        self.written_bytes += len(filled) * self._block_bytes
+        super().give_back(slots, filled, borrower)
+
+
+class LateStream:
+    """As a GPU's may be: no copy is made until something waits for it, or for a later one."""
+
+    def __init__(self):
+        self.queue = []
+
+    def start(self, pairs):
+        self.queue.append(pairs)
+
+        def is_done():
+            return not any(each is pairs for each in self.queue)
+
+        def wait():
+            while not is_done():
+                for target, source in self.queue.pop(0):
+                    target.copy_(source)
+            return 1e-6
+
+        return SimpleNamespace(is_done=is_done, wait=wait, precede=wait)
 
 
 class Sequence:
@@ -54,14 +84,21 @@ class Sequence:
 
 class Caches(RuleBasedStateMachine):
     @initialize(
-        is_hybrid=st.booleans(), room=st.sampled_from([4, 5, 9]), host=st.sampled_from([999, 3, 0])
+        is_hybrid=st.booleans(),
+        room=st.sampled_from([4, 5, 9]),
+        host=st.sampled_from([999, 3, 0]),
+        both_near=st.booleans(),
     )
-    def start(self, is_hybrid, room, host):
+    def start(self, is_hybrid, room, host, both_near):
         shape = KvShape((0,), 1, 1, torch.long, {1: [STATE]} if is_hybrid else {})
         self.pool = CountingPool(host * shape.block_bytes, 0, Path())
         size = (room + shape.state_pages) * shape.block_bytes
         self.devices = [DevicePool(shape, size, CPU) for _ in range(2)]
-        self.caches = [PrefixCache(device, self.pool) for device in self.devices]
+        self.caches = [PrefixCache(device, always_restores=True) for device in self.devices]
+        for cache, device in zip(self.caches, self.devices, strict=True):
+            device._stream = LateStream()
+            cache.use_pool(self.pool, 2**40)
+            self.pool.is_near = both_near
         self.sequences, self.version = {}, 0
         self.loses_nothing, self.has_moved = host == 999, False
 
@@ -74,6 +111,9 @@ class Caches(RuleBasedStateMachine):
             own.prefix = cache.attach(owner, own.version, own.tokens)
             if not own.prefix:
                 assert self.running(own.engine)
+                return
+            if not (share or goes_on):  # it may lose its room again before its KV has come
+                self.go_idle(owner)
                 return
             self.check(own)
             assert own.prefix.length < len(own.tokens)
@@ -114,6 +154,11 @@ class Caches(RuleBasedStateMachine):
         for cache in self.caches:
             cache.prefetch(self.sequences)
 
+    @rule(blocks=st.integers(1, 4))
+    def write_ahead(self, blocks):
+        for cache in self.caches:
+            cache._table.write_ahead(blocks)
+
     @rule(lifetime=st.integers(1, 2), vacates=st.booleans())
     def update(self, lifetime, vacates):
         self.version += 1
@@ -141,19 +186,28 @@ class Caches(RuleBasedStateMachine):
             free = max(0, device.blocks - len(held) - device.state_pages)
             assert cache.free_tokens == free * BLOCK_TOKENS
             assert cache.counters.prefetched_bytes <= cache.counters.restored_bytes
-        assert sum(e.counters.written_back_bytes for e in self.caches) == self.pool.written_bytes
+        assert sum(e.counters.written_back_bytes for e in self.caches) >= self.pool.written_bytes
 
     def teardown(self):
         if hasattr(self, "pool") and not self.has_moved:
             for owner in list(self.sequences):
                 self.finish(owner)
-            assert self.pool.host_used_bytes == 0
+            for cache in self.caches:
+                cache.prefetch(())
+                cache.vacate()
+                cache._transfers._call(int)
+            assert self.pool.host_used_bytes == 0 and not self.pool._holders
+            assert (
+                sum(e.counters.written_back_bytes for e in self.caches) == self.pool.written_bytes
+            )
 
     def running(self, engine):
         return [own for own in self.sequences.values() if own.prefix and own.engine == engine]
 
     def compute(self, own, end):
         device, prefix = self.devices[own.engine], own.prefix
+        if copy := prefix.awaited_copy():
+            copy.wait()
         for place in range(prefix.length, end):
             block, slot = divmod(place, BLOCK_TOKENS)
             device.kv[prefix.blocks[block], 0, :, 0, slot] = own.mark(place + 1)
@@ -163,6 +217,8 @@ class Caches(RuleBasedStateMachine):
 
     def check(self, own):
         device, prefix = self.devices[own.engine], own.prefix
+        if copy := prefix.awaited_copy():
+            copy.wait()
         marks = device.kv[prefix.blocks, 0, 0, 0].flatten()[: prefix.length]
         assert marks.tolist() == [own.mark(place + 1) for place in range(prefix.length)]
         if prefix.state:
@@ -181,12 +237,19 @@ def keep_idle_when_acquired(self, block):
 @pytest.mark.parametrize(
     ("where", "name", "fault"),
     [
-        (prefixes, "root_key", lambda version: bytes(16)),
+        (prefixes, "root_key", lambda *_: bytes(16)),
         (hits, "state_key", lambda end, page: bytes([page])),
         (blocks.BlockTable, "acquire", keep_idle_when_acquired),
         (blocks.BlockTable, "_write_back", lambda self, named: None),
+        (prefixes.Prefix, "awaited_copy", lambda self: None),
     ],
-    ids=["any version", "any state", "evicts what is in use", "writes nothing back"],
+    ids=[
+        "any version",
+        "any state",
+        "evicts what is in use",
+        "writes nothing back",
+        "waits for no copy",
+    ],
 )
 def test_those_properties_catch_a_broken_cache(monkeypatch, where, name, fault):
     monkeypatch.setattr(where, name, fault)

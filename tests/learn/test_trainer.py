@@ -5,9 +5,8 @@ import pytest
 import torch
 
 from rollouts.config import TrainConfig
-from rollouts.learn import output_layer, tree_attention
+from rollouts.learn import masked_attention, output_layer
 from rollouts.learn.examples import Example
-from rollouts.learn.packing import pack
 from rollouts.learn.trainer import Trainer
 from rollouts.models.loading import HOST, best_device
 from tests import tiny
@@ -52,7 +51,7 @@ def test_a_step_is_that_of_the_formula_on_separate_sequences(family, micro_batch
     trainer = Trainer(tmp_path / "v0", config, 0.7, DEVICE)
     with torch.device("meta"):  # a tensor made without naming its device would fail here
         metrics = trainer.update(batch, sampled_tokens=40)
-    trainer.save(tmp_path / "v1")
+    trainer.snapshot().write(tmp_path / "v1")
 
     assert (metrics.loss, metrics.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-3)
     stepped = tiny.load(tmp_path / "v1").parameters()
@@ -100,13 +99,14 @@ def test_no_way_of_saving_work_or_memory_changes_the_gradient(
     family, changes, tmp_path, monkeypatch
 ):
     monkeypatch.setitem(output_layer.CHUNK_LOGITS, DEVICE.type, 5 * tiny.VOCABULARY)
-    monkeypatch.setitem(tree_attention.RUN_TOKENS, DEVICE.type, 128)
+    monkeypatch.setitem(masked_attention.RUN_TOKENS, DEVICE.type, 64)
+    monkeypatch.setitem(masked_attention.TILE_TOKENS, DEVICE.type, 48)
     reference = tiny.load(tiny.save_model(tmp_path, family, **changes))
     batch = long_examples(reference)
     for each in batch:
         new = tiny.plain_logprobs(reference, each.token_ids, 0.7)[each.targets]
         (-((new - new.detach()).exp() * each.advantage).sum() / 40).backward()
-    for size, recomputes in [(1, False), (400, True), (10_000, False)]:
+    for size, recomputes in [(1, False), (100, True), (250, False), (400, True), (10_000, False)]:
         settings = {"micro_batch_tokens": size, "activation_checkpointing": recomputes}
         _, found = gradients(tmp_path, batch, **settings)
         for name, parameter in reference.named_parameters():
@@ -141,22 +141,6 @@ def test_checkpointing_keeps_fewer_activations_and_no_logits_are_kept(tmp_path):
     assert kept(activation_checkpointing=True) < kept() / 4
 
 
-def test_a_shared_prefix_is_computed_once(model):
-    [tree] = pack(examples(tiny.load(model)), max_tokens=512)
-    assert len(tree.tokens) == 3 + 20 + 4 + 1
-
-
-def test_a_batch_is_cut_between_groups_and_not_inside_one():
-    batch = [
-        Example(token_ids=[group] * 10 + [member] * 6, targets=[15])
-        for member in (100, 101, 102)
-        for group in (1, 2, 3)
-    ]
-    assert [len(tree.tokens) for tree in pack(batch, max_tokens=45)] == [25, 25, 25]
-    assert [len(tree.tokens) for tree in pack(batch, max_tokens=50)] == [50, 25]
-    assert [len(tree.tokens) for tree in pack(batch[::3], max_tokens=20)] == [20, 15]
-
-
 def test_the_cold_start_lowers_its_loss(model):
     batch = examples(tiny.load(model))
     trainer = Trainer(model, exact(learning_rate=1e-2), 1.0, DEVICE)
@@ -173,7 +157,7 @@ def test_a_gradient_that_is_not_finite_leaves_no_trace(model, tmp_path):
         trainer = Trainer(model, exact(ratio_min=0, ratio_max=1e9), 1.0, DEVICE)
         skips = [trainer.update(each, sampled_tokens=1).skipped for each in batches]
         assert skips == [each is not batch for each in batches]
-        trainer.save(tmp_path / name)
+        trainer.snapshot().write(tmp_path / name)
     plain, hit = (tmp_path / name / "model.safetensors" for name in ("plain", "hit"))
     assert plain.read_bytes() == hit.read_bytes()
 
@@ -210,8 +194,7 @@ def test_a_trainer_that_leaves_its_device_or_is_restored_takes_the_same_next_ste
     batch, config = examples(tiny.load(model)), exact(learning_rate=1e-3)
     trainer = Trainer(model, config, 1.0, DEVICE)
     trainer.update(batch, 40)
-    trainer.save(tmp_path)
-    trainer.save_optimizer(tmp_path)
+    trainer.snapshot().write(tmp_path, tmp_path)
     trainer.move_to(HOST)
     trainer.move_to(DEVICE)
     restored = Trainer(tmp_path, config, 1.0, DEVICE)

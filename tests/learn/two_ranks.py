@@ -24,8 +24,7 @@ def steps(trainer, folder, name):
     metrics = [trainer.update(each, 40) for each in (batch, [*batch, huge], batch[:1])]
     trainer.move_to(torch.device("cpu"))
     metrics.append(trainer.imitate(batch))
-    trainer.save(folder / name)
-    trainer.save_optimizer(folder / name)
+    trainer.snapshot().write(folder / name, folder / name)
     (folder / name / "metrics.json").write_bytes(msgspec.json.encode(metrics))
 
 

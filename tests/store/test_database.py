@@ -132,9 +132,9 @@ def test_an_overwritten_journal_is_refused_and_untouched_or_else_reads_the_same(
 
 def test_a_newer_store_is_not_resumed_and_not_touched(run_dir):
     with tampering(run_dir) as edit:
-        edit.put("meta", b"format", 2)
+        edit.put("meta", b"format", 3)
     before = contents(run_dir.path)
-    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
+    with pytest.raises(InputError, match=r"format 3.*Upgrade"):
         prepare_resumption(run_dir, [])
     assert contents(run_dir.path) == before
 

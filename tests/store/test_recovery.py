@@ -90,16 +90,24 @@ def test_files_that_were_never_committed_go_and_no_others(tmp_path):
             for folder in (run_dir.checkpoint(version), run_dir.optimizer(version)):
                 folder.mkdir(parents=True)
                 (folder / "file").touch()
-        feeder.coordinator.first_version_saved()
+        feeder.coordinator.checkpoint_saved(0)
         feeder.finish(0, 0.0)
         feeder.finish(1, 1.0)
-    for name in ("part-000001.parquet", ".part-000002.parquet.ab.partial", "mine.parquet"):
+        feeder.coordinator.checkpoint_saved(1)
+        feeder.finish(2, 0.0)
+        feeder.finish(3, 1.0)
+        assert feeder.coordinator.status.version == 2
+    for name in ("part-000002.parquet", ".part-000003.parquet.ab.partial", "mine.parquet"):
         (run_dir.trajectories / name).touch()
     with write_run(run_dir):
         left = {str(path.relative_to(tmp_path)) for path in tmp_path.glob("[cot]*/*")}
     assert left == {
         *("checkpoints/v0", "checkpoints/v1", "optimizer/v0", "optimizer/v1"),
-        *("trajectories/part-000000.parquet", "trajectories/mine.parquet"),
+        *(
+            "trajectories/part-000000.parquet",
+            "trajectories/part-000001.parquet",
+            "trajectories/mine.parquet",
+        ),
     }
 
 

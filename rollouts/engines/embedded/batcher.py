@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rollouts.engines.turn import Turn
+from rollouts.kv.copies import Copy
 from rollouts.kv.prefixes import Prefix, PrefixCache
 
 
@@ -36,6 +37,8 @@ class Batcher:
         self.turns: dict[str, DeviceTurn] = {}
         self.shut_out: set[DeviceTurn] = set()
         """Those for which the last step had no place or no room."""
+        self.copying: list[Copy] = []
+        """What kept turns that had room out of the last step."""
         self.preemptions = 0
         self.max_batch = max_batch
         self._cache = cache
@@ -48,9 +51,9 @@ class Batcher:
         chunks: list[Chunk] = []
         reading: list[DeviceTurn] = []
         budget, full = self._prefill_tokens, False
-        self.shut_out = set()
+        self.shut_out, self.copying = set(), []
         for place, turn in enumerate(queue):
-            if len(chunks) == self.max_batch:
+            if len(chunks) + len(self.copying) == self.max_batch:
                 self.shut_out.update(queue[place:])
                 break
             if turn.prefix:
@@ -64,6 +67,10 @@ class Batcher:
             if prefix is None:
                 full = True  # so that smaller turns cannot pass this one for ever
                 self.shut_out.add(turn)
+                continue
+            if copy := prefix.awaited_copy():
+                self.copying.append(copy)
+                reading.append(turn)
                 continue
             count = len(turn.tokens) - prefix.length
             if count > 1:

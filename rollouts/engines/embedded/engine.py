@@ -5,19 +5,21 @@ version is that of the weights which drew them.
 """
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
 from pathlib import Path
 
 import torch
 
 from rollouts.config import Config
-from rollouts.engines.embedded.batcher import Batcher, DeviceTurn
+from rollouts.engines.embedded.batcher import Batcher, Chunk, DeviceTurn
 from rollouts.engines.embedded.distortions import distorted
 from rollouts.engines.embedded.meter import Meter
 from rollouts.engines.embedded.probe import probed
-from rollouts.engines.embedded.runner import Runner
-from rollouts.engines.embedded.sampler import sample
+from rollouts.engines.embedded.sampler import drawn, sample
 from rollouts.engines.embedded.spans import Span
+from rollouts.engines.embedded.speedups import Speedups, speed_up
 from rollouts.engines.protocol import (
     EngineFacts,
     Forget,
@@ -28,30 +30,47 @@ from rollouts.engines.protocol import (
     Request,
     Rerank,
 )
-from rollouts.errors import InputError
+from rollouts.errors import InputError, RunError, first_line
 from rollouts.kv.device import DevicePool
 from rollouts.kv.external import ExternalKv
 from rollouts.kv.forecast import Forecast
 from rollouts.kv.keys import BLOCK_TOKENS
 from rollouts.kv.prefixes import PrefixCache
-from rollouts.models.loading import chosen_dtype, give_back_memory, load_model
+from rollouts.models.devices import synchronize
+from rollouts.models.files import PUBLISHED_FILE
+from rollouts.models.fusion import FUSED_DEVICES
+from rollouts.models.loading import HOST, chosen_dtype, give_back_memory, load_model
+from rollouts.models.memory_plan import PREFILL_TOKENS, Tenants
+from rollouts.models.published import WeightFiles, named_weights
+from rollouts.models.sizes import plan_for
 
-PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}
 PREFETCHED_CALLS = 16
+WRITTEN_AHEAD_TOKENS = {"cpu": 0, "cuda": 4 * PREFILL_TOKENS["cuda"]}
+"""On a CPU a copy takes the model's own cores, so nothing is gained by making it early."""
+HOST_POOL_RATIO = 16
+"""By default the host's pool, which a GPU pins, is at most this many times an engine's own."""
+_ALONE = Tenants(engines=1, ranks=0)
 
 
 class EmbeddedEngine:
     def __init__(
-        self, folder: Path, config: Config, external: ExternalKv, device: torch.device
+        self, folder: Path, config: Config, device: torch.device, tenants: Tenants = _ALONE
     ) -> None:
         self._device, self._dtype = device, chosen_dtype(config.engine.dtype, device)
-        model = load_model(folder, device, self._dtype)
-        runner, shape = probed(model)
-        self._runner: Runner | None = runner
-        self._sampling = config.sampling
-        self._pool = DevicePool(shape, config.kv.device_bytes, device)
-        has_pool = config.kv.host_bytes + config.kv.disk_bytes > 0
-        self._cache = PrefixCache(self._pool, external, writes_back=has_pool)
+        self._plan = plan = plan_for(folder, config, device, tenants)
+        with _explaining_lack_of_memory():
+            model = load_model(folder, device, self._dtype)
+            context = getattr(model.config, "max_position_embeddings", None)
+            self._runner, survey = probed(model)
+            fast = Speedups(survey.shape())
+            if config.engine.fused and device.type in FUSED_DEVICES:
+                fast = speed_up(self._runner, survey, plan.max_batch, context or 2**20)
+        give_back_memory()
+        self._fused, self._notices, shape = fast.runner, fast.notices, fast.shape
+        self._files = WeightFiles(device)
+        self._sampling, self._kv = config.sampling, config.kv
+        self._pool = DevicePool(shape, plan.kv_bytes, device)
+        self._cache = PrefixCache(self._pool, config.kv.restore == "always")
         if not self._cache.capacity_tokens:
             raise InputError(
                 f"kv.device_bytes: {BLOCK_TOKENS} tokens of this model's KV take "
@@ -60,21 +79,26 @@ class EmbeddedEngine:
             )
         self.facts = EngineFacts(
             f"on {device.type} in {str(self._dtype).removeprefix('torch.')}, "
-            f"with {torch.get_num_threads()} threads",
+            f"with {', '.join([f'{torch.get_num_threads()} threads', *fast.features])}",
             self._cache.capacity_tokens,
             "kv.device_bytes",
-            getattr(model.config, "max_position_embeddings", None),
+            context,
             shape.block_bytes // BLOCK_TOKENS,
+            plan,
         )
-        self._batcher = Batcher(
-            self._cache, config.engine.embedded_batch, PREFILL_TOKENS[device.type]
-        )
+        self._batcher = Batcher(self._cache, plan.max_batch, PREFILL_TOKENS[device.type])
         self._meter = Meter(self._batcher, self._cache, self.facts.token_bytes)
         self._forecast = Forecast()
         self._kv_lifetime = config.kv_lifetime
         self._version = 0
         self._paused = False
         self.counters = self._cache.counters
+
+    def use_pool(self, external: ExternalKv) -> None:
+        """In place of any before it."""
+        if self._kv.host_bytes != 0 or self._kv.disk_bytes:
+            most = self._kv.host_bytes or HOST_POOL_RATIO * max(self._plan.kv_bytes, 2**28)
+            self._cache.use_pool(external, most)
 
     @property
     def busy(self) -> bool:
@@ -103,34 +127,28 @@ class EmbeddedEngine:
 
     def measure(self, number: int) -> Measurement:
         report = self._meter.report(number, self._paused)
-        return Measurement(report, copy(self.counters), copy(self._meter.step_times))
+        warnings, self._notices = tuple(f"the engine {each}" for each in self._notices), []
+        return Measurement(report, copy(self.counters), copy(self._meter.step_times), warnings)
 
     def step(self) -> list[Reply]:
         """One forward pass. Returns the last replies of the turns that it finished."""
-        chunks = self._batcher.plan() if self.busy else []
+        with _explaining_lack_of_memory():
+            chunks = self._batcher.plan() if self.busy else []
         self.prefetch()
         if not chunks:
+            for awaited in self._batcher.copying[:1]:
+                awaited.wait()
             return []
-        spans = [
-            Span(
-                turn.tokens[own.length : end],
-                own.length,
-                own.blocks,
-                own.state,
-                end == len(turn.tokens),
-            )
-            for turn, own, end in chunks
-        ]
         turns = [turn for turn, _, end in chunks if end == len(turn.tokens)]
-        assert self._runner, "it has weights whenever it is not paused"
-        logits = self._runner.logits(self._pool, spans)
-        drawn = sample(distorted(logits, turns, self._sampling), turns)
-        self._meter.count_step(chunks)
+        began = time.perf_counter()
+        with _explaining_lack_of_memory():
+            samples = self._sample(chunks, turns)
+        self._meter.count_step(chunks, time.perf_counter() - began)
         for turn, prefix, end in chunks:
             start, prefix.length = prefix.length, end
             if start < turn.shared_tokens <= end:
                 self._cache.publish(prefix, turn.tokens, turn.shared_tokens)
-        for turn, (token, logprob) in zip(turns, drawn, strict=True):
+        for turn, (token, logprob) in zip(turns, samples, strict=True):
             turn.add(token, logprob)
         finished = [turn for turn in turns if turn.is_finished]
         for turn in finished:
@@ -155,9 +173,11 @@ class EmbeddedEngine:
         self._paused = True
         for turn in self._batcher.turns.values():
             self._batcher.suspend(turn)
-        if free_memory:
+        if free_memory and self._plan.engine_leaves:
             self._expire(self._version + 1)
-            self._runner = None  # `load` brings the next weights
+            if self._fused:
+                self._fused.drop_graphs()
+            self._runner.release()  # `load` brings the next weights
             self._cache.vacate()
             give_back_memory()
         return self.flush()
@@ -168,13 +188,31 @@ class EmbeddedEngine:
         self._version = version
         self._expire(version)
         self._cache.prefetch(self._batcher.next_streams())
-        self._runner = None  # first, so that two copies are never on the device
-        self._runner = Runner(load_model(folder, self._device, self._dtype))
+        with _explaining_lack_of_memory():
+            self._runner.load(
+                self._files.read(folder / PUBLISHED_FILE)
+                if (folder / PUBLISHED_FILE).exists()
+                else named_weights(load_model(folder, HOST, self._dtype))
+            )
         for turn in self._batcher.turns.values():
             turn.choose_kv(version, self._kv_lifetime)
         self._meter.advance(paused=True)
         self._paused = False
         return replies
+
+    def _sample(self, chunks: list[Chunk], turns: list[DeviceTurn]) -> list[tuple[int, float]]:
+        spans = [
+            Span(
+                e.tokens[own.length : end], own.length, own.blocks, own.state, end == len(e.tokens)
+            )
+            for e, own, end in chunks
+        ]
+        logits = (self._fused or self._runner).logits(self._pool, spans)
+        samples = sample(distorted(logits, turns, self._sampling), turns)
+        self._cache.write_ahead(WRITTEN_AHEAD_TOKENS[self._device.type])  # while a GPU computes
+        if not turns:
+            synchronize(self._device)  # or the next step would be charged with this one's time
+        return drawn(samples)
 
     def _remove(self, stream: str) -> None:
         self._batcher.remove(stream)
@@ -182,3 +220,14 @@ class EmbeddedEngine:
 
     def _expire(self, version: int) -> None:
         self._cache.expire(oldest_version=version - self._kv_lifetime + 1)
+
+
+@contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise RunError(
+            f"the engine ran out of GPU memory ({first_line(error).partition('. Of ')[0]}). If "
+            "another program uses that GPU, end it, or lower kv.device_bytes or engine.max_batch."
+        ) from error

@@ -15,19 +15,20 @@ from rollouts.models.attention import Attention
 class Latent:
     def __init__(self, module: Any) -> None:
         self._plain_width: int = module.qk_nope_head_dim
-        weight = module.kv_b_proj.weight.detach().unflatten(0, (module.num_heads, -1))
-        self._to_key, self._to_value = weight.tensor_split([self._plain_width], dim=1)
+        self._expansion, self._heads = module.kv_b_proj, module.num_heads
         module.kv_b_proj.register_forward_pre_hook(self._see)
 
     def attend(
         self, attention: Attention, layer: int, query: Tensor, key: Tensor, scale: float | None
     ) -> Tensor:
-        width, rank = self._plain_width, self._to_key.shape[-1]
+        width, rank = self._plain_width, self._expansion.in_features
+        weight = self._expansion.weight.unflatten(0, (self._heads, -1))
+        to_key, to_value = weight.tensor_split([width], dim=1)
         shared = torch.cat([self._latent.reshape(1, 1, -1, rank), key[:, :1, :, width:]], dim=-1)
-        query_in_latent = torch.cat([query[..., :width] @ self._to_key, query[..., width:]], dim=-1)
+        query_in_latent = torch.cat([query[..., :width] @ to_key, query[..., width:]], dim=-1)
         scale = scale or query.shape[-1] ** -0.5
         output = attention(layer, query_in_latent, shared, shared, scale, None)
-        return torch.einsum("bthr,hvr->bthv", output[..., :rank], self._to_value)
+        return torch.einsum("bthr,hvr->bthv", output[..., :rank], to_value)
 
     def _see(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         self._latent = inputs[0]

@@ -4,7 +4,7 @@ BLAS repacks the weights on every call, and for the few dozen rows of a decoding
 more than the arithmetic.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -14,15 +14,25 @@ from rollouts.models.onednn import onednn_linear, suits_onednn
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
-class _Product:
+class Product:
     """One product gives the outputs of all its layers. Each is kept until its layer asks."""
 
-    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+    def __init__(self, layers: Sequence[nn.Linear], names: Mapping[int, str]) -> None:
         self.sizes = [layer.out_features for layer in layers]
-        weight = torch.cat([layer.weight.detach() for layer in layers])
-        self.packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
-        has_bias = layers[0].bias is not None
-        self._bias = torch.cat([layer.bias.detach() for layer in layers]) if has_bias else None
+        self._weights = [names[id(layer.weight)] for layer in layers]
+        self._biases = [names[id(layer.bias)] for layer in layers if layer.bias is not None]
+        self.load({names[id(each)]: each for layer in layers for each in layer.parameters()})
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        def joined(names: list[str]) -> Tensor:
+            return torch.cat([weights[name].detach().float() for name in names])
+
+        self.release()
+        self.packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(joined(self._weights), 32)
+        self._bias = joined(self._biases) if self._biases else None
+
+    def release(self) -> None:
+        self.packed = torch.empty(0, device="cpu")
         self._kept: dict[int, tuple[Tensor, Tensor]] = {}
 
     def part(self, number: int, inputs: Tensor) -> Tensor:
@@ -33,7 +43,7 @@ class _Product:
 
 
 class _PackedLinear(nn.Module):
-    def __init__(self, product: _Product, number: int, bias: Tensor | None) -> None:
+    def __init__(self, product: Product, number: int, bias: Tensor | None) -> None:
         super().__init__()
         self._product, self._number, self.bias = product, number, bias
 
@@ -46,12 +56,14 @@ class _PackedLinear(nn.Module):
         return self._product.part(self._number, inputs)
 
 
-def tune_linear_layers(model: nn.Module) -> None:
+def tune_linear_layers(model: nn.Module, names_of: Mapping[int, str]) -> list[Product]:
+    """`names_of` has the name of each weight, by its `id`."""
+    products = []
     for parent in [each for each in model.modules() if type(each) is not nn.Linear]:
         layers = {
             name: each
             for name, each in parent.named_children()
-            if type(each) is nn.Linear and suits_onednn(each.weight)
+            if type(each) is nn.Linear and suits_onednn(each.weight) and name != "kv_b_proj"
         }
         for names in (*_SAME_INPUT, *zip(layers)):
             group = [layers[name] for name in names if name in layers]
@@ -59,6 +71,7 @@ def tune_linear_layers(model: nn.Module) -> None:
                 len(group) == len(names)
                 and len({(e.in_features, e.bias is None) for e in group}) == 1
             ):
-                product = _Product(group)
+                products.append(product := Product(group, names_of))
                 for number, name in enumerate(names):
                     parent.add_module(name, _PackedLinear(product, number, layers.pop(name).bias))
+    return products

@@ -27,7 +27,7 @@ class Meter:
         else:
             self._moved_bytes = self._all_moved_bytes()
 
-    def count_step(self, chunks: list[Chunk]) -> None:
+    def count_step(self, chunks: list[Chunk], pass_s: float) -> None:
         """Call it once their tokens are computed, and before their prefixes have grown."""
         self.advance(paused=False)
         spans = [(prefix.length, end) for _, prefix, end in chunks]
@@ -40,6 +40,7 @@ class Meter:
             prefill_pairs=sum(end * end - start * start for start, end in reads) / 2,
             moved_tokens=(self._all_moved_bytes() - self._moved_bytes) / self._token_bytes,
         )
+        self._cache.rates.note_prefill(work.prefill_tokens, pass_s)
         self.step_times.add(work, self._step_s)
         self._fastest_step_s = min(self._step_s, self._fastest_step_s or self._step_s)
         self._sampled_tokens += sum(end == len(turn.tokens) for turn, _, end in chunks)

@@ -14,10 +14,10 @@ _CUTS = ((0, 3), (3, 7), (7, 8), (8, 9))
 """A start, a continuation, and two steps of decoding."""
 
 
-def probed(model: PreTrainedModel) -> tuple[Runner, KvShape]:
+def probed(model: PreTrainedModel) -> tuple[Runner, "Survey"]:
     device, dtype = model.device, model.dtype
     with probing(model) as (tokens, plain):
-        runner, survey = Runner(model), _Survey()
+        runner, survey = Runner(model), Survey()
         runner.forward([Span([0, 1], 0, (), ())], survey, survey.recur)
         shape = survey.shape()
         own = 1 + shape.state_pages
@@ -31,11 +31,13 @@ def probed(model: PreTrainedModel) -> tuple[Runner, KvShape]:
             ]
             logits.append(runner.logits(pool, spans))
         require_same(torch.stack(logits, dim=1), plain[:, [end - 1 for _, end in _CUTS]], dtype)
-    return runner, shape
+    return runner, survey
 
 
-class _Survey:
+class Survey:
     def __init__(self) -> None:
+        self.query_heads = 0
+        self.windows: dict[int | None, None] = {}
         self._layers: list[int] = []
         self._kinds: set[tuple[int, int, int, torch.dtype]] = set()
         self._states: dict[int, list[Tensor]] = {}
@@ -50,6 +52,7 @@ class _Survey:
         window: int | None,
     ) -> Tensor:
         self._layers.append(layer)
+        self.query_heads, self.windows[window] = max(self.query_heads, query.shape[1]), None
         self._kinds.add((key.shape[1], key.shape[3], value.shape[3], key.dtype))
         return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 

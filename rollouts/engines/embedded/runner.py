@@ -15,6 +15,8 @@ from rollouts.engines.embedded.recurrent import PagedRecurrence, Recurrent, wrap
 from rollouts.engines.embedded.spans import Span
 from rollouts.kv.device import DevicePool
 from rollouts.models.attention import Attention, packed_logits, replace_attention
+from rollouts.models.devices import synchronize
+from rollouts.models.published import named_weights
 
 Recurrence = Callable[[Recurrent, Tensor], Tensor]
 
@@ -44,11 +46,33 @@ class _Pass:
 class Runner:
     def __init__(self, model: PreTrainedModel) -> None:
         """The model is changed, and is of no other use afterwards."""
-        self._model, self._device = model, model.device
+        self.model, self._device = model, model.device
+        weights = named_weights(model)
         replace_attention(model)
         wrap_recurrent_layers(model)
-        tune_linear_layers(model)
+        self._products = tune_linear_layers(model, {id(e): name for name, e in weights.items()})
+        unpacked = {id(each) for each in (*model.parameters(), *model.buffers())}
+        self._weights = {name: each for name, each in weights.items() if id(each) in unpacked}
         self._latents = find_latents(model)
+        self.has_latent_attention = bool(self._latents)
+
+    @torch.no_grad()
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        """Into the tensors that it has, unless they were released."""
+        for name, own in self._weights.items():
+            if own.shape != weights[name].shape:
+                own.data = own.new_empty(weights[name].shape)
+            own.copy_(weights[name], non_blocking=True)
+        for product in self._products:
+            product.load(weights)
+        synchronize(self._device)
+
+    def release(self) -> None:
+        """Give up the memory of the weights, until the next `load`."""
+        for each in self._weights.values():
+            each.data = each.new_empty(0)
+        for product in self._products:
+            product.release()
 
     def logits(self, pool: DevicePool, spans: Sequence[Span]) -> Tensor:
         """After each span that wants them. Spans of one token must come before all others."""
@@ -65,5 +89,15 @@ class Runner:
                 [end - 1 for end, span in zip(ends, spans, strict=True) if span.wants_logits],
             )
         )
+        return self.run(tokens, positions, rows, attention, recur)
+
+    def run(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        rows: Tensor,
+        attention: Attention,
+        recur: Recurrence,
+    ) -> Tensor:
         mixing = _Pass(attention, recur, self._latents)
-        return packed_logits(self._model, tokens, positions, rows, mixing)
+        return packed_logits(self.model, tokens, positions, rows, mixing)

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from rollouts.engines.embedded.engine import EmbeddedEngine
 from rollouts.engines.protocol import FLUSH_INTERVAL_S, Deliver, Measurement, Message, Reply
+from rollouts.kv.external import ExternalKv
 
 T = TypeVar("T")
 
@@ -49,6 +50,9 @@ class EmbeddedService:
 
     async def accept(self, messages: Sequence[Message]) -> None:
         await self._run(lambda: [reply for e in messages for reply in self._engine.accept(e)])
+
+    async def use_pool(self, external: ExternalKv) -> None:
+        await self._on_thread(partial(self._engine.use_pool, external))
 
     async def pause(self, free_memory: bool) -> None:
         await self._run(partial(self._engine.pause, free_memory))

@@ -1,0 +1,89 @@
+"""Writes checkpoints behind the run, one at a time, and says when the next is due.
+
+The trainer writes to hidden folders, and only the driver gives them a version's name. One that a
+trainer's death cuts short is forgotten: its successor starts from the one before.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
+
+from ray.exceptions import RayError
+
+from cluster.context import Context
+from cluster.supervisor import is_death
+from cluster.team import Ranks
+from rollouts.durable import replacing, sync_tree
+
+MAX_TIME_SHARE = 1 / 20
+
+
+class Checkpoints:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._writing: asyncio.Task[None] | None = None
+        self._opened_at = time.monotonic()
+        self._spent_s = self._last_s = 0.0
+
+    def is_required(self, version: int) -> bool:
+        config, every = self._context.config, self._context.config.train.checkpoint_every
+        keeps_all = config.train.keep_checkpoints == "all" or not self._context.published.is_used
+        return keeps_all or version == config.updates or bool(every and not version % every)
+
+    def is_due(self, version: int) -> bool:
+        if self._context.config.train.checkpoint_every or self._is_writing:
+            return self.is_required(version)
+        allowed_s = MAX_TIME_SHARE * (time.monotonic() - self._opened_at)
+        return self.is_required(version) or self._spent_s + self._last_s <= allowed_s
+
+    async def until_written(self) -> None:
+        if self._writing:
+            await asyncio.shield(self._writing)
+
+    async def snapshot(self, ranks: Ranks) -> None:
+        """It waits for the disk only where the config asks for more than that can write."""
+        await self.until_written()
+        await ranks.all("snapshot")
+
+    def write_behind(self, ranks: Ranks, version: int) -> None:
+        """The ranks' snapshot, which must be of a committed version."""
+
+        async def write() -> None:
+            try:
+                await self.write(ranks, version)
+            except RayError as error:
+                if not is_death(error):
+                    raise
+            else:
+                self._context.coordinator.checkpoint_saved(version)
+
+        self._writing = self._context.supervisor.start(write())
+
+    async def write(self, ranks: Ranks, version: int) -> None:
+        parcel = self._context.courier.parcel
+        async with self.new_folders(version) as folders:
+            seconds = await ranks.each(
+                lambda _, actor, seat: actor.write.remote(*(parcel(seat, e) for e in folders))
+            )
+            written_at = time.monotonic()
+        self._last_s = max(seconds) + time.monotonic() - written_at
+        self._spent_s += self._last_s
+
+    @asynccontextmanager
+    async def new_folders(self, version: int) -> AsyncIterator[list[Path]]:
+        """Yields the hidden folders of its weights and, after version 0, its optimizer."""
+        run_dir = self._context.run_dir
+        folders = [run_dir.checkpoint(version), *([run_dir.optimizer(version)] if version else [])]
+        with ExitStack() as stack:
+            partials = [stack.enter_context(replacing(folder)) for folder in folders]
+            for partial in partials:
+                partial.mkdir()
+            yield partials
+            for partial in partials:  # aside, so that pieces go on being committed meanwhile
+                await asyncio.to_thread(sync_tree, partial)
+
+    @property
+    def _is_writing(self) -> bool:
+        return bool(self._writing and not self._writing.done())

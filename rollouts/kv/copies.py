@@ -1,0 +1,68 @@
+"""Copies between a device and host memory, in order. On a GPU they run beside the model."""
+
+import time
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+Pairs = Sequence[tuple[Tensor, Tensor]]
+"""Each is a target and its source."""
+
+
+class Copy(Protocol):
+    def is_done(self) -> bool: ...
+
+    def wait(self) -> float:
+        """Returns the seconds that the copy itself took."""
+
+    def precede(self) -> None:
+        """Have the device finish it before any work that is queued from now on."""
+
+
+class CopyStream:
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def start(self, pairs: Pairs) -> Copy:
+        """After all the work that is queued on the device so far."""
+        return _CudaCopy(pairs, self._stream) if self._stream else _HostCopy(pairs)
+
+
+class _HostCopy:
+    def __init__(self, pairs: Pairs) -> None:
+        began = time.perf_counter()
+        for target, source in pairs:
+            target.copy_(source)
+        self._seconds = time.perf_counter() - began
+
+    def is_done(self) -> bool:
+        return True
+
+    def wait(self) -> float:
+        return self._seconds
+
+    def precede(self) -> None:
+        """It is done."""
+
+
+class _CudaCopy:
+    def __init__(self, pairs: Pairs, stream: torch.cuda.Stream) -> None:
+        self._pairs = pairs  # whose memory must outlive the copy
+        stream.wait_stream(torch.cuda.current_stream())
+        self._began = stream.record_event(torch.cuda.Event(enable_timing=True))
+        with torch.cuda.stream(stream):
+            for target, source in pairs:
+                target.copy_(source, non_blocking=True)
+        self._ended = stream.record_event(torch.cuda.Event(enable_timing=True))
+
+    def is_done(self) -> bool:
+        return bool(self._ended.query())
+
+    def wait(self) -> float:
+        self._ended.synchronize()
+        return float(self._began.elapsed_time(self._ended)) / 1000
+
+    def precede(self) -> None:
+        torch.cuda.current_stream().wait_event(self._ended)

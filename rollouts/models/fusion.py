@@ -1,0 +1,48 @@
+"""Fuses a decoder layer's norms, rotary embedding and activations, with `torch.compile`.
+
+All the layers share one compilation, which serves any number of tokens. Attention stays outside it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rollouts.errors import first_line
+from rollouts.models.support import recurrent_layers
+
+FUSED_DEVICES = {"cuda"}
+BACKEND = "inductor"
+
+
+def decoder_layers(model: nn.Module) -> list[nn.Module]:
+    return [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+
+
+def can_compile(model: PreTrainedModel) -> bool:
+    """Recurrent layers loop over their tokens, and latent attention is read through a hook."""
+    return not (recurrent_layers(model) or any(hasattr(e, "kv_b_proj") for e in model.modules()))
+
+
+def compile_layers(model: nn.Module, enabled: bool) -> None:
+    # Or a norm's epsilon would be a tensor on the host, which each call has to read.
+    torch._dynamo.config.specialize_float = True
+    for layer in decoder_layers(model):
+        vars(layer).pop("forward", None)
+        if enabled:
+            vars(layer)["forward"] = torch.compile(layer.forward, dynamic=True, backend=BACKEND)
+
+
+@contextmanager
+def on_trial(feature: str, undo: Callable[[], object], notices: list[str]) -> Iterator[None]:
+    """A fast path proves itself in the block. If it fails in any way, the plain one is used."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        undo()
+        notices.append(f"goes without {feature}, and so is slower: {first_line(error)}")

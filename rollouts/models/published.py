@@ -1,0 +1,77 @@
+"""A version's weights for the engines: one safetensors file, in their dtype, in shared memory.
+
+Every version has the same layout, so a file is written over, and stays mapped and pinned.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from rollouts.models.devices import MappedFile, synchronize
+from rollouts.models.loading import HOST
+
+_DTYPES = {
+    **{"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16},
+    **{"I64": torch.int64, "I32": torch.int32, "BOOL": torch.bool},
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+def named_weights(model: PreTrainedModel) -> dict[str, Tensor]:
+    """Its parameters and stored buffers. One that is tied stands once."""
+    weights = model.state_dict(keep_vars=True)
+    return {name: each for name, each in weights.items() if name not in model.all_tied_weights_keys}
+
+
+def published_dtype(model: Any, name: str, tensor: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """Vectors and what the model asks for stay exact, as an engine may keep them so."""
+    exact = [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())]
+    is_rounded = tensor.ndim > 1 and tensor.is_floating_point()
+    return dtype if is_rounded and not any(each in name for each in exact) else tensor.dtype
+
+
+class WeightFiles:
+    """One process's way to them, for tensors on `device`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pinned: dict[Path, MappedFile] = {}
+
+    def write(self, path: Path, layout: Mapping[str, Tensor], values: Iterable[Tensor]) -> None:
+        """`layout` gives each name's shape and dtype, and `values` follow its order."""
+        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        end = 0
+        for name in sorted(layout, key=lambda name: -layout[name].itemsize):  # which aligns all
+            like, start, end = layout[name], end, end + layout[name].nbytes
+            kind = _NAMES[like.dtype]
+            header[name] = {"dtype": kind, "shape": like.shape, "data_offsets": (start, end)}
+        text = json.dumps(header).encode()
+        text += b" " * (-(8 + len(text)) % 256)
+        path.touch()
+        with path.open("r+b") as file:  # not emptied, or its pinned pages would be lost
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.truncate(8 + len(text) + end)
+        targets = self.read(path)
+        for name, value in zip(layout, values, strict=True):
+            targets[name].copy_(value.detach().to(targets[name].dtype), non_blocking=True)
+        synchronize(self._device)
+
+    def read(self, path: Path) -> dict[str, Tensor]:
+        """Views of the file. One that was carried here from another node is not kept mapped."""
+        if self._device.type == "cuda" and path.is_symlink() and path not in self._pinned:
+            self._pinned[path] = MappedFile(path, self._device)
+        memory = (self._pinned.get(path) or MappedFile(path, HOST)).bytes
+        start = 8 + int(memory[:8].view(torch.int64))
+        header = json.loads(memory[8:start].numpy().tobytes())
+        del header["__metadata__"]
+        return {
+            name: memory[start:][slice(*each["data_offsets"])]
+            .view(_DTYPES[each["dtype"]])
+            .view(each["shape"])
+            for name, each in header.items()
+        }

@@ -1,0 +1,36 @@
+"""A run whose first checkpoint after version 0 lasts until version 11: CONFIG RUN_DIR ADDRESS"""
+
+import asyncio
+import sys
+from pathlib import Path
+
+from cluster import checkpointing
+from cluster.actors.trainer import TrainerActor
+from cluster.context import Cast
+from cluster.run import Runner
+from rollouts.config_file import load_config
+from rollouts.preparation import prepare_start
+from rollouts.store.claims import claim_new
+
+
+class SlowDisk(TrainerActor):
+    updates = 0
+
+    async def update(self, *arguments):
+        self.updates += 1
+        return await super().update(*arguments)
+
+    async def write(self, *folders):
+        while 0 < self.updates < 11:
+            await asyncio.sleep(0.01)
+        await super().write(*folders)
+        return 1000.0 * bool(self.updates)
+
+
+if __name__ == "__main__":
+    checkpointing.MAX_TIME_SHARE = 1
+    file = Path(sys.argv[1])
+    config = load_config(file, ["updates=12", "train.keep_checkpoints=9"])
+    with claim_new(Path(sys.argv[2])) as run_dir:
+        prepared = prepare_start(run_dir, config, file.parent)
+        Runner(run_dir, prepared, sys.argv[3], cast=Cast(trainer=SlowDisk)).run()
