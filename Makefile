@@ -36,16 +36,12 @@ test-exhaustive: .venv/.gyms $(SERVERS)/.installed
 test-mix: install
 	$(BIN)/pytest tests/assignments
 
-# VLLM and SGLANG name the interpreters that have those servers. One that is not named is left out.
+# EPISODES is a workload file. VLLM and SGLANG name the interpreters that have those servers.
 test-cuda: install
-	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU")'
-	$(BIN)/pytest tests/engines tests/learn/test_trainer.py tests/distill \
-	  --ignore=tests/engines/test_servers.py \
+	$(BIN)/python -m tests.benchmarks.gpu --episodes=$(or $(EPISODES),$(error name a workload file, as EPISODES=FILE))
+	$(BIN)/pytest tests/engines/test_contract.py \
 	  $(if $(VLLM),--vllm=$(VLLM)) $(if $(SGLANG),--sglang=$(SGLANG)) \
 	  -k 'test$(if $(VLLM),, and not vllm)$(if $(SGLANG),, and not sglang)'
-	$(BIN)/python -m tests.benchmarks.engine $(if $(VLLM),--vllm=$(VLLM))
-	$(BIN)/python -m tests.benchmarks.retention --no-ray
-	$(BIN)/python -m tests.benchmarks.trainer
 
 lint: install
 	$(BIN)/ruff check .

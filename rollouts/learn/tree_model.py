@@ -55,7 +55,8 @@ class TreeModel(nn.Module):
             require_same(torch.cat(logits), plain.flatten(0, 1), model.dtype)
         model.get_input_embeddings().register_forward_hook(lambda _, __, out: out.to(self.dtype))
         for experts in (each for each in model.modules() if hasattr(each, "has_gate")):
-            experts.__class__ = _under_autocast(type(experts))
+            kind: Any = type(experts)
+            experts.__class__ = _under_autocast(kind)
 
     @contextmanager
     def recomputing(self, enabled: bool) -> Iterator[None]:

@@ -15,7 +15,6 @@ import time
 from contextlib import ExitStack, aclosing
 from copy import deepcopy
 from itertools import count
-from pathlib import Path
 from statistics import median
 
 import torch
@@ -27,7 +26,6 @@ from rollouts.engines.protocol import Forget, Request
 from rollouts.engines.servers.http import Http
 from rollouts.engines.servers.process import free_port, server_process
 from rollouts.engines.servers.vllm import Vllm
-from rollouts.kv.external import TieredPool
 from rollouts.models.files import model_folder
 from rollouts.models.loading import best_device, load_model
 
@@ -60,7 +58,7 @@ class Cached:
 class Embedded(Cached):
     def __init__(self, folder):
         config = Config(kv=KvConfig(device_bytes=3 * 2**30))
-        self.engine = EmbeddedEngine(folder, config, TieredPool(0, 0, Path()), best_device())
+        self.engine = EmbeddedEngine(folder, config, best_device())
         self.engine._pool.kv.zero_()  # as vLLM does at its start, so that no page is new
         self.numbers = count()
 

@@ -41,25 +41,28 @@ def prepare(options):
     with torch.no_grad():  # far below the other logits, so that turns have their full length
         model.lm_head.weight[tiny.END] = 0
     model.save_pretrained(folder / "model")
+    write_tasks(options.workload, folder, options.token_factor, options.wait_factor)
+    here = Path(__file__).resolve().parent
+    (folder / "run.toml").write_text(CONFIG.format(updates=options.updates, here=here))
 
+
+def write_tasks(workload, folder, token_factor, wait_factor):
     def scaled(turn):
         return {
-            "output_tokens": max(1, round(turn.output_tokens / options.token_factor)),
-            "observation_tokens": round(turn.observation_tokens / options.token_factor),
-            "tool_seconds": turn.tool_seconds / options.wait_factor,
+            "output_tokens": max(1, round(turn.output_tokens / token_factor)),
+            "observation_tokens": round(turn.observation_tokens / token_factor),
+            "tool_seconds": turn.tool_seconds / wait_factor,
         }
 
     rows = [
         {
             "id": group[0].group,
-            "prompt_tokens": ceil(group[0].prompt_tokens / options.token_factor),
+            "prompt_tokens": ceil(group[0].prompt_tokens / token_factor),
             "episodes": [list(map(scaled, episode.turns)) for episode in group],
         }
-        for group in read_workload(options.workload).groups
+        for group in read_workload(workload).groups
     ]
     (folder / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    here = Path(__file__).resolve().parent
-    (folder / "run.toml").write_text(CONFIG.format(updates=options.updates, here=here))
 
 
 def run(folder, policy):

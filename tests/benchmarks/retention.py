@@ -20,12 +20,12 @@ import ray
 
 from cluster.actors.pool import PoolActor, RemotePool
 from cluster.connection import private_ray
-from rollouts.config import Config, KvConfig
+from rollouts.config import Config, KvConfig, TrainConfig
 from rollouts.engines.embedded.engine import EmbeddedEngine
 from rollouts.engines.protocol import Forget
-from rollouts.kv.external import TieredPool
 from rollouts.models.files import model_folder
 from rollouts.models.loading import best_device
+from rollouts.models.memory_plan import Tenants
 from rollouts.report.wording import kv_line
 from tests.benchmarks.engine import MODEL, contexts, request
 
@@ -34,13 +34,16 @@ TRAJECTORIES, TURNS, SAMPLED, OBSERVED, MEAN_WAIT_S = 32, 15, 32, 96, 5.0
 PROMPT = CONTEXT - TURNS * SAMPLED - (TURNS - 1) * OBSERVED
 
 
+def ray_pool(kv, files):
+    return RemotePool(ray.remote(PoolActor).remote(kv, files), is_on_this_node=True)
+
+
 def new_engine(folder, kv, files):
-    pool = TieredPool(kv.host_bytes, kv.disk_bytes, files)
-    if ray.is_initialized() and kv.host_bytes + kv.disk_bytes:
-        pool = RemotePool()
-        pool.actor = ray.remote(PoolActor).remote()
-        ray.get(pool.actor.start.remote(kv, files))
-    return EmbeddedEngine(folder, Config(kv=kv), pool, best_device())
+    """It takes turns with a trainer, and so gives up its memory when it is asked to."""
+    config = Config(kv=kv, train=TrainConfig(free_memory=True))
+    engine = EmbeddedEngine(folder, config, best_device(), Tenants(engines=1, ranks=1))
+    engine.use_pool(ray_pool(kv, files) if ray.is_initialized() else PoolActor(kv, files))
+    return engine
 
 
 def next_token_s(engine, tokens, stream="a"):

@@ -101,7 +101,7 @@ def main():
 
     steps = {
         "the default": ours,
-        "micro_batch_tokens = 8192": partial(ours, micro_batch_tokens=8192),
+        "micro_batch_tokens = 512": partial(ours, micro_batch_tokens=512),
         "dtype = float32": partial(ours, dtype="float32"),
         **{f"plain, {rows} rows at once": partial(plain.update, rows) for rows in (2, 4, 8)},
     }
