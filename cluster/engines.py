@@ -90,6 +90,8 @@ class Engines:
         """A lost server is waited for while another engine works, and then for `cluster.wait_s`."""
         context, wait_s = self._context, self._context.config.cluster.wait_s
         model = context.courier.model(seat, context.model)
+        while 0 < seat.share.gpus < 1 and self._is_open and self.must_make_room:
+            await asyncio.sleep(0.1)  # the trainer may be using the memory that it would take
         while True:
             try:
                 facts: EngineFacts = await actor.start.remote(

@@ -22,6 +22,7 @@ from cluster.nodes import Actor, Seat
 from cluster.team import Ranks, Team
 from cluster.transfer import Parcel
 from rollouts.cold_start.supply import Supply
+from rollouts.durable import remove
 from rollouts.errors import RunError
 from rollouts.learn.examples import Example, Lesson, Segment, StepMetrics
 from rollouts.learn.micro_batches import MicroBatches, OutOfMemory
@@ -71,9 +72,13 @@ class Training:
             await self._load(ranks, 0, context.model)
             if config.cold_start.steps:
                 await self._cold_start(ranks, feed)
+            remove(context.run_dir.checkpoint(0))  # of ranks that died before they were done
             await self.checkpoints.snapshot(ranks)
-            await self._stand_back(ranks)
             await self.checkpoints.write(ranks, 0)
+            if ranks.members[0][1].share.gpus:  # which pins both places now, and not in an update
+                await self._publish(ranks, -1)
+                await self._publish(ranks, 0)
+            await self._stand_back(ranks)
 
         if config.train.kind == "embedded" or config.cold_start.steps:
             await self._do(job)
@@ -95,8 +100,10 @@ class Training:
         async def job(ranks: Ranks) -> None:
             await self._take_up(ranks, version)
             await self._publish(ranks, version)
-            if writes and not self.is_checkpointed:
-                await self._write_behind(ranks, version)
+            if writes:
+                await self.checkpoints.until_written()  # which may be this very version
+                if not self.is_checkpointed:
+                    await self._write_behind(ranks, version)
             await self._stand_back(ranks)
             if writes or not self._context.published.is_used:
                 await self.checkpoints.until_written()
@@ -178,9 +185,13 @@ class Training:
         metrics, tokens = await ranks.all("update", batch, command.sampled_tokens)
         ranks.version, ended = version, time.monotonic()
         await self._publish(ranks, version)
+        # A lone rank that leaves its GPU has copied everything then. Several gather on theirs.
+        if is_alone := len(ranks.members) == 1:
+            await self._stand_back(ranks)
         if is_due := self.checkpoints.is_due(version):
             await self.checkpoints.snapshot(ranks)
-        await self._stand_back(ranks)
+        if not is_alone:
+            await self._stand_back(ranks)
         if not context.published.is_used:
             await self.checkpoints.write(ranks, version)
         context.coordinator.timings.load_s += time.monotonic() - ended

@@ -16,7 +16,9 @@ from rollouts.errors import InputError
 from rollouts.learn.examples import Example
 from rollouts.learn.objectives import supervised
 from rollouts.learn.passes import Passes, nesting_of
+from rollouts.learn.speedups import speed_up
 from rollouts.learn.tree_model import TreeModel
+from rollouts.models.fusion import FUSED_DEVICES
 from rollouts.models.loading import HOST, chosen_dtype, load_model, load_tokenizer
 from rollouts.models.memory_plan import MICRO_BATCH_TOKENS
 
@@ -56,12 +58,15 @@ class Shelf:
         while sum(map(self._sizes.__getitem__, self.loaded)) > room:
             del self.loaded[next(iter(self.loaded))]
             gc.collect()
-        self.loaded[name] = TreeModel(load_model(folder, self._device)).to(HOST)
+        teacher, train = TreeModel(load_model(folder, self._device)), self._config.train
+        teacher.dtype = chosen_dtype(train.dtype, self._device)
+        if train.fused and self._device.type in FUSED_DEVICES and teacher.dtype == torch.bfloat16:
+            speed_up(teacher, compiles=False)
+        self.loaded[name] = teacher.to(HOST)
 
     @torch.no_grad()
     def score(self, name: str, examples: Sequence[Example]) -> list[list[float]]:
         teacher = self.loaded[name] = self.loaded.pop(name).to(self._device)
-        teacher.dtype = chosen_dtype(self._config.train.dtype, self._device)
         # A family's models pad their vocabulary to different sizes, with ids that mean nothing.
         last = teacher.model.config.get_text_config().vocab_size - 1
         sizes = [len(each.targets) for each in examples]

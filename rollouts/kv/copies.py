@@ -58,10 +58,13 @@ class _CudaCopy:
         self._ended = stream.record_event(torch.cuda.Event(enable_timing=True))
 
     def is_done(self) -> bool:
-        return bool(self._ended.query())
+        if self._pairs and self._ended.query():
+            self._pairs = ()  # or a view of the pool would keep all of it allocated
+        return not self._pairs
 
     def wait(self) -> float:
         self._ended.synchronize()
+        self._pairs = ()
         return float(self._began.elapsed_time(self._ended)) / 1000
 
     def precede(self) -> None:

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from rollouts.kv.copies import Copy
+from rollouts.kv.copies import Copy, CopyStream
 from rollouts.kv.counters import KvCounters
 from rollouts.kv.device import DevicePool
 from rollouts.kv.external import ExternalKv, Found
@@ -56,6 +56,8 @@ class Transfers:
         self._mapped = None
         with suppress(FileNotFoundError, ProcessLookupError):  # that pool has died already
             self._mapped = MappedFile(path, self._device.device) if path else None
+        if self._mapped and not self._slots_work(external):
+            self._mapped = None
 
     def is_worth_writing(self, is_shared: bool | None = None) -> bool:
         """By the test that a restore has to pass."""
@@ -147,6 +149,16 @@ class Transfers:
             slots, filled = slots + flight.slots, filled | flight.filled
         if slots and (pool := self._external):
             self._call(lambda: pool.give_back(slots, filled, os.getpid()))
+
+    def _slots_work(self, pool: ExternalKv) -> bool:
+        """Tries the way there and back on one. If that fails, the bytes are sent."""
+        slots, device = self._call(lambda: pool.reserve(1, os.getpid(), True)), self._device.device
+        sent = (torch.arange(self._device.block_bytes, device=device) % 251).byte()
+        stream, returned = CopyStream(device), torch.zeros_like(sent)
+        for slot in map(self._slot, slots):
+            stream.start([(slot, sent), (returned, slot)]).wait()
+        self._call(lambda: pool.give_back(slots, {}, os.getpid()))
+        return not slots or torch.equal(sent, returned)
 
     def _take_in(self, found: Mapping[int, Found]) -> None:
         slots = {block: each for block, each in found.items() if isinstance(each, int)}

@@ -1,7 +1,7 @@
 """Tree attention by torch's `scaled_dot_product_attention`, on any device and in any dtype.
 
 Short branches go together, under a mask of a few rows. A long one goes in tiles, whose masks are
-all views of one band.
+views of a band that all share.
 """
 
 from collections.abc import Iterator
@@ -17,6 +17,8 @@ from rollouts.models.attention import attend
 RUN_TOKENS = {"cpu": 128, "cuda": 512}
 """Branches under this length are joined until they reach it: smaller calls save too little."""
 TILE_TOKENS = {"cpu": 256, "cuda": 1024}
+MASK_ALIGNMENT = {"cpu": 1, "cuda": 8}
+"""CUDA's kernel wants each row of a mask to begin at a multiple of this."""
 
 
 class _Tile(NamedTuple):
@@ -34,7 +36,8 @@ class _Run(NamedTuple):
 class MaskedAttention:
     def __init__(self, tree: Tree, window: int | None, like: Tensor) -> None:
         self._tree, self._window, self._dtype, self._device = tree, window, like.dtype, like.device
-        self._band: Tensor | None = None
+        self._longest = max(tree.positions) + 1
+        self._bands: dict[int, Tensor] = {}
         self._runs = [
             self._plan_long(run[0]) if len(run) == 1 else self._plan_short(run)
             for run in _runs(branches_of(tree), RUN_TOKENS[like.device.type])
@@ -76,22 +79,24 @@ class MaskedAttention:
         path, size = nodes_of(branch.seen(self._window)), len(branch.own)
         if not len(path) and size <= (self._window or size):
             return _Run(path, [size], [_Tile(slice(None), None)])
-        band, sizes, tiles = self._causal_band(), [], []
-        for start in range(len(path), len(path) + size, len(band)):
-            end = min(start + len(band), len(path) + size)
+        rows, sizes, tiles = TILE_TOKENS[self._device.type], [], []
+        for start in range(len(path), len(path) + size, rows):
+            end = min(start + rows, len(path) + size)
             first = max(0, start + 1 - self._window) if self._window else 0
             sizes.append(end - start)
-            tiles.append(_Tile(slice(first, end), band[start - end :, first - end :]))
+            tiles.append(_Tile(slice(first, end), self._causal(end - start, end - first)))
         return _Run(path, sizes, tiles)
 
-    def _causal_band(self) -> Tensor:
+    def _causal(self, queries: int, keys: int) -> Tensor:
         """For queries that end where their keys do."""
-        if self._band is None:
-            longest = max(self._tree.positions) + 1
-            rows = min(TILE_TOKENS[self._device.type], longest)
-            places = torch.arange(min(longest, rows + (self._window or longest)), device="cpu")
-            self._band = self._mask(places[-rows:, None] - places)
-        return self._band
+        step, longest = MASK_ALIGNMENT[self._device.type], self._longest
+        rows, shift = min(TILE_TOKENS[self._device.type], longest), keys % step
+        width = -(-min(longest, rows + (self._window or longest)) // step) * step
+        if shift not in self._bands:
+            ends = torch.arange(width + shift - rows, width + shift, device="cpu")
+            columns = torch.arange(width + step * bool(shift), device="cpu")
+            self._bands[shift] = self._mask(ends[:, None] - columns)
+        return self._bands[shift][-queries:, width + shift - keys : width + shift]
 
     def _plan_short(self, run: list[Branch]) -> _Run:
         """The path of its first branch has every other's ancestors, but for those in the run."""

@@ -53,5 +53,4 @@ class Passes:
         if torch.is_grad_enabled():
             outputs: list[Tensor] = [each for pair in kept.values() for each in pair]
             gradients = [each.grad for pair in shared.values() for each in pair]
-            kept.clear()  # the graph of a recomputed layer refers to it, in a cycle
             torch.autograd.backward([loss, *outputs], [None, *gradients])

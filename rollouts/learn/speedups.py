@@ -23,8 +23,8 @@ from rollouts.models.support import require_close
 _MICRO_BATCH_TOKENS = 400
 
 
-def speed_up(trees: TreeModel, is_sharded: bool) -> list[str]:
-    """Returns the notices. A sharded model is not compiled: a trial that failed would break it."""
+def speed_up(trees: TreeModel, compiles: bool) -> list[str]:
+    """Returns the notices."""
     notices: list[str] = []
     model, batch = trees.model, _trial_batch(trees.model.config.get_text_config().vocab_size)
     with on_trial("FlashAttention", lambda: None, notices):
@@ -34,7 +34,7 @@ def speed_up(trees: TreeModel, is_sharded: bool) -> list[str]:
             for pair in zip(found, exact, strict=True):
                 require_close(*pair, 0.1)
         trees.planner = FlashAttention
-    if can_compile(model) and not is_sharded:
+    if compiles and can_compile(model):
         exact = _try_batch(trees, batch)
         with on_trial("compiled layers", partial(compile_layers, model, False), notices):
             compile_layers(model, True)

@@ -68,7 +68,8 @@ class Trainer:
         if self._is_fused != (fuses := config.fused and may_fuse):
             self._is_fused, trees.planner = fuses, MaskedAttention
             compile_layers(self._model, False)
-            self.notices += speed_up(trees, self._ranks.size > 1) if fuses else []
+            # A sharded model is not compiled: a trial that failed midway would break it.
+            self.notices += speed_up(trees, compiles=self._ranks.size == 1) if fuses else []
 
     @property
     def micro_batch_tokens(self) -> int:

@@ -72,11 +72,16 @@ def nodes_of(parts: list[range]) -> Tensor:
 
 class TreeAttention:
     def __init__(self, tree: Tree, past: KeysAndValues, planner: Planner) -> None:
-        self.kept: dict[int, tuple[Tensor, Tensor]] = {}
-        """Of a trunk: what its children read."""
+        self._kept: dict[int, tuple[Tensor, Tensor]] = {}
+        self._keeps = bool(tree.children)
         self.kinds: set[AttentionKind] = set()
         self._tree, self._past, self._planner = tree, past, planner
         self._kernels: dict[int | None, Kernel] = {}
+
+    def take_kept(self) -> KeysAndValues:
+        """After a trunk's forward pass: what its children read. A recomputation keeps nothing."""
+        kept, self._kept, self._keeps = self._kept, {}, False
+        return kept
 
     def __call__(
         self,
@@ -94,8 +99,8 @@ class TreeAttention:
             key, value = (
                 torch.cat(e, 2) for e in zip(self._past[layer], (key, value), strict=True)
             )
-        if self._tree.children:
-            self.kept.setdefault(layer, (key, value))  # not those of a recomputation
+        if self._keeps:
+            self._kept[layer] = key, value
         if window not in self._kernels:
             self._kernels[window] = self._planner(self._tree, window, query)
         return self._kernels[window](query, key, value, scale)

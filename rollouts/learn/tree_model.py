@@ -99,7 +99,7 @@ class TreeModel(nn.Module):
         with torch.autocast(rows.device.type, torch.bfloat16, self.dtype == torch.bfloat16):
             logits = packed_logits(self.model, tokens, positions, rows, attention)
         self.attention_kinds |= attention.kinds
-        return logits, attention.kept
+        return logits, attention.take_kept()
 
     def _hidden(
         self, run: Callable[[], tuple[Tensor, KeysAndValues]], layer: nn.Module

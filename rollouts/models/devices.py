@@ -1,12 +1,12 @@
 """Moves data between the host and a device without making either wait for the other."""
 
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from rollouts.errors import RunError
 from rollouts.shared_memory import map_file
 
 
@@ -26,18 +26,20 @@ def synchronize(device: torch.device) -> None:
 
 
 class MappedFile:
-    """A file's bytes, as a tensor. For a GPU they are pinned, as long as this object lives."""
+    """A file's bytes, as a tensor. For a GPU they are pinned, as long as this object lives.
+
+    Where the system refuses that, copies are slower, and still right.
+    """
 
     def __init__(self, path: Path, device: torch.device) -> None:
         self.bytes = torch.frombuffer(map_file(path), dtype=torch.uint8)
         if device.type == "cuda":
             runtime, size = torch.cuda.cudart(), len(self.bytes)
-            if error := int(runtime.cudaHostRegister(self.bytes.data_ptr(), size, 0)):
-                raise RunError(
-                    f"{size:,} bytes of host memory could not be pinned (CUDA error {error}). "
-                    "Lower kv.host_bytes."
-                )
-            weakref.finalize(self, _unpin, self.bytes).atexit = False
+            if not int(runtime.cudaHostRegister(self.bytes.data_ptr(), size, 0)):
+                weakref.finalize(self, _unpin, self.bytes).atexit = False
+                return
+            with suppress(RuntimeError):  # the next kernel reports that error, and so clears it
+                torch.ones(1, device=device)
 
 
 def _unpin(memory: Tensor) -> None:

@@ -28,8 +28,13 @@ def can_compile(model: PreTrainedModel) -> bool:
 
 
 def compile_layers(model: nn.Module, enabled: bool) -> None:
-    # Or a norm's epsilon would be a tensor on the host, which each call has to read.
-    torch._dynamo.config.specialize_float = True
+    if enabled:
+        from torch._inductor import config
+
+        # Or a norm's epsilon would be a tensor on the host, which each call has to read.
+        torch._dynamo.config.specialize_float = True
+        # Or a norm's backward pass would be compiled again as micro-batches pass certain sizes.
+        config.triton.mix_order_reduction_non_strict_mode = True
     for layer in decoder_layers(model):
         vars(layer).pop("forward", None)
         if enabled:

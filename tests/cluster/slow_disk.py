@@ -1,6 +1,10 @@
-"""A run whose first checkpoint after version 0 lasts until version 11: CONFIG RUN_DIR ADDRESS"""
+"""A run whose checkpoints go badly: CONFIG RUN_DIR ADDRESS [dies]
+
+Its first after version 0 lasts until version 11. With `dies`, the trainer dies over the last one.
+"""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -27,10 +31,20 @@ class SlowDisk(TrainerActor):
         return 1000.0 * bool(self.updates)
 
 
+class Mortal(SlowDisk):
+    async def write(self, *folders):
+        if self.updates:
+            os._exit(1)
+        return await TrainerActor.write(self, *folders)
+
+
 if __name__ == "__main__":
     checkpointing.MAX_TIME_SHARE = 1
-    file = Path(sys.argv[1])
-    config = load_config(file, ["updates=12", "train.keep_checkpoints=9"])
+    file, dies = Path(sys.argv[1]), bool(sys.argv[4:])
+    settings = ["updates=2", "train.checkpoint_every=9"] if dies else ["updates=12"]
+    config = load_config(file, [*settings, "train.keep_checkpoints=9"])
     with claim_new(Path(sys.argv[2])) as run_dir:
         prepared = prepare_start(run_dir, config, file.parent)
-        Runner(run_dir, prepared, sys.argv[3], cast=Cast(trainer=SlowDisk)).run()
+        Runner(
+            run_dir, prepared, sys.argv[3], cast=Cast(trainer=Mortal if dies else SlowDisk)
+        ).run()

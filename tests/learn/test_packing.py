@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from rollouts.learn import masked_attention
 from rollouts.learn.examples import Example
 from rollouts.learn.masked_attention import MaskedAttention
 from rollouts.learn.packing import pack
@@ -100,3 +101,17 @@ def test_no_mask_grows_with_the_square_of_a_tree(window, most):
     with Largest() as largest:
         MaskedAttention(tree, window, tensor)(tensor, tensor, tensor, None).sum().backward()
     assert largest.numbers <= most
+
+
+@pytest.mark.parametrize("window", [None, 37])
+def test_masks_that_are_aligned_for_cuda_s_kernel_hide_the_same_tokens(window, monkeypatch):
+    monkeypatch.setitem(masked_attention.TILE_TOKENS, "cpu", 50)
+    [tree] = pack(group(133, 3, 204), 16_000)
+    tensor, outputs = torch.randn(1, 1, len(tree.tokens), 8), []
+    for alignment in (1, 8):
+        monkeypatch.setitem(masked_attention.MASK_ALIGNMENT, "cpu", alignment)
+        attention = MaskedAttention(tree, window, tensor)
+        outputs.append(attention(tensor, tensor, tensor, None))
+    masks = [tile.mask for run in attention._runs for tile in run.tiles if tile.mask is not None]
+    assert masks and not any(e.storage_offset() % 8 or e.stride(0) % 8 for e in masks)
+    assert torch.equal(*outputs)

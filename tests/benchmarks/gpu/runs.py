@@ -24,6 +24,7 @@ updates = {updates}
 model.name = {model}
 sampling = {{ max_turn_tokens = 100000, max_tokens = 100000, max_turns = 100000 }}
 schedule = {{ groups_per_update = 8, group_size = 4, policy = "{policy}" }}
+train.keep_checkpoints = 1
 tasks = [{{ file = "tasks.jsonl", env = "{here}/episode_env.py:Reenactment" }}]
 """
 BUSY = ["nvidia-smi", "--id=0", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]

@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 
 from cluster.connection import private_ray
 from rollouts.config import Config, KvConfig
+from rollouts.durable import remove
 from rollouts.engines.embedded.engine import EmbeddedEngine
 from rollouts.engines.protocol import Forget
 from rollouts.errors import InputError
@@ -152,3 +153,4 @@ def large(rig):
     except InputError as error:
         print(f"training it is refused: {error}")
     decode(rig, "8B", [(64, 2048), (16, 16_384), (4, 1024)])
+    remove(rig.model("8B"))  # for the room that the runs' checkpoints need

@@ -50,6 +50,8 @@ def peak_gb(rig):
 
 def update(rig):
     peak, folder, size = rig.limits[1], rig.model("1.7B"), rig.scaled(2048)
+    engine = EmbeddedEngine(folder, Config(), rig.device, BOTH)
+    sampled(engine, contexts(2, 64), 2)  # so that it holds its share
     trainer = new_trainer(rig, folder)
     batches = [
         [
@@ -69,7 +71,7 @@ def update(rig):
     flops = 8 * 3 * forward_flops(folder, 5 * size, pairs, 4 * size)
     print(
         f"an update of 8 x 4, {size:,} + {size:,} tokens: {seconds:.2f} s, "
-        f"{flops / seconds / peak:.0%} of the peak, in {peak_gb(rig):.1f} GB",
+        f"{flops / seconds / peak:.0%} of the peak, in {peak_gb(rig):.1f} GB with the engine's",
         *trainer.notices,
     )
 
@@ -106,6 +108,8 @@ def long(rig):
     prompts = contexts(1, length - length // 16)
     sample_s = rig.seconds(lambda: batch.extend(sampled(engine, prompts, length // 16)))
     engine.pause(free_memory=True)
+    if rig.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
     trainer, steps = new_trainer(rig, folder), []
     train_s = [rig.seconds(lambda: steps.append(trainer.update(batch, length))) for _ in range(2)]
     assert not any(each.skipped for each in steps)
