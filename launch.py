@@ -19,7 +19,7 @@ from typing import Any
 from rollouts.errors import InputError, RunError
 from rollouts.replay import command as replaying
 from rollouts.report.status import status_json, status_text
-from rollouts.report.wording import printable
+from rollouts.report.wording import json_text, printable
 from rollouts.simulator import command as simulating
 from rollouts.store.claims import claim_existing, claim_new
 from rollouts.store.run_dir import RunDir
@@ -151,23 +151,19 @@ def _suggest(*words: object) -> None:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    import msgspec
-
     from rollouts.config_file import load_config
     from rollouts.report.check import check_text
     from synth.checks import check_all
 
-    checked = check_all(load_config(arguments.config, arguments.set))
-    print(msgspec.json.encode(checked).decode() if arguments.json else check_text(checked))
+    checked = check_all(load_config(arguments.config, arguments.set), arguments.replies)
+    print(json_text(checked) if arguments.json else check_text(checked))
 
 
 def _compare(arguments: argparse.Namespace) -> None:
-    import msgspec
-
     from rollouts.report.comparison import compare, comparison_text
 
     figures = compare(RunDir(arguments.dir))
-    as_json = msgspec.json.encode({"harnesses": figures}).decode()
+    as_json = json_text({"harnesses": figures})
     print(as_json if arguments.json else comparison_text(figures))
 
 
@@ -205,8 +201,6 @@ def _crawl(arguments: argparse.Namespace) -> None:
 
 
 def _synth(arguments: argparse.Namespace) -> None:
-    import msgspec
-
     from rollouts.report.progress import Progress
     from synth.assignments.file import Request, write_assignments
     from synth.tasks.file import write_tasks
@@ -219,7 +213,7 @@ def _synth(arguments: argparse.Namespace) -> None:
         else:
             written = write_tasks(asked, progress)
     text = printable(written_text(written, arguments.out))
-    print(msgspec.json.encode(written).decode() if arguments.json else text)
+    print(json_text(written) if arguments.json else text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -246,6 +240,9 @@ def _parser() -> argparse.ArgumentParser:
 
     check = add("check", _check, "Load tasks, rewards and environments, with no model and no Ray.")
     check.add_argument("config", type=Path, metavar="CONFIG.toml")
+    check.add_argument(
+        "--replies", type=Path, metavar="FILE.jsonl", help="play the first source with these turns"
+    )
 
     compare = add("compare", _compare, "Compare a run's harnesses on the same tasks.")
 

@@ -150,6 +150,8 @@ class Driver:
         for report in reports:
             if isinstance(report, events.TrajectoryFinished):
                 self._episodes.release(report.trajectory)
+                if not self._coordinator.scheduler.is_training:  # or it would excuse a trainer
+                    self._context.supervisor.note_progress()
             elif isinstance(report, events.AttemptFailed):
                 self._progress.warn(f"an attempt failed: {report.reason}", f"t{report.trajectory}")
             elif isinstance(report, events.EngineLost):

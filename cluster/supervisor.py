@@ -20,7 +20,7 @@ from rollouts.report.progress import Progress
 T = TypeVar("T")
 
 MAX_DEATHS = 10
-"""In one seat, with no update between them."""
+"""In one seat, with no update between them, and no episode that finishes outside one."""
 PING_INTERVAL_S = 1.0
 RETRY_INTERVAL_S = 0.2
 
@@ -103,7 +103,7 @@ class Supervisor:
         self._deaths[holder] += 1
         if self._deaths[holder] == MAX_DEATHS:
             raise RunError(
-                f"the {name} on node {seat.node:.8} died {MAX_DEATHS} times with no update "
+                f"the {name} on node {seat.node:.8} died {MAX_DEATHS} times with no progress "
                 f"between, perhaps for lack of memory. Ray says: {error}"
             )
         if isinstance(error, ActorUnschedulableError):  # it never lived: its node has gone

@@ -60,10 +60,12 @@ class Samples(NamedTuple):
     notices: list[str]
 
 
-class Check(Struct):
+class Check(Struct, omit_defaults=True):
     tasks: int
     sample: list[Sampled]
     sources: list[SourceCheck]
+    episodes: list[Any] = []
+    """For each line of a file of replies, a `scripted.Played`."""
 
 
 async def check_code(config: Config, where: str = "") -> None:
@@ -102,9 +104,11 @@ async def check_needs(config: Config, needs: Mapping[str, int], where: str = "")
         await grading.close()
 
 
-def check(config: Config, generated: Mapping[int, Samples] | None = None) -> Check:
-    """Also opens the first tasks of each source, and grades their own answers."""
-    check_local_models(config)
+def check(
+    config: Config, generated: Mapping[int, Samples] | None = None, replies: Path | None = None
+) -> Check:
+    """Also opens the first tasks of each source, grades their own answers, and plays `replies`."""
+    check_local_models(config, weights=not replies)
     files = read_task_files(config)
     keep_bundles(config, files, None)
 
@@ -125,13 +129,30 @@ def check(config: Config, generated: Mapping[int, Samples] | None = None) -> Che
 
     checked = asyncio.run(sources())
     sample = [task for each in checked for task in each.sample][:SAMPLE_TASKS]
-    return Check(sum(map(len, files.values())), sample, checked)
+    episodes = _play(config, replies, files, generated or {}) if replies else []
+    return Check(sum(map(len, files.values())), sample, checked, episodes)
 
 
-def _first(config: Config, number: int, files: TaskFiles) -> Samples:
+def _play(
+    config: Config, replies: Path, files: TaskFiles, generated: Mapping[int, Samples]
+) -> list[Any]:
+    from rollouts.scripted import play_scripts, read_scripts  # which imports transformers
+
+    scripts = read_scripts(replies)
+    count = 1 + max((each.row for each in scripts), default=0)
+    tasks = (generated.get(0) or _first(config, 0, files, count)).tasks if config.tasks else []
+    for script in (each for each in scripts if each.row >= len(tasks)):
+        raise InputError(
+            f"{script.place}: tasks[0] has no row {script.row}: it has {len(tasks):,}, counted "
+            "from 0. Name one of those, or write the tasks to a file with `rollover synth`."
+        )
+    return asyncio.run(play_scripts(config, [(each, *tasks[each.row]) for each in scripts]))
+
+
+def _first(config: Config, number: int, files: TaskFiles, count: int = SAMPLE_TASKS) -> Samples:
     source = config.tasks[number]
-    made = (gym_task(config, number, n) for n in range(SAMPLE_TASKS * bool(source.gym)))
-    tasks, folder = islice(files.get(number, made), SAMPLE_TASKS), Path(source.file or "none")
+    made = (gym_task(config, number, n) for n in range(count * bool(source.gym)))
+    tasks, folder = islice(files.get(number, made), count), Path(source.file or "none")
     return Samples([(e, bundle_of(source, e, bundles_beside(folder)).data) for e in tasks], [])
 
 

@@ -52,9 +52,9 @@ class SamplingConfig(Struct, frozen=True, kw_only=True):
     repetition_penalty: PositiveFloat = 1.0
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    max_turn_tokens: Positive = 512
-    max_tokens: Positive = 4096
-    max_turns: Positive = 32
+    max_turn_tokens: Positive | None = None
+    max_tokens: Positive | None = None
+    max_turns: Positive | None = None
     max_context: Positive | None = None
 
     @property

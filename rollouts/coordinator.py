@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
-from statistics import fmean
 
 import msgspec
 from msgspec import Raw
@@ -45,6 +44,7 @@ from rollouts.store.records import (
     UpdateRecord,
 )
 from rollouts.store.recovery import restore_scheduler
+from rollouts.store.signs import count_reward
 from rollouts.store.tables import Edit, key
 from rollouts.store.writer import StoreWriter
 
@@ -164,10 +164,14 @@ class Coordinator:
         is_saved: bool = False,
     ) -> tuple[UpdateRecord, list[Command]]:
         """Commit it with its trajectories, and with its checkpoint if that `is_saved`."""
+        signs, rewards = self.status.signs, [member.reward for member in command.members]
+        mean = (signs.unplotted_reward + sum(rewards)) / (signs.unplotted_count + len(rewards))
+        # Which leaves nothing, once its own members are settled.
+        signs.unplotted_reward, signs.unplotted_count = -sum(rewards), -len(rewards)
         update = self.last_update = UpdateRecord(
             version=command.version + 1,
             trajectories=tuple(member.trajectory for member in command.members),
-            mean_reward=fmean(member.reward for member in command.members),
+            mean_reward=mean,
             sampled_tokens=command.sampled_tokens,
             timely_tokens=command.timely_tokens,
             elapsed_s=self._now_s(),
@@ -246,6 +250,9 @@ class Coordinator:
         budget = edit.group(trajectory.group).budget_tokens if self._budgets else None
         reward = with_penalty(raw_reward, trajectory.tokens, budget)
         record_reward(edit, trajectory.id, reward, raw_reward, judgement)
+        source = self._config.tasks[edit.group(trajectory.group).source]
+        if not source.eval:
+            count_reward(self.status, source.name, reward)
         return reward
 
     def _budget_tokens(self, source: SourceConfig, task: Task) -> int | None:

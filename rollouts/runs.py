@@ -61,6 +61,7 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     sampling_seconds: list[float] | None = None
     judgement: dict[str, Any] | None = None
     timeline: list[dict[str, Any]] | None = None
+    cut_turns: int | None = None
 
     def segments(self) -> list[slice]:
         """Of the four token lists. Each is a whole context, to be given to a model by itself."""

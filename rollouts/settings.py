@@ -2,8 +2,9 @@
 
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +18,20 @@ T = TypeVar("T")
 
 _PROBLEM_AT = re.compile(r"(?s)(?P<problem>.*) - at (?P<in_key>`key` in )?`\$\.(?P<key>.*)`")
 _IN_TOML_S_WORDS = {" | null": "", "`object`": "a table", "Invalid enum value": "unknown value"}
+_PEERS_NAMES = {
+    "lr": "train.learning_rate",
+    **dict.fromkeys(["grad_clip", "clip_grad"], "train.max_grad_norm"),
+    **dict.fromkeys(["save_freq", "save_steps", "save_interval"], "train.checkpoint_every"),
+    "save_total_limit": "train.keep_checkpoints",
+    "gradient_checkpointing": "train.activation_checkpointing",
+    **dict.fromkeys(["num_generations", "n_samples_per_prompt"], "schedule.group_size"),
+    **dict.fromkeys(["train_batch_size", "rollout_batch_size"], "schedule.groups_per_update"),
+    **dict.fromkeys(["max_completion_length", "max_response_length"], "sampling.max_tokens"),
+    "max_model_len": "sampling.max_context",
+    **dict.fromkeys(["max_steps", "total_training_steps", "num_rollout"], "updates"),
+    **dict.fromkeys(["test_freq", "eval_steps", "eval_interval"], "eval.every"),
+}
+"""In verl, slime and TRL."""
 
 
 def read_table(path: Path | None, overrides: Sequence[str]) -> dict[str, Any]:
@@ -84,7 +99,11 @@ def convert(table: dict[str, Any], kind: type[T]) -> T:
     free = tuple(f"{key}." for key, each in known.items() if isinstance(each, inspect.DictType))
     for key in (each for each in _keys_in(table) if not each.startswith(free)):
         if key not in known:
-            raise InputError(f"unknown key {key}. Did you mean {_nearest(key, list(known))}?")
+            hint = _meant(key, list(known))
+            advice = (
+                f"Did you mean {hint}?" if hint else "Remove it: docs/config.md lists the keys."
+            )
+            raise InputError(f"unknown key {key}. {advice}")
     try:
         return msgspec.convert(table, kind, strict=False)
     except msgspec.ValidationError as error:
@@ -124,9 +143,16 @@ def _keys_in(node: object, prefix: str = "") -> Iterator[str]:
             yield prefix + name
 
 
-def _nearest(key: str, known: list[str]) -> str:
-    """It may be in the wrong table, or have been cut to its initials, as `lr` is."""
-    name, names = key.rpartition(".")[2], {other: other.rpartition(".")[2] for other in known}
-    moved = [other for other, its in names.items() if its == name]
-    cut = [other for other, its in names.items() if re.sub(r"(.)[^_]*_?", r"\1", its) == name]
-    return get_close_matches(key.lower(), moved or cut or known, n=1, cutoff=0)[0]
+def _meant(key: str, known: list[str]) -> str | None:
+    """It may be misspelled, in the wrong table, or another trainer's name for the same thing."""
+    name = key.lower().replace("-", "_").replace('"', "").rpartition(".")[2]
+    if _PEERS_NAMES.get(name) in known:
+        return _PEERS_NAMES[name]
+
+    def is_near(other: str) -> bool:
+        """In the same letters but for one, or two of a long name."""
+        its = other.rpartition(".")[2]
+        unlike = max((Counter(name) - Counter(its)).total(), (Counter(its) - Counter(name)).total())
+        return unlike <= 1 + (len(its) > 9) and SequenceMatcher(None, name, its).ratio() > 0.65
+
+    return next(iter(get_close_matches(key.lower(), filter(is_near, known), 1, cutoff=0)), None)

@@ -11,14 +11,14 @@ from rollouts.seeds import task_seed
 from synth.graph.concepts import Graph
 
 
-def check_all(config: Config) -> Check:
+def check_all(config: Config, replies: Path | None = None) -> Check:
     generated, read = {}, cache(_read_graph)
     for number, source in enumerate(config.tasks):
         if source.type:
             generated[number] = asyncio.run(_samples(config, number, read))
         elif source.graph:
             read(Path(source.graph))
-    return check(config, generated)
+    return check(config, generated, replies)
 
 
 async def _samples(config: Config, number: int, read: Callable[[Path], Graph]) -> Samples:

@@ -9,12 +9,14 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
+from itertools import accumulate, count
 from typing import Any
 
 from jinja2 import TemplateError
 
 from rollouts.envs.messages import Call, Message
 from rollouts.errors import InputError
+from rollouts.rewards.reasoning import ends_in_reasoning
 
 _PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
@@ -26,6 +28,9 @@ _HIDDEN = "ROLLOVERHIDDEN"
 _CALL_IDS = ("functions.{name}:{number}", "call{number:05}")
 """Kimi's template has a call's name only in its id, and Mistral's wants nine letters and digits."""
 _HELLO = Message("user", "Hello")
+_HEADER_TOKENS = 24
+"""Enough for the tag that opens reasoning, at a token for each byte."""
+_PIECE_CHARS = 2**16
 
 
 class ChatFormat:
@@ -38,7 +43,11 @@ class ChatFormat:
         self._control_text = re.compile("|".join(map(re.escape, [*control.values(), _HIDDEN])))
         closing = self._after_action([_HELLO])[0]
         self.end_id: int | None = closing if closing in control else tokenizer.eos_token_id
-        self.stop_ids = frozenset({self.end_id, tokenizer.eos_token_id, *end_ids} & control.keys())
+        ends = {self.end_id, tokenizer.eos_token_id} & control.keys()
+        self.stop_ids = frozenset({*ends, *end_ids})
+        # A template writes any BOS itself. Without one, the tokenizer says whether there is one.
+        plain, marked = self._encode("a"), tokenizer.encode("a")
+        self._lead: list[int] = [] if tokenizer.chat_template else marked[: marked.index(plain[0])]
 
     def with_options(self, options: Mapping[str, object]) -> "ChatFormat":
         """They are variables of the template."""
@@ -50,7 +59,7 @@ class ChatFormat:
         """A whole conversation, up to where the model speaks."""
         hidden: list[str] = []
         try:
-            return self._reveal(self.render(messages, tools, hidden), hidden)
+            return self._lead + self._reveal(self.render(messages, tools, hidden), hidden)
         except TemplateError:
             if [each.role for each in messages[:2]] != ["system", "user"]:
                 raise
@@ -58,13 +67,17 @@ class ChatFormat:
         return self.prompt([Message("user", f"{system.content}\n\n{user.content}"), *rest], tools)
 
     def follow_up(
-        self, messages: Sequence[Message], last_sampled: int, calls: Sequence[Call] = ()
+        self,
+        messages: Sequence[Message],
+        last_sampled: int,
+        calls: Sequence[Call] = (),
+        first_call: int = 0,
     ) -> list[int]:
         """What closes the model's turn, which made `calls`, shows it these, and lets it speak."""
         try:
-            ids = self._after_action(messages, calls)
+            ids = self._after_action(messages, calls, first_call)
         except TemplateError:  # Llama's shows only one call in a turn, but any number of results
-            ids = self._after_action(messages, calls[:1])
+            ids = self._after_action(messages, calls[:1], first_call)
         if calls:  # how the template writes them comes first
             ids = ids[next((n for n, each in enumerate(ids) if each in self.stop_ids), 0) :]
         closed = last_sampled in self.stop_ids and ids[0] == last_sampled
@@ -73,7 +86,21 @@ class ChatFormat:
     def action(self, sampled: Sequence[int]) -> str:
         """A turn's text, without its end token."""
         body = sampled[:-1] if sampled[-1] in self.stop_ids else sampled
-        return str(self._tokenizer.decode(list(body), clean_up_tokenization_spaces=False))
+        return self.text(body)
+
+    def text(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def is_thinking(self, ids: Sequence[int], turn_start: int) -> bool:
+        """Whether the template has opened reasoning for the turn that starts there."""
+        return ends_in_reasoning(self.text(ids[max(0, turn_start - _HEADER_TOKENS) : turn_start]))
+
+    def overflows(self, messages: Sequence[Message], max_tokens: int) -> bool:
+        """Whether they surely do. It reads no more than would fit, as tokenizing is dear."""
+        texts = [each.content for each in messages if len(each.content) > _PIECE_CHARS]
+        pieces = (e[at : at + _PIECE_CHARS] for e in texts for at in range(0, len(e), _PIECE_CHARS))
+        counts = accumulate(0.95 * len(self._encode(each, True)) for each in pieces)
+        return any(each > max_tokens for each in counts)
 
     def until_end(self, text: str) -> str:
         """Up to the first token that would end a turn."""
@@ -85,11 +112,17 @@ class ChatFormat:
         ids = self._encode(action, split_special_tokens=True)
         return ids if self.end_id is None else [*ids, self.end_id]
 
+    def as_sampled(self, text: str, is_cut: bool) -> list[int]:
+        """As `spoken`, for a model that may write control tokens, and may not get to its end."""
+        ids = self._encode(text)
+        return ids if is_cut or self.end_id is None else [*ids, self.end_id]
+
     def render(
         self,
         messages: Sequence[Message],
         tools: Sequence[Any] = (),
         hidden: list[str] | None = None,
+        first_call: int = 0,
     ) -> str:
         """Text that spells a control token moves to `hidden`, and leaves a mark."""
         hidden = [] if hidden is None else hidden
@@ -103,18 +136,20 @@ class ChatFormat:
         }
 
         for ids in _CALL_IDS:
-            conversation = self._hide(_conversation(messages, ids), hidden)
+            conversation = self._hide(_conversation(messages, ids, first_call), hidden)
             try:
                 return str(self._tokenizer.apply_chat_template(conversation, **settings))
             except Exception as error:  # a template is a program, and may raise anything
                 refusal = error
         raise TemplateError(str(refusal)) from refusal
 
-    def _after_action(self, messages: Sequence[Message], calls: Sequence[Call] = ()) -> list[int]:
+    def _after_action(
+        self, messages: Sequence[Message], calls: Sequence[Call] = (), first_call: int = 0
+    ) -> list[int]:
         marked = tuple(Call(each.name, json.dumps({"mark": _ACTION})) for each in calls)
         hidden: list[str] = []
         turn = Message("assistant", "" if calls else _ACTION, marked)
-        text = self.render([_HELLO, turn, *messages], (), hidden)
+        text = self.render([_HELLO, turn, *messages], (), hidden, first_call)
         if len(parts := text.split(_ACTION, len(calls) or 1)) == 1:
             raise InputError("model.name: its chat template leaves out the model's earlier turns.")
         return self._reveal(parts[-1], hidden)
@@ -145,16 +180,17 @@ class ChatFormat:
         return ids
 
 
-def _conversation(messages: Sequence[Message], ids: str) -> list[dict[str, Any]]:
+def _conversation(messages: Sequence[Message], ids: str, first_call: int) -> list[dict[str, Any]]:
     """With each call given an id after the pattern `ids`, and each result that of its call."""
     conversation = [each.as_dict() for each in messages]
     unanswered: list[dict[str, str]] = []
+    numbers = count(first_call)
     for message in conversation:
         if message["role"] == "tool":
             message |= unanswered.pop(0) if unanswered else {}
             continue
         unanswered = []
-        for number, call in enumerate(message.get("tool_calls", ())):
-            call["id"] = ids.format(name=call["function"]["name"], number=number)
+        for call in message.get("tool_calls", ()):
+            call["id"] = ids.format(name=call["function"]["name"], number=next(numbers))
             unanswered.append({"tool_call_id": call["id"], "name": call["function"]["name"]})
     return conversation

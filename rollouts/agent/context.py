@@ -16,6 +16,8 @@ from rollouts.store.records import Piece, Prompted, Rewritten, Sampled, Stepped,
 
 SUMMARY_REQUEST = "Your context is full. Write down what you have learned, and what is left to do."
 AFTER_SUMMARY = "Those are your notes. Go on with the task."
+MAX_CONTEXTS = 32
+"""By default, all of a trajectory's segments together fill at most this many contexts."""
 
 
 class Context:
@@ -28,7 +30,7 @@ class Context:
         self.turn_start = self.turn_end = 0
         self.asked: SummaryAsked | None = None
         """While the turn is a summary."""
-        self._prompt_tokens = self._version = 0
+        self._prompt_tokens = self._earlier_tokens = self._version = 0
         self._turn_starts: list[int] = []
         self._env_limit: int | None = None
 
@@ -40,10 +42,20 @@ class Context:
     def action(self, text: str | None = None) -> Action:
         ids = self.ids[self.turn_start :]
         text = self._chat.action(ids) if text is None else text
-        return Action(text, ids, self.turn_start, ids[-1] not in self._chat.stop_ids, self._version)
+        is_cut = ids[-1] not in self._chat.stop_ids
+        is_thinking = self._chat.is_thinking(self.ids, self.turn_start)
+        return Action(text, ids, self.turn_start, is_cut, self._version, is_thinking)
+
+    @property
+    def tokens_left(self) -> int:
+        """To sample. With no limit of the user's, only rewriting a context can exhaust them."""
+        if self._sampling.max_tokens:
+            return self._sampling.max_tokens - self.sampled_tokens
+        return MAX_CONTEXTS * self._limit - self._earlier_tokens - len(self.ids)
 
     def take_in(self, piece: Piece) -> None:
         if isinstance(piece, Rewritten):
+            self._earlier_tokens += len(self.ids)
             self.ids, self._turn_starts = array("i"), []
             self.segment += 1
         self.ids.extend(piece.token_ids)
@@ -67,7 +79,7 @@ class Context:
         """What must come before the model is shown more, if the harness would have it shorter."""
         harness, window = self._harness, min(self._harness.max_context or self._limit, self._limit)
         is_compacting = harness.context == "compact"
-        spare = min(self._sampling.max_turn_tokens, window // 4)
+        spare = min(self._sampling.max_turn_tokens or window, window // 4)
         if is_compacting:
             spare += self._request_tokens + min(harness.summary_tokens, window // 4)
         is_alone = self.turn_start == self._prompt_tokens
@@ -102,11 +114,10 @@ class Context:
             self._harness.summary_tokens,
             window // 4,
             self._limit - max(len(self.ids), kept + 2) - len(request),
-            (self._sampling.max_tokens - self.sampled_tokens) // 2,
+            self.tokens_left // 2,
         )
         return SummaryAsked(tuple(request), tokens, tuple(shown)) if tokens > 0 else None
 
     def _turn_tokens(self, env_limit: int | None) -> int:
-        sampling = self._sampling
-        left = sampling.max_tokens - self.sampled_tokens
-        return min(env_limit or sampling.max_turn_tokens, sampling.max_turn_tokens, left)
+        limits = filter(None, (env_limit, self._sampling.max_turn_tokens))
+        return min([*limits, self.tokens_left])

@@ -9,6 +9,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from math import inf
 
 from jinja2 import TemplateError
 from msgspec.structs import replace
@@ -126,6 +127,8 @@ class Episode:
         began, preface = time.monotonic(), self._start.preface
         cue = await self._scene.open(self._start.env_seed)
         waited_s = time.monotonic() - began
+        if self._chat.overflows(cue.messages, limit := self._rig.max_context):
+            raise FinalError(f"its prompt has far more tokens than max_context, which is {limit}")
         *before, last = cue.messages
         prefaced = [*before, replace(last, content=preface + last.content)]
         prompted = Prompted(
@@ -198,6 +201,9 @@ class Episode:
             sampled_s=sampled_s,
             results=cue.results,
             exhibit=grade.exhibit,
+            is_cut=action.is_cut,
+            calls=cue.outcomes,
+            states_answer=grade.states_answer,
         )
         self._add(stepped, cue)
         if isinstance(sequel, Rewritten | SummaryAsked):
@@ -208,10 +214,12 @@ class Episode:
         """The ids that show the cue, or what is done in their place. None if it does not fit."""
         context, limit = self._context, self._rig.max_context
         sequel: Rewritten | SummaryAsked | None
+        if self._chat.overflows(cue.messages, limit):
+            return None
         if cue.is_whole:
             sequel = Rewritten(tuple(self._chat.prompt(cue.messages, cue.tools)))
         else:
-            shown = self._chat.follow_up(cue.messages, context.ids[-1], cue.calls)
+            shown = self._chat.follow_up(cue.messages, context.ids[-1], cue.calls, cue.first_call)
             if (sequel := context.room_for(shown)) is None:
                 return tuple(shown) if len(context.ids) + len(shown) < limit else None
         return sequel if len(sequel.token_ids) < limit else None
@@ -221,9 +229,9 @@ class Episode:
             return StopReason.TERMINATED
         if step.truncated:
             return StopReason.TRUNCATED
-        if self._context.sampled_tokens >= self._rig.sampling.max_tokens:
+        if self._context.tokens_left <= 0:
             return StopReason.MAX_TOKENS
-        if self._turns + 1 >= self._rig.sampling.max_turns:
+        if self._turns + 1 >= (self._rig.sampling.max_turns or inf):
             return StopReason.MAX_TURNS
         return None
 

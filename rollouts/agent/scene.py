@@ -8,7 +8,9 @@ from msgspec import Struct
 from rollouts.config import HarnessConfig
 from rollouts.envs.messages import Call, Message
 from rollouts.envs.protocol import Step, Task
+from rollouts.rewards.reasoning import after_reasoning
 from rollouts.sandbox.protocol import Snapshot
+from rollouts.store.records import CallRecord
 
 
 class Casting(Struct, frozen=True, kw_only=True):
@@ -31,6 +33,12 @@ class Action(Struct, frozen=True):
     is_cut: bool = False
     """It reached a limit before its end token."""
     version: int = 0
+    is_thinking: bool = False
+    """Its context had opened reasoning, so it begins inside that."""
+
+    @property
+    def said(self) -> str:
+        return after_reasoning(self.text, self.is_thinking)
 
 
 class Cue(Struct, frozen=True):
@@ -47,6 +55,9 @@ class Cue(Struct, frozen=True):
     tools: Sequence[Any] = ()
     """The schemas that the chat template is to show, in a whole conversation."""
     workspace: Snapshot | None = None
+    first_call: int = 0
+    """How many calls came before its own. Some templates number them."""
+    outcomes: tuple[CallRecord, ...] = ()
 
 
 class PastTurn(Struct, frozen=True):
@@ -69,6 +80,8 @@ class Grade(NamedTuple):
     reward: float = 0.0
     exhibit: str = ""
     """The result that a judge is to read, where the reward is left to one."""
+    states_answer: bool | None = None
+    """Where a built-in reward looked for one."""
 
 
 class Scene(Protocol):

@@ -14,6 +14,8 @@ from rollouts.user_code import describe
 
 Solver = Callable[[dict[str, Any], list[dict[str, str]]], Any]
 """From the task's row and the messages so far, to the next action. It may be async."""
+MAX_TURNS = 1000
+"""For a solver that never ends its episode, where the config has no limit."""
 
 
 async def play(
@@ -22,7 +24,7 @@ async def play(
     """Raises `EnvError` if either of them fails."""
     exchanges: list[Exchange] = []
     messages: list[dict[str, str]] = []
-    turns = config.sampling.max_turns
+    turns = config.sampling.max_turns or MAX_TURNS
     try:
         step = await env.reset(seed)
         while len(exchanges) < turns and not (step.terminated or step.truncated):

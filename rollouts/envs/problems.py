@@ -6,6 +6,7 @@ follows the row's place.
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from msgspec import Struct
@@ -13,7 +14,7 @@ from msgspec import Struct
 from rollouts.config import SourceConfig
 from rollouts.envs.messages import Message, as_text, read_messages
 from rollouts.rewards.answers import reference_answer
-from rollouts.rewards.tests import CommandTests, PythonTests
+from rollouts.rewards.tests import CommandTests, ProgramTests, PythonTests, Tests
 from rollouts.rowfiles.keys import MESSAGES, lookup, unpacked
 from rollouts.sandbox.protocol import path_parts
 
@@ -32,14 +33,15 @@ ANSWER_KEYS: Keys = [
     ["solution"],
     ["target", "output"],
 ]
-_PARTS_OF_A_QUESTION = ("choices", "options", "context", "passage")
+_PARTS_OF_A_QUESTION = ("choices", "options", "context", "passage", "article", "story", "table")
+_UNSEEN = ("images", "image", "videos", "video", "audios", "audio")
 
 
 class Problem(Struct, frozen=True):
     messages: tuple[Message, ...]
     answer: Any = None
     """Without any working that its row gives. For code, the reference solution."""
-    tests: PythonTests | CommandTests | None = None
+    tests: Tests | None = None
     files: Mapping[str, bytes] = {}
     """What its workspace holds at first."""
     deliverables: tuple[str, ...] = ()
@@ -59,9 +61,12 @@ def problem_of(row: Mapping[str, Any], source: SourceConfig) -> Problem:
     if is_unread:
         return Problem((), files=files_of(row, "files"))
     messages, files = _messages(row, source), files_of(row, "files")
+    _refuse_unused(row, source)
     if source.is_judged:
         return Problem(messages, files=files, deliverables=_deliverables(row))
     tests = _tests(row, messages[-1].content)
+    if not (tests or source.functions):
+        tests = _program_tests(row, source)
     if tests and (cases := _texts(row, "test_list")):  # or nothing would name the function
         content = f"{messages[-1].content}\n\nYour code should pass this test:\n{cases[0]}"
         messages = (*messages[:-1], Message("user", content))
@@ -123,12 +128,16 @@ def _messages(row: Mapping[str, Any], source: SourceConfig) -> tuple[Message, ..
     [(key, prompt), *others] = found.items()
     if any(other != prompt for _, other in others):
         raise ValueError(f"has {' and '.join(found)}. Say which is the prompt, with prompt_key")
-    for unseen in _PARTS_OF_A_QUESTION if key == "question" and not source.prompt_key else ():
-        if lookup(row, unseen):
-            raise ValueError(
-                f"has {unseen}, which the model would not see. Make it part of the question, or "
-                'set prompt_key = "question" to leave it out'
-            )
+    if key in PROMPT_KEYS[2] and not source.prompt_key and isinstance(prompt, str):
+        body = lookup(row, "body")
+        prompt = f"{body} {prompt}" if isinstance(body, str) and body not in prompt else prompt
+        for unseen in _PARTS_OF_A_QUESTION:
+            parts = value if isinstance(value := lookup(row, unseen) or [], list) else [value]
+            if not all(str(each) in prompt for each in parts):
+                raise ValueError(
+                    f"has {unseen}, which the model would not see. Make it part of the {key}, or "
+                    f'set prompt_key = "{key}" to leave it out'
+                )
     if (
         isinstance(prompt, str)
         and MESSAGES.match(prompt)
@@ -148,7 +157,42 @@ def _messages(row: Mapping[str, Any], source: SourceConfig) -> tuple[Message, ..
     return messages
 
 
-def _tests(row: Mapping[str, Any], prompt: str) -> PythonTests | CommandTests | None:
+def _refuse_unused(row: Mapping[str, Any], source: SourceConfig) -> None:
+    """An outside agent gets the row, and may use what Rollover does not."""
+    for key in () if source.agent else _UNSEEN:
+        if isinstance(value := lookup(row, key), list | dict) and value:
+            raise ValueError(f"has {key}, and the model is shown only text. Remove that row or key")
+    for key in () if source.agent else ("tools_kwargs", "extra_info.tools_kwargs"):
+        if isinstance(value := lookup(row, key), dict) and any(value.values()):
+            raise ValueError(f"has {key}, which no tool would be given. Remove that key")
+    if lookup(row, "reward_model.style") == "model" and not source.rewards:
+        raise ValueError(
+            'has reward_model.style = "model", and would be graded by a rule. Set reward to a '
+            'function or to "judge"'
+        )
+
+
+def _program_tests(row: Mapping[str, Any], source: SourceConfig) -> ProgramTests | None:
+    """As APPS, TACO and CodeContests have them: in a column, or in the answer's place."""
+    keys = [source.answer_key] if source.answer_key else ["input_output", *chain(*ANSWER_KEYS[:2])]
+    values = (unpacked(e) if isinstance(e := lookup(row, key), str) else e for key in keys)
+    for table in (each for each in (*values, row) if isinstance(each, Mapping)):
+        inputs, outputs = lookup(table, "inputs"), lookup(table, "outputs")
+        if not (isinstance(inputs, list) and isinstance(outputs, list)):
+            continue
+        if lookup(table, "fn_name"):
+            raise ValueError("has inputs and outputs for a function, fn_name. Write it a test")
+        texts = [
+            "\n".join(map(str, e)) if isinstance(e, list) else str(e) for e in (*inputs, *outputs)
+        ]
+        if len(inputs) != len(outputs):
+            raise ValueError(f"has {len(inputs)} inputs, and {len(outputs)} outputs")
+        texts = list(map(as_text, texts))
+        return ProgramTests(tuple(zip(texts[: len(inputs)], texts[len(inputs) :], strict=True)))
+    return None
+
+
+def _tests(row: Mapping[str, Any], prompt: str) -> Tests | None:
     test, entry_point = lookup(row, "test"), lookup(row, "entry_point")
     hidden = files_of(row, "test_files")
     if command := lookup(row, "test_command"):

@@ -14,12 +14,12 @@ from msgspec.json import decode
 from rollouts.assignments.catalog import brief_of
 from rollouts.config import Config, SourceConfig
 from rollouts.envs.bundles import bundles_beside, read_bundle, write_bundle
-from rollouts.envs.catalog import is_synthesized, synthesized_row
+from rollouts.envs.catalog import is_synthesized, problem_in, synthesized_row
 from rollouts.envs.problems import PROMPT_KEYS, keys_text, problem_of
 from rollouts.envs.protocol import Task
 from rollouts.envs.repair import Workshop, workshop_problem
 from rollouts.envs.rows import ASSIGNMENT_TYPES, Row
-from rollouts.envs.task_file import first_shared, read_tasks
+from rollouts.envs.task_file import read_tasks
 from rollouts.errors import InputError
 from rollouts.rewards.grader import flaw_of, rewards_for
 from rollouts.rowfiles.reader import FileRow
@@ -27,19 +27,32 @@ from rollouts.sandbox.providers import provider_problem
 
 TaskFiles = Mapping[int, list[Task]]
 """By the number of their source."""
+_METADATA = ("id", "split")
 
 
 def read_task_files(config: Config) -> TaskFiles:
     sources = config.tasks
     files = {n: _read(config, source) for n, source in enumerate(sources) if source.file}
     for held_out, trained in permutations(files, 2):
-        is_pair = sources[held_out].eval and not sources[trained].eval
-        if is_pair and (task := first_shared(files[held_out], files[trained])):
+        if not sources[held_out].eval or sources[trained].eval:
+            continue
+        known = {_as_read(sources[trained], each) for each in files[trained]}
+        for task in (e for e in files[held_out] if _as_read(sources[held_out], e) in known):
             raise InputError(
                 f"tasks[{held_out}] is for evaluation, but its task {task.id} is also in "
                 f"{sources[trained].file}, which is trained. Remove it from one of them."
             )
     return files
+
+
+def _as_read(source: SourceConfig, task: Task) -> str:
+    """What the model reads of it. Any of a row may reach it through an environment or an agent."""
+    problem = problem_in(source, task)
+    if problem and problem.messages:
+        asked = (" ".join(e.content.split()) for e in problem.messages if e.role != "system")
+        return repr([*asked, *sorted(problem.files.items())])
+    row = json.loads(task.row)
+    return json.dumps({k: v for k, v in row.items() if k not in _METADATA} or row, sort_keys=True)
 
 
 def has_solutions(source: SourceConfig, tasks: list[Task]) -> bool:

@@ -1,6 +1,5 @@
 """A file of tasks, as an endless sequence."""
 
-import json
 import random
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -52,19 +51,6 @@ def read_tasks(
         where = f"{path.name}:{line}" if lines[line] == 1 else f"{path.name}#{place}"
         tasks.append(Task(name if name and uses[name] == 1 else where, text))
     return tasks
-
-
-def first_shared(some: Sequence[Task], others: Sequence[Task]) -> Task | None:
-    """The first of `some` whose row is among `others`, whatever its `id` and its keys' order."""
-
-    def content(task: Task) -> str:
-        row = json.loads(task.row)
-        if len(row) > 1:
-            row.pop("id", None)
-        return json.dumps(row, sort_keys=True)
-
-    known = set(map(content, others))
-    return next((task for task in some if content(task) in known), None)
 
 
 def _id_of(row: FileRow) -> str:

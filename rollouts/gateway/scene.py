@@ -71,7 +71,7 @@ class AgentScene:
         before = self._asked.question
         answer, is_exact = self._answer(before, action)
         self._asked.answer.set_result(answer)
-        self._transcript.add([answer.message], action.token_ids, action.version)
+        self._transcript.add([answer.message], replace(action, is_cut=action.is_cut and is_exact))
         asked = await self._next()
         total = self._agent.reward()
         if total is None and not asked and "agent" in self._source.rewards:
@@ -88,7 +88,8 @@ class AgentScene:
         self._transcript.add(added)
         text = "\n".join(each.content for each in added)
         step = self._step(text, reward, question, added)
-        return self._dialect.sequel(step, added, answer.message.calls)
+        earlier = sum(len(each.calls) for each in before.messages)
+        return self._dialect.sequel(step, added, answer.message.calls, earlier)
 
     async def grade(self) -> Grade:
         """Hidden tests and a judge get a copy of the files that it has left."""
@@ -122,12 +123,12 @@ class AgentScene:
         """And whether it has all that was sampled, which an engine does not stop at a string."""
         ends = [at for each in question.stops if (at := action.text.find(each)) >= 0]
         message = Message("assistant", action.text[: min(ends, default=None)])
+        is_cut = action.is_cut and not ends
         if question.tools:
             with suppress(MalformedCallError):  # the agent then sees it as text
-                message = Message(
-                    "assistant", *self._dialect.format.read(message.content, question.tools)
-                )
-        is_cut = action.is_cut and not ends
+                read = self._dialect.format.read
+                parts = read(message.content, question.tools, action.is_thinking, is_cut)
+                message = Message("assistant", *parts)
         reason = "tool_calls" if message.calls else "length" if is_cut else "stop"
         self._turns += 1
         tokens = action.prompt_tokens, len(action.token_ids)

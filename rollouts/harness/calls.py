@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from rollouts.envs.messages import Call
+from rollouts.rewards.reasoning import CLOSING, OPENING
 
 PROBE = Call("probe_name", '{"probe_a": "probe_1", "probe_b": "probe_2"}')
 SAMPLES = {
@@ -20,6 +21,8 @@ SAMPLES = {
     "<parameter=probe_b>\nprobe_2\n</parameter>\n</function>\n</tool_call>",
 }
 _TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
+_END = re.compile(r"\s*\Z")
+_TYPE_FIRST = r'(?:\s*"type"\s*:\s*"function"\s*,(?:\s*"function"\s*:\s*\{)?)?'
 _DECODER = json.JSONDecoder(strict=False)  # models often leave line breaks in a string
 
 
@@ -48,31 +51,43 @@ class CallFormat:
             arguments = "".join(f"{before}{k}{between}{v}{after}" for k, v in texts.items())
         return f"{self.start}{call.name}{self.after_name}{arguments}{self.end}"
 
-    def read(self, text: str, tools: Sequence[Any] = ()) -> tuple[str, tuple[Call, ...]]:
+    def read(
+        self, text: str, tools: Sequence[Any] = (), is_thinking: bool = False, is_cut: bool = False
+    ) -> tuple[str, tuple[Call, ...]]:
         """What the text says before its calls, and those. Calls within reasoning do not count."""
-        tags, said = _TAG.findall(self.start), self._end_of_reasoning(text)
+        tags, said = _TAG.findall(self.start), self._end_of_reasoning(text, is_thinking)
         opened = [at for tag in tags if (at := text.find(tag, said)) >= 0]
-        if tags and not opened:
-            return text, ()
+        if tags and not opened:  # some models leave the first tag out
+            head = self._head.search(text, said)
+            if not (head and head[0][0] == "<" and _function(head["name"], tools)):
+                return text, ()
+            opened = [head.start()]
         first = min(opened, default=said)
         found = list(self._calls(text, first, tools))
         if not tags:
+            if not (found or self.pair) and (call := _whole_object(text[said:], tools)):
+                return text[:said].strip(), (call,)
             first = found[0][0] if found else first
         else:
             quoted = sum(text.count(tags[-1], begin, end) for _, begin, end, _ in found)
             if not found or text.count(tags[-1], first) - quoted > len(found):
                 raise MalformedCallError("it has no name and arguments in their places")
+        if found and is_cut and not self._ending.match(text, found[-1][2]):
+            raise MalformedCallError("it was cut off")
         return (text[:first].strip(), tuple(each[-1] for each in found)) if found else (text, ())
 
-    def _end_of_reasoning(self, text: str) -> int:
-        """The prompt may have opened it, but a closing tag within a call's arguments is text."""
-        end = text.find("</think>")
-        if text.lstrip().startswith("<think>"):
-            return len(text) if end < 0 else end
-        with suppress(MalformedCallError):
-            if any(begin <= end < after for _, begin, after, _ in self._calls(text, 0, ())):
-                return 0
-        return max(0, end)
+    def _end_of_reasoning(self, text: str, is_thinking: bool) -> int:
+        """A tag of reasoning within a call's arguments is text."""
+
+        def is_quoted(tag: re.Match[str]) -> bool:
+            with suppress(MalformedCallError):
+                return any(a <= tag.start() < z for _, a, z, _ in self._calls(text, 0, ()))
+            return False
+
+        opening, closing = OPENING.search(text), CLOSING.search(text)
+        if is_thinking or (opening and not is_quoted(opening)):
+            return closing.end() if closing else len(text)
+        return closing.end() if closing and not is_quoted(closing) else 0
 
     def _calls(
         self, text: str, at: int, tools: Sequence[Any]
@@ -91,9 +106,17 @@ class CallFormat:
         """From the last tag on, since only the first of several calls may have those before."""
         *_, lead = parts = _TAG.split(self.start)
         lead = lead.strip().removeprefix("[") or (_TAG.findall(self.start)[-1] if parts[1:] else "")
-        return re.compile(
-            rf"{_loosely(lead)}\s*(?P<name>[\w.-]{{1,128}})\s*{_loosely(self.after_name)}\s*"
+        before = _loosely(lead).replace(r'\{\s*"\s*name', rf'\{{{_TYPE_FIRST}\s*"\s*name')
+        after = re.sub(
+            "arguments|parameters", "(?:arguments|parameters)", _loosely(self.after_name)
         )
+        return re.compile(rf"{before}\s*(?P<name>[\w.-]{{1,128}})\s*{after}\s*")
+
+    @cached_property
+    def _ending(self) -> re.Pattern[str]:
+        """Up to its first tag, since only the last of several calls may have the others."""
+        tag = _TAG.search(self.end)
+        return re.compile(rf"\s*{_loosely(self.end[: tag.end() if tag else None])}")
 
     def _arguments(self, text: str, at: int, schemas: Mapping[str, Any]) -> tuple[Any, int]:
         if not self.pair:
@@ -107,14 +130,28 @@ class CallFormat:
             return arguments, at
         before, between, after = self.pair
         opening = re.compile(rf"\s*{_loosely(before)}\s*([\w.-]{{1,128}})\s*{_loosely(between)}")
-        arguments = {}
+        texts: dict[str, str] = {}
         while key := opening.match(text, at):
-            if (end := text.find(after.strip(), key.end())) < 0:
-                raise MalformedCallError(f"the value of {key[1]} has no end")
+            end = self._end_of_value(text, key, opening)
             value, at = text[key.end() : end], end + len(after.strip())
-            value = value.removeprefix("\n").removesuffix("\n") if between.endswith("\n") else value
-            arguments[key[1]] = _typed(value, schemas.get(key[1], {}))
-        return arguments, at
+            texts[key[1]] = (
+                value.removeprefix("\n").removesuffix("\n") if between[-1:] == "\n" else value
+            )
+        if text[at:].strip() and not self._ending.match(text, at):
+            raise MalformedCallError("one of its arguments is not written as the others are")
+        for name, value in texts.items():
+            if any(e[1] in schemas and e[1] not in texts for e in opening.finditer(value)):
+                raise MalformedCallError(f"the value of {name} has no end")
+        return {name: _typed(e, schemas.get(name, {})) for name, e in texts.items()}, at
+
+    def _end_of_value(self, text: str, key: re.Match[str], opening: re.Pattern[str]) -> int:
+        """A value may hold its closing tag. The real one has another key or the end after it."""
+        assert self.pair
+        for end in re.compile(re.escape(self.pair[2].strip())).finditer(text, key.end()):
+            at = end.end()
+            if opening.match(text, at) or self._ending.match(text, at) or _END.match(text, at):
+                return end.start()
+        raise MalformedCallError(f"the value of {key[1]} has no end")
 
 
 def learn_format(sample: str) -> CallFormat | None:
@@ -141,16 +178,29 @@ def learn_format(sample: str) -> CallFormat | None:
 
 
 def _loosely(literal: str) -> str:
-    """A pattern for it with any spacing, and any number in place of its own."""
+    """A pattern for it with any spacing, and any number or truth value in place of its own."""
     words = re.findall(r"\d+|\w+|\S", literal)
-    return r"\s*".join(r"\d+" if each.isdigit() else re.escape(each) for each in words)
+    free = dict.fromkeys(("true", "false", "string"), r"\w+")
+    return r"\s*".join(r"\d+" if e.isdigit() else free.get(e, re.escape(e)) for e in words)
+
+
+def _whole_object(text: str, tools: Sequence[Any]) -> Call | None:
+    """A reply that is nothing but a call in JSON, with its keys in any order."""
+    with suppress(ValueError, RecursionError, AttributeError, TypeError):
+        found = _DECODER.decode(text.strip())
+        found = found.get("function", found)
+        if _function(found.get("name"), tools):
+            return Call.of(found["name"], dict(found.get("parameters", found.get("arguments", {}))))
+    return None
+
+
+def _function(name: str, tools: Sequence[Any]) -> Any:
+    return next((each["function"] for each in tools if each["function"]["name"] == name), {})
 
 
 def _schemas(name: str, tools: Sequence[Any]) -> Mapping[str, Any]:
     """Of a tool's parameters."""
-    for function in (each["function"] for each in tools if each["function"]["name"] == name):
-        return (function.get("parameters") or {}).get("properties") or {}
-    return {}
+    return (_function(name, tools).get("parameters") or {}).get("properties") or {}
 
 
 def _typed(value: str, schema: Mapping[str, Any]) -> Any:

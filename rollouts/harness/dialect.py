@@ -59,8 +59,15 @@ class Dialect:
         shown += self._readable(messages[own is not None :])
         return Cue(step, shown, is_whole=True, tools=tools if is_native else ())
 
-    def sequel(self, step: Step, messages: Sequence[Message], calls: Sequence[Call] = ()) -> Cue:
-        return Cue(step, self._readable(messages), calls if calls and self._native else ())
+    def sequel(
+        self,
+        step: Step,
+        messages: Sequence[Message],
+        calls: Sequence[Call] = (),
+        first_call: int = 0,
+    ) -> Cue:
+        native = calls if calls and self._native else ()
+        return Cue(step, self._readable(messages), native, first_call=first_call)
 
     @cached_property
     def _native(self) -> CallFormat | None:

@@ -4,23 +4,16 @@ A call that is the model's mistake gets an error as its result.
 """
 
 import json
-from collections.abc import Callable, Mapping
-from functools import cache
-from typing import Any, get_type_hints
-
-import msgspec
+from typing import Any
 
 from rollouts.assignments.protocol import Assignment, Tool, ToolError
 from rollouts.envs.messages import Call
 from rollouts.envs.protocol import FinalError
-from rollouts.envs.user.function_host import schema_of
+from rollouts.envs.user.arguments import ArgumentError, converted, schema_of
 from rollouts.harness.sandbox_tools import SandboxTools
 from rollouts.harness.toolbox import Toolbox
 from rollouts.sandbox.protocol import PathError, Snapshot
 from rollouts.sandbox.workspace import Workspace
-
-_schema_of = cache(schema_of)
-_hints_of = cache(get_type_hints)
 
 
 class Kit:
@@ -38,7 +31,7 @@ class Kit:
         for name, tool in self._own.items():
             if name in schemas and name not in self._toolbox.built_in:
                 raise FinalError(f"the task has a tool of its own named {name}. Rename yours")
-            schemas[name] = _schema_of(_unbound(tool))
+            schemas[name] = schema_of(_unbound(tool))
         return list(schemas.values())
 
     async def use(self, call: Call) -> str:
@@ -56,8 +49,8 @@ class Kit:
     async def _result(self, call: Call) -> str:
         if tool := self._own.get(call.name):
             try:
-                return await tool(**_checked(_unbound(tool), json.loads(call.arguments)))
-            except (ToolError, PathError) as error:
+                return await tool(**converted(_unbound(tool), json.loads(call.arguments)))
+            except (ArgumentError, ToolError, PathError) as error:
                 return f"Error: {error}."
         if call.name in (known := await self._toolbox.schemas()):
             return await self._toolbox.call(call)
@@ -67,18 +60,3 @@ class Kit:
 
 def _unbound(tool: Any) -> Any:
     return tool.__func__
-
-
-def _checked(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Some call formats have no types, so a number may come as text."""
-    name, wanted = function.__name__, _schema_of(function)["function"]["parameters"]
-    if not set(wanted["required"]) <= arguments.keys() <= wanted["properties"].keys():
-        names = (e + " (optional)" * (e not in wanted["required"]) for e in wanted["properties"])
-        raise ToolError(f"{name} takes these arguments: {', '.join(names) or 'none'}")
-    checked = {}
-    for key, value in arguments.items():
-        try:
-            checked[key] = msgspec.convert(value, _hints_of(function)[key], strict=False)
-        except msgspec.ValidationError as error:
-            raise ToolError(f"{name} cannot take that {key}. {error}") from error
-    return checked

@@ -15,6 +15,7 @@ from rollouts.harness.dialect import Dialect
 from rollouts.harness.kit import Kit
 from rollouts.rewards.grader import Transcript
 from rollouts.sandbox.protocol import SandboxError
+from rollouts.store.records import CallRecord
 
 _UNREADABLE = Call("unreadable", "{}")
 
@@ -22,25 +23,29 @@ _UNREADABLE = Call("unreadable", "{}")
 class EnvScene:
     """Each observation is a user's message."""
 
-    def __init__(self, env: Environment) -> None:
-        self._env = env
+    def __init__(self, env: Environment, reads_reasoning: bool = True) -> None:
+        """A user's class gets a turn as it is. Any other gets what it says outside reasoning."""
+        self._env, self._reads_reasoning = env, reads_reasoning
 
     async def open(self, seed: int) -> Cue:
         return _as_user(await self._env.reset(seed))
 
     async def resume(self, history: History) -> None:
-        actions = [each.action.text for each in history.turns]
+        actions = [self._text(each.action) for each in history.turns]
         observations = [history.opening, *(each.observation for each in history.turns)]
         await self._env.resume(Past(history.seed, actions, observations, history.env_snapshot))
 
     async def step(self, action: Action) -> Cue:
-        return _as_user(await self._env.step(action.text))
+        return _as_user(await self._env.step(self._text(action)))
 
     async def grade(self) -> Grade:
         return Grade()
 
     async def close(self, is_over: bool) -> None:
         await self._env.close()
+
+    def _text(self, action: Action) -> str:
+        return action.text if self._reads_reasoning else action.said
 
 
 def _as_user(step: Step) -> Cue:
@@ -101,6 +106,7 @@ class HarnessScene:
         self._within, self._dialect, self._kit = within, dialect, kit
         self._transcript = transcript
         self._tools: Sequence[Any] = ()
+        self._calls = 0
         self.grade = within.grade
 
     async def open(self, seed: int) -> Cue:
@@ -113,6 +119,7 @@ class HarnessScene:
         for turn in history.turns:
             message, _ = self._read(turn.action)
             if message.calls:
+                self._calls += len(message.calls)
                 self._note(turn.action, message, turn.results or [turn.observation])
             else:
                 replies.append(turn)
@@ -128,9 +135,15 @@ class HarnessScene:
         answers = [Message("tool", each) for each in results]
         state, workspace = await self._kit.rest()
         step = Step("\n".join(results), 0.0, snapshot=state)
-        cue = self._dialect.sequel(step, answers, message.calls)
+        cue = self._dialect.sequel(step, answers, message.calls, self._calls)
+        self._calls += len(results)
+        known = {each["function"]["name"] for each in self._tools}
+        outcomes = tuple(
+            CallRecord(call.name if call.name in known else "", result.startswith("Error: "))
+            for call, result in zip(message.calls, results, strict=True)
+        )
         several = tuple(results) if len(results) > 1 else ()
-        return replace(cue, results=several, workspace=workspace)
+        return replace(cue, results=several, workspace=workspace, outcomes=outcomes)
 
     async def close(self, is_over: bool) -> None:
         try:
@@ -143,7 +156,9 @@ class HarnessScene:
         if not self._tools:
             return Message("assistant", action.text), None
         try:
-            return Message("assistant", *self._dialect.format.read(action.text, self._tools)), None
+            read = self._dialect.format.read
+            parts = read(action.text, self._tools, action.is_thinking, action.is_cut)
+            return Message("assistant", *parts), None
         except MalformedCallError as error:
             complaint = f"Error: the call cannot be read: {error}. Write:\n{self._dialect.example}"
             return Message("assistant", action.text, (_UNREADABLE,)), complaint
@@ -151,4 +166,4 @@ class HarnessScene:
     def _note(self, action: Action, message: Message, results: Sequence[str]) -> None:
         if self._transcript:
             messages = [message, *(Message("tool", each) for each in results)]
-            self._transcript.add(messages, action.token_ids, action.version)
+            self._transcript.add(messages, action)

@@ -51,7 +51,7 @@ class Stage:
         kit = Kit(toolbox, workspace)
         if problem is None:
             env = self._catalog.environment(casting.source, casting.task, casting.bundle)
-            return HarnessScene(EnvScene(env), dialect, kit)
+            return HarnessScene(EnvScene(env, bool(source.env)), dialect, kit)
         transcript = Transcript(self.graders[casting.source], row, problem, workspace)
         if not source.agent:
             return HarnessScene(ProblemScene(problem, transcript), dialect, kit, transcript)

@@ -6,7 +6,7 @@ from typing import Any
 from rollouts.config import EnvConfig, HarnessConfig
 from rollouts.envs.messages import Call
 from rollouts.envs.protocol import EnvError
-from rollouts.envs.user.function_host import schema_of
+from rollouts.envs.user.arguments import schema_of
 from rollouts.envs.user.functions import FunctionHosts
 from rollouts.harness.sandbox_tools import NAMES, SandboxTools
 

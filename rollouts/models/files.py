@@ -12,16 +12,17 @@ PUBLISHED_FILE = "published.safetensors"
 _NEEDED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 
 
-def model_folder(name: str, key: str = "model.name") -> Path:
-    folder = Path(name) if Path(name).is_absolute() else _download(name, key)
-    if not (folder / "config.json").is_file():
+def model_folder(name: str, key: str = "model.name", weights: bool = True) -> Path:
+    """Without `weights`, a tokenizer is enough."""
+    folder = Path(name) if Path(name).is_absolute() else _download(name, key, weights)
+    if weights and not (folder / "config.json").is_file():
         raise InputError(
             f"{key}: {folder} has no config.json. Name a folder that save_pretrained wrote."
         )
     return folder
 
 
-def _download(name: str, key: str) -> Path:
+def _download(name: str, key: str, weights: bool) -> Path:
     # The hub's client is slow to import, and `rollover check` has no use for it.
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import HfHubHTTPError
@@ -29,7 +30,8 @@ def _download(name: str, key: str) -> Path:
 
     try:
         with disable_progress_bars():  # they would fight the run's own display
-            return Path(snapshot_download(name, allow_patterns=_NEEDED, ignore_patterns="*/*"))
+            left_out = ["*/*", *["*.safetensors"] * (not weights)]
+            return Path(snapshot_download(name, allow_patterns=_NEEDED, ignore_patterns=left_out))
     except (HfHubHTTPError, OSError, ValueError) as error:
         raise InputError(
             f"{key}: {name} is not a folder beside the config, and the Hugging Face hub "
@@ -37,10 +39,10 @@ def _download(name: str, key: str) -> Path:
         ) from error
 
 
-def check_local_models(config: Config) -> None:
+def check_local_models(config: Config, weights: bool = True) -> None:
     """Those that are named as folders. The hub is not asked."""
     if Path(config.model.name).is_absolute():
-        model_folder(config.model.name)
+        model_folder(config.model.name, weights=weights)
     teacher_folders(config, from_hub=False)
 
 

@@ -1,13 +1,14 @@
 """Loads models and tokenizers, and lets go of their memory."""
 
 import ctypes
+import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils import logging
 
 from rollouts.errors import InputError, first_line
@@ -43,11 +44,21 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def end_token_ids(folder: Path) -> list[int]:
-    """The tokens that the model's generation config ends a reply with."""
-    if not (folder / "generation_config.json").is_file():
-        return []
-    ids: Any = GenerationConfig.from_pretrained(folder).eos_token_id
-    return [ids] if isinstance(ids, int) else list(ids or ())
+    """The tokens that the model's generation config, or its own config, ends a reply with."""
+    settings = (_settings(folder, each) for each in ("generation_config.json", "config.json"))
+    named = (each.get("eos_token_id") for each in settings)
+    return next(([ids] if isinstance(ids, int) else ids for ids in named if ids is not None), [])
+
+
+def model_context(folder: Path) -> int | None:
+    config = _settings(folder, "config.json")
+    return config.get("max_position_embeddings") or config.get("n_positions")
+
+
+def _settings(folder: Path, name: str) -> dict[str, Any]:
+    """With those of its text model, if it has others too."""
+    table = json.loads((folder / name).read_bytes()) if (folder / name).is_file() else {}
+    return (table.get("text_config") or {}) | {k: v for k, v in table.items() if v is not None}
 
 
 def load_model(

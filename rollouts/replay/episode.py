@@ -9,7 +9,7 @@ from rollouts.agent.chat import ChatFormat
 from rollouts.agent.scene import Action, Casting, Scene
 from rollouts.checks import check_code
 from rollouts.config import Config
-from rollouts.envs.catalog import assigned_row, bundle_of
+from rollouts.envs.catalog import bundle_of
 from rollouts.envs.protocol import EnvError, Task
 from rollouts.errors import InputError, RunError
 from rollouts.harness.stage import Stage
@@ -46,14 +46,10 @@ async def _play(config: Config, run_dir: RunDir, row: dict[str, Any]) -> None:
     number = [each.name for each in config.tasks].index(row["source"])
     source, task = config.tasks[number], Task(row["task_id"], row["task"])
     [harness] = [e for e in config.harnesses_of(source) if e.name == (row["harness"] or "")]
-    chat = None
-    # Only the model's template says how it writes a call.
-    if harness.tools or source.agent or assigned_row(source, task):
-        from rollouts.models.loading import end_token_ids, load_tokenizer
+    # Only the model's template says how it writes a call, and whether it opens reasoning.
+    from rollouts.models.loading import end_token_ids, load_tokenizer
 
-        chat = ChatFormat(
-            load_tokenizer(run_dir.checkpoint(0)), end_token_ids(run_dir.checkpoint(0))
-        )
+    chat = ChatFormat(load_tokenizer(run_dir.checkpoint(0)), end_token_ids(run_dir.checkpoint(0)))
     stage, bundle = Stage(config, chat, "replay"), bundle_of(source, task, run_dir.bundles).data
     scene = stage.scene(Casting(source=number, task=task, harness=harness, bundle=bundle))
     try:
@@ -63,14 +59,17 @@ async def _play(config: Config, run_dir: RunDir, row: dict[str, Any]) -> None:
         await stage.close()
 
 
-def _actions(row: dict[str, Any], chat: ChatFormat | None) -> Iterator[Action]:
+def _actions(row: dict[str, Any], chat: ChatFormat) -> Iterator[Action]:
     for message, (segment, span) in zip(row["messages"][1::2], turn_spans(row), strict=False):
         ids, version = row["token_ids"][span], row["versions"][span.stop - 1]
-        is_cut = bool(chat and ids[-1] not in chat.stop_ids)
-        yield Action(message["content"], ids, span.start - segment, is_cut, version)
+        is_cut, is_thinking = (
+            ids[-1] not in chat.stop_ids,
+            chat.is_thinking(row["token_ids"], span.start),
+        )
+        yield Action(message["content"], ids, span.start - segment, is_cut, version, is_thinking)
 
 
-async def _compare(scene: Scene, row: dict[str, Any], chat: ChatFormat | None) -> None:
+async def _compare(scene: Scene, row: dict[str, Any], chat: ChatFormat) -> None:
     actions = _actions(row, chat)
     texts = [message["content"] for message in row["messages"]]
     for turn, stored in enumerate(texts[::2]):

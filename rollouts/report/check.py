@@ -7,7 +7,16 @@ QUOTED_CHARACTERS = 200
 
 
 def check_text(checked: Check) -> str:
-    return printable("\n".join(line for each in checked.sources for line in _lines(each)))
+    lines = [line for each in checked.sources for line in _lines(each)]
+    lines += ["replies"] * bool(checked.episodes)
+    for each in checked.episodes:
+        reward = "no reward" if each.reward is None else f"reward {each.reward:g}"
+        last = "".join(e["content"] for e in each.messages[-2:-1])
+        lines.append(
+            f"  row {each.row:<7}{reward} after {each.turns} turn{'s' * (each.turns != 1)} "
+            f"({each.stop_reason}), for {quoted(last)}"
+        )
+    return printable("\n".join(lines))
 
 
 def _lines(source: SourceCheck) -> list[str]:

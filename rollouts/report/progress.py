@@ -104,7 +104,7 @@ class Progress:
         if is_due and not self._live.is_started:
             self._printed = self._activity
             self.say(self._activity)
-            for name in ("Limit", "Waiting", "Oldest", "KV pressure", "Ledger"):
+            for name in ("Learning", "Limit", "Waiting", "Oldest", "KV pressure", "Ledger"):
                 for line in self._figures.get(name, "").splitlines():
                     self.say(f"  {name}: {line}")
 

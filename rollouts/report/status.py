@@ -7,7 +7,15 @@ import msgspec
 
 from rollouts.learn.examples import Gap
 from rollouts.report.diagnosis import diagnose
-from rollouts.report.wording import duration, evaluation_line, kv_line, labelled, ledger_line
+from rollouts.report.learning import learning_problems
+from rollouts.report.wording import (
+    duration,
+    evaluation_line,
+    json_text,
+    kv_line,
+    labelled,
+    ledger_line,
+)
 from rollouts.store.claims import has_driver
 from rollouts.store.reader import read_run
 from rollouts.store.records import RunState, Status, Timings, UpdateRecord
@@ -22,7 +30,7 @@ def status_json(run_dir: RunDir) -> str:
     ]
     why = {name.lower().replace(" ", "_"): text for name, text in _why(status).items()}
     more = {"history": history, "engines": timings.engines, "why": why}
-    return msgspec.json.encode(msgspec.to_builtins(status) | more).decode()
+    return json_text(msgspec.to_builtins(status) | more | {"learning": learning_problems(status)})
 
 
 def status_text(run_dir: RunDir) -> str:
@@ -44,6 +52,8 @@ def summary(status: Status, updates: Sequence[UpdateRecord]) -> dict[str, str]:
     elif status.state is RunState.FAILED:
         state += f": {status.reason}"
     lines = {"Run": state, "Reward": _reward(updates), **figures(status)}
+    if status.mean_reward is not None:
+        lines["Reward"] += f"; {status.mean_reward:.3f} over all that finished"
     if not status.updates:
         for name in ("Reward", "Goodput", "Carried"):
             del lines[name]
@@ -66,6 +76,12 @@ def figures(status: Status) -> dict[str, str]:
         "Carried": f"{status.carried:,} trajectories crossed an update unfinished",
         "KV": kv_line(status.kv),
     }
+    if status.stop_reasons:
+        endings = ", ".join(f"{count:,} {name}" for name, count in status.stop_reasons.items())
+        lines["Endings"] = f"{endings}; {status.cut_turns:,} of {status.signs.turns:,} turns cut"
+        lines["Endings"] += f", {status.tool_errors:,} tool errors" * bool(status.tool_errors)
+    if problems := learning_problems(status):
+        lines["Learning"] = "\n".join(problems)
     if latest := {each.source: each for each in status.evaluations}:
         lines["Evaluation"] = "; ".join(evaluation_line(e, name) for name, e in latest.items())
     if status.masked_tokens:

@@ -1,6 +1,9 @@
 """Figures and outside text, as they appear in a terminal."""
 
+import json
 from collections.abc import Mapping, Sequence
+
+import msgspec
 
 from rollouts.engines.protocol import EngineFacts
 from rollouts.kv.counters import KvCounters
@@ -20,6 +23,11 @@ def printable(text: str) -> str:
         each if each.isprintable() or each == "\n" else each.encode("unicode_escape").decode()
         for each in text
     )
+
+
+def json_text(value: object) -> str:
+    """In ASCII, so that it is valid under any encoding of standard output."""
+    return json.dumps(json.loads(msgspec.json.encode(value)), separators=(",", ":"))
 
 
 def quoted(text: str) -> str:

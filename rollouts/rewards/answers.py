@@ -1,111 +1,152 @@
-"""Finds the final answer in a reply or a worked solution, and compares plain ones.
+"""Reads an answer as a number, a choice or words, and compares such plain ones.
 
-Only the last answer counts, so a list of guesses earns nothing. All of it takes linear time.
+A reply here is what the model said outside its reasoning.
 """
 
 import re
 from fractions import Fraction
+from typing import NamedTuple
+
+from rollouts.rewards.statements import MAX_CHARS, last_box, last_statement
 
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-\$?)?(?:\d{1,3}(?:,\d{3}){1,20}(?!\d)|\d{1,99}|(?=\.\d))"
-    r"(?:\.\d{1,99})?(?:e[-+]?\d{1,2}\b)?(?:/[1-9]\d{0,99})?"
+    r"(?:\.\d{1,99})?(?:[eE][-+]?\d{1,3}\b)?(?:/[1-9]\d{0,99})?"
 )
-_STATED = re.compile(r"\b(?i:answer)\b[*_ ]{0,3}(?:is\b:?|:)[*_\s]{0,9}(.+?)(?:\. [A-Z].*)?$", re.M)
-_HASHED = re.compile(r"#### ?([^\n#]+)\s*\Z")
-_COUNTED = re.compile(rf"({_NUMBER.pattern})[* ]+[A-Za-z]{{3}}[A-Za-z ]*")
-_ARITHMETIC = re.compile(r"(?i)\b(hundred|thousand|\w+illion|dozen|squared|cubed|or|not)s?\b")
+_POWER_OF_TEN = re.compile(
+    r"(?<=\d) ?(?:\\times|\\cdot|[x*\u00d7\u00b7]) ?10\^"
+    r"(?:[{(] ?([-+]?\d{1,3}) ?[})]|([-+]?\d{1,3}))"
+)
+_SHORT_UNIT = r"(?:[kcm]?m|[km]?g|m?[lL]|ft|in|lb|oz|hr|h|s)"
+_WITH_UNIT = re.compile(
+    rf"(.*[\d}})$*]) +\(?((?:[a-z]{{3}}[a-z -]*|{_SHORT_UNIT})(?:/[a-z]+)?)\)?", re.DOTALL
+)
+_NO_UNIT = re.compile(
+    r"(?i)\b(hundred|thousand|\w+illion|dozen|squared|cubed|factorial|or|not|and|plus|minus|times"
+    r"|half|halves|third|fourth|quarter|fifth|tenth|pi|sqrt|sin|cos|tan|log|more|less|than)s?\b"
+)
 _NOT_MATHS = re.compile(
     r"(?!sqrt|sin|cos|tan|log)\b[^\W\d_]{3}|^\d+([-/.:])\d+\1\d+|^([A-Z][a-z]?\d*){2,}$|\+$"
 )
-_TAIL_CHARS = 2000
+_STYLE = re.compile(r"\\(?:text\w*|math(?:bf|rm|it|sf)|mbox|boldsymbol)\s*\{([^{}]*)\}")
+_CHOICE = re.compile(r"(?:(?i:option|choice) )?\(?([A-J])(?:\)?\.?$|[).:] *(.*))", re.DOTALL)
+_HASHED = re.compile(r"#### ?([^\n#]+)\s*\Z")
+
+
+class Quantity(NamedTuple):
+    value: str
+    unit: str = ""
+
+    def may_equal(self, other: "Quantity") -> bool:
+        """Unless both have units, and neither begins with a spelling of the other."""
+        if not (self.unit and other.unit):
+            return True
+        short, long = sorted((e.unit.split()[0].lower() for e in (self, other)), key=len)
+        letters = iter(long)
+        is_abbreviation = len(long) > 2 and short[0] == long[0] and all(e in letters for e in short)
+        return short == long or is_abbreviation
 
 
 def reference_answer(solution: str) -> str:
     """GSM8K's follows "#### ", and MATH's is in a box. Any other text is itself the answer."""
-    if marked := _HASHED.search(solution[-_TAIL_CHARS:]):
+    if marked := _HASHED.search(solution[-MAX_CHARS:]):
         gold = marked[1].strip()
         return gold.replace(",", "") if _NUMBER.fullmatch(gold) else gold
-    return last_boxed(solution) or solution.strip()
-
-
-def marked_answer(reply: str) -> str | None:
-    """The last one in <answer> tags, or after a closing "#### ", or else in the last box."""
-    reply = after_reasoning(reply)
-    if "<answer>" in reply:
-        marked = reply.rpartition("<answer>")[2].partition("</answer>")[0]
-    elif hashed := _HASHED.search(reply[-_TAIL_CHARS:]):
-        marked = hashed[1]
-    else:
-        return last_boxed(reply)
-    return last_boxed(marked) or marked.strip()
+    box = last_box(solution)
+    return (box and box.text) or solution.strip()
 
 
 def final_answer(reply: str) -> str:
-    """The marked one, or the sentence's rest after "answer is", or else the whole reply."""
-    if (marked := marked_answer(reply)) is not None:
-        return marked
-    reply = after_reasoning(reply)
-    return str([reply, *_STATED.findall(reply[-_TAIL_CHARS:])][-1]).strip()
-
-
-def after_reasoning(reply: str) -> str:
-    """Reasoning that was cut off holds no answer."""
-    return reply.rpartition("</think>")[2].partition("<think>")[0]
+    """The last that it states, or else all of it."""
+    statement = last_statement(reply)
+    return statement.text if statement else reply.strip()
 
 
 def looks_like_maths(gold: str) -> bool:
     """And not like words, a date, a version or a chemical formula, which maths would misread."""
-    if "\\" in gold or number_in(gold) is not None:
+    value = quantity(gold).value
+    if "\\" in gold or number_in(value) is not None:
         return True
     return bool(re.search(r"[\d^=+/]| - ", gold)) and not _NOT_MATHS.search(gold)
 
 
-def without_prose(answer: str) -> str:
-    """With no emphasis and no full stop, and a number without the words for what it counts."""
-    answer = answer.strip("*$ \n").removesuffix(".").strip("*$ ")
-    counted = _COUNTED.fullmatch(answer[:_TAIL_CHARS])
-    return counted[1] if counted and not _ARITHMETIC.search(answer) else answer
+def undressed(answer: str) -> str:
+    """With no emphasis, full stop or delimiters of maths around it."""
+    answer = answer[:MAX_CHARS].replace("\u2212", "-")
+    for _ in range(3):
+        answer = answer.strip("*_ \n").removesuffix(".").strip("* \n")
+        if inner := re.fullmatch(r"(?s)\$+([^$]*)\$+|\\\((.*)\\\)|\\\[(.*)\\\]", answer):
+            answer = "".join(filter(None, inner.groups()))
+    return answer
 
 
-def last_boxed(text: str) -> str | None:
-    start = max(text.rfind("\\boxed"), text.rfind("\\fbox"))
-    if start < 0 or not (opened := re.compile(r"\\\w+\s*(\{)?").match(text, start)):
-        return None
-    if not opened[1]:  # as in "\boxed 2$"
-        return re.split(r"[$\s]", text[opened.end() :], maxsplit=1)[0] or None
-    depth = 1
-    for brace in re.compile(r"\\.|[{}]").finditer(text, opened.end()):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if not depth:
-            return text[opened.end() : brace.start()].strip()
-    return None
+def quantity(answer: str) -> Quantity:
+    """Its value, without the words for what that counts."""
+    answer = undressed(answer)
+    found = _WITH_UNIT.fullmatch(_STYLE.sub(r" \1", answer).replace("\\ ", " "))
+    if found and not _NO_UNIT.search(found[2]):
+        value = undressed(found[1])
+        if number_in(value) is not None or len(found[2]) > 2:  # "2 + 3 m" has a variable
+            return Quantity(value, found[2])
+    return Quantity(answer)
 
 
 def number_in(text: str) -> Fraction | None:
     """If it is one number and nothing else."""
-    text = text.strip().lstrip("$")
-    if not (text and _NUMBER.fullmatch(text)):
+    text = _plain_numbers(text).strip().lstrip("$")
+    if not (text.strip("-$") and _NUMBER.fullmatch(text)):
         return None
     above, _, below = re.sub("[$,]", "", text).partition("/")
     return Fraction(above) / int(below or 1)
 
 
+def is_sentence(answer: str) -> bool:
+    return bool(re.search(r"(?<![\\\w{])[^\W\d_]{3,} ", _STYLE.sub("", answer)))
+
+
 def is_exact(reply: str, gold: str) -> bool:
-    """Letter case, spacing, and the quotes or full stop around it make no difference."""
+    """Letter case, spacing, and the quotes or full stop around it make no difference.
+
+    A choice may be given with its text.
+    """
+    answer = final_answer(reply)
+    if (choice := _choice(gold)) and len(_unstyled(gold)) <= 3 and _choice(answer):
+        return _choice(answer) == choice
 
     def plain(text: str) -> str:
-        text = re.sub(r"^\\text\w*\{(.*)\}$", r"\1", " ".join(text.casefold().split()))
-        text = text.rstrip(".").strip("\"'`*$ ").rstrip(".") or text
-        return re.sub(r"^\((\w)\)$", r"\1", text)
+        text = " ".join(_unstyled(text).casefold().split())
+        return re.sub(r"^\((\w)\)$", r"\1", text.strip("\"'`*$ ").rstrip(".") or text)
 
-    return plain(gold) in (plain(final_answer(reply)), plain(reply))
+    return plain(gold) in (plain(answer), plain(reply))
 
 
 def is_same_number(reply: str, gold: str) -> bool:
-    """A marked answer must hold one number. In an unmarked one, the last number counts."""
-    text = final_answer(reply)[-_TAIL_CHARS:].replace("{,}", ",").replace("\u2212", "-")
-    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text.replace(",\\!", ","))
-    numbers = [each for each in _NUMBER.findall(text) if each.strip("-$")]
-    if not numbers or (len(numbers) > 1 and marked_answer(reply) is not None):
+    """A stated answer must be that number, or a sentence with no other. Else the last counts."""
+    statement = last_statement(reply)
+    given, wanted = quantity(statement.text if statement else reply[-MAX_CHARS:]), quantity(gold)
+    if statement and not is_sentence(given.value):
+        numbers = [re.sub(r"^[A-Za-z] ?= ?|\\?%$|\^\{?\\circ\}?$", "", given.value)]
+    else:
+        numbers = [e for e in _NUMBER.findall(_plain_numbers(given.value)) if e.strip("-$")]
+    if not numbers or (statement and len(numbers) > 1):
         return False
-    return number_in(numbers[-1]) == number_in(gold)
+    return number_in(numbers[-1]) == number_in(wanted.value) and given.may_equal(wanted)
+
+
+def _plain_numbers(text: str) -> str:
+    text = re.sub(r"\{,\}|,\\!", ",", text).replace("\\$", "$").replace("\u2212", "-")
+    text = re.sub(r"(?<![\d}])(?<!\d )\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
+    return _POWER_OF_TEN.sub(lambda power: f"e{power[1] or power[2]}", text)
+
+
+def _unstyled(text: str) -> str:
+    if len(text) > MAX_CHARS:
+        return text
+    return undressed(_STYLE.sub(r"\1", undressed(text)).replace("\\ ", " ")) or text
+
+
+def _choice(answer: str) -> str | None:
+    """Its letter, unless it goes on to name another."""
+    found = _CHOICE.fullmatch(_unstyled(answer).replace("*", ""))
+    names_another = found and re.search(r"(?:\W|^)[A-J]\)|\b(?:or|and) \(?[A-J]\b", found[2] or "")
+    return found[1] if found and not names_another else None

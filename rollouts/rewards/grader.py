@@ -11,8 +11,9 @@ from decimal import Decimal
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
-from rollouts.agent.scene import Grade
+from rollouts.agent.scene import Action, Grade
 from rollouts.config import Config, SourceConfig
 from rollouts.envs.messages import Message
 from rollouts.envs.problems import Problem
@@ -20,18 +21,20 @@ from rollouts.envs.protocol import EnvError, FinalError
 from rollouts.envs.user.functions import FunctionHosts
 from rollouts.judge.tournament import cut
 from rollouts.rewards.answers import (
-    after_reasoning,
     is_exact,
     is_same_number,
     looks_like_maths,
     number_in,
+    quantity,
 )
 from rollouts.rewards.conventions import Submission
-from rollouts.rewards.tests import passes
+from rollouts.rewards.statements import last_statement
+from rollouts.rewards.tests import has_closed_code, passes
 from rollouts.sandbox.protocol import PathError, SandboxError
 from rollouts.sandbox.workspace import Workspace
 
 _MATHS = f"{Path(__file__).with_name('maths.py')}:score"
+_OF_ANSWERS = {"exact", "number", "math"}
 
 
 def rewards_for(source: SourceConfig, problem: Problem) -> tuple[str, ...]:
@@ -49,10 +52,10 @@ def flaw_of(source: SourceConfig, problem: Problem) -> str | None:
             return "has no tests: neither test, test_list nor test_command"
         if flaw := problem.tests.flaw():
             return flaw
-    if names & {"exact", "number", "math"} and not _golds(problem):
+    if names & _OF_ANSWERS and not _golds(problem):
         wanted = source.answer_key or "answer"
         return f"has no {wanted} that is text or a number. Set answer_key, a reward or an env"
-    if "number" in names and None in map(number_in, _golds(problem)):
+    if "number" in names and any(number_in(quantity(e).value) is None for e in _golds(problem)):
         return f'has the answer {problem.answer!r:.60}, which is no number. Use reward = "math"'
     return None
 
@@ -80,12 +83,16 @@ class Grader:
         for hosts in (self._maths, *self._hosts.values()):
             await hosts.close()
 
-    async def grade(self, problem: Problem, submission: Submission, workspace: Workspace) -> float:
+    async def grade(
+        self, problem: Problem, submission: Submission, reply: Action, workspace: Workspace
+    ) -> float:
         """The weighted sum of those rewards that do not pass over the task."""
         names = rewards_for(self.source, problem)
         for _ in range(1 + self.config.env.retries):
             try:
-                values = [await self._one(name, problem, submission, workspace) for name in names]
+                values = [
+                    await self._one(name, problem, submission, reply, workspace) for name in names
+                ]
             except (EnvError, SandboxError) as error:
                 reason = str(error)
                 continue
@@ -96,21 +103,33 @@ class Grader:
         raise FinalError(f"no reward: {reason}")
 
     async def _one(
-        self, name: str, problem: Problem, submission: Submission, workspace: Workspace
+        self,
+        name: str,
+        problem: Problem,
+        submission: Submission,
+        reply: Action,
+        workspace: Workspace,
     ) -> float | None:
-        reply = submission.completion[-1].content
+        """A function gets the submission as it is. Built-in rewards read no reasoning."""
+        said = reply.said
         if name == "agent":
             return 0.0  # it has come turn by turn, with its weight
         if name == "tests":
             assert problem.tests, "its file was checked"
+            if reply.is_cut and not (problem.tests.is_on_workspace or has_closed_code(said)):
+                return 0.0
             async with workspace.for_grading(problem.tests.is_on_workspace) as sandbox:
-                return float(await passes(problem.tests, reply, sandbox))
+                return float(await passes(problem.tests, said, sandbox))
+        if name in _OF_ANSWERS and reply.is_cut:
+            statement = last_statement(said)
+            if not (statement and statement.is_closed):
+                return 0.0
         if name in ("exact", "number"):
             is_right = is_exact if name == "exact" else is_same_number
-            return float(any(is_right(reply, gold) for gold in _golds(problem)))
+            return float(any(is_right(said, gold) for gold in _golds(problem)))
         if name == "math":
-            golds = (json.dumps(each) for each in _golds(problem))
-            cases = (msgspec.structs.replace(submission, answer=each) for each in golds)
+            plain = replace(submission, completion=(Message("assistant", said),), token_ids=())
+            cases = (replace(plain, answer=json.dumps(each)) for each in _golds(problem))
             return max([await _ask(self._maths, each) or 0.0 for each in cases])
         return await _ask(self._hosts[name], submission)
 
@@ -123,16 +142,17 @@ class Transcript:
         self._grader = grader
         self._messages: list[Message] = []
         self._token_ids = array("i")
+        self._reply = Action("")
         self._replied = self._version = 0
 
-    def add(
-        self, messages: Sequence[Message], token_ids: Sequence[int] = (), version: int = 0
-    ) -> None:
-        self._version = max(self._version, version)
-        self._token_ids.extend(token_ids)
-        for each in messages:
-            self._messages.append(each)
-            self._replied = len(self._messages) if each.role == "assistant" else self._replied
+    def add(self, messages: Sequence[Message], action: Action | None = None) -> None:
+        """With `action`, the first of them is what was made of that turn."""
+        if action:
+            self._version = max(self._version, action.version)
+            self._token_ids.extend(action.token_ids)
+            self._reply = replace(action, text=messages[0].content, token_ids=())
+            self._replied = len(self._messages) + 1
+        self._messages += messages
 
     async def grade(self) -> Grade:
         if self._grader.source.is_judged:
@@ -147,12 +167,15 @@ class Transcript:
             version=self._version,
             updates=self._grader.config.updates,
         )
-        return Grade(await self._grader.grade(self.problem, submission, self.workspace))
+        reward = await self._grader.grade(self.problem, submission, self._reply, self.workspace)
+        if _OF_ANSWERS.isdisjoint(rewards_for(self._grader.source, self.problem)):
+            return Grade(reward)
+        return Grade(reward, states_answer=bool(last_statement(self._reply.said)))
 
     async def _exhibit(self) -> str:
         limit = self._grader.config.judge.max_result_chars
         if not self.problem.deliverables:
-            return cut(after_reasoning(self._messages[self._replied - 1].content), limit)
+            return cut(self._reply.said, limit)
         sandbox, files = await self.workspace.awake(), []
         for path in self.problem.deliverables:
             try:

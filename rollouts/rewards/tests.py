@@ -3,13 +3,13 @@
 import json
 import re
 import secrets
+import textwrap
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec import Struct
 
-from rollouts.rewards.answers import after_reasoning
 from rollouts.sandbox.protocol import PathError, Sandbox
 
 _RUNNER = Path(__file__).with_name("runner.py").read_text()
@@ -45,7 +45,22 @@ class CommandTests(Struct, frozen=True):
         return "has a NUL in its test_command" if "\0" in self.command else None
 
 
-async def passes(tests: PythonTests | CommandTests, reply: str, sandbox: Sandbox) -> bool:
+class ProgramTests(Struct, frozen=True):
+    """The reply is a program, run once for each input. What it must print stays outside."""
+
+    cases: tuple[tuple[str, str], ...]
+    is_on_workspace: bool = False
+
+    def flaw(self) -> str | None:
+        return None if self.cases else "has no inputs and outputs to test a program with"
+
+
+Tests = PythonTests | CommandTests | ProgramTests
+
+
+async def passes(tests: Tests, reply: str, sandbox: Sandbox) -> bool:
+    if isinstance(tests, ProgramTests):
+        return await _prints_all(tests, code_in(reply, ""), sandbox)
     try:
         await sandbox.write(tests.files)
     except PathError:  # the agent has left a link, or a full disk, in their way
@@ -60,9 +75,30 @@ async def passes(tests: PythonTests | CommandTests, reply: str, sandbox: Sandbox
     return proof in (await sandbox.run("python3 -I -", script)).output
 
 
+async def _prints_all(tests: ProgramTests, code: str, sandbox: Sandbox) -> bool:
+    """The spacing within a line, and blank lines, make no difference."""
+
+    def words(text: str) -> list[list[str]]:
+        return [line.split() for line in text.splitlines() if line.strip()]
+
+    try:
+        await sandbox.write({"solution.py": textwrap.dedent(code).encode()})
+    except PathError:
+        return False
+    for given, wanted in tests.cases:
+        outcome = await sandbox.run("python3 -I solution.py 2>/dev/null", given.encode())
+        if outcome.has_failed or words(outcome.output) != words(wanted):
+            return False
+    return True
+
+
+def has_closed_code(reply: str) -> bool:
+    return "</answer>" in reply or (reply.count("```") or 1) % 2 == 0
+
+
 def code_in(reply: str, tests: str) -> str:
     """Its last fenced block that defines what the tests use, or its last one, or all of it."""
-    reply = after_reasoning(reply).replace("\r\n", "\n")
+    reply = reply.replace("\r\n", "\n")
     reply = reply.rpartition("<answer>")[2].partition("</answer>")[0]
     parts = reply.split("```")
     if not parts[1:] or re.match(r"\n*(    |\t)(?![-*] )", reply):  # it goes on from a stub

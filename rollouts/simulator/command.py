@@ -25,11 +25,10 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> None:
-    import msgspec
 
     from rollouts.report.progress import Progress
     from rollouts.report.simulation import result_lines
-    from rollouts.report.wording import labelled
+    from rollouts.report.wording import json_text, labelled
     from rollouts.simulator.contest import simulate
     from rollouts.simulator.setup import load_scenario
 
@@ -41,4 +40,4 @@ def run(flags: Namespace) -> None:
 
     with Progress(stderr=True) as progress:
         result = simulate(scenario, flags.policy, watch, flags.run_dir)
-    print(msgspec.json.encode(result).decode() if flags.json else labelled(result_lines(result)))
+    print(json_text(result) if flags.json else labelled(result_lines(result)))

@@ -28,6 +28,7 @@ class Database:
             max_spare_txns=0,  # a spare one keeps its slot
             readonly=not writable,
             create=False,
+            mode=0o600,  # the config may hold a key
             lock=locking,
         )
         self.page_bytes: int = self._lmdb.stat()["psize"]

@@ -81,5 +81,6 @@ def _bring_back(run_dir: RunDir) -> None:
 
 def _copy(source: Path, target: Path) -> None:
     with replacing(target / "data.mdb") as partial:
+        partial.touch(0o600)
         shutil.copyfile(source / "data.mdb", partial)
     remove(target / "lock.mdb")

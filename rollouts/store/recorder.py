@@ -18,6 +18,7 @@ from rollouts.store.records import (
     Stepped,
     TrajectoryRecord,
 )
+from rollouts.store.signs import count_turn
 from rollouts.store.tables import Edit, key
 
 
@@ -34,6 +35,10 @@ def record_piece(edit: Edit, report: PieceAdded, status: Status) -> None:
         edit.put("env_snapshots", key(report.trajectory, report.index), report.workspace.data)
     if isinstance(piece, Sampled):
         status.sampled_tokens += len(piece.token_ids)
+    elif isinstance(piece, Stepped):
+        is_graded = piece.states_answer is not None
+        owner = edit.group(edit.trajectory(report.trajectory).group) if is_graded else None
+        count_turn(status, piece, owner.source_name if owner else None)
     elif isinstance(piece, Prompted):
         number = edit.trajectory(report.trajectory).group
         group, checksum = edit.group(number), zlib.crc32(piece.text.encode())
@@ -45,6 +50,7 @@ def record_piece(edit: Edit, report: PieceAdded, status: Status) -> None:
 
 def record_finish(edit: Edit, event: events.TrajectoryFinished, status: Status) -> None:
     _change(edit, event.trajectory, stop_reason=event.stop_reason, ended_s=status.elapsed_s)
+    status.stop_reasons[event.stop_reason] = status.stop_reasons.get(event.stop_reason, 0) + 1
 
 
 def record_reward(
@@ -113,6 +119,9 @@ def _settle(
         record.reward, record.raw_reward, record.stop_reason = None, None, command.reason
     elif record.stop_reason is None:
         record.stop_reason = command.reason
+    if record.reward is not None and command.outcome is not Outcome.COLLECTED:
+        status.signs.unplotted_count += 1
+        status.signs.unplotted_reward += record.reward
     if command.outcome is Outcome.TRAINED and command.trained_at is not None:
         record.oldest_in_loss = schedule.oldest_trainable(command.trained_at)
         record.max_context = status.max_context

@@ -46,6 +46,12 @@ class Sampled(Struct, frozen=True, tag=True):
     at_s: float = 0.0
 
 
+class CallRecord(Struct, frozen=True):
+    tool: str
+    """Empty unless the harness has it."""
+    has_failed: bool
+
+
 class Stepped(Struct, frozen=True, tag=True):
     """Completes a turn."""
 
@@ -63,6 +69,11 @@ class Stepped(Struct, frozen=True, tag=True):
     exhibit: str = ""
     """After the last turn: what a judge is to read."""
     at_s: float = 0.0
+    is_cut: bool | None = None
+    """Whether a limit ended it. Format 1 did not say."""
+    calls: tuple[CallRecord, ...] = ()
+    states_answer: bool | None = None
+    """After the last turn, where a built-in reward looked for one."""
 
 
 class SummaryAsked(Struct, frozen=True, tag=True):
@@ -146,6 +157,7 @@ class UpdateRecord(Struct, frozen=True, kw_only=True):
     """The version that it made."""
     trajectories: tuple[int, ...]
     mean_reward: float
+    """Of its batch, and of the batches without signal since the update before."""
     sampled_tokens: int
     timely_tokens: int
     elapsed_s: float
@@ -190,6 +202,31 @@ class Timings(Struct, kw_only=True):
     """From each driver's start until it began to sample."""
 
 
+class ToolSigns(Struct):
+    count: int = 0
+    errors: int = 0
+    last_error: str = ""
+
+
+class SourceSigns(Struct):
+    finished: int = 0
+    lowest: float = 0.0
+    highest: float = 0.0
+    graded_replies: int = 0
+    stated_answers: int = 0
+
+
+class Signs(Struct):
+    """Of whether the run learns what its user meant."""
+
+    turns: int = 0
+    tools: dict[str, ToolSigns] = {}
+    sources: dict[str, SourceSigns] = {}
+    unplotted_count: int = 0
+    unplotted_reward: float = 0.0
+    """In all, of the trajectories that have been settled, and are in no update's mean yet."""
+
+
 class RunState(StrEnum):
     RUNNING = "running"
     FINISHED = "finished"
@@ -213,6 +250,11 @@ class Status(Struct, kw_only=True):
     unlike_groups: int = 0
     """Groups whose members got different first observations from the same seed."""
     last_failure: str | None = None
+    mean_reward: float | None = None
+    cut_turns: int = 0
+    tool_errors: int = 0
+    stop_reasons: dict[str, int] = {}
+    signs: Signs = field(default_factory=Signs)
     elapsed_s: float = 0.0
     setup_s: float = 0.0
     """The part of `elapsed_s` before sampling began."""

@@ -63,6 +63,7 @@ SCHEMA = pa.schema(
         "sampling_seconds": pa.list_(pa.float32()),
         "judgement": pa.string(),
         "timeline": TIMELINE,
+        "cut_turns": pa.int64(),
     }
 )
 
@@ -82,12 +83,13 @@ def row_batches(view: View, trajectories: Iterable[int]) -> Iterator[pa.RecordBa
 def stored_row(view: View, trajectory: int, record: TrajectoryRecord) -> dict[str, Any]:
     group = view.group(record.group)
     pieces = view.pieces(trajectory)
-    content = _content(pieces)
+    content = content_of(pieces)
     oldest = record.oldest_in_loss
     mask = [None not in (each, oldest) and each >= oldest for each in content["versions"]]
     bounds = pairwise([*content["segment_starts"], len(mask)]) if record.max_context else ()
     for start, end in bounds:
         mask[start + record.max_context : end] = [False] * (end - start - record.max_context)
+    cuts = [each.is_cut for each in pieces if isinstance(each, Stepped)]
     taught = iter(record.teacher_logprobs)
     return content | {
         "trajectory_id": f"t{trajectory}",
@@ -103,6 +105,7 @@ def stored_row(view: View, trajectory: int, record: TrajectoryRecord) -> dict[st
         "in_baseline": record.in_baseline,
         "trained_at": record.trained_at,
         "turns": len(content["turn_rewards"]),
+        "cut_turns": None if None in cuts else sum(map(bool, cuts)),
         "attempts": record.attempt,
         "harness": group.harness or None,
         "loss_mask": mask,
@@ -129,7 +132,7 @@ def turn_spans(row: Mapping[str, Any]) -> Iterator[tuple[int, slice]]:
         start = end
 
 
-def _content(pieces: list[Piece]) -> dict[str, list[Any]]:
+def content_of(pieces: list[Piece]) -> dict[str, list[Any]]:
     names = ("token_ids", "versions", "logprobs", "messages", "turn_rewards", "wait_seconds")
     content: dict[str, list[Any]] = {name: [] for name in (*names, "preamble", "sampling_seconds")}
     content |= {"segment_starts": [0], "summary_starts": []}

@@ -6,7 +6,7 @@ their Parquet file, and only after that file is on disk.
 
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
@@ -97,6 +97,10 @@ def write_run(run_dir: RunDir) -> Iterator[StoreWriter]:
     """For the driver that has claimed the directory. Files that were never committed go first."""
     with open_database(run_dir.journal, writable=True) as database:
         database.reclaim_readers()
+        with suppress(
+            PermissionError
+        ):  # format 1 left it open to all. Only its owner can mend that
+            (run_dir.journal / "data.mdb").chmod(0o600)
         store = StoreWriter(run_dir, database)
         remove_uncommitted(store)
         yield store

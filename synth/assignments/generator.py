@@ -99,7 +99,7 @@ class SourceGenerator:
             source.type, source.difficulty, source.forms, subjects, source.eval
         )
         calls = fewest_calls(source.difficulty or DEFAULT_DIFFICULTY)
-        turns = config.sampling.max_turns
+        turns = config.sampling.max_turns or calls
         notice = (
             f"A task of {source.name} needs over {calls:,} tool calls, and sampling.max_turns is "
             f"{turns:,}. An episode that is cut short earns what it has done by then."

@@ -135,7 +135,7 @@ class Crawl:
     def _host(self, url: str) -> Host:
         if (name := origin_of(url).partition("://")[2]) not in self._hosts:
             rate = self.limits.rate or (None if self.scope.is_loopback(url) else POLITE_RATE)
-            self._hosts[name] = Host(self.fetch, self.scope, 1 / rate if rate else 0.0)
+            self._hosts[name] = Host(self.fetch, 1 / rate if rate else 0.0)
         return self._hosts[name]
 
     def _take(self, stop: _Stop, visit: Visit, follow: bool) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable
 from protego import Protego
 
 from synth.web.fetch import AGENT, MAX_ROBOTS_BYTES, Outcome, Reply, Request
-from synth.web.scope import Scope
 from synth.web.urls import origin_of
 
 TRIES = 3
@@ -23,8 +22,8 @@ Fetch = Callable[[Request], Awaitable[Reply]]
 class Host:
     """Its http and https share a rate limit, and have a robots.txt each."""
 
-    def __init__(self, fetch: Fetch, scope: Scope, interval_s: float) -> None:
-        self._fetch, self._scope, self._interval_s = fetch, scope, interval_s
+    def __init__(self, fetch: Fetch, interval_s: float) -> None:
+        self._fetch, self._interval_s = fetch, interval_s
         self._next_at = 0.0
         self._connections = asyncio.Semaphore(1 if interval_s else UNLIMITED_CONNECTIONS)
         self._introduction = asyncio.Lock()
@@ -42,14 +41,18 @@ class Host:
         return await self._patiently(request)
 
     async def _read_robots(self, origin: str, timeout_s: float) -> Protego | Reply:
-        """As RFC 9309 has it: no file allows everything, and a server's error allows nothing."""
+        """As RFC 9309 has it: no file allows everything, and a server's error allows nothing.
+
+        A redirect may lead to another host. One to a private address counts as no file.
+        """
         url = f"{origin}/robots.txt"
         for _ in range(MAX_REDIRECTS):
             reply = await self._patiently(Request(url, MAX_ROBOTS_BYTES, timeout_s, is_robots=True))
-            if reply.outcome is not Outcome.REDIRECTED or not self._scope.holds(reply.detail):
+            if reply.outcome is not Outcome.REDIRECTED:
                 break
             url = reply.detail
-        if reply.outcome in (Outcome.FAILED, Outcome.PRIVATE):
+        is_private = reply.outcome is Outcome.PRIVATE and origin_of(url) == origin
+        if is_private or reply.outcome is Outcome.FAILED:
             return Reply(reply.outcome, f"robots.txt: {reply.detail}")
         robots = Protego.parse(reply.body.decode("utf-8-sig", "replace"))
         if (delay_s := robots.crawl_delay(AGENT) or 0.0) > MAX_WAIT_S:

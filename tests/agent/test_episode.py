@@ -10,7 +10,7 @@ import torch
 from rollouts.agent.chat import ChatFormat
 from rollouts.agent.episode import Episode, Rig, StartEpisode
 from rollouts.agent.reports import PieceAdded, Reporter
-from rollouts.config import Config, HarnessConfig, SamplingConfig
+from rollouts.config import Config, HarnessConfig, KvConfig, SamplingConfig
 from rollouts.engines.client import EngineClient
 from rollouts.engines.embedded.engine import EmbeddedEngine
 from rollouts.engines.embedded.service import EmbeddedService
@@ -70,7 +70,10 @@ def play(
 
     async def main():
         pool, reporter = TieredPool(10**8, 0, model), Reporter()
-        env.engines = [EmbeddedEngine(model, Config(), pool, torch.device("cpu")) for _ in "ab"]
+        config = Config(kv=KvConfig(restore="always"))
+        env.engines = [EmbeddedEngine(model, config, torch.device("cpu")) for _ in "ab"]
+        for engine in env.engines:
+            engine.use_pool(pool)
         clients = {0: EngineClient(), 1: EngineClient()}
         env.channels = [
             asyncio.create_task(serve(engine, model, client))

@@ -2,11 +2,13 @@
 
     python -m tests.benchmarks.references FILE...
 
-A wrong answer is the next task's, where that is another text.
+A wrong answer is the next task's, where that is another text. For maths, each is stated in five
+ways, and each worked solution is also cut at a random point, in reasoning that the template opened.
 """
 
 import asyncio
 import json
+import random
 import sys
 import tempfile
 from collections import Counter
@@ -14,7 +16,17 @@ from pathlib import Path
 
 from rollouts.envs.catalog import problem_in
 from rollouts.envs.sources import read_task_files
+from tests import tiny
 from tests.playing import player
+
+FORMS = [
+    "First \\boxed{0.25}. So it is $\\boxed{ANSWER}$.",
+    "There are 3 steps.\n\nAnswer: ANSWER",
+    "There are 3 steps.\n#### ANSWER",
+    "There are 3 steps. <answer>ANSWER</answer>",
+    "The final answer is $ANSWER$. That took 3 steps.",
+]
+THINKING = tiny.CHATML.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
 
 
 def replies(row, problem, other):
@@ -24,11 +36,16 @@ def replies(row, problem, other):
         yield "wrong", "    return None"
         yield "early exit", "import os\nos._exit(0)"
         return
-    yield "reference", f"So it is $\\boxed{{{problem.answer}}}$."
     yield "bare", str(problem.answer)
-    yield "worked solution", row.get("extra_info", {}).get("solution") or row["answer"]
-    if other.answer != problem.answer:
-        yield "wrong", f"So it is $\\boxed{{{other.answer}}}$."
+    yield "worked solution", solution_of(row)
+    for form in FORMS:
+        yield "stated", form.replace("ANSWER", str(problem.answer))
+        if other.answer != problem.answer:
+            yield "wrong", form.replace("ANSWER", str(other.answer))
+
+
+def solution_of(row):
+    return row.get("extra_info", {}).get("solution") or row["answer"]
 
 
 async def main(file):
@@ -44,6 +61,13 @@ async def main(file):
                     tried[kind] += 1
                     if reward == (kind in ("wrong", "early exit")):
                         print(f"  {task.id}, {kind}: {reply[-70:]!r} for {problem.answer!r:.70}")
+        async with player(Path(folder), *settings, template=THINKING) as p:
+            for task in tasks if not problems[0].tests else ():
+                text, kind = solution_of(row := json.loads(task.row)), "cut in its reasoning"
+                limit = random.Random(task.id).randint(1, len(text))
+                whole = len(p.chat.prompt(problem_in(p.config.tasks[0], task).messages)) + limit
+                earned[kind] += (await p.play(row, [text], max_context=whole)).result.reward
+                tried[kind] += 1
     print(f"{file.name}:", ", ".join(f"{k} {earned[k]:g} of {n}" for k, n in tried.items()))
 
 

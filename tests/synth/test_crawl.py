@@ -11,6 +11,7 @@ from rollouts.errors import InputError, RunError
 from synth.graph.store import read_graph, write_graph
 from synth.web.crawl import MAX_ALIKE, Crawl, Limits
 from synth.web.fetch import Fetcher, Outcome, Reply, Request
+from synth.web.hosts import Host
 from synth.web.scope import Scope, is_public
 from synth.web.urls import canonical
 from tests.sites import handbook, page, serve, survey
@@ -110,6 +111,19 @@ async def test_robots_rules_and_tags_are_obeyed(tmp_path):
     assert sorted(site.paths) == sorted(pages)
     assert names(tmp_path) == ["Home", "Allowed", "Closed", "Beyond"]
     assert site.requests[0].headers["User-Agent"] == "Rollover"
+
+
+async def test_robots_txt_is_followed_to_another_host():
+    async def fetch(request):
+        replies = {
+            "http://h/robots.txt": Reply(Outcome.REDIRECTED, "http://other/rules"),
+            "http://other/rules": Reply(Outcome.FETCHED, body=b"User-agent: *\nDisallow: /a"),
+        }
+        return replies.get(request.url, Reply(Outcome.MISSING))
+
+    host = Host(fetch, 0)
+    outcomes = [(await host.get(Request(f"http://h/{e}", 99, 1))).outcome for e in "ab"]
+    assert outcomes == [Outcome.FORBIDDEN, Outcome.MISSING]
 
 
 async def test_a_server_error_on_robots_txt_allows_nothing(tmp_path):

@@ -5,12 +5,13 @@ import inspect
 import json
 import socket
 from collections.abc import Callable
-from typing import Any, get_type_hints
+from typing import Any
 
 import msgspec
 
 from rollouts.envs.messages import as_text
 from rollouts.envs.protocol import EnvError
+from rollouts.envs.user.arguments import converted, schema_of
 from rollouts.envs.user.wire import Call, Invoke, Result, frame, receive
 from rollouts.errors import InputError
 from rollouts.rewards.conventions import RewardFunction, Submission
@@ -41,7 +42,7 @@ class _Tool:
         self.facts = {"schema": schema_of(function)}
 
     def begin(self, payload: str) -> Any:
-        return self._function(**json.loads(payload))
+        return self._function(**converted(self._function, json.loads(payload)))
 
     def returned(self, call: int, value: Any) -> Result:
         text = (
@@ -52,23 +53,6 @@ class _Tool:
     def raised(self, call: int, error: BaseException) -> Result:
         """Most often the model's arguments were wrong, so it is told."""
         return Result(call, value=as_text(f"Error: {type(error).__name__}: {error}"))
-
-
-def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
-    """In OpenAI's form, from its type hints and its docstring."""
-    hints, parameters = get_type_hints(function), inspect.signature(function).parameters
-    named = {
-        name: each
-        for name, each in parameters.items()
-        if name != "self" and each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
-    }
-    schema = {
-        "type": "object",
-        "properties": {name: msgspec.json.schema(hints.get(name, str)) for name in named},
-        "required": [name for name, each in named.items() if each.default is each.empty],
-    }
-    described = {"name": function.__name__, "description": inspect.getdoc(function) or ""}
-    return {"type": "function", "function": described | {"parameters": schema}}
 
 
 def serve_function(channel: socket.socket, name: str, kind: str) -> None:
