@@ -250,7 +250,8 @@ class Coordinator:
         budget = edit.group(trajectory.group).budget_tokens if self._budgets else None
         reward = with_penalty(raw_reward, trajectory.tokens, budget)
         record_reward(edit, trajectory.id, reward, raw_reward, judgement)
-        source = self._config.tasks[edit.group(trajectory.group).source]
+        judged = self.scheduler.judging().get(trajectory.group)
+        source = self._config.tasks[(judged or self.scheduler.group_of(trajectory)).source]
         if not source.eval:
             count_reward(self.status, source.name, reward)
         return reward

@@ -104,6 +104,11 @@ class Tokenized:
 
     follow_up = prompt
 
+    def is_thinking(self, *_):
+        return False
+
+    overflows = is_thinking
+
     def action(self, sampled):
         return f"open {LINKS[sampled[0] % len(LINKS)]}"
 
