@@ -154,7 +154,8 @@ class _Needs:
         """The rest is for the host pool, environments and Ray."""
         spare = max(0, self.usable - self._training - self.engines * self._engine)
         kv_bytes = self._pool(spare // 8 // max(1, self.engines))
-        activations = spare // 2 // max(1, self._ranks)
+        beside = spare if self.overlaps else max(0, self.usable - self._training)
+        activations = beside // 2 // max(1, self._ranks)
         return self._plan(kv_bytes, activations, True, bool(self._config.train.free_memory))
 
     def on_gpu(self) -> MemoryPlan:
@@ -185,9 +186,7 @@ class _Needs:
 
     def largest_model(self) -> int:
         """In parameters, if everything grows with them, and with a fifth for activations."""
-        taken = self._training + self.engines * self._engine * (
-            self.overlaps or self._kind == "cpu"
-        )
+        taken = self._training + self.engines * self._engine * self.overlaps
         return int(self._sizes.parameters * 0.8 * min(1, self.usable / taken))
 
     def _pool(self, room: int) -> int:
