@@ -56,7 +56,8 @@ def test_every_link_and_every_path_into_the_tree_leads_somewhere(page):
     for path in re.findall(r"(?<![\w/.])(?:rollouts|cluster|synth|examples|tests)/[\w/.]*\w", text):
         assert (ROOT / path).exists(), path
     for module in re.findall(r"-m (tests\.[\w.]+)", text):
-        assert (ROOT / f"{module.replace('.', '/')}.py").exists(), module
+        path = ROOT / module.replace(".", "/")
+        assert path.with_suffix(".py").exists() or (path / "__main__.py").exists(), module
 
 
 @each_page

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from transformers.utils import logging
 from rollouts.errors import InputError, first_line
 
 HOST = torch.device("cpu")
+_LOADING = threading.Lock()
+"""transformers patches its own classes while it loads, and two threads would leave them so."""
 
 
 def best_device() -> torch.device:
@@ -67,9 +70,10 @@ def load_model(
     """Dropout is off, so a token's probability is one number."""
     logging.disable_progress_bar()
     try:
-        loading: Any = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, output_loading_info=True
-        )
+        with _LOADING:
+            loading: Any = AutoModelForCausalLM.from_pretrained(
+                folder, dtype=dtype, output_loading_info=True
+            )
         model, report = loading
         if missing := sorted(report["missing_keys"]):  # which would be given random values
             raise ValueError(f"it lacks {len(missing)} tensors, such as {missing[0]}")

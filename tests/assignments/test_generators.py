@@ -80,7 +80,9 @@ def test_a_written_file_is_a_source(tmp_path, capsys):
     assert (
         checked["tasks"] == 7 and "forward_mail" in checked["sample"][0]["messages"][0]["content"]
     )
-    assert "over 192 tool calls, and sampling.max_turns is 32" in rollover(capsys, "check", config)
+    limited = rollover(capsys, "check", config, "--set=sampling.max_turns=32")
+    assert "over 192 tool calls, and sampling.max_turns is 32" in limited
+    assert "max_turns" not in rollover(capsys, "check", config)
     cold = rollover(
         capsys, "run", config, "--run-dir", tmp_path / "r", "--set=cold_start.steps=1", code=2
     )
