@@ -11,6 +11,10 @@ install: .venv/.installed
 	$(BIN)/pip install --quiet --requirement requirements.txt --editable '.[dev]'
 	touch $@
 
+# For the kernels' tests alone. On the path, it would slow the start of every process that has torch.
+.venv/triton: | .venv/.installed
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.7.1
+
 $(SERVERS)/.installed: tests/servers/requirements.txt
 	$(PYTHON) -m venv $(SERVERS)
 	$(SERVERS)/bin/pip install --quiet --no-deps --requirement $<
@@ -24,13 +28,13 @@ $(SERVERS)/.installed: tests/servers/requirements.txt
 demo: install
 	$(BIN)/rollover demo
 
-test: lint
+test: lint .venv/triton
 	$(BIN)/pytest -m 'not slow'
 
-test-slow: .venv/.gyms $(SERVERS)/.installed
+test-slow: .venv/triton .venv/.gyms $(SERVERS)/.installed
 	$(BIN)/pytest -m 'slow and not exhaustive'
 
-test-exhaustive: .venv/.gyms $(SERVERS)/.installed
+test-exhaustive: .venv/triton .venv/.gyms $(SERVERS)/.installed
 	$(BIN)/pytest -m exhaustive
 
 test-mix: install

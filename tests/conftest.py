@@ -1,4 +1,5 @@
 import os
+import sys
 import tarfile
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, settings
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test talks to anything but loopback
 if not Path("/dev/nvidiactl").exists():  # before anything imports Triton
     os.environ["TRITON_INTERPRET"] = "1"
+sys.path.append(f"{sys.prefix}/triton")  # where make puts it, for a build of torch that has none
 
 STORED_RUNS = Path(__file__).with_name("stored_runs")
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

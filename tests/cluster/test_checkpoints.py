@@ -50,6 +50,7 @@ def test_updates_since_the_last_checkpoint_are_made_again_after_any_death(
     project.check_whole()
 
 
+@pytest.mark.exhaustive
 def test_the_last_version_is_written_though_the_trainer_dies_over_it(project, address):
     command = [sys.executable, "-m", "tests.cluster.slow_disk", project.config, project.run_dir]
     subprocess.run([*command, address, "dies"], cwd=ROOT, check=True)
@@ -57,6 +58,7 @@ def test_the_last_version_is_written_though_the_trainer_dies_over_it(project, ad
     assert stored_versions(project) == [0, 2]
 
 
+@pytest.mark.exhaustive
 def test_sampling_and_updates_go_on_while_a_checkpoint_is_written(project, address):
     command = [sys.executable, "-m", "tests.cluster.slow_disk", project.config, project.run_dir]
     done = subprocess.run([*command, address], cwd=ROOT, check=True, capture_output=True, text=True)

@@ -23,7 +23,7 @@ def warnings(bench):
     [
         ("qwen3", ALL),
         pytest.param("qwen3_moe", ALL, marks=pytest.mark.slow),
-        pytest.param("gemma3_text", ALL, marks=pytest.mark.slow),
+        pytest.param("gemma3_text", ALL, marks=[pytest.mark.slow, pytest.mark.exhaustive]),
         pytest.param("gpt2", ALL, marks=[pytest.mark.slow, pytest.mark.exhaustive]),
         pytest.param("qwen3_next", "threads, fused attention", marks=pytest.mark.slow),
         ("deepseek_v3", "threads"),
@@ -67,7 +67,9 @@ def test_new_weights_keep_the_graphs_and_no_step_compiles_anything(tmp_path, mon
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("feature", ["fused attention", "CUDA graphs"])
+@pytest.mark.parametrize(
+    "feature", ["fused attention", pytest.param("CUDA graphs", marks=pytest.mark.exhaustive)]
+)
 def test_a_fast_path_that_is_wrong_is_left_off_and_named(feature, tmp_path, monkeypatch):
     if feature == "fused attention":  # its scores are a tenth too small
         monkeypatch.setattr(fused_attention, "log", lambda _: 0.77)

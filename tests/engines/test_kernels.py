@@ -92,6 +92,7 @@ def test_steps_are_padded_to_a_few_sizes_and_by_little():
 
 def test_they_compile_for_an_h100_onto_its_tensor_cores_within_its_memory():
     variables = {name: each for name, each in os.environ.items() if name != "TRITON_INTERPRET"}
+    variables["PYTHONPATH"] = os.pathsep.join(sys.path)
     command = [sys.executable, "-m", "tests.engines.compile_kernels"]
     built = json.loads(subprocess.check_output(command, cwd=ROOT, env=variables))
     assert [each["kernel"] for each in built] == ["store", "attend", "combine", "attend"] * 3

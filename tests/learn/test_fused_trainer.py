@@ -42,7 +42,9 @@ def test_it_changes_the_gradient_by_rounding_alone(family, tmp_path, monkeypatch
         assert 1e-3 < gap.norm() / exact.norm() < 0.05
 
 
-@pytest.mark.parametrize("family", ["qwen3", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "family", ["qwen3", pytest.param("qwen3_moe", marks=[pytest.mark.slow, pytest.mark.exhaustive])]
+)
 def test_all_layers_and_all_lengths_share_one_compilation(family, tmp_path, monkeypatch):
     counts = []
     for layers in (1, 4):
