@@ -50,9 +50,8 @@ def test_each_model_gets_what_applies_and_stays_exact_as_its_weights_change(
 
 
 @pytest.mark.slow
+@torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True)
 def test_new_weights_keep_the_graphs_and_no_step_compiles_anything(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 2)
-    monkeypatch.setattr(torch._dynamo.config, "fail_on_recompile_limit_hit", True)
     folder = tiny.save_model(tmp_path, "qwen3", num_hidden_layers=3, **SMALL)
     bench, captured, capture = Bench(folder, max_batch=4), [], graphs.CudaGraphs.capture
     monkeypatch.setattr(graphs.CudaGraphs, "capture", lambda *e: captured.append(1) or capture(*e))

@@ -30,7 +30,7 @@ async def test_each_call_gets_its_result_and_a_mistake_gets_an_error(tmp_path):
         call("edit_file", path="n", old="5", new="1"): "Error: that text stands 0 times in n.",
         call("python", code="print(open('n').read()); exit(3)"): "1\nExit status 3.",
         call("add", a=2) + call("read_file", path="/workspace/n"): '{"sum": 3}\n1\n',
-        call("add", c=2): "Error: TypeError",
+        call("add", c=2): "Error: add takes these arguments: a, b (optional)",
         call("read_file", path="../x"): "Error: '../x' is not a file's path",
         call("bash", command=1): "Error: bash cannot take that command",
         call("bash", line="ls"): "Error: bash takes these arguments: command",

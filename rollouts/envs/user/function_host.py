@@ -11,7 +11,7 @@ import msgspec
 
 from rollouts.envs.messages import as_text
 from rollouts.envs.protocol import EnvError
-from rollouts.envs.user.arguments import converted, schema_of
+from rollouts.envs.user.arguments import ArgumentError, converted, schema_of
 from rollouts.envs.user.wire import Call, Invoke, Result, frame, receive
 from rollouts.errors import InputError
 from rollouts.rewards.conventions import RewardFunction, Submission
@@ -52,7 +52,8 @@ class _Tool:
 
     def raised(self, call: int, error: BaseException) -> Result:
         """Most often the model's arguments were wrong, so it is told."""
-        return Result(call, value=as_text(f"Error: {type(error).__name__}: {error}"))
+        kind = "" if isinstance(error, ArgumentError) else f"{type(error).__name__}: "
+        return Result(call, value=as_text(f"Error: {kind}{error}"))
 
 
 def serve_function(channel: socket.socket, name: str, kind: str) -> None:
