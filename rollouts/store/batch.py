@@ -78,13 +78,13 @@ def examples_again(
 
 def batch_of(view: View, update: StartUpdate, taught: Mapping[int, list[float]]) -> Batch:
     """Each row is pending, but has the loss mask that it will have once it is trained."""
-    trajectories = []
+    trajectories, max_context = [], view.status().max_context
     for member in update.members:
         record = replace(
             view.trajectory(member.trajectory),
             trained_at=update.version,
             oldest_in_loss=update.oldest_version if member.in_loss else None,
-            max_context=view.status().max_context,
+            max_context=max_context,
             teacher_logprobs=taught.get(member.trajectory, []),
         )
         row = stored_row(view, member.trajectory, record)
