@@ -46,6 +46,8 @@ class Context:
     """The folders of those that are not behind a server."""
     own_trainer: OwnTrainer | None
     needs: dict[str, int]
+    code: Mapping[str, bytes]
+    """The texts of the files that give rewards, by path."""
     boards: Boards
     published: Published
     courier: Courier = field(default_factory=Courier)

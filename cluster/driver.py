@@ -66,6 +66,7 @@ class Driver:
             supervisor.is_stopping = True
             await self._wind_down()
             await supervisor.close()
+            await self._judging.close()
 
     async def _work(
         self, prelude: Callable[[], Awaitable[None]], owed: list[commands.Command]
@@ -184,8 +185,12 @@ class Driver:
                     self._end.set_result(command)
         self._episodes.assign()
 
-    def _announce(self, result: commands.RecordEvaluation) -> None:
-        name = self._context.config.tasks[result.source].name
+    def _announce(self, command: commands.RecordEvaluation) -> None:
+        name, results = (
+            self._context.config.tasks[command.source].name,
+            self._coordinator.status.evaluations,
+        )
+        result = next(each for each in reversed(results) if each.source == name)
         self._progress.say(evaluation_line(result, name))
         if result.mean_reward is not None:
             self._context.boards.write(result.version, {f"evaluation/{name}": result.mean_reward})

@@ -21,6 +21,7 @@ from rollouts.agent.reports import Report
 from rollouts.agent.worker import Order
 from rollouts.config_file import code_paths
 from rollouts.envs.user.files import code_files
+from rollouts.harness.stage import RunFiles
 from rollouts.mailbox import Mailbox
 from rollouts.scheduler.commands import CancelTrajectory, MoveTrajectory, RankTrajectory
 from rollouts.user_code import import_root
@@ -57,7 +58,11 @@ class Episodes:
     async def run_worker(self, actor: Actor, seat: Seat) -> None:
         context, number = self._context, next(self._numbers)
         tokenizer = context.courier.model(seat, context.model, weights=False)
-        await actor.start.remote(context.config, tokenizer, self._code(seat), context.needs)
+        files = RunFiles(
+            context.code,
+            [str(e.resolve()) for e in (context.run_dir.path, context.run_dir.journal)],
+        )
+        await actor.start.remote(context.config, tokenizer, self._code(seat), context.needs, files)
         max_context = await asyncio.shield(self.max_context)
         await actor.configure.remote(number, max_context, context.coordinator.run_id)
         worker = self.live[number] = _Worker(actor)

@@ -1,20 +1,30 @@
-"""Takes whole groups to the judge, and brings their rewards back."""
+"""Takes whole groups to the judge or to their reward functions, and brings their rewards back."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from cluster.context import Context
 from rollouts.chat_api import KEY_VARIABLE
+from rollouts.envs.protocol import EnvError
 from rollouts.errors import InputError
 from rollouts.judge.cases import case_of
 from rollouts.judge.judge import Judge, JudgeError
+from rollouts.rewards.functions import NO_VALUE, RewardFunctions
+from rollouts.rewards.stored import finished, rewards_of
 from rollouts.scheduler.commands import Command, JudgeGroup
 from rollouts.scheduler.events import GroupJudged
+from rollouts.store.records import Reward, Stepped
 
 
 class Judging:
     def __init__(self, context: Context, dispatch: Callable[[Iterable[Command]], None]) -> None:
         self._context, self._dispatch = context, dispatch
         self._judge = Judge(context.config)
+        config = context.config
+        self._functions = [RewardFunctions(each, config.env, context.code) for each in config.tasks]
+
+    async def close(self) -> None:
+        for each in self._functions:
+            await each.close()
 
     async def check(self) -> None:
         if any(source.is_judged for source in self._context.config.tasks):
@@ -27,13 +37,24 @@ class Judging:
 
     async def judge(self, command: JudgeGroup) -> None:
         coordinator = self._context.coordinator
-        with coordinator.view() as view:
-            case = case_of(view, self._context.config, command)
         try:
-            verdicts = await self._judge.judge(case)
-        except JudgeError as error:
-            failure = f"no reward: {error}"
+            rewards = await self._rewards(command)
+        except (JudgeError, EnvError) as error:
+            failure = f"no reward: {str(error).removeprefix('no reward: ')}"
             self._context.progress.warn(failure, f"g{command.group}")
             self._dispatch(coordinator.submit([GroupJudged(command.group, (), failure)]))
         else:
-            self._dispatch(coordinator.group_judged(command.group, verdicts))
+            self._dispatch(coordinator.group_judged(command.group, rewards, NO_VALUE))
+
+    async def _rewards(self, command: JudgeGroup) -> Sequence[Reward | None]:
+        config = self._context.config
+        with self._context.coordinator.view() as view:
+            source = config.tasks[number := view.group(command.group).source]
+            case = case_of(view, config, command) if source.is_judged else None
+            pieces = list(map(view.pieces, command.members))
+        if case:
+            return [Reward(*each) for each in await self._judge.judge(case)]
+        if members := finished(pieces):
+            return await rewards_of(members, source, self._functions[number])
+        # A resume has taken the source's functions away.
+        return [Reward(sum(e.reward for e in own if isinstance(e, Stepped))) for own in pieces]

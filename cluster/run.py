@@ -67,10 +67,10 @@ class Runner:
         reserve_room(self.run_dir)
         coordinator = Coordinator(config, store, self.prepared.ranking)
         with store.view() as view:
-            old_config, old = view.meta("config", Config), view.status()
+            old_config, old = view.config(), view.status()
         state, reason = RunState.STOPPED, "interrupted"
         try:
-            owed = coordinator.resume(resumed) if resumed else []
+            owed = coordinator.resume(resumed, self.prepared.reward_changes) if resumed else []
             state, reason = RunState.FINISHED, self._on_ray(coordinator, progress, owed)
         except Exception as error:
             explained = self._explain(error)
@@ -106,6 +106,7 @@ class Runner:
                 *(config, run_dir, model, coordinator, supervisor, progress, self.cast),
                 *(self.prepared.material, teachers, self.own_trainer),
                 needs=self.prepared.needs,
+                code=self.prepared.code,
                 boards=boards,
                 published=published,
             )

@@ -24,9 +24,12 @@ from rollouts.errors import InputError
 from rollouts.harness.stage import Stage
 from rollouts.models.files import check_local_models
 from rollouts.report.wording import quoted
+from rollouts.rewards.requirements import LackError
+from rollouts.sandbox.bubblewrap import sandbox_problem
 from rollouts.sandbox.grading import GradingSandboxes
 from rollouts.sandbox.protocol import SandboxError
 from rollouts.sandbox.providers import provider_problem
+from rollouts.source_warnings import source_warnings
 from rollouts.tether import search_path
 
 SAMPLE_TASKS = 5
@@ -68,16 +71,25 @@ class Check(Struct, omit_defaults=True):
     """For each line of a file of replies, a `scripted.Played`."""
 
 
-async def check_code(config: Config, where: str = "") -> None:
-    """That users' classes, functions and programs load, and that what they need is here."""
-    stage = Stage(config, None, "")
+async def check_code(
+    config: Config, where: str = "", files: TaskFiles | None = None
+) -> tuple[int, ...]:
+    """That users' classes, functions and programs load, and that what they need is here.
+
+    Returns those of the sources in `files` whose reward functions compare siblings.
+    """
+    stage, by_group = Stage(config, None, ""), []
     try:
         for number, source in enumerate(config.tasks):
             with _blaming(f"tasks[{number}].env{where}"):
                 if source.env:
                     await Hosts(source.env, config.env.timeout_s).check()
             with _blaming(f"tasks[{number}].reward{where}"):
-                await stage.graders[number].check()
+                await (functions := stage.graders[number].functions).check()
+                for task in files[number][:1] if files and source.functions else ():
+                    problem = problem_in(source, task)
+                    if problem and await functions.compare_siblings(task.row, problem):
+                        by_group.append(number)
             with _blaming(f"tasks[{number}]{where}"):
                 if source.gym:
                     await _try(stage, config, number, gym_task(config, number, 0), b"")
@@ -86,10 +98,23 @@ async def check_code(config: Config, where: str = "") -> None:
         for number, harness in enumerate(config.harnesses):
             with _blaming(f"harnesses[{number}].tools{where}"):
                 await stage.toolboxes[harness.name].schemas()
-                if harness.has_workspace and (problem := provider_problem(config.sandbox)):
-                    raise SandboxError(problem.removesuffix("."))
+                if harness.has_workspace and (lack := provider_problem(config.sandbox)):
+                    raise SandboxError(lack.removesuffix("."))
     finally:
         await stage.close()
+    return tuple(by_group)
+
+
+def standing_notices(source: SourceConfig, has_group_reward: bool) -> list[str]:
+    """What a user must know of a source, whatever its tasks are."""
+    notices = {
+        "its reward compares siblings, so each group is held and graded whole": has_group_reward,
+        "its agent grades itself, so it gets the whole row and the reward file. It must keep both "
+        "from its model": "agent" in source.rewards,
+        "its agent is not confined, so its model's commands can reach the answers, and all else "
+        "that you can": not source.confined,
+    }
+    return [text for text, holds in notices.items() if holds]
 
 
 async def check_needs(config: Config, needs: Mapping[str, int], where: str = "") -> None:
@@ -112,16 +137,25 @@ def check(
     files = read_task_files(config)
     keep_bundles(config, files, None)
 
+    by_group = asyncio.run(check_code(config, files=files))
+
     async def sources() -> list[SourceCheck]:
-        await check_code(config)
         await check_needs(config, needs_of(config, files))
         stage, checked = Stage(config, None, "check"), []
         try:
             for number, source in enumerate(config.tasks):
                 tasks, notices = (generated or {}).get(number) or _first(config, number, files)
-                sample = [await _sample(stage, config, number, *each) for each in tasks]
-                count = len(files.get(number, ())) or None
-                notices = [*notices, *_unanswered(source, files.get(number, ()))]
+                is_grouped = number in by_group
+                sample = [await _sample(stage, config, number, *each, is_grouped) for each in tasks]
+                rows = files.get(number, [])
+                count = len(rows) or None
+                with _blaming(f"tasks[{number}]"):
+                    found = await source_warnings(stage, config, number, rows)
+                notices = [
+                    *notices,
+                    *found,
+                    *(f"{e}." for e in standing_notices(source, is_grouped)),
+                ]
                 checked.append(SourceCheck(source.name, count, sample, notices))
         finally:
             await stage.close()
@@ -129,12 +163,16 @@ def check(
 
     checked = asyncio.run(sources())
     sample = [task for each in checked for task in each.sample][:SAMPLE_TASKS]
-    episodes = _play(config, replies, files, generated or {}) if replies else []
+    episodes = _play(config, replies, files, generated or {}, 0 in by_group) if replies else []
     return Check(sum(map(len, files.values())), sample, checked, episodes)
 
 
 def _play(
-    config: Config, replies: Path, files: TaskFiles, generated: Mapping[int, Samples]
+    config: Config,
+    replies: Path,
+    files: TaskFiles,
+    generated: Mapping[int, Samples],
+    has_group_reward: bool,
 ) -> list[Any]:
     from rollouts.scripted import play_scripts, read_scripts  # which imports transformers
 
@@ -146,7 +184,9 @@ def _play(
             f"{script.place}: tasks[0] has no row {script.row}: it has {len(tasks):,}, counted "
             "from 0. Name one of those, or write the tasks to a file with `rollover synth`."
         )
-    return asyncio.run(play_scripts(config, [(each, *tasks[each.row]) for each in scripts]))
+    return asyncio.run(
+        play_scripts(config, [(each, *tasks[each.row]) for each in scripts], has_group_reward)
+    )
 
 
 def _first(config: Config, number: int, files: TaskFiles, count: int = SAMPLE_TASKS) -> Samples:
@@ -156,27 +196,20 @@ def _first(config: Config, number: int, files: TaskFiles, count: int = SAMPLE_TA
     return Samples([(e, bundle_of(source, e, bundles_beside(folder)).data) for e in tasks], [])
 
 
-def _unanswered(source: SourceConfig, tasks: Sequence[Task]) -> list[str]:
-    """Only a user's function may do without an answer, and a mistyped key looks the same."""
-    problems = ((each, problem_in(source, each)) for each in tasks if source.functions)
-    lacking = [task for task, problem in problems if problem and problem.answer is None]
-    return [
-        f"no answer was found in {len(lacking):,} of {len(tasks):,} rows, such as {first.id} "
-        f"({keys_text(json.loads(first.row))}). If the reward needs one, check answer_key."
-        for first in lacking[:1]
-    ]
-
-
-async def _sample(stage: Stage, config: Config, number: int, task: Task, bundle: bytes) -> Sampled:
+async def _sample(
+    stage: Stage, config: Config, number: int, task: Task, bundle: bytes, is_grouped: bool
+) -> Sampled:
     with _blaming(f"tasks[{number}], on task {task.id}"):
-        return await _try(stage, config, number, task, bundle)
+        return await _try(stage, config, number, task, bundle, is_grouped)
 
 
-async def _try(stage: Stage, config: Config, number: int, task: Task, bundle: bytes) -> Sampled:
-    """With no harness, and with no agent started."""
+async def _try(
+    stage: Stage, config: Config, number: int, task: Task, bundle: bytes, is_grouped: bool = False
+) -> Sampled:
+    """With no harness, and with no agent started. A group reward is not tried on a lone reply."""
     source = config.tasks[number]
     problem = problem_in(source, task)
-    if problem and source.agent:
+    if problem and (source.agent or is_grouped):
         return Sampled(
             task.id, source.name, [e.as_dict() for e in problem.messages], problem.answer
         )
@@ -211,6 +244,8 @@ async def _reward(scene: Scene, reply: str, hint: str = "") -> float | None:
     try:
         await scene.step(Action(reply))
         return (await scene.grade()).reward
+    except LackError:  # `source_warnings` names it
+        return None
     except EnvError as error:
         raise EnvError(f"{error}, for the reply {quoted(reply)}{hint}") from error
 
@@ -221,6 +256,10 @@ def _check_program(source: SourceConfig) -> None:
     for script in source.agent_scripts:
         if not Path(script).is_file():
             raise EnvError(f"agent: there is no file {script}. Check the path")
+    if source.confined and (problem := sandbox_problem()):
+        raise EnvError(
+            f"agent: it cannot be confined: {problem} To do without, set confined = false"
+        )
 
 
 @contextmanager

@@ -6,7 +6,8 @@ stored run imports neither torch nor Ray. docs/config.md describes each key.
 
 import random
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from itertools import repeat
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -231,8 +232,11 @@ class SourceConfig(Struct, frozen=True, kw_only=True):
     prompt_key: Text | None = None
     answer_key: Text | None = None
     agent: tuple[str, ...] = ()
+    confined: bool = True
+    agent_env: tuple[Text, ...] = ()
+    group_reward: bool | None = None
     harnesses: tuple[Text, ...] | None = None
-    isolate: bool = False
+    isolate: bool | None = None
     name: str = ""
     weight: PositiveFloat = 1.0
     eval: bool = False
@@ -260,6 +264,10 @@ class SourceConfig(Struct, frozen=True, kw_only=True):
     @property
     def rewards(self) -> tuple[str, ...]:
         return self.reward if isinstance(self.reward, tuple) else (self.reward,)
+
+    @property
+    def weighted_rewards(self) -> list[tuple[str, float]]:
+        return list(zip(self.rewards, self.reward_weights or repeat(1.0), strict=False))
 
     @property
     def functions(self) -> list[str]:
@@ -346,8 +354,13 @@ class Config(Struct, frozen=True, kw_only=True):
     def kv_lifetime(self) -> int:
         return self.schedule.kv_lifetime(self.kv.across_updates, self.kv.max_age)
 
-    def scheduler_spec(self, task_counts: Mapping[int, int]) -> SchedulerSpec:
-        """`task_counts` has the length of each source that is a file."""
+    def scheduler_spec(
+        self, task_counts: Mapping[int, int], group_rewards: Collection[int] = ()
+    ) -> SchedulerSpec:
+        """`task_counts` has the length of each source that is a file.
+
+        `group_rewards` are the sources whose reward functions need a whole group.
+        """
 
         def draws(number: int) -> int | None:
             counts = filter(None, (self.tasks[number].count, task_counts.get(number)))
@@ -363,7 +376,7 @@ class Config(Struct, frozen=True, kw_only=True):
                     tasks=draws(number),
                     eval=source.eval or self.is_collecting,
                     distilled=self.teacher_of(source) is not None,
-                    judged=source.is_judged,
+                    judged=source.is_judged or number in group_rewards,
                 )
                 for number, source in enumerate(self.tasks)
             ),

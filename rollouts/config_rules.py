@@ -22,7 +22,7 @@ def check_combinations(config: Config) -> None:
         _check_generated(source, f"tasks[{number}]")
         _check_judged(config, source, f"tasks[{number}]")
     _check_harnesses(config)
-    _check_sandbox(config.sandbox)
+    _check_sandbox(config.sandbox, any(each.agent and each.confined for each in config.tasks))
     if config.effort.budgets and not any(source.needs_budgets for source in config.tasks):
         raise InputError("effort.budgets has no effect. Give a [[tasks]] entry a tau or a sigma.")
     if config.teachers:
@@ -151,6 +151,10 @@ def _check_grading(source: SourceConfig, key: str) -> None:
         raise InputError(f"{key}.reward_weights: give one for each reward.")
     if "agent" in source.rewards and not source.agent:
         raise InputError(f'{key}.reward: "agent" needs an agent. Give its command.')
+    if not source.agent and (source.agent_env or not source.confined):
+        raise InputError(f"{key}: confined and agent_env are for an agent. Remove them.")
+    if source.group_reward and not source.functions:
+        raise InputError(f"{key}.group_reward is for a reward function in TRL's form. Remove it.")
     if source.agent and source.effort:
         raise InputError(f"{key}.effort: an agent writes its own prompts. Remove it.")
     if source.options and not source.gym:
@@ -183,13 +187,14 @@ def _check_harnesses(config: Config) -> None:
             )
 
 
-def _check_sandbox(sandbox: SandboxConfig) -> None:
+def _check_sandbox(sandbox: SandboxConfig, has_confined_agent: bool) -> None:
     is_embedded = sandbox.kind == "embedded"
-    for key in (
+    keys = (
         ("template", "network")
         if is_embedded
         else ("memory_bytes", "disk_bytes", "processes", "mounts")
-    ):
+    )
+    for key in (e for e in keys if not (has_confined_agent and e in ("network", "mounts"))):
         if getattr(sandbox, key) != getattr(SandboxConfig(), key):
             other = "e2b" if is_embedded else "embedded"
             raise InputError(f'sandbox.{key} is for sandbox.kind = "{other}". Remove it.')

@@ -15,12 +15,12 @@ from rollouts.agent.reports import PieceAdded, Report
 from rollouts.config import Config, SourceConfig
 from rollouts.engines.protocol import Measurement
 from rollouts.envs.protocol import Task
-from rollouts.judge.tournament import Verdict
 from rollouts.kv.counters import KvCounters
 from rollouts.learn.effort import Budgets, with_penalty
 from rollouts.learn.examples import StepMetrics
 from rollouts.pace.timeline import doing_after
 from rollouts.pace.tracker import Tracker
+from rollouts.reward_changes import RewardChanges
 from rollouts.scheduler import events
 from rollouts.scheduler.commands import Command, DrawTask, StartUpdate
 from rollouts.scheduler.config import SchedulerSpec
@@ -38,13 +38,14 @@ from rollouts.store.records import (
     FORMAT,
     GroupRecord,
     JournalEntry,
+    Reward,
     RunState,
     SchedulerSnapshot,
     Timings,
     UpdateRecord,
 )
 from rollouts.store.recovery import restore_scheduler
-from rollouts.store.signs import count_reward
+from rollouts.store.signs import count_parts, count_reward
 from rollouts.store.tables import Edit, key
 from rollouts.store.writer import StoreWriter
 
@@ -64,6 +65,7 @@ class Coordinator:
             self.scheduler = restore_scheduler(view, ranking)
             self.spec = view.meta("scheduler_spec", SchedulerSpec)
             self._snapshot_events = view.meta("snapshot", SchedulerSnapshot).events
+            self._rewards = view.rewards()
             self._budgets = view.meta("budgets", Budgets) if config.effort.budgets else None
         # With its place, so that a copy of the run leaves the original's sandboxes alone.
         self.run_id = f"{derive_seed(self.status.id, str(store.run_dir.path.resolve())):x}"
@@ -82,7 +84,7 @@ class Coordinator:
     def has_checkpoint(self) -> bool:
         return self.checkpoint_version >= 0
 
-    def resume(self, config: Config) -> list[Command]:
+    def resume(self, config: Config, changes: RewardChanges | None = None) -> list[Command]:
         """`config` is stored as the run's own. The commands ask again for what was on its way."""
         sources = enumerate(self.spec.sources)
         counts = {n: each.tasks // config.plays(n) for n, each in sources if each.tasks}
@@ -93,7 +95,16 @@ class Coordinator:
             status.setting_up = "resuming"
             edit.put("meta", b"config", config)
             edit.put("meta", b"format", FORMAT)
-            resumed = events.RunResumed(status.resumes, config.scheduler_spec(counts))
+            self._rewards, changed, regraded, _ = changes or RewardChanges(self._rewards)
+            edit.put("meta", b"rewards", self._rewards)
+            rewards = {
+                member.id: self._record_reward(edit, member, group.source, regraded[member.id])
+                for group in self.scheduler.groups()
+                for member in group.held
+                if member.id in regraded
+            }
+            spec = config.scheduler_spec(counts, self._rewards.by_group)
+            resumed = events.RunResumed(status.resumes, spec, changed, rewards)
             return self._decide(edit, resumed)
 
     def put_back(self, config: Config) -> None:
@@ -143,11 +154,19 @@ class Coordinator:
                 commands += self._decide(edit, event)
         return commands
 
-    def group_judged(self, group: int, verdicts: Sequence[Verdict]) -> list[Command]:
+    def group_judged(
+        self, number: int, given: Sequence[Reward | None], failure: str = ""
+    ) -> list[Command]:
+        """`failure` says why those with None have no reward."""
         with self._committing() as edit:
-            judged = zip(self.scheduler.judging()[group].held, verdicts, strict=True)
-            rewards = tuple(self._reward(edit, member, *verdict) for member, verdict in judged)
-            return self._decide(edit, events.GroupJudged(group, rewards))
+            group = self.scheduler.judging()[number]
+            rewards = tuple(
+                self._reward(edit, member, group.source, reward) if reward else None
+                for member, reward in zip(group.held, given, strict=True)
+            )
+            return self._decide(
+                edit, events.GroupJudged(number, rewards, failure * (None in given))
+            )
 
     def checkpoint_saved(self, version: int) -> None:
         with self._committing() as edit:
@@ -234,7 +253,12 @@ class Coordinator:
         """Orders for the running ones among them."""
         running = filter(None, map(self.scheduler.running().get, trajectories))
         with self._store.view() as view:
-            yield from start_orders(view, self._config, self._store.run_dir.bundles, running)
+            yield from start_orders(
+                view,
+                self._config,
+                self._store.run_dir.bundles,
+                ((each, self.scheduler.group_of(each)) for each in running),
+            )
 
     def _record_checkpoint(self, edit: Edit, version: int) -> None:
         run_dir = self._store.run_dir
@@ -244,16 +268,24 @@ class Coordinator:
         edit.put("meta", b"checkpoint", first + run_dir.describe_version(version))
         self.checkpoint_version = version
 
-    def _reward(
-        self, edit: Edit, trajectory: Trajectory, raw_reward: float, judgement: str | None = None
+    def _reward(self, edit: Edit, trajectory: Trajectory, number: int, given: Reward) -> float:
+        """Stores and counts it, for the source with that number. Returns what is trained on."""
+        reward, source = (
+            self._record_reward(edit, trajectory, number, given),
+            self._config.tasks[number],
+        )
+        count_reward(self.status, source.name, reward, source.eval)
+        if given.function_parts:
+            count_parts(self.status, source.name, given.function_parts)
+        return reward
+
+    def _record_reward(
+        self, edit: Edit, trajectory: Trajectory, source: int, given: Reward
     ) -> float:
         budget = edit.group(trajectory.group).budget_tokens if self._budgets else None
-        reward = with_penalty(raw_reward, trajectory.tokens, budget)
-        record_reward(edit, trajectory.id, reward, raw_reward, judgement)
-        judged = self.scheduler.judging().get(trajectory.group)
-        source = self._config.tasks[(judged or self.scheduler.group_of(trajectory)).source]
-        if not source.eval:
-            count_reward(self.status, source.name, reward)
+        reward = with_penalty(given.value, trajectory.tokens, budget)
+        code = self._rewards.code[source].id if self._rewards.code else None
+        record_reward(edit, trajectory.id, reward, given, code)
         return reward
 
     def _budget_tokens(self, source: SourceConfig, task: Task) -> int | None:
@@ -308,8 +340,9 @@ class Coordinator:
         ):
             record_finish(edit, event, self.status)
             trajectory = self.scheduler.running()[event.trajectory]
-            if not self.scheduler.group_of(trajectory).is_judged:
-                event = replace(event, reward=self._reward(edit, trajectory, event.reward))
+            if not (group := self.scheduler.group_of(trajectory)).is_judged:
+                reward = self._reward(edit, trajectory, group.source, Reward(event.reward))
+                event = replace(event, reward=reward)
         commands = self.scheduler.handle(event)
         if self._tracker:
             self._tracker.follow(event, commands)

@@ -1,15 +1,17 @@
 """What a driver does before Ray is needed: it makes a run's store, or checks the one it finds."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import lmdb
 
-from rollouts.checks import check_code, check_needs
+from rollouts.checks import check_code, check_needs, standing_notices
+from rollouts.code_versions import read_code, reward_code
 from rollouts.cold_start.supply import Material, read_material
 from rollouts.config import Config
+from rollouts.config_file import code_paths
 from rollouts.envs.sources import (
     TaskFiles,
     changed_files,
@@ -20,10 +22,11 @@ from rollouts.envs.sources import (
 from rollouts.errors import InputError, RunError
 from rollouts.learn.budgets import estimate_budgets
 from rollouts.metrics.boards import check_metrics
+from rollouts.reward_changes import RewardChanges, reward_changes
 from rollouts.scheduler.ranking import Ranking
 from rollouts.store.disks import check_journal_disk
 from rollouts.store.reader import read_run
-from rollouts.store.records import RunState
+from rollouts.store.records import Rewards, RunState
 from rollouts.store.recovery import restore_scheduler
 from rollouts.store.run_dir import RunDir
 from rollouts.store.tables import View
@@ -42,6 +45,9 @@ class Prepared(NamedTuple):
     notices: Sequence[str] = ()
     resumed_config: Config | None = None
     """Of a resumed run, to store: with its paths as given, so that they can be looked for again."""
+    code: Mapping[str, bytes] = {}
+    """The texts of the files that give rewards, by path."""
+    reward_changes: RewardChanges | None = None
 
 
 def check_trainer(config: Config, own_trainer: object) -> None:
@@ -61,14 +67,15 @@ def prepare_start(run_dir: RunDir, config: Config, config_folder: Path) -> Prepa
     check_journal_disk(run_dir, config.store.journal_dir)
     files, budgets = read_task_files(config), estimate_budgets(config)
     material = read_material(config, files)
-    needs = _checked_needs(config, files)
+    needs, code = _checked_needs(config, files), read_code(config)
+    rewards = _checked_rewards(config, files, code)
     try:
         keep_bundles(config, files, run_dir.bundles)
-        create_store(run_dir, config, config_folder, files, budgets)
+        create_store(run_dir, config, config_folder, files, budgets, rewards)
     except (OSError, lmdb.Error) as error:
         raise RunError(f"{run_dir.path}: the store cannot be made: {error}") from error
-    asyncio.run(check_code(config))
-    return Prepared(config, files, load_ranking(config.schedule.ranking), needs, material)
+    ranking, notices = load_ranking(config.schedule.ranking), _notices(config, rewards)
+    return Prepared(config, files, ranking, needs, material, notices, code=code)
 
 
 def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | None:
@@ -88,11 +95,13 @@ def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | 
         raise InputError(f"--set: updates cannot be under {begun}, as the run has got that far.")
     check_journal_disk(run_dir, config.store.journal_dir)
     try:
-        asyncio.run(check_code(config))
+        rewards = _checked_rewards(config, files, code := read_code(config))
     except InputError as error:
         advice = "If it has moved, resume from the config's new folder, or --set tasks.N.env."
         raise InputError(f"{error} {advice}") from error
     needs = _checked_needs(config, files)
+    with read_run(run_dir, verify=(), claimed=True) as view:
+        changes = asyncio.run(reward_changes(view, config, scheduler, rewards, code))
     running = len(scheduler.running())
     notices = [
         f"resuming at version {scheduler.version}, with {running:,} trajectories under way",
@@ -100,8 +109,28 @@ def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | 
             f"{file} has changed, and the run goes on with the tasks that it began with"
             for file in changed_files(config, files)
         ),
+        *(
+            f"{then} is now read from {now}"
+            for then, now in zip(code_paths(to_store), code_paths(config), strict=False)
+            if then != now
+        ),
+        *changes.notices,
+        *_notices(config, rewards),
     ]
-    return Prepared(config, files, ranking, needs, material, notices, to_store)
+    return Prepared(config, files, ranking, needs, material, notices, to_store, code, changes)
+
+
+def _checked_rewards(config: Config, files: TaskFiles, code: Mapping[str, bytes]) -> Rewards:
+    by_group = asyncio.run(check_code(config, files=files))
+    return Rewards(tuple(reward_code(each, code) for each in config.tasks), by_group)
+
+
+def _notices(config: Config, rewards: Rewards) -> list[str]:
+    return [
+        f"{source.name}: {notice}"
+        for number, source in enumerate(config.tasks)
+        for notice in standing_notices(source, number in rewards.by_group)
+    ]
 
 
 def _checked_needs(config: Config, files: TaskFiles) -> dict[str, int]:

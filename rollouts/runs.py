@@ -3,7 +3,6 @@
 Both functions stream, so memory does not grow with the run. Neither imports torch or Ray.
 """
 
-import json
 from collections.abc import Collection, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
@@ -15,6 +14,7 @@ from rollouts.errors import InputError
 from rollouts.store.database import Database
 from rollouts.store.reader import open_run, read_run
 from rollouts.store.records import UpdateRecord
+from rollouts.store.rows import decoded
 from rollouts.store.run_dir import RunDir
 from rollouts.store.scan import all_batches
 
@@ -62,6 +62,9 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     judgement: dict[str, Any] | None = None
     timeline: list[dict[str, Any]] | None = None
     cut_turns: int | None = None
+    reward_parts: dict[str, float] | None = None
+    grader_output: str | None = None
+    reward_code: str | None = None
 
     def segments(self) -> list[slice]:
         """Of the four token lists. Each is a whole context, to be given to a model by itself."""
@@ -117,5 +120,4 @@ def _trajectories(
 ) -> Iterator[Trajectory]:
     for batch in all_batches(run_dir, database, list(Trajectory.__struct_fields__), only):
         for row in batch.to_pylist():
-            decoded = {name: json.loads(row[name] or "null") for name in ("task", "judgement")}
-            yield Trajectory(**row | decoded)
+            yield Trajectory(**decoded(row))

@@ -4,12 +4,14 @@ It needs the model's tokenizer, and no weights or Ray.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rollouts.agent.chat import ChatFormat
 from rollouts.agent.episode import Episode, Rig, StartEpisode
@@ -21,11 +23,15 @@ from rollouts.errors import InputError
 from rollouts.harness.stage import Stage
 from rollouts.models.files import model_folder
 from rollouts.models.loading import end_token_ids, load_tokenizer, model_context
+from rollouts.rewards.functions import NO_VALUE
+from rollouts.rewards.grader import Grader
+from rollouts.rewards.stored import Finished, finished, rewards_of
 from rollouts.rowfiles.reader import read_rows
 from rollouts.scheduler.config import Count
 from rollouts.scheduler.events import AttemptFailed, TrajectoryFinished
 from rollouts.seeds import derive_seed
-from rollouts.store.rows import content_of
+from rollouts.store.records import Reward, Stepped
+from rollouts.store.rows import content_of, last_grading
 
 _SHAPE = '{"row": 0, "replies": ["a whole turn", {"text": "a cut one", "cut": true}]}'
 
@@ -49,6 +55,9 @@ class Played(Struct, frozen=True):
     turns: int
     messages: list[dict[str, str]]
     context: str
+    cut_turns: int = 0
+    reward_parts: dict[str, float] = {}
+    grader_output: str | None = None
 
 
 def read_scripts(file: Path) -> list[Script]:
@@ -61,16 +70,50 @@ def read_scripts(file: Path) -> list[Script]:
     return scripts
 
 
-async def play_scripts(config: Config, scripts: list[tuple[Script, Task, bytes]]) -> list[Played]:
-    """Each with its task, and that task's bundle."""
+async def play_scripts(
+    config: Config, scripts: list[tuple[Script, Task, bytes]], has_group_reward: bool
+) -> list[Played]:
+    """Each with its task and its bundle. For a group reward, the lines of one row are a group."""
     folder = model_folder(config.model.name, weights=False)
     chat = ChatFormat(load_tokenizer(folder), end_token_ids(folder))
     limit = min(filter(None, (config.sampling.max_context, model_context(folder), 2**20)))
     stage = Stage(config, chat, "check")
     try:
-        return [await _play(config, stage, chat, limit, *each) for each in scripts]
+        played = [
+            await _play(config, stage, chat, limit, *each, has_group_reward) for each in scripts
+        ]
+        return (
+            await _graded_by_row(played, stage.graders[0])
+            if has_group_reward
+            else [e for e, _ in played]
+        )
     finally:
         await stage.close()
+
+
+async def _graded_by_row(
+    played: list[tuple[Played, list[Finished] | None]], grader: Grader
+) -> list[Played]:
+    graded, groups = [each for each, _ in played], defaultdict[int, dict[int, Finished]](dict)
+    for place, (each, stored) in enumerate(played):
+        if stored:
+            groups[each.row][place] = stored[0]
+    for group in groups.values():
+        rewards: Sequence[Reward | None]
+        try:
+            rewards, failure = (
+                await rewards_of([*group.values()], grader.source, grader.functions),
+                NO_VALUE,
+            )
+        except EnvError as error:
+            rewards, failure = [None] * len(group), str(error)
+        for place, reward in zip(group, rewards, strict=True):
+            if reward:
+                parts = graded[place].reward_parts | (reward.function_parts or {})
+                graded[place] = replace(graded[place], reward=reward.value, reward_parts=parts)
+            else:
+                graded[place] = replace(graded[place], reward=None, stop_reason=failure)
+    return graded
 
 
 async def _play(
@@ -81,7 +124,8 @@ async def _play(
     script: Script,
     task: Task,
     bundle: bytes,
-) -> Played:
+    has_group_reward: bool,
+) -> tuple[Played, list[Finished] | None]:
     start = StartEpisode(
         trajectory=0,
         engine=0,
@@ -93,6 +137,7 @@ async def _play(
         env_seed=derive_seed(config.seed, "check", script.row, bits=31),
         harness=config.harnesses_of(config.tasks[0])[0],
         bundle=bundle,
+        has_group_reward=has_group_reward,
         preface=config.preface(config.tasks[0]),
     )
     reporter, reports = Reporter(), list[Report]()
@@ -114,7 +159,14 @@ async def _play(
         else (result.reward, result.stop_reason)
     )
     turns = len(content["turn_rewards"])
-    return Played(script.row, reward, reason, turns, content["messages"], chat.text(ids))
+    cut, grading = (
+        sum(isinstance(e, Stepped) and bool(e.is_cut) for e in pieces),
+        last_grading(pieces),
+    )
+    played = Played(script.row, reward, reason, turns, content["messages"], chat.text(ids), cut)
+    return replace(
+        played, reward_parts=grading.parts | grading.function_parts, grader_output=grading.output
+    ), finished([pieces])
 
 
 class _Reader:

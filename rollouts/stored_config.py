@@ -1,5 +1,6 @@
 """The config of a stored run: what may change in it, and where its files are now."""
 
+import os
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
@@ -9,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rollouts.config import Config
-from rollouts.config_file import anchor, with_code_moved
+from rollouts.config_file import anchor, code_paths, with_code_moved
 from rollouts.errors import InputError
 from rollouts.settings import convert, overridden
 from rollouts.store.run_dir import RunDir
@@ -21,14 +22,14 @@ CHANGEABLE_ON_RESUME = (
     *("updates", "train.*", "engine.*", "kv.*", "env.*", "cluster.*", "store.*", "eval.every"),
     *("tasks.*.env", "tasks.*.isolate", "distill.*", "teachers.*.model", "teachers.*.url"),
     *("tasks.*.reward.*", "tasks.*.agent.*", "gateway.*", "judge.*", "sandbox.*", "metrics.*"),
-    "sampling.max_*",
+    *("sampling.max_*", "tasks.*.confined", "tasks.*.agent_env.*", "tasks.*.group_reward"),
 )
 _NEVER_CHANGEABLE = ("train.kind", "sandbox.kind")
 
 
 def stored_config(view: View, overrides: Sequence[str], changeable: Sequence[str]) -> Config:
     """The run's config with `overrides`, which may change only keys that match `changeable`."""
-    stored, folder = view.meta("config", Config), Path(view.meta("config_folder", str))
+    stored, folder = view.config(), Path(view.meta("config_folder", str))
     if not overrides:
         return stored
     table = overridden(_table(stored), overrides)
@@ -52,17 +53,24 @@ def stored_config(view: View, overrides: Sequence[str], changeable: Sequence[str
 
 
 def located(config: Config, view: View, run_dir: RunDir) -> Config:
-    """With each file that has gone from beside the config looked for here, and then in the run.
+    """With the paths at which its files are now.
 
+    Where the run has been moved or copied, a file is first looked for in the same place beside it.
+    One that has gone from beside the config is looked for here, and then in the run.
     A Ray job's files count as gone: the next job has its own, and Ray may delete the old ones.
     """
     folder = Path(view.meta("config_folder", str))
+    here = run_dir.path.resolve()
+    made_in = _first_place(config, view, here, folder)
     crawled_later = run_dir.demo_graph if run_dir.demo_config.exists() else None
 
     def find(name: str | None, has_attribute: bool = False) -> Any:
         if name is None:
             return None
         file, colon, attribute = name.rpartition(":") if has_attribute else (name, "", "")
+        beside = os.path.normpath(here / os.path.relpath(file, made_in))
+        if made_in != here and Path(file).is_absolute() and Path(beside).exists():
+            return f"{beside}{colon}{attribute}"
         is_there = Path(file).exists() and JOB_FOLDER not in folder.parts
         if is_there or not Path(file).is_relative_to(folder):
             return name
@@ -86,6 +94,16 @@ def located(config: Config, view: View, run_dir: RunDir) -> Config:
         ),
         teachers=tuple(replace(each, model=find(each.model)) for each in config.teachers),
     )
+
+
+def _first_place(config: Config, view: View, here: Path, folder: Path) -> Path:
+    """Where the run was made. Format 1 did not say, but a copy of its project lies around it."""
+    if view.has_meta("run_folder"):
+        return Path(view.meta("run_folder", str))
+    files = [Path(each) for each in (*code_paths(config), *(e.file for e in config.tasks)) if each]
+    own = [each.relative_to(folder) for each in files if each.is_relative_to(folder)]
+    copies = (e for e in here.parents[:2] if own and all((e / name).exists() for name in own))
+    return next((folder / here.relative_to(each) for each in copies), here)
 
 
 def _table(config: Config) -> dict[str, Any]:

@@ -4,14 +4,42 @@ import importlib
 import importlib.util
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from rollouts.errors import InputError
 
 _NOT_THE_USER_S = (sys.prefix + "/lib", sys.base_prefix + "/lib", str(Path(__file__).parent), "<")
+
+
+_pinned: dict[str, bytes] = {}
+
+
+class _PinnedLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType | None:
+        if self.path not in _pinned:
+            return super().get_code(fullname)
+        return self.source_to_code(_pinned[self.path], self.path)
+
+
+class _PinnedFinder(PathFinder):
+    @classmethod
+    def find_spec(
+        cls, fullname: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = super().find_spec(fullname, path, target)
+        if spec and spec.origin in _pinned:
+            spec.loader = _PinnedLoader(fullname, spec.origin)
+        return spec
+
+
+def pin(texts: Mapping[str, bytes]) -> None:
+    """From here on, importing one of these paths runs this text, whatever the file then holds."""
+    _pinned.update(texts)
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _PinnedFinder)
 
 
 def describe(what: str, error: BaseException) -> str:
@@ -56,7 +84,7 @@ def import_file(path: Path) -> ModuleType:
         sys.path.append(str(path.parent))
         return importlib.import_module(".".join(parts))
     name = f"{path.stem}_of_the_user" if path.stem in sys.modules else path.stem
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_file_location(name, path, loader=_PinnedLoader(name, str(path)))
     assert spec and spec.loader, "a .py file has a loader"
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -20,7 +20,7 @@ from rollouts.checks import check_code, check_needs
 from rollouts.config import Config
 from rollouts.config_file import with_code_moved
 from rollouts.engines.client import EngineClient
-from rollouts.harness.stage import Stage
+from rollouts.harness.stage import RunFiles, Stage
 from rollouts.scheduler.events import EngineLost
 
 YOUNG_OBJECTS = 10_000
@@ -35,14 +35,23 @@ class Connect(NamedTuple):
 
 class EpisodeActor:
     async def start(
-        self, config: Config, tokenizer: Parcel, code: dict[str, Parcel], needs: dict[str, int]
+        self,
+        config: Config,
+        tokenizer: Parcel,
+        code: dict[str, Parcel],
+        needs: dict[str, int],
+        files: RunFiles,
     ) -> None:
         """`code` has the folder of each file of the user's that episodes run."""
         self._files = AsyncExitStack()
-        here = {}
+        here, texts = {}, {}
         for path, parcel in code.items():
             folder = await self._files.enter_async_context(fetched(parcel))
             here[path] = str(folder / Path(path).relative_to(parcel.folder))
+            for file, text in files.code.items():
+                if Path(file).is_relative_to(parcel.folder):
+                    texts[str(folder / Path(file).relative_to(parcel.folder))] = text
+        self._run_files = files._replace(code=texts)
         self._config = with_code_moved(config, here.__getitem__)
         if tokenizer.depot:  # or a node that lacks a package would fail every attempt that it got
             where = f", on node {this_node():.8}"
@@ -65,7 +74,7 @@ class EpisodeActor:
         self._channels: set[asyncio.Task[None]] = set()
         sampling = self._config.sampling
         rig = Rig(self._clients, self._chat, self._reporter, sampling, max_context, number)
-        self._worker = EpisodeWorker(Stage(self._config, self._chat, run_id), rig)
+        self._worker = EpisodeWorker(Stage(self._config, self._chat, run_id, self._run_files), rig)
 
     async def serve(self) -> None:
         await self._worker.serve()

@@ -91,6 +91,11 @@ class ChatFormat:
     def text(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
+    def plain_text(self, ids: Sequence[int]) -> str:
+        """Without special tokens."""
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(list(ids), **options))
+
     def is_thinking(self, ids: Sequence[int], turn_start: int) -> bool:
         """Whether the template has opened reasoning for the turn that starts there."""
         return ends_in_reasoning(self.text(ids[max(0, turn_start - _HEADER_TOKENS) : turn_start]))

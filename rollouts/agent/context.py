@@ -7,6 +7,7 @@ new segment. It is spliced from the old one's ids, and nothing is tokenized twic
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
+from math import inf
 
 from rollouts.agent.chat import ChatFormat
 from rollouts.agent.scene import Action
@@ -26,11 +27,12 @@ class Context:
     ) -> None:
         self._chat, self._sampling, self._harness, self._limit = chat, sampling, harness, limit
         self.ids = array("i")  # which is copied for each request in no time
-        self.segment = self.sampled_tokens = 0
+        self.segment = self.sampled_tokens = self.turns = 0
         self.turn_start = self.turn_end = 0
         self.asked: SummaryAsked | None = None
         """While the turn is a summary."""
         self._prompt_tokens = self._earlier_tokens = self._version = 0
+        self._sampled_until = 0  # the end of the turn before, if it is in this segment
         self._turn_starts: list[int] = []
         self._env_limit: int | None = None
 
@@ -44,7 +46,10 @@ class Context:
         text = self._chat.action(ids) if text is None else text
         is_cut = ids[-1] not in self._chat.stop_ids
         is_thinking = self._chat.is_thinking(self.ids, self.turn_start)
-        return Action(text, ids, self.turn_start, is_cut, self._version, is_thinking)
+        read = self.ids[self._sampled_until : self.turn_start] if self._sampled_until else ()
+        is_last = self.tokens_left <= 0 or self.turns + 1 >= (self._sampling.max_turns or inf)
+        is_last |= len(self.ids) >= self._limit and self._harness.context == "keep"
+        return Action(text, ids, self.turn_start, is_cut, self._version, is_thinking, read, is_last)
 
     @property
     def tokens_left(self) -> int:
@@ -57,7 +62,9 @@ class Context:
         if isinstance(piece, Rewritten):
             self._earlier_tokens += len(self.ids)
             self.ids, self._turn_starts = array("i"), []
-            self.segment += 1
+            self.segment, self._sampled_until = self.segment + 1, 0
+        elif isinstance(piece, Stepped):
+            self.turns, self._sampled_until = self.turns + 1, len(self.ids)
         self.ids.extend(piece.token_ids)
         if isinstance(piece, Sampled):
             self.sampled_tokens += len(piece.token_ids)

@@ -1,7 +1,8 @@
 """One attempt at a task: sample a turn, hand it to the scene, and go on to a limit or an end.
 
 The context changes only by the pieces that are reported. A turn's tokens are committed before
-the scene acts on them. At any limit the reward so far stands.
+the scene acts on them. At any limit the reward so far stands. After a failure the next attempt
+repeats the failed call, since sampling afresh would teach the policy to escape rewards by a crash.
 """
 
 import asyncio
@@ -9,7 +10,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from math import inf
+from math import inf, isfinite
 
 from jinja2 import TemplateError
 from msgspec.structs import replace
@@ -20,7 +21,7 @@ from rollouts.agent.reports import PieceAdded, Reporter
 from rollouts.agent.scene import Casting, Cue, Grade, History, PastTurn, Scene
 from rollouts.config import SamplingConfig
 from rollouts.engines.protocol import Forget, HandOver, Reply, Request, Rerank, Sampler
-from rollouts.envs.protocol import EnvError, FinalError, Step
+from rollouts.envs.protocol import EnvError, FinalError, StateLostError, Step
 from rollouts.sandbox.protocol import SandboxError
 from rollouts.scheduler.commands import Rank
 from rollouts.scheduler.events import AttemptFailed, TokensSampled, TrajectoryFinished
@@ -41,6 +42,7 @@ class StartEpisode(Casting, frozen=True, kw_only=True):
     rank: Rank
     env_seed: int
     sampling_seed: int
+    is_last_attempt: bool = False
     is_bundle_kept: bool = False
     preface: str = ""
     """What the model reads before the first observation."""
@@ -74,7 +76,7 @@ class Episode:
         self._rank = start.rank
         self._kv_version: int | None = None
         self._committed: asyncio.Event | None = None  # set once the last piece is
-        self._pieces = self._turns = 0
+        self._pieces = 0
         self._reward = 0.0
 
     def rerank(self, rank: Rank) -> None:
@@ -86,15 +88,25 @@ class Episode:
         self._engine = self._rig.engines[engine]
 
     async def run(self) -> None:
+        is_closed = False
         try:
             try:
-                committed = self._rig.reporter.send(await self._result())
+                result = await self._result()
+                if (
+                    isinstance(result, AttemptFailed)
+                    and result.retryable
+                    and not self._start.is_last_attempt
+                ):
+                    is_closed = True  # first, as the next attempt takes its folder and its sandbox
+                    await self._scene.close(is_over=not result.keeps_turns)
+                committed = self._rig.reporter.send(result)
             finally:
                 self._engine.tell(Forget(self._stream))
             await committed.wait()
             self.is_over = True
         finally:
-            await self._scene.close(self.is_over)
+            if not is_closed:
+                await self._scene.close(self.is_over)
 
     async def _result(self) -> TrajectoryFinished | AttemptFailed:
         attempt = self._start.trajectory, self._start.attempt
@@ -103,14 +115,18 @@ class Episode:
         except TemplateError as error:
             return AttemptFailed(*attempt, f"the chat template refuses it: {error}", False)
         except (EnvError, SandboxError) as error:
-            return AttemptFailed(*attempt, str(error), not isinstance(error, FinalError))
+            retryable = not isinstance(error, FinalError)
+            keeps_turns = retryable and self._pieces > 0 and not isinstance(error, StateLostError)
+            return AttemptFailed(*attempt, str(error), retryable, keeps_turns)
+        if not isfinite(self._reward):
+            return AttemptFailed(*attempt, f"its reward is {self._reward}", False)
         return TrajectoryFinished(*attempt, self._reward, stop.value)
 
     async def _play(self) -> StopReason:
         """The result leaves with the last piece, so a stored, running attempt has a turn to go."""
         context, limit = self._context, self._rig.max_context
         await (self._recall() if self._start.pieces else self._open())
-        if context.turn_start >= limit and not (self._turns or context.sampled_tokens):
+        if context.turn_start >= limit and not (context.turns or context.sampled_tokens):
             raise FinalError(
                 f"its prompt has {len(context.ids)} tokens, and max_context is {limit}"
             )
@@ -204,6 +220,7 @@ class Episode:
             is_cut=action.is_cut,
             calls=cue.outcomes,
             states_answer=grade.states_answer,
+            grading=grade.details,
         )
         self._add(stepped, cue)
         if isinstance(sequel, Rewritten | SummaryAsked):
@@ -231,7 +248,7 @@ class Episode:
             return StopReason.TRUNCATED
         if self._context.tokens_left <= 0:
             return StopReason.MAX_TOKENS
-        if self._turns + 1 >= (self._rig.sampling.max_turns or inf):
+        if self._context.turns + 1 >= (self._rig.sampling.max_turns or inf):
             return StopReason.MAX_TURNS
         return None
 
@@ -248,5 +265,4 @@ class Episode:
         if isinstance(piece, Rewritten):
             self._kv_version = None
         elif isinstance(piece, Stepped):
-            self._turns += 1
             self._reward += piece.reward

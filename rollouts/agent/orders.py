@@ -7,14 +7,14 @@ from pathlib import Path
 from rollouts.agent.episode import StartEpisode
 from rollouts.config import Config, HarnessConfig
 from rollouts.envs.catalog import Bundle, bundle_of
-from rollouts.scheduler.work import Trajectory
+from rollouts.scheduler.work import Group, Trajectory
 from rollouts.seeds import derive_seed
 from rollouts.store.records import GroupRecord
 from rollouts.store.tables import View
 
 
 def start_orders(
-    view: View, config: Config, bundles: Path, trajectories: Iterable[Trajectory]
+    view: View, config: Config, bundles: Path, trajectories: Iterable[tuple[Trajectory, Group]]
 ) -> Iterator[StartEpisode]:
     harnesses = {each.name: each for each in (HarnessConfig(), *config.harnesses)}
 
@@ -23,11 +23,13 @@ def start_orders(
         group = view.group(number)
         return group, bundle_of(config.tasks[group.source], group.task, bundles)
 
-    for each in trajectories:
+    for each, scheduled in trajectories:
         (group, bundle), pieces = group_and_bundle(each.group), view.pieces(each.id)
         yield StartEpisode(
             trajectory=each.id,
             attempt=each.attempt,
+            is_last_attempt=each.attempt > config.env.retries,
+            has_group_reward=scheduled.is_judged,
             engine=each.engine,
             rank=each.rank,
             source=group.source,

@@ -1,7 +1,7 @@
 """What answers the model's turns: a task under our harness, or an outside agent."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -10,7 +10,7 @@ from rollouts.envs.messages import Call, Message
 from rollouts.envs.protocol import Step, Task
 from rollouts.rewards.reasoning import after_reasoning
 from rollouts.sandbox.protocol import Snapshot
-from rollouts.store.records import CallRecord
+from rollouts.store.records import CallRecord, Grading
 
 
 class Casting(Struct, frozen=True, kw_only=True):
@@ -24,6 +24,8 @@ class Casting(Struct, frozen=True, kw_only=True):
     bundle: bytes = b""
     workspace: Sequence[bytes] = ()
     """Its sandbox's snapshots, where another process began it."""
+    has_group_reward: bool = False
+    """Its reward functions are called later, with its siblings."""
 
 
 class Action(Struct, frozen=True):
@@ -35,6 +37,10 @@ class Action(Struct, frozen=True):
     version: int = 0
     is_thinking: bool = False
     """Its context had opened reasoning, so it begins inside that."""
+    read_ids: Sequence[int] = ()
+    """What stands between the turn before it and itself, where both are in one segment."""
+    is_last: bool = False
+    """A limit ends the episode after it."""
 
     @property
     def said(self) -> str:
@@ -76,12 +82,13 @@ class History(Struct, frozen=True):
     env_snapshot: bytes | None
 
 
-class Grade(NamedTuple):
+class Grade(Struct, frozen=True):
     reward: float = 0.0
     exhibit: str = ""
     """The result that a judge is to read, where the reward is left to one."""
     states_answer: bool | None = None
     """Where a built-in reward looked for one."""
+    details: Grading | None = None
 
 
 class Scene(Protocol):

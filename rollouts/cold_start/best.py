@@ -6,7 +6,6 @@ from math import ceil
 from pathlib import Path
 
 from rollouts.cold_start.demonstrations import Demonstration
-from rollouts.config import Config
 from rollouts.envs.protocol import Exchange
 from rollouts.envs.rows import ASSIGNMENT_TYPES
 from rollouts.errors import InputError
@@ -23,7 +22,7 @@ def best_trajectories(folder: Path, share: float) -> list[Demonstration]:
     reward is taken only if all have. Evaluation sources are left out.
     """
     with read_run(RunDir(folder)) as view:
-        config = view.meta("config", Config)
+        config = view.config()
     prefaces = {each.name: config.preface(each) for each in config.tasks if not each.eval}
 
     def finished() -> Iterator[Trajectory]:

@@ -1,12 +1,14 @@
 """Makes the environment that a task is played in."""
 
 import json
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
+from rollouts.code_versions import uses_global_state
 from rollouts.config import Config, SourceConfig
 from rollouts.envs.builtin import BuiltIn, is_on_a_library
 from rollouts.envs.bundles import read_bundle
@@ -30,10 +32,10 @@ class Bundle(NamedTuple):
 
 
 class Catalog:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, texts: Mapping[str, bytes] = {}) -> None:
         self._built_in = BuiltIn()
         self._hosts = {
-            number: Hosts(kind, config.env.timeout_s, source.isolate)
+            number: Hosts(kind, config.env.timeout_s, is_isolated(source, texts), texts)
             for number, source in enumerate(config.tasks)
             if (kind := class_of(source))
         }
@@ -46,6 +48,13 @@ class Catalog:
     async def close(self) -> None:
         for hosts in self._hosts.values():
             await hosts.close()
+
+
+def is_isolated(source: SourceConfig, texts: Mapping[str, bytes]) -> bool:
+    """Whether each episode has a process of its own."""
+    if source.isolate is None:
+        return bool(source.env and uses_global_state(source.env, texts))
+    return source.isolate
 
 
 def class_of(source: SourceConfig) -> str | None:

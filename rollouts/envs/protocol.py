@@ -49,6 +49,10 @@ class FinalError(EnvError):
     """Another attempt would not help."""
 
 
+class StateLostError(EnvError):
+    """The state before the failed call cannot be rebuilt, so another attempt must start afresh."""
+
+
 class Environment(Protocol):
     async def reset(self, seed: int) -> Step: ...
 

@@ -147,5 +147,8 @@ def _check_row(config: Config, source: SourceConfig, row: FileRow) -> None:
                 "is graded on its workspace, which the model cannot change. Give each of its "
                 'harnesses a tool such as "bash"'
             )
+        outputs = [each for _, each in getattr(problem.tests, "cases", ())]
+        if any(len(each.encode()) > config.sandbox.output_bytes for each in outputs):
+            raise ValueError("has an output that no program may print. Raise sandbox.output_bytes")
         if missing := provider_problem(config.sandbox):
             raise ValueError(f"has tests, which need a sandbox: {missing.removesuffix('.')}")

@@ -13,41 +13,42 @@ import msgspec
 from msgspec.structs import replace
 
 from rollouts.agent.scene import Action, Cue, Grade, History
-from rollouts.config import SourceConfig
+from rollouts.config import Config
 from rollouts.envs.messages import Message
-from rollouts.envs.protocol import EnvError, FinalError, Step
-from rollouts.gateway.process import running_agent
-from rollouts.gateway.server import Asked, Gateway
+from rollouts.envs.protocol import EnvError, FinalError, StateLostError, Step
+from rollouts.gateway.process import AgentLauncher
+from rollouts.gateway.server import Asked
 from rollouts.gateway.wire import Answer, Question
 from rollouts.harness.calls import MalformedCallError
 from rollouts.harness.dialect import Dialect
-from rollouts.rewards.grader import Transcript
+from rollouts.rewards.transcript import Transcript
 from rollouts.sandbox.protocol import PathError
+from rollouts.store.records import Grading, GradingProblem
+
+MAX_EMPTY_REPLIES = 1000
 
 
 class AgentScene:
     def __init__(
         self,
-        gateway: Gateway,
-        source: SourceConfig,
+        launcher: AgentLauncher,
+        config: Config,
         name: str,
-        timeout_s: float,
         dialect: Dialect,
         transcript: Transcript,
     ) -> None:
-        self._gateway, self._source, self._timeout_s = gateway, source, timeout_s
+        self._launcher, self._config = launcher, config
         self._dialect, self._transcript = dialect, transcript
         self._stack = AsyncExitStack()
-        weights = dict(zip(source.rewards, source.reward_weights, strict=False))
-        self._weight = weights.get("agent", 1.0)  # of what it writes to its reward file
-        self._turns, self._rewarded = 0, 0.0
+        self._weight = dict(launcher.source.weighted_rewards).get("agent")
+        """Of what it writes to its reward file. None unless it grades itself."""
+        self._turns, self._empty_replies, self._rewarded = 0, 0, 0.0
+        self._asked: Asked | None = None  # and not yet answered
         self._name, self._digest = name, sha256()  # of all that it has asked
 
     async def open(self, seed: int) -> Cue:
-        self._line = await self._gateway.open_line()
-        self._stack.callback(self._gateway.close_line, self._line)
         row, problem = self._transcript.row, self._transcript.problem
-        running = running_agent(self._source.agent, self._name, self._line, row, problem, seed)
+        running = self._launcher.running(self._name, row, problem, seed)
         self._agent = await self._stack.enter_async_context(running)
         if not (asked := await self._next()):
             raise EnvError(f"the agent ended without a request{self._agent.last_words()}")
@@ -59,7 +60,7 @@ class AgentScene:
         for number, turn in enumerate([*history.turns, None]):
             is_same = turn or cue.step.snapshot == history.env_snapshot
             if cue.step.terminated or cue.step.observation != seen or not is_same:
-                raise EnvError(
+                raise StateLostError(
                     f"the agent was lost, and had asked something else by request {number}. "
                     "Keep times and random numbers out of its messages"
                 )
@@ -68,21 +69,24 @@ class AgentScene:
         self._rewarded = sum(each.reward for each in history.turns)
 
     async def step(self, action: Action) -> Cue:
+        assert self._asked
         before = self._asked.question
         answer, is_exact = self._answer(before, action)
         self._asked.answer.set_result(answer)
         self._transcript.add([answer.message], replace(action, is_cut=action.is_cut and is_exact))
-        asked = await self._next()
-        total = self._agent.reward()
-        if total is None and not asked and "agent" in self._source.rewards:
+        asked = self._asked = await self._next(action.is_last)
+        if (
+            self._weight is not None
+            and not (asked or action.is_last)
+            and self._agent.reward() is None
+        ):
             raise FinalError(
                 "no reward: the agent wrote none to the file that ROLLOVER_REWARD names"
             )
-        earned = self._weight * (total or 0.0)
-        reward, self._rewarded = earned - self._rewarded, earned
+        reward = self._newly_earned()
         if not asked:
             return Cue(Step("", reward, terminated=True))
-        self._asked, question = asked, asked.question
+        question = asked.question
         if not (is_exact and (added := _added(before, answer.message, question))):
             return self._whole(question, reward)
         self._transcript.add(added)
@@ -93,20 +97,53 @@ class AgentScene:
 
     async def grade(self) -> Grade:
         """Hidden tests and a judge get a copy of the files that it has left."""
-        problem = self._transcript.problem
+        late_reward = await self._let_finish()
+        problem, workspace = self._transcript.problem, self._transcript.workspace
         if problem.deliverables or (problem.tests and problem.tests.is_on_workspace):
-            files = await asyncio.to_thread(self._agent.files)
             try:
-                await (await self._transcript.workspace.awake()).write(files)
+                files = await asyncio.to_thread(self._agent.files, self._config.sandbox.disk_bytes)
+                await (await workspace.awake()).write(files)
             except PathError as error:
-                raise FinalError(
-                    f"no reward: the agent's files cannot be graded: {error}"
-                ) from error
-        return await self._transcript.grade()
+                workspace.fault = f"the agent's files cannot be copied ({error})"
+        grade = await self._transcript.grade()
+        details, has_written = grade.details or Grading(), bool(self._agent.reward_text().strip())
+        if "agent" in details.parts:
+            paid = self._rewarded / self._weight if self._weight else self._agent.reward() or 0.0
+            details = replace(details, parts=details.parts | {"agent": paid})
+        if has_written == (self._weight is None):
+            fault = GradingProblem.IGNORED if has_written else GradingProblem.UNPAID
+            details = replace(details, problem=details.problem or fault)
+        return replace(grade, reward=grade.reward + late_reward, details=details)
 
     async def close(self, is_over: bool) -> None:
         await self._stack.aclose()
         await self._transcript.workspace.close(is_over)
+
+    def _newly_earned(self) -> float:
+        earned = 0.0 if self._weight is None else self._weight * (self._agent.reward() or 0.0)
+        reward, self._rewarded = earned - self._rewarded, earned
+        return reward
+
+    async def _let_finish(self) -> float:
+        """At a limit, one that grades itself gets empty replies until it ends. Returns its gain.
+
+        If it never ends, what it had written before the limit stands.
+        """
+        if self._weight is None or not self._asked:
+            await self._agent.kill()
+            return 0.0
+        had_written = self._agent.reward() is not None
+        with suppress(EnvError, TimeoutError):
+            async with asyncio.timeout(self._config.env.timeout_s):
+                while self._asked and self._empty_replies < MAX_EMPTY_REPLIES:
+                    self._empty_replies += 1
+                    number = self._turns + self._empty_replies
+                    self._asked.answer.set_result(
+                        Answer(number, Message("assistant", ""), "length", 0, 0)
+                    )
+                    self._asked = await self._next(is_at_limit=True)
+        await self._agent.kill()
+        return 0.0 if self._asked and had_written else self._newly_earned()
 
     def _whole(self, question: Question, reward: float) -> Cue:
         news = (question.messages, question.tools)
@@ -134,21 +171,22 @@ class AgentScene:
         tokens = action.prompt_tokens, len(action.token_ids)
         return Answer(self._turns, message, reason, *tokens), not ends
 
-    async def _next(self) -> Asked | None:
-        """None once the agent has ended well."""
-        asking, exited = asyncio.ensure_future(self._line.asked.get()), self._agent.exited
+    async def _next(self, is_at_limit: bool = False) -> Asked | None:
+        """None once the agent has ended. At a limit, how it ends is no failure."""
+        timeout_s = self._config.env.timeout_s
+        asking, exited = asyncio.ensure_future(self._agent.line.asked.get()), self._agent.exited
         either: list[asyncio.Future[Any]] = [asking, exited]
         try:
             done, _ = await asyncio.wait(
-                either, timeout=self._timeout_s, return_when=asyncio.FIRST_COMPLETED
+                either, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED
             )
         finally:
             asking.cancel()
         if not done:
-            raise EnvError(f"the agent made no request in {self._timeout_s:g} s (env.timeout_s)")
+            raise EnvError(f"the agent made no request in {timeout_s:g} s (env.timeout_s)")
         if exited not in done:
             return asking.result()
-        if exited.result():
+        if exited.result() and not is_at_limit:
             raise EnvError(f"the agent exited with {exited.result()}{self._agent.last_words()}")
         return None
 

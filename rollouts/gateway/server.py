@@ -6,6 +6,7 @@ client times out, and a request that is sent again gets the turn that it had alr
 
 import asyncio
 import secrets
+import socket
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -52,20 +53,31 @@ class Gateway:
             app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1
         )
 
-    async def open_line(self) -> Line:
+    async def open_line(self, own_port: int | None = None) -> Line:
+        """With `own_port`, its agent has a network of its own, which `serve_on` is to reach."""
         async with self._starting:
-            if not self._root:
+            if not self._runner.server:
                 with scratch_folder():  # which removes the folders of dead workers' agents
                     await self._runner.setup()
+            if not (self._root or own_port):
                 try:
                     await web.TCPSite(self._runner, self._host, 0, backlog=4096).start()
                 except OSError as error:
                     raise EnvError(f"gateway.host: cannot listen there ({error})") from error
                 host = f"[{self._host}]" if ":" in self._host else self._host
                 self._root = f"http://{host}:{self._runner.addresses[0][1]}"
-        name = secrets.token_hex(8)
-        self._lines[name] = Line(name, f"{self._root}/{name}/v1")
+        name, root = (
+            secrets.token_hex(8),
+            f"http://127.0.0.1:{own_port}" if own_port else self._root,
+        )
+        self._lines[name] = Line(name, f"{root}/{name}/v1")
         return self._lines[name]
+
+    async def serve_on(self, listening: socket.socket) -> asyncio.Server:
+        """Until the caller closes what this returns."""
+        assert self._runner.server, "a line is open"
+        loop = asyncio.get_running_loop()
+        return await loop.create_server(self._runner.server, sock=listening, backlog=4096)
 
     def close_line(self, line: Line) -> None:
         del self._lines[line.name]

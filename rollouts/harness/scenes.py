@@ -13,7 +13,7 @@ from rollouts.envs.protocol import Environment, FinalError, Past, Step
 from rollouts.harness.calls import MalformedCallError
 from rollouts.harness.dialect import Dialect
 from rollouts.harness.kit import Kit
-from rollouts.rewards.grader import Transcript
+from rollouts.rewards.transcript import Transcript
 from rollouts.sandbox.protocol import SandboxError
 from rollouts.store.records import CallRecord
 

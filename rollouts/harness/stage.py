@@ -1,8 +1,8 @@
 """Sets the scene of each episode, from what a worker's episodes share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from rollouts.agent.chat import ChatFormat
 from rollouts.agent.scene import Casting, Scene
@@ -14,30 +14,44 @@ from rollouts.harness.dialect import Dialect
 from rollouts.harness.kit import Kit
 from rollouts.harness.scenes import AssignmentScene, EnvScene, HarnessScene, ProblemScene
 from rollouts.harness.toolbox import Toolbox
-from rollouts.rewards.grader import Grader, Transcript
+from rollouts.rewards.grader import Grader
+from rollouts.rewards.transcript import Transcript
 from rollouts.sandbox.grading import GradingSandboxes
 from rollouts.sandbox.protocol import Sandboxes
 from rollouts.sandbox.providers import open_sandboxes
 from rollouts.sandbox.workspace import Workspace
 
 if TYPE_CHECKING:
+    from rollouts.gateway.process import AgentLauncher
     from rollouts.gateway.server import Gateway
 
 
+class RunFiles(NamedTuple):
+    code: Mapping[str, bytes] = {}
+    """The texts of the files that give rewards, by path, as the run read them."""
+    folders: Sequence[str] = ()
+    """The run's own, which nothing that the model drives may see."""
+
+
 class Stage:
-    def __init__(self, config: Config, chat: ChatFormat | None, run_id: str) -> None:
+    def __init__(
+        self, config: Config, chat: ChatFormat | None, run_id: str, files: RunFiles | None = None
+    ) -> None:
         self._config, self._chat, self._run_id = config, chat, run_id
-        self._catalog = Catalog(config)
-        self.graders = [Grader(config, source) for source in config.tasks]
+        code, folders = files or RunFiles()
+        self._hidden = [*folders, *(each.file for each in config.tasks if each.file)]
+        self._catalog = Catalog(config, code)
+        self.graders = [Grader(config, source, code) for source in config.tasks]
         harnesses = (HarnessConfig(), *config.harnesses)
         self.toolboxes = {each.name: Toolbox(each, config.env) for each in harnesses}
         self._dialects = {each.name: Dialect(each, chat) for each in harnesses}
         self.grading = GradingSandboxes(config, run_id)
         self._sandboxes: Sandboxes | None = None
         self._gateway: Gateway | None = None
+        self._launchers: dict[int, AgentLauncher] = {}
 
     def scene(self, casting: Casting) -> Scene:
-        source, row = self._config.tasks[casting.source], casting.task.row
+        source = self._config.tasks[casting.source]
         dialect = self._dialects[casting.harness.name]
         toolbox = self.toolboxes[casting.harness.name]
         if assigned := assigned_row(source, casting.task):
@@ -52,19 +66,20 @@ class Stage:
         if problem is None:
             env = self._catalog.environment(casting.source, casting.task, casting.bundle)
             return HarnessScene(EnvScene(env, bool(source.env)), dialect, kit)
-        transcript = Transcript(self.graders[casting.source], row, problem, workspace)
+        decode = self._chat.plain_text if self._chat else None
+        transcript = Transcript(self.graders[casting.source], casting, problem, workspace, decode)
         if not source.agent:
             return HarnessScene(ProblemScene(problem, transcript), dialect, kit, transcript)
         from rollouts.gateway.scene import AgentScene
-        from rollouts.gateway.server import Gateway
 
-        self._gateway = self._gateway or Gateway(self._config.gateway.host)
-        name = f"{self._run_id}-{casting.trajectory}-{casting.attempt}"
-        timeout_s = self._config.env.timeout_s
-        return AgentScene(self._gateway, source, name, timeout_s, dialect, transcript)
+        name = f"{self._run_id}-{casting.trajectory}"
+        return AgentScene(self._launcher(casting.source), self._config, name, dialect, transcript)
 
     def sandboxes(self) -> Sandboxes:
-        self._sandboxes = self._sandboxes or open_sandboxes(self._config.sandbox, self._run_id)
+        config = self._config.sandbox
+        self._sandboxes = self._sandboxes or open_sandboxes(
+            config, self._run_id, hidden=self._hidden
+        )
         return self._sandboxes
 
     async def close(self) -> None:
@@ -73,6 +88,20 @@ class Stage:
             for each in (*parts, *self.toolboxes.values()):
                 if each:
                     stack.push_async_callback(each.close)
+
+    def _launcher(self, number: int) -> "AgentLauncher":
+        from rollouts.gateway.confinement import Confinement
+        from rollouts.gateway.process import AgentLauncher
+        from rollouts.gateway.server import Gateway
+
+        if number not in self._launchers:
+            source, sandbox = self._config.tasks[number], self._config.sandbox
+            self._gateway = self._gateway or Gateway(self._config.gateway.host)
+            confinement = (
+                Confinement(source.agent, sandbox, self._hidden) if source.confined else None
+            )
+            self._launchers[number] = AgentLauncher(source, self._gateway, confinement)
+        return self._launchers[number]
 
     def _workspace(self, casting: Casting, files: Mapping[str, bytes]) -> Workspace:
         return Workspace(self.sandboxes, f"t{casting.trajectory}", files, casting.workspace)

@@ -36,7 +36,7 @@ def estimate_budgets(config: Config) -> Budgets | None:
 def _lengths(folder: Path) -> dict[str, dict[str, list[int]]]:
     """Of the finished trajectories, by domain and task."""
     with read_run(RunDir(folder)) as view:
-        config, state = view.meta("config", Config), view.status().state
+        config, state = view.config(), view.status().state
     if not config.is_collecting:
         raise InputError(f"{folder}: is a training run. Name one that `rollover collect` made.")
     if state is not RunState.FINISHED:

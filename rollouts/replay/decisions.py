@@ -7,7 +7,6 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from rollouts.config import Config
 from rollouts.errors import RunError
 from rollouts.scheduler.commands import Command
 from rollouts.scheduler.config import SchedulerSpec
@@ -39,7 +38,7 @@ def replay(run_dir: RunDir) -> Replayed:
 
 def _compare_decisions(run_dir: RunDir, view: View) -> int:
     spec = view.meta("scheduler_spec", SchedulerSpec)
-    config = located(view.meta("config", Config), view, run_dir)
+    config = located(view.config(), view, run_dir)
     scheduler = Scheduler(spec, load_ranking(config.schedule.ranking))
     events, commands = msgspec.msgpack.Decoder(Event), msgspec.msgpack.Decoder(list[Command])
     decisions = 0

@@ -35,13 +35,16 @@ def replay_episode(run_dir: RunDir, name: str, overrides: list[str]) -> int:
         row = find_row(run_dir, database, name, "--episode")
         with database.view() as view:
             config = located(stored_config(view, overrides, CHANGEABLE), view, run_dir)
+            by_group = view.rewards().by_group
     if not row["messages"]:
         raise InputError(f"--episode {name}: it has no observation yet. Name another.")
-    asyncio.run(_play(config, run_dir, row))
+    asyncio.run(_play(config, run_dir, row, by_group))
     return int(row["turns"])
 
 
-async def _play(config: Config, run_dir: RunDir, row: dict[str, Any]) -> None:
+async def _play(
+    config: Config, run_dir: RunDir, row: dict[str, Any], by_group: tuple[int, ...]
+) -> None:
     await check_code(config)
     number = [each.name for each in config.tasks].index(row["source"])
     source, task = config.tasks[number], Task(row["task_id"], row["task"])
@@ -51,7 +54,15 @@ async def _play(config: Config, run_dir: RunDir, row: dict[str, Any]) -> None:
 
     chat = ChatFormat(load_tokenizer(run_dir.checkpoint(0)), end_token_ids(run_dir.checkpoint(0)))
     stage, bundle = Stage(config, chat, "replay"), bundle_of(source, task, run_dir.bundles).data
-    scene = stage.scene(Casting(source=number, task=task, harness=harness, bundle=bundle))
+    scene = stage.scene(
+        Casting(
+            source=number,
+            task=task,
+            harness=harness,
+            bundle=bundle,
+            has_group_reward=number in by_group,
+        )
+    )
     try:
         await _compare(scene, row, chat)
     finally:
@@ -60,13 +71,21 @@ async def _play(config: Config, run_dir: RunDir, row: dict[str, Any]) -> None:
 
 
 def _actions(row: dict[str, Any], chat: ChatFormat) -> Iterator[Action]:
-    for message, (segment, span) in zip(row["messages"][1::2], turn_spans(row), strict=False):
-        ids, version = row["token_ids"][span], row["versions"][span.stop - 1]
-        is_cut, is_thinking = (
-            ids[-1] not in chat.stop_ids,
-            chat.is_thinking(row["token_ids"], span.start),
+    end, is_limited = 0, str(row["stop_reason"]).startswith("max_")
+    turns = zip(row["messages"][1::2], turn_spans(row), strict=False)
+    for number, (message, (segment, span)) in enumerate(turns, 1):
+        ids = row["token_ids"][span]
+        yield Action(
+            message["content"],
+            ids,
+            prompt_tokens=span.start - segment,
+            is_cut=ids[-1] not in chat.stop_ids,
+            version=row["versions"][span.stop - 1],
+            is_thinking=chat.is_thinking(row["token_ids"], span.start),
+            read_ids=row["token_ids"][end : span.start] if end > segment else (),
+            is_last=is_limited and number == row["turns"],
         )
-        yield Action(message["content"], ids, span.start - segment, is_cut, version, is_thinking)
+        end = span.stop
 
 
 async def _compare(scene: Scene, row: dict[str, Any], chat: ChatFormat) -> None:

@@ -3,16 +3,27 @@
 import asyncio
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
 from typing import Any
+
+from msgspec.structs import asdict
 
 from rollouts.config import Config
 from rollouts.envs.messages import Message
 from rollouts.envs.problems import answer_of
 from rollouts.errors import InputError
-from rollouts.rewards.conventions import SIGNATURES, RewardFunction, Submission, finite_reward
+from rollouts.rewards.conventions import (
+    SIGNATURES,
+    RewardFunction,
+    Submission,
+    finite_reward,
+    response_text,
+)
 from rollouts.runs import Trajectory
+from rollouts.store.rows import turn_spans
 from rollouts.user_code import describe
 
 
@@ -21,8 +32,10 @@ class GradeError(Exception):
 
 
 class Grader:
-    def __init__(self, function: Callable[..., Any], config: Config, loop: asyncio.Runner) -> None:
-        self._function, self._config, self._loop = function, config, loop
+    def __init__(
+        self, function: Callable[..., Any], config: Config, model: Path, loop: asyncio.Runner
+    ) -> None:
+        self._function, self._config, self._model, self._loop = function, config, model, loop
         self._conventional: RewardFunction | None = None
         with suppress(TypeError):
             self._conventional = RewardFunction(function)
@@ -33,24 +46,48 @@ class Grader:
             problem = f"--rescore: the function must take (trajectory), or {SIGNATURES}."
             raise InputError(problem) from None
 
-    def grade(self, trajectory: Trajectory) -> float:
-        """On the calling thread, so that a function may use signals."""
+    @property
+    def takes_batches(self) -> bool:
+        return bool(self._conventional and self._conventional.takes_batches)
+
+    def grade(self, batch: Sequence[Trajectory]) -> list[float | None]:
+        """Of siblings if it `takes_batches`, and else of one. None is for one that it passes over.
+
+        It runs on the calling thread, so that a function may use signals.
+        """
         conventional = self._conventional
+        submissions = list(map(self._submission, batch)) if conventional else []
         try:
-            if conventional:
-                returned = conventional.call(self._submission(trajectory))
-            else:
-                returned = self._function(trajectory)
+            returned = conventional.call(submissions) if conventional else self._function(batch[0])
             if inspect.iscoroutine(returned):
                 returned = self._loop.run(returned)
         except (Exception, SystemExit) as error:
             raise GradeError(describe("the function", error)) from error
         try:
-            return finite_reward(
-                conventional.value(returned) if conventional else returned, returned
-            )
+            if conventional:
+                return [each.value for each in conventional.scores(returned, len(batch))]
+            return [finite_reward(returned, returned)]
         except (TypeError, ValueError, OverflowError) as error:
             raise GradeError(str(error)) from error
+
+    def _response(self, trajectory: Trajectory) -> str:
+        ids, texts = trajectory.token_ids, [each["content"] for each in trajectory.messages]
+        if trajectory.turns == 1:  # which needs no tokenizer
+            return texts[1]
+        turns: list[tuple[Sequence[int] | str, Sequence[int] | str]] = []
+        end = 0
+        for number, (segment, span) in enumerate(turn_spans(asdict(trajectory))):
+            read = ids[end : span.start] if end > segment else f"\n{texts[2 * number]}\n"
+            turns.append((read if number else "", ids[span]))
+            end = span.stop
+        return response_text(self._decode, turns)
+
+    @cached_property
+    def _decode(self) -> Callable[[Sequence[int]], str]:
+        from rollouts.agent.chat import ChatFormat
+        from rollouts.models.loading import load_tokenizer
+
+        return ChatFormat(load_tokenizer(self._model)).plain_text
 
     def _submission(self, trajectory: Trajectory) -> Submission:
         source = next(each for each in self._config.tasks if each.name == trajectory.source)
@@ -61,6 +98,7 @@ class Grader:
             source=source.name,
             prompt=tuple(Message(**each) for each in (*(trajectory.preamble or ()), first)),
             completion=tuple(Message(**each) for each in rest[:-1]),
+            response=self._response(trajectory),
             answer=json.dumps(answer_of(trajectory.task, source.answer_key, True)),
             token_ids=tuple(token for token, version in tokens if version is not None),
             version=max(each or 0 for each in trajectory.versions),

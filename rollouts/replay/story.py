@@ -7,13 +7,12 @@ from typing import Any
 
 import msgspec
 
-from rollouts.config import Config
 from rollouts.errors import InputError
 from rollouts.replay.lookup import find_row
 from rollouts.report.wording import printable, quoted
 from rollouts.scheduler import commands, events
 from rollouts.store.reader import open_run
-from rollouts.store.rows import turn_spans
+from rollouts.store.rows import decoded, turn_spans
 from rollouts.store.run_dir import RunDir
 from rollouts.store.tables import View
 
@@ -24,15 +23,26 @@ def story(run_dir: RunDir, name: str) -> str:
     with open_run(run_dir) as database:
         row = find_row(run_dir, database, name, "--show")
         with database.view() as view:
-            sources = view.meta("config", Config).tasks
-            teller = _Teller(row, any(e.is_judged for e in sources if e.name == row["source"]))
+            sources = enumerate(view.config().tasks)
+            number, source = next((n, e) for n, e in sources if e.name == row["source"])
+            is_judged = source.is_judged or number in view.rewards().by_group
+            teller = _Teller(row, is_judged, _first_kept_attempt(view, row))
             lines = [
                 f"{seconds:9.1f} s  {line}"
                 for seconds, entry in _entries(view)
                 for line in teller.lines(entry)
             ]
     title = f"{row['trajectory_id']}, of group {row['group_id']}: {row['outcome']}"
-    return printable("\n".join([title, *lines]))
+    parts = decoded(row)["reward_parts"] or {}
+    lines += [f"reward part {name}: {value:.4g}" for name, value in parts.items()]
+    return printable("\n".join([title, *lines, *filter(None, [row["grader_output"]])]))
+
+
+def _first_kept_attempt(view: View, row: dict[str, Any]) -> int:
+    """The last that started afresh. Those after it went on from its turns."""
+    starts = (e for _, e in _entries(view) if isinstance(e, commands.StartTrajectory))
+    own = (e for e in starts if f"t{e.trajectory}" == row["trajectory_id"] and not e.keeps_turns)
+    return max(each.attempt for each in own) if row["attempts"] > 1 else 1
 
 
 def _entries(view: View) -> Iterator[tuple[float, _Entry]]:
@@ -42,20 +52,20 @@ def _entries(view: View) -> Iterator[tuple[float, _Entry]]:
     for number, entry in view.journal():
         began = began or entry.time
         try:
-            decoded = (event.decode(entry.event), *decided.decode(entry.commands))
+            both = (event.decode(entry.event), *decided.decode(entry.commands))
         except msgspec.ValidationError as error:
             raise InputError(f"event {number} is in another scheduler revision's terms.") from error
-        for each in decoded:
+        for each in both:
             yield entry.time - began, each
 
 
 class _Teller:
-    def __init__(self, row: dict[str, Any], is_judged: bool) -> None:
+    def __init__(self, row: dict[str, Any], is_judged: bool, first_attempt: int) -> None:
         self._is_judged = is_judged
         self._trajectory, self._group = int(row["trajectory_id"][1:]), int(row["group_id"][1:])
-        self._source, self._last_attempt = row["source"], row["attempts"]
+        self._source, self._first_attempt = row["source"], first_attempt
         self._turns = deque(_turns(row))
-        self._judged_reward = row["reward"] if row["judgement"] else None
+        self._judged_reward = row["reward"] if is_judged else None
         self._is_running = False
         self._sampling_with: tuple[int, int] | None = None
 
@@ -68,7 +78,7 @@ class _Teller:
             case commands.JudgeGroup(group=self._group):
                 yield f"its group goes to the judge: {each.reason}"
             case events.GroupJudged(group=self._group) if self._judged_reward is not None:
-                rewards = ", ".join(f"{reward:.4g}" for reward in each.rewards)
+                rewards = ", ".join("none" if e is None else f"{e:.4g}" for e in each.rewards)
                 yield f"the judge's rewards are {rewards}, and its own is {self._judged_reward:.4g}"
             case events.TrajectoryFinished(trajectory=self._trajectory) if self._is_judged:
                 self._is_running = False
@@ -94,7 +104,7 @@ class _Teller:
             self._sampling_with = (event.attempt, event.version)
             yield f"sampling with version {event.version}, at {event.total_tokens:,} tokens"
         turns = self._turns
-        while event.attempt == self._last_attempt and turns and turns[0][0] <= event.total_tokens:
+        while event.attempt >= self._first_attempt and turns and turns[0][0] <= event.total_tokens:
             yield turns.popleft()[1]
 
 

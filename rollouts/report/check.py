@@ -11,10 +11,12 @@ def check_text(checked: Check) -> str:
     lines += ["replies"] * bool(checked.episodes)
     for each in checked.episodes:
         reward = "no reward" if each.reward is None else f"reward {each.reward:g}"
+        cut = f", {each.cut_turns} cut" * bool(each.cut_turns)
         last = "".join(e["content"] for e in each.messages[-2:-1])
         lines.append(
             f"  row {each.row:<7}{reward} after {each.turns} turn{'s' * (each.turns != 1)} "
-            f"({each.stop_reason}), for {quoted(last)}"
+            f"({each.stop_reason}{cut}), for {quoted(last)}"
+            + "".join(f"; {name} {value:g}" for name, value in each.reward_parts.items())
         )
     return printable("\n".join(lines))
 

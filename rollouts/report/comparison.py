@@ -1,12 +1,12 @@
 """Compares a run's harnesses, on the tasks that all of a source's harnesses have finished."""
 
 from collections import Counter, defaultdict
+from math import isnan, nan
 from statistics import fmean, stdev
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from rollouts.config import Config
 from rollouts.errors import InputError
 from rollouts.report.wording import printable
 from rollouts.runs import read_trajectories
@@ -42,17 +42,20 @@ class _Attempt(NamedTuple):
 
 def compare(run_dir: RunDir) -> list[HarnessFigures]:
     with read_run(run_dir) as view:
-        config = view.meta("config", Config)
+        config = view.config()
     attempts: dict[tuple[str, str], dict[str, list[_Attempt]]] = defaultdict(
         lambda: defaultdict(list)
     )
     failed: Counter[tuple[str, str]] = Counter()
+    lowest: dict[str, float] = defaultdict(float)
     for each in read_trajectories(run_dir.path):
         key = each.source, each.harness or ""
         failed[key] += each.outcome == "failed"
-        if (reward := each.raw_reward) is not None:
+        if each.outcome == "failed" or each.raw_reward is not None:
             read = each.versions.count(None)
             seconds = sum(each.wait_seconds) + sum(each.sampling_seconds or ())
+            reward = nan if each.raw_reward is None else each.raw_reward
+            lowest[each.source] = min(lowest[each.source], each.raw_reward or 0.0)
             success = reward >= config.curriculum.pass_reward
             attempt = _Attempt(
                 success, reward, len(each.versions) - read, read, each.turns, seconds
@@ -63,7 +66,13 @@ def compare(run_dir: RunDir) -> list[HarnessFigures]:
         keys = [(source.name, each.name) for each in config.harnesses_of(source)]
         shared = set.intersection(*(set(attempts[key]) for key in keys))
         for key in keys if shared and len(keys) > 1 else ():
-            figures.append(_figures(key, [_mean(attempts[key][e]) for e in shared], failed[key]))
+            figures.append(
+                _figures(
+                    key,
+                    [_mean(_scored(attempts[key][e], lowest[source.name])) for e in shared],
+                    failed[key],
+                )
+            )
     if not figures:
         raise InputError(
             f"{run_dir.path}: no task has been finished under several harnesses. Give the config "
@@ -83,6 +92,11 @@ def comparison_text(figures: list[HarnessFigures]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return printable("\n".join(lines))
+
+
+def _scored(attempts: list[_Attempt], lowest: float) -> list[_Attempt]:
+    """As in an evaluation, a failure counts as 0, or as the lowest reward if that is less."""
+    return [each._replace(reward=lowest) if isnan(each.reward) else each for each in attempts]
 
 
 def _mean(attempts: list[_Attempt]) -> _Attempt:

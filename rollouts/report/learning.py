@@ -2,11 +2,26 @@
 
 from collections.abc import Iterator
 
-from rollouts.store.records import Status
+from rollouts.store.records import GradingProblem, Status
 
 MIN_COUNT = 20
 MIN_CALLS = 10
 CUT_SHARE = 0.25
+_GRADING = {
+    GradingProblem.TIMED_OUT: (
+        "the tests of {source} timed out for {count} trajectories, which earned 0. "
+        "Unless the model's code hangs, raise sandbox.timeout_s."
+    ),
+    GradingProblem.UNPAID: (
+        "the agent of {source} wrote no reward for {count} trajectories that met a "
+        "limit, which earned 0. Have it grade after an empty reply, or raise "
+        "the limits in [sampling]."
+    ),
+    GradingProblem.IGNORED: (
+        "the agent of {source} wrote a reward for {count} trajectories, which did not count. "
+        'If it should, add "agent" to tasks.reward.'
+    ),
+}
 
 
 def learning_problems(status: Status) -> list[str]:
@@ -27,6 +42,8 @@ def _problems(status: Status) -> Iterator[str]:
                 f"{calls.last_error!r}. Check it in harnesses.tools."
             )
     for name, own in signs.sources.items():
+        for problem, count in own.problems.items():
+            yield _GRADING[problem].format(count=f"{count:,}", source=name)
         if own.graded_replies >= MIN_COUNT and not (own.stated_answers or own.highest > 0):
             yield (
                 f"no reply to {name} has stated an answer. Ask for one in \\boxed{{}} or after "

@@ -59,7 +59,9 @@ def summary(status: Status, updates: Sequence[UpdateRecord]) -> dict[str, str]:
             del lines[name]
     if status.ledger.pending and status.state is not RunState.RUNNING:
         more = " --set updates=MORE" * (status.state is RunState.FINISHED)
-        lines["Ledger"] += f"\nThe pending ones are stored: `rollover resume{more}` takes them up."
+        lines["Ledger"] += (
+            f"\nThe pending ones are stored: `rollover resume DIR{more}` takes them up."
+        )
     if skipped := sum(each.metrics.skipped for each in updates):
         lines["Skipped"] = f"{skipped:,} steps, whose gradient was not finite"
     if gaps := [each.metrics.logprob_gap for each in updates if each.metrics.logprob_gap]:
@@ -80,6 +82,12 @@ def figures(status: Status) -> dict[str, str]:
         endings = ", ".join(f"{count:,} {name}" for name, count in status.stop_reasons.items())
         lines["Endings"] = f"{endings}; {status.cut_turns:,} of {status.signs.turns:,} turns cut"
         lines["Endings"] += f", {status.tool_errors:,} tool errors" * bool(status.tool_errors)
+    if parts := {name: each.parts for name, each in status.signs.sources.items() if each.parts}:
+        lines["Reward parts"] = "\n".join(
+            f"{source}: "
+            + ", ".join(f"{name} {total / count:.3g}" for name, (count, total) in own.items())
+            for source, own in parts.items()
+        )
     if problems := learning_problems(status):
         lines["Learning"] = "\n".join(problems)
     if latest := {each.source: each for each in status.evaluations}:

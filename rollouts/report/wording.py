@@ -9,7 +9,6 @@ from rollouts.engines.protocol import EngineFacts
 from rollouts.kv.counters import KvCounters
 from rollouts.learn.examples import StepMetrics
 from rollouts.models.memory_plan import MemoryPlan
-from rollouts.scheduler.commands import RecordEvaluation
 from rollouts.scheduler.ledger import Ledger, Outcome
 from rollouts.store.records import EvaluationRecord, UpdateRecord
 
@@ -83,11 +82,12 @@ def memory_lines(engine: EngineFacts, host_bytes: int, trainer: MemoryPlan | Non
     return lines
 
 
-def evaluation_line(result: RecordEvaluation | EvaluationRecord, source: str) -> str:
+def evaluation_line(result: EvaluationRecord, source: str) -> str:
     reward = "no reward" if result.mean_reward is None else f"reward {result.mean_reward:.3f}"
+    count = result.finished + result.failed
     return (
-        f"version {result.version} on {source}: {reward} over {result.finished:,} trajectories"
-        + f", and {result.failed:,} failed" * bool(result.failed)
+        f"version {result.version} on {source}: {reward} over {count:,} trajectories"
+        + f", of which {result.failed:,} failed" * bool(result.failed)
     )
 
 

@@ -3,13 +3,14 @@
 import inspect
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 from msgspec import Struct
 
-from rollouts.envs.messages import Message
+from rollouts.envs.messages import Message, as_text
 from rollouts.rowfiles.keys import plain_key
 
 SIGNATURES = (
@@ -24,11 +25,20 @@ class Submission(Struct, frozen=True, kw_only=True):
     prompt: tuple[Message, ...]
     completion: tuple[Message, ...]
     """It ends with the reply that is graded."""
+    response: str
+    """All that followed the prompt, as `response_text` gives it."""
     answer: str
     """As JSON."""
     token_ids: tuple[int, ...] = ()
     version: int = 0
     updates: int = 0
+
+
+class Score(Struct, frozen=True):
+    value: float | None
+    """None is TRL's way to pass over a task."""
+    parts: dict[str, float] = {}
+    """The numbers in the dict that the function returned."""
 
 
 class RewardFunction:
@@ -46,10 +56,14 @@ class RewardFunction:
         if not (self._is_trl or self._is_verl):
             raise TypeError(f"the function must take {SIGNATURES}")
 
-    def call(self, submission: Submission) -> Any:
-        row = json.loads(submission.row)
-        offered = _for_trl(submission, row) if self._is_trl else {}
-        offered |= _for_verl(submission, row) if self._is_verl else {}
+    @property
+    def takes_batches(self) -> bool:
+        return not self._is_verl
+
+    def call(self, batch: Sequence[Submission]) -> Any:
+        """They share a task. There is only one, unless it `takes_batches`."""
+        offered = _for_trl(batch) if self._is_trl else {}
+        offered |= _for_verl(batch[0]) if self._is_verl else {}
         spelled = {plain_key(name): value for name, value in offered.items()}
         for name in self._named - offered.keys():
             if plain_key(name) in spelled:
@@ -57,12 +71,26 @@ class RewardFunction:
         wanted = {k: v for k, v in offered.items() if self._takes_any or k in self._named}
         return self._function(**wanted)
 
-    def value(self, returned: Any) -> float | None:
-        """None is TRL's way to pass over a task. Raises `ValueError` for anything else."""
-        value = returned
-        if self._is_trl and hasattr(value, "__len__") and len(value) == 1:
-            value = value["score"] if isinstance(value, Mapping) else value[0]
-        return None if value is None else finite_reward(value, returned)
+    def scores(self, returned: Any, count: int) -> list[Score]:
+        """Raises `ValueError` unless it holds one for each of the batch."""
+        is_list = (
+            self._is_trl and hasattr(returned, "__len__") and getattr(returned, "ndim", 1) != 0
+        )
+        values = (
+            list(returned) if is_list and not isinstance(returned, Mapping | str) else [returned]
+        )
+        if len(values) != count:
+            raise ValueError(f"the function returned {returned!r:.80} for {count} completions")
+        return [self._score(each, returned) for each in values]
+
+    def _score(self, value: Any, returned: Any) -> Score:
+        if value is None or (self._is_trl and hasattr(value, "__float__") and math.isnan(value)):
+            return Score(None)
+        parts = {}
+        for name, each in value.items() if isinstance(value, Mapping) else ():
+            with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+                parts[as_text(str(name))] = finite_reward(each, each)
+        return Score(finite_reward(value, returned), parts)
 
 
 def finite_reward(value: Any, returned: Any) -> float:
@@ -73,27 +101,47 @@ def finite_reward(value: Any, returned: Any) -> float:
     raise ValueError(f"the function returned {returned!r:.80}, not a finite number")
 
 
-def _for_verl(submission: Submission, row: dict[str, Any]) -> dict[str, Any]:
+def response_text(
+    decode: Callable[[Sequence[int]], str],
+    turns: Iterable[tuple[Sequence[int] | str, Sequence[int] | str]],
+) -> str:
+    """As verl has it: every turn and all that was read between them, less special tokens.
+
+    Each turn is what was read before it, and what was sampled. Either may be text already.
+    """
+    return "".join(e if isinstance(e, str) else decode(e) for turn in turns for e in turn)
+
+
+def _for_verl(submission: Submission) -> dict[str, Any]:
+    """verl counts the prompt, each reply and each observation between them as a turn."""
+    row = json.loads(submission.row)
     columns = {plain_key(name): value for name, value in row.items()}
+    extra = columns.get("extrainfo", row) or {}
+    turns = 2 * sum(each.role == "assistant" for each in submission.completion)
+    added = {"num_turns": turns, "rollout_reward_scores": {}}
     return {
         "data_source": columns.get("datasource", submission.source),
-        "solution_str": submission.completion[-1].content,
+        "solution_str": submission.response,
         "ground_truth": json.loads(submission.answer),
-        "extra_info": columns.get("extrainfo", row),
+        "extra_info": extra | added if isinstance(extra, dict) else extra,
     }
 
 
-def _for_trl(submission: Submission, row: dict[str, Any]) -> dict[str, Any]:
-    """A batch of one. As in TRL, both sides are text where the row's prompt is."""
-    columns = {name: [value] for name, value in row.items() if plain_key(name) != "prompt"}
-    prompt: Any = [each.as_dict() for each in submission.prompt]
-    completion: Any = [each.as_dict() for each in submission.completion]
-    if not any(type(v) is list for k, v in row.items() if plain_key(k) in ("prompt", "messages")):
-        prompt, completion = prompt[-1]["content"], completion[-1]["content"]
+def _for_trl(batch: Sequence[Submission]) -> dict[str, Any]:
+    """As in TRL, both sides are text where the row's prompt is."""
+    rows, submission = [json.loads(each.row) for each in batch], batch[0]
+    columns = {e: [row[e] for row in rows] for e in rows[0] if plain_key(e) != "prompt"}
+    is_chat = any(
+        type(v) is list for k, v in rows[0].items() if plain_key(k) in ("prompt", "messages")
+    )
+
+    def shaped(messages: Sequence[Message]) -> Any:
+        return [each.as_dict() for each in messages] if is_chat else messages[-1].content
+
     return columns | {
-        "prompts": [prompt],
-        "completions": [completion],
-        "completion_ids": [list(submission.token_ids)],
+        "prompts": [shaped(each.prompt) for each in batch],
+        "completions": [shaped(each.completion) for each in batch],
+        "completion_ids": [list(each.token_ids) for each in batch],
         "trainer_state": SimpleNamespace(
             global_step=submission.version, max_steps=submission.updates
         ),

@@ -5,33 +5,31 @@ gives none, the trajectory fails: that is not a reward of zero.
 """
 
 import json
-from array import array
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from rollouts.agent.scene import Action, Grade
-from rollouts.config import Config, SourceConfig
-from rollouts.envs.messages import Message
+from rollouts.config import Config, SourceConfig, is_code
 from rollouts.envs.problems import Problem
 from rollouts.envs.protocol import EnvError, FinalError
 from rollouts.envs.user.functions import FunctionHosts
-from rollouts.judge.tournament import cut
-from rollouts.rewards.answers import (
-    is_exact,
-    is_same_number,
-    looks_like_maths,
-    number_in,
-    quantity,
-)
+from rollouts.rewards.answers import is_exact, is_same_number, looks_like_maths, number_in, quantity
 from rollouts.rewards.conventions import Submission
+from rollouts.rewards.functions import NO_VALUE, RewardFunctions, ask
+from rollouts.rewards.requirements import Lack, LackError, lacks_in, lacks_of
 from rollouts.rewards.statements import last_statement
-from rollouts.rewards.tests import has_closed_code, passes
-from rollouts.sandbox.protocol import PathError, SandboxError
+from rollouts.rewards.tests import Verdict, has_closed_code, run_tests
+from rollouts.sandbox.protocol import SandboxError
 from rollouts.sandbox.workspace import Workspace
+from rollouts.store.records import Grading, GradingProblem
+
+T = TypeVar("T")
 
 _MATHS = f"{Path(__file__).with_name('maths.py')}:score"
 _OF_ANSWERS = {"exact", "number", "math"}
@@ -69,123 +67,97 @@ def _golds(problem: Problem) -> list[str]:
 
 
 class Grader:
-    def __init__(self, config: Config, source: SourceConfig) -> None:
+    def __init__(
+        self, config: Config, source: SourceConfig, texts: Mapping[str, bytes] = {}
+    ) -> None:
         self.config, self.source = config, source
-        self._hosts = {name: FunctionHosts(name, "reward", config.env) for name in source.functions}
+        self.functions = RewardFunctions(source, config.env, texts)
         self._maths = FunctionHosts(_MATHS, "reward", config.env)
-
-    async def check(self) -> None:
-        """Raises `EnvError` unless each function loads, and follows a convention."""
-        for hosts in self._hosts.values():
-            await hosts.facts()
+        self._lacks: dict[int, list[Lack]] = {}  # by the hash of a row
 
     async def close(self) -> None:
-        for hosts in (self._maths, *self._hosts.values()):
-            await hosts.close()
+        await self._maths.close()
+        await self.functions.close()
 
     async def grade(
-        self, problem: Problem, submission: Submission, reply: Action, workspace: Workspace
-    ) -> float:
-        """The weighted sum of those rewards that do not pass over the task."""
-        names = rewards_for(self.source, problem)
-        for _ in range(1 + self.config.env.retries):
-            try:
-                values = [
-                    await self._one(name, problem, submission, reply, workspace) for name in names
-                ]
-            except (EnvError, SandboxError) as error:
-                reason = str(error)
-                continue
-            weighted = zip(self.source.reward_weights or [1.0] * len(names), values, strict=True)
-            if terms := [weight * value for weight, value in weighted if value is not None]:
-                return sum(terms)
-            reason = "the function returned None, not a finite number"
-        raise FinalError(f"no reward: {reason}")
-
-    async def _one(
         self,
-        name: str,
         problem: Problem,
         submission: Submission,
         reply: Action,
         workspace: Workspace,
-    ) -> float | None:
-        """A function gets the submission as it is. Built-in rewards read no reasoning."""
+        has_group_reward: bool,
+    ) -> Grade:
+        """The weighted sum of those rewards that do not pass over the task."""
+        weighted = self.source.weighted_rewards or [(rewards_for(self.source, problem)[0], 1.0)]
+        built_in = {name: 0.0 for name, _ in weighted if not is_code(name)}
+        details = Grading()
+        for name in built_in.keys() & _OF_ANSWERS:
+            built_in[name] = await self._retried(
+                partial(self._by_answer, name, problem, submission, reply)
+            )
+        if "tests" in built_in:
+            verdict = await self._retried(
+                partial(self._by_tests, problem, submission.row, reply, workspace)
+            )
+            built_in["tests"] = float(verdict.has_passed)
+            timed_out = GradingProblem.TIMED_OUT if verdict.has_timed_out else None
+            details = Grading(output=verdict.report(), problem=timed_out)
+        details = replace(details, parts=built_in if weighted[1:] else {})
+        if self.source.functions:
+            details = replace(details, submission=msgspec.msgpack.encode(submission))
+        if self.source.functions and not has_group_reward:
+            [score] = await self.functions.scores([submission])
+            if score.value is None and not built_in:
+                raise FinalError(NO_VALUE)
+            details = replace(details, by_functions=score.value or 0.0, function_parts=score.parts)
+        reward = details.by_functions + sum(weight * built_in.get(e, 0.0) for e, weight in weighted)
+        states_answer = bool(last_statement(reply.said)) if built_in.keys() & _OF_ANSWERS else None
+        return Grade(reward, states_answer=states_answer, details=details)
+
+    async def try_tests(self, problem: Problem, workspace: Workspace) -> tuple[list[Lack], Verdict]:
+        """What they lack, and their verdict, before the policy has acted."""
+        prompts = "\n".join(each.system for each in self.config.harnesses_of(self.source))
+        async with workspace.untouched(problem.files) as sandbox:
+            return await lacks_of(problem, prompts, sandbox, self.config.sandbox)
+
+    async def _retried(self, grade: Callable[[], Awaitable[T]]) -> T:
+        for _ in range(1 + self.config.env.retries):
+            try:
+                return await grade()
+            except FinalError:
+                raise
+            except (EnvError, SandboxError) as error:
+                reason = str(error)
+        raise FinalError(f"no reward: {reason}")
+
+    async def _by_answer(
+        self, name: str, problem: Problem, submission: Submission, reply: Action
+    ) -> float:
+        """Built-in rewards read no reasoning."""
         said = reply.said
-        if name == "agent":
-            return 0.0  # it has come turn by turn, with its weight
-        if name == "tests":
-            assert problem.tests, "its file was checked"
-            if reply.is_cut and not (problem.tests.is_on_workspace or has_closed_code(said)):
-                return 0.0
-            async with workspace.for_grading(problem.tests.is_on_workspace) as sandbox:
-                return float(await passes(problem.tests, said, sandbox))
-        if name in _OF_ANSWERS and reply.is_cut:
-            statement = last_statement(said)
-            if not (statement and statement.is_closed):
-                return 0.0
-        if name in ("exact", "number"):
+        if reply.is_cut and not ((statement := last_statement(said)) and statement.is_closed):
+            return 0.0
+        if name != "math":
             is_right = is_exact if name == "exact" else is_same_number
             return float(any(is_right(said, gold) for gold in _golds(problem)))
-        if name == "math":
-            plain = replace(submission, completion=(Message("assistant", said),), token_ids=())
-            cases = (replace(plain, answer=json.dumps(each)) for each in _golds(problem))
-            return max([await _ask(self._maths, each) or 0.0 for each in cases])
-        return await _ask(self._hosts[name], submission)
+        plain = replace(submission, completion=(), response=said, token_ids=())
+        cases = (replace(plain, answer=json.dumps(each)) for each in _golds(problem))
+        return max([(await ask(self._maths, [each]))[0].value or 0.0 for each in cases])
 
-
-class Transcript:
-    """What the model has said and been told in one attempt, kept for its grader."""
-
-    def __init__(self, grader: Grader, row: str, problem: Problem, workspace: Workspace) -> None:
-        self.row, self.problem, self.workspace = row, problem, workspace
-        self._grader = grader
-        self._messages: list[Message] = []
-        self._token_ids = array("i")
-        self._reply = Action("")
-        self._replied = self._version = 0
-
-    def add(self, messages: Sequence[Message], action: Action | None = None) -> None:
-        """With `action`, the first of them is what was made of that turn."""
-        if action:
-            self._version = max(self._version, action.version)
-            self._token_ids.extend(action.token_ids)
-            self._reply = replace(action, text=messages[0].content, token_ids=())
-            self._replied = len(self._messages) + 1
-        self._messages += messages
-
-    async def grade(self) -> Grade:
-        if self._grader.source.is_judged:
-            return Grade(exhibit=await self._exhibit())
-        submission = Submission(
-            row=self.row,
-            source=self._grader.source.name,
-            prompt=self.problem.messages,
-            completion=tuple(self._messages[: self._replied]),
-            answer=json.dumps(self.problem.answer),
-            token_ids=tuple(self._token_ids),
-            version=self._version,
-            updates=self._grader.config.updates,
-        )
-        reward = await self._grader.grade(self.problem, submission, self._reply, self.workspace)
-        if _OF_ANSWERS.isdisjoint(rewards_for(self._grader.source, self.problem)):
-            return Grade(reward)
-        return Grade(reward, states_answer=bool(last_statement(self._reply.said)))
-
-    async def _exhibit(self) -> str:
-        limit = self._grader.config.judge.max_result_chars
-        if not self.problem.deliverables:
-            return cut(self._reply.said, limit)
-        sandbox, files = await self.workspace.awake(), []
-        for path in self.problem.deliverables:
-            try:
-                text = (await sandbox.read(path)).decode(errors="replace")
-                files.append(f"File {path}:\n{cut(text, limit // len(self.problem.deliverables))}")
-            except PathError as error:
-                files.append(f"File {path} cannot be read: {error}.")
-        return "\n\n".join(files)
-
-
-async def _ask(hosts: FunctionHosts, submission: Submission) -> float | None:
-    value: float | None = json.loads(await hosts.call(msgspec.json.encode(submission).decode()))
-    return value
+    async def _by_tests(
+        self, problem: Problem, row: str, reply: Action, workspace: Workspace
+    ) -> Verdict:
+        assert problem.tests, "its file was checked"
+        on_workspace = problem.tests.is_on_workspace
+        if reply.is_cut and not (on_workspace or has_closed_code(reply.said)):
+            return Verdict(False, "were not run, as the reply was cut before its code ended")
+        if on_workspace and workspace.fault:
+            return Verdict(False, f"were not run: {workspace.fault}")
+        async with workspace.for_grading(on_workspace) as sandbox:
+            verdict = await run_tests(problem.tests, reply.said, sandbox, self.config.sandbox)
+        if complaints := lacks_in(verdict):
+            if hash(row) not in self._lacks:
+                self._lacks[hash(row)], _ = await self.try_tests(problem, workspace)
+            for lack in sorted(complaints.intersection(self._lacks[hash(row)])):
+                raise LackError(f"no reward: {lack}")
+        return verdict

@@ -7,10 +7,12 @@ returning what equals everything. It does not stop code that searches the interp
 import ast
 import asyncio
 import json
+import linecache
 import os
 import re
 import sys
 import textwrap
+import traceback
 import types
 import unittest
 from contextlib import suppress
@@ -18,13 +20,22 @@ from typing import Any
 
 
 def main(job: str) -> None:
+    try:
+        _run(job)
+    except Exception as error:
+        frames = [e for e in traceback.extract_tb(error.__traceback__) if e.filename != "<stdin>"]
+        lines = [*traceback.format_list(frames), *traceback.format_exception_only(error)]
+        os.write(2, "".join(lines).encode(errors="replace"))
+        os._exit(1)
+
+
+def _run(job: str) -> None:
     stub, code, tests, proof = json.loads(job)
     program = compile(
         ast.fix_missing_locations(_Guard().visit(ast.parse(tests))), "<tests>", "exec"
     )
-    out, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
-    for descriptor in (1, 2):
-        os.dup2(nowhere, descriptor)
+    out = os.dup(1)
+    linecache.cache["<tests>"] = (len(tests), None, tests.splitlines(True), "<tests>")
     sys.path.insert(0, "")
     module = sys.modules["solution" if code else "hidden_tests"] = types.ModuleType("solution")
     names, checks = vars(module), [0]
@@ -60,7 +71,9 @@ def _parts(stub: str, code: str) -> list[types.CodeType]:
 
 def _run_if_test(name: str, value: Any) -> None:
     if isinstance(value, type) and issubclass(value, unittest.TestCase):
-        result = unittest.defaultTestLoader.loadTestsFromTestCase(value).run(unittest.TestResult())
+        result = unittest.TextTestRunner().run(
+            unittest.defaultTestLoader.loadTestsFromTestCase(value)
+        )
         assert result.wasSuccessful()
     elif isinstance(value, type) and name.startswith("Test"):
         for method in (each for each in dir(value) if each.startswith("test")):

@@ -3,16 +3,26 @@
 import json
 import re
 import secrets
+import shlex
 import textwrap
 import warnings
 from collections.abc import Mapping
+from os.path import normpath
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from rollouts.sandbox.protocol import PathError, Sandbox
+from rollouts.config import SandboxConfig
+from rollouts.rewards.output_filter import NOT_PRINTED
+from rollouts.sandbox.protocol import Outcome, PathError, Sandbox
 
 _RUNNER = Path(__file__).with_name("runner.py").read_text()
+_FILTER = Path(__file__).with_name("output_filter.py").read_text()
+_EXIT_GUARD = Path(__file__).with_name("exit_guard.py").read_text()
+_KEPT_BYTES = 50_000
+"""Of the start of their output, and of its end."""
+REPORTED_CHARACTERS = 4000
 
 
 class PythonTests(Struct, frozen=True):
@@ -58,38 +68,72 @@ class ProgramTests(Struct, frozen=True):
 Tests = PythonTests | CommandTests | ProgramTests
 
 
-async def passes(tests: Tests, reply: str, sandbox: Sandbox) -> bool:
-    if isinstance(tests, ProgramTests):
-        return await _prints_all(tests, code_in(reply, ""), sandbox)
+class Verdict(NamedTuple):
+    has_passed: bool
+    ending: str
+    output: str = ""
+    has_timed_out: bool = False
+
+    def report(self) -> str:
+        """What they printed, shortened, and how they ended."""
+        text, half = self.output.rstrip(), REPORTED_CHARACTERS // 2
+        if len(text) > REPORTED_CHARACTERS:
+            text = f"{text[:half]}\n(Some output is left out.)\n{text[-half:]}"
+        return f"{text}\n(The tests {self.ending}.)".lstrip()
+
+
+async def run_tests(tests: Tests, reply: str, sandbox: Sandbox, config: SandboxConfig) -> Verdict:
     try:
+        if isinstance(tests, ProgramTests):
+            return await _run_cases(tests, code_in(reply, ""), sandbox, config)
         await sandbox.write(tests.files)
-    except PathError:  # the agent has left a link, or a full disk, in their way
-        return False
+    except PathError as error:  # the agent has left a link, or a full disk, in their way
+        return Verdict(False, f"could not be written: {error}")
     if isinstance(tests, CommandTests):
-        outcome = await sandbox.run(tests.command)
-        return outcome.exit_code == 0 and tests.output in outcome.output
-    proof = secrets.token_hex(16)
-    code = "" if tests.is_on_workspace else code_in(reply, tests.source)
-    job = json.dumps([tests.stub, code, tests.source, proof])
-    script = f"{_RUNNER}\nmain({job!r})\n".encode()
-    return proof in (await sandbox.run("python3 -I -", script)).output
+        command, given, wanted, lack = tests.command, "", tests.output, "did not print test_output"
+    else:
+        wanted = secrets.token_hex(16)
+        code = "" if tests.is_on_workspace else code_in(reply, tests.source)
+        job = json.dumps([tests.stub, code, tests.source, wanted])
+        command, given = "python3 -Iu -", f"{_RUNNER}\nmain({job!r})\n"
+        lack = "ended early, or checked nothing"
+    guard = "" if given else f"{_EXIT_GUARD}\nguard({list(map(normpath, tests.files))!r})\n"
+    order = json.dumps([command, given, wanted, min(_KEPT_BYTES, config.output_bytes // 2), guard])
+    outcome = await sandbox.run(f"python3 -IS -c {shlex.quote(_FILTER)}", order.encode())
+    output = outcome.output.replace(wanted, "") if given else outcome.output
+    if not outcome.has_failed:
+        return Verdict(True, "passed", output)
+    ending = lack if outcome.exit_code == NOT_PRINTED else _ending(outcome, config)
+    return Verdict(False, ending, output, outcome.limit == "time")
 
 
-async def _prints_all(tests: ProgramTests, code: str, sandbox: Sandbox) -> bool:
+async def _run_cases(
+    tests: ProgramTests, code: str, sandbox: Sandbox, config: SandboxConfig
+) -> Verdict:
     """The spacing within a line, and blank lines, make no difference."""
 
     def words(text: str) -> list[list[str]]:
         return [line.split() for line in text.splitlines() if line.strip()]
 
-    try:
-        await sandbox.write({"solution.py": textwrap.dedent(code).encode()})
-    except PathError:
-        return False
-    for given, wanted in tests.cases:
-        outcome = await sandbox.run("python3 -I solution.py 2>/dev/null", given.encode())
+    await sandbox.write({"solution.py": textwrap.dedent(code).encode()})
+    errors = f"2> >(tail -c {min(_KEPT_BYTES, config.output_bytes // 2)} >/tmp/errors)"
+    command = f"python3 -I solution.py {errors} || {{ s=$?; wait; cat /tmp/errors; exit $s; }}"
+    for number, (given, wanted) in enumerate(tests.cases, 1):
+        outcome = await sandbox.run(command, given.encode())
         if outcome.has_failed or words(outcome.output) != words(wanted):
-            return False
-    return True
+            ending = _ending(outcome, config) if outcome.has_failed else "got other output"
+            return Verdict(
+                False, f"{ending}, on input {number}", outcome.output, outcome.limit == "time"
+            )
+    return Verdict(True, "passed")
+
+
+def _ending(outcome: Outcome, config: SandboxConfig) -> str:
+    if outcome.limit == "time":
+        return f"timed out after {config.timeout_s:g} s (sandbox.timeout_s)"
+    if outcome.limit:
+        return f"were ended at their limit (sandbox.{outcome.limit}_bytes)"
+    return f"failed with exit status {outcome.exit_code}"
 
 
 def has_closed_code(reply: str) -> bool:

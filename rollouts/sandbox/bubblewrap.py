@@ -15,10 +15,11 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from rollouts.sandbox.mounts import Mounts
 from rollouts.sandbox.protocol import Limit, SandboxError
 from rollouts.sandbox.seccomp import MACHINES, filter_of
 
@@ -27,29 +28,15 @@ WORKSPACE = "/workspace"
 NOBODY = 65534
 WATCH_INTERVAL_S = 0.1
 
-_CONFINED = (
-    *("--unshare-all", "--die-with-parent", "--new-session", "--as-pid-1", "--cap-drop", "ALL"),
-    *("--clearenv", "--hostname", "sandbox", "--dev", "/dev"),
+_ISOLATED = (
+    *("--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"),
+    *("--hostname", "sandbox", "--dev", "/dev"),
 )
+_CONFINED = (*_ISOLATED, "--as-pid-1", "--clearenv")
 _AS_NOBODY = (
     *("setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"),
     *("--inh-caps=-all", "--bounding-set=-all"),
 )
-
-
-class Mounts(NamedTuple):
-    """All but the workspace are read-only, and each kind covers those before it."""
-
-    bound: Mapping[str, str] = {}
-    """The host's path for each path inside. One that is missing is left out."""
-    emptied: Sequence[str] = ()
-    files: Mapping[str, bytes] = {}
-    links: Mapping[str, str] = {}
-    """Symbolic ones, which cost far less than a mount."""
-    folders: Sequence[str] = ()
-    """Made first, and open to all users, as those that bubblewrap makes on its way are not."""
-    workspace: Path | None = None
-    """Without one, the command can start no process or thread."""
 
 
 class Bounds(NamedTuple):
@@ -109,14 +96,7 @@ def run(
         raise SandboxError(problem)
     with ExitStack() as stack:
         passed: list[int] = []
-
-        def holding(data: bytes) -> str:
-            file = stack.enter_context(tempfile.TemporaryFile(buffering=0))
-            file.write(data)
-            file.seek(0)
-            passed.append(file.fileno())
-            return str(file.fileno())
-
+        holding = partial(_holding, stack, passed)
         options = _options(mounts, bounds, environment, holding)
         told, telling = os.pipe()
         waiting, release = os.pipe()
@@ -157,12 +137,58 @@ def run(
         return _follow(process, first_pid, bounds)
 
 
+def service_command(
+    mounts: Mounts, writable: Sequence[Path], has_network: bool, tmp_bytes: int, stack: ExitStack
+) -> tuple[list[str], list[int]]:
+    """What stands before a command that runs for long, and the descriptors that it needs.
+
+    The command keeps the environment that it is started with. It starts in the first of
+    `writable`, and each of those is at the host's path.
+    """
+    if problem := sandbox_problem():
+        raise SandboxError(problem)
+    passed: list[int] = []
+    holding = partial(_holding, stack, passed)
+    options = [
+        _ISOLATED,
+        ("--share-net",) if has_network else (),
+        *_mount_options(mounts, tmp_bytes, holding),
+        *(("--bind", str(each), str(each)) for each in writable),
+        ("--proc", "/proc") if _may_mount_proc() else (),
+        ("--remount-ro", "/", "--chdir", str(writable[0])),
+        ("--seccomp", holding(filter_of(may_start_processes=True))),
+    ]
+    return ["bwrap", *(word for each in options for word in each), "--"], passed
+
+
+def _holding(stack: ExitStack, passed: list[int], data: bytes) -> str:
+    """The number of a descriptor from which bubblewrap can read `data`."""
+    file = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+    file.write(data)
+    file.seek(0)
+    passed.append(file.fileno())
+    return str(file.fileno())
+
+
 def _options(
     mounts: Mounts, bounds: Bounds, environment: Mapping[str, str], holding: Callable[[bytes], str]
 ) -> list[str]:
-    scratch = ("--perms", "1777", "--size", str(bounds.tmp_bytes), "--tmpfs")
     options = [
         *(("--setenv", *each) for each in environment.items()),
+        *_mount_options(mounts, bounds.tmp_bytes, holding),
+        ("--bind", str(mounts.workspace), WORKSPACE) if mounts.workspace else (),
+        ("--proc", "/proc") if mounts.workspace and _may_mount_proc() else (),
+        ("--remount-ro", "/", "--chdir", WORKSPACE if mounts.workspace else "/tmp"),
+        ("--seccomp", holding(filter_of(may_start_processes=bool(mounts.workspace)))),
+    ]
+    return [word for each in options for word in each]
+
+
+def _mount_options(
+    mounts: Mounts, tmp_bytes: int, holding: Callable[[bytes], str]
+) -> list[tuple[str, ...]]:
+    scratch = ("--perms", "1777", "--size", str(tmp_bytes), "--tmpfs")
+    return [
         (*scratch, "/tmp", *scratch, "/dev/shm", "--remount-ro", "/dev"),
         *(("--dir", path) for path in mounts.folders),
         *(("--symlink", target, path) for path, target in mounts.links.items()),
@@ -172,12 +198,7 @@ def _options(
             ("--perms", "0444", "--ro-bind-data", holding(data), path)
             for path, data in mounts.files.items()
         ),
-        ("--bind", str(mounts.workspace), WORKSPACE) if mounts.workspace else (),
-        ("--proc", "/proc") if mounts.workspace and _may_mount_proc() else (),
-        ("--remount-ro", "/", "--chdir", WORKSPACE if mounts.workspace else "/tmp"),
-        ("--seccomp", holding(filter_of(may_start_processes=bool(mounts.workspace)))),
     ]
-    return [word for each in options for word in each]
 
 
 def _first_process(pipe: int) -> int:

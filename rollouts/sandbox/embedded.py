@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from functools import cache, partial
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import TypeVar
@@ -20,7 +20,8 @@ import psutil
 
 from rollouts.config import SandboxConfig
 from rollouts.sandbox import bubblewrap
-from rollouts.sandbox.bubblewrap import NOBODY, Bounds, Mounts
+from rollouts.sandbox.bubblewrap import NOBODY, Bounds
+from rollouts.sandbox.mounts import system_mounts
 from rollouts.sandbox.protocol import Limit, Outcome, SandboxError, Snapshot, refusal
 from rollouts.sandbox.tree import Tree, remove_tree
 from rollouts.scratch import scratch_folder
@@ -29,14 +30,16 @@ T = TypeVar("T")
 
 MAX_AT_ONCE = 128
 """Commands and copies, in one worker."""
-_PROGRAMS = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share", "pyvenv.cfg")
-_SETTINGS = ("alternatives", "ld.so.cache", "localtime", "services", "protocols")
 
 
 class EmbeddedSandboxes:
-    def __init__(self, config: SandboxConfig, limits_each_process: bool = True) -> None:
+    def __init__(
+        self, config: SandboxConfig, limits_each_process: bool = True, hidden: Sequence[str] = ()
+    ) -> None:
         """A browser maps far more memory than it uses, so only the sum in use can be limited."""
         self.config, self.limits_each_process = config, limits_each_process
+        user = (NOBODY, NOBODY) if bubblewrap.is_root() else (os.getuid(), os.getgid())
+        self.mounts = system_mounts(config.mounts, hidden, *user)
         self.threads = ThreadPoolExecutor(MAX_AT_ONCE, "sandbox")
         self._stack = ExitStack()
         self._folder = self._stack.enter_context(scratch_folder())  # it sweeps dead workers' too
@@ -108,7 +111,7 @@ class EmbeddedSandbox:
         ulimit += f" -d {config.memory_bytes // 1024}" * self._maker.limits_each_process
         tmp_bytes = config.memory_bytes // 4
         bounds = Bounds(config.timeout_s, config.output_bytes, tmp_bytes, ulimit, self._watch)
-        mounts = _system(config.mounts)._replace(workspace=self._tree.root)
+        mounts = self._maker.mounts._replace(workspace=self._tree.root)
         ended = bubblewrap.run(["bash", "-c", command], mounts, stdin, bounds, _environment())
         limit = "disk" if self._tree.trim(began) else ended.limit
         return Outcome(ended.exit_code, ended.output.decode(errors="replace"), limit)
@@ -133,38 +136,6 @@ def _memory_is_over(first_process: int, limit_bytes: int) -> bool:
             with suppress(psutil.Error):
                 resident[each] = each.memory_full_info().pss
     return sum(resident.values()) > limit_bytes
-
-
-@cache
-def _system(extra: tuple[str, ...]) -> Mounts:
-    """Programs and libraries, with this Python and its packages, and nothing beside them.
-
-    Our own packages are hidden, as their generators hold the experts' solutions.
-    """
-    roots = {"/", "/usr", "/usr/local", sys.base_prefix, sys.prefix}
-    roots.add(str(Path(sys.executable).resolve().parents[1]))
-    paths = [str(Path(root, name)) for root in sorted(roots) for name in _PROGRAMS]
-    paths = [each for each in paths if each not in ("/share", "/include")]
-    paths += [*(f"/etc/{name}" for name in _SETTINGS), *extra]
-    uid, gid = (NOBODY, NOBODY) if bubblewrap.is_root() else (os.getuid(), os.getgid())
-    files = {
-        "/etc/passwd": f"agent:x:{uid}:{gid}::/tmp:/bin/bash\n".encode(),
-        "/etc/group": f"agent:x:{gid}:\n".encode(),
-        "/etc/hosts": b"127.0.0.1 localhost sandbox\n",
-    }
-    present = {each for each in map(Path, paths) if each.is_file() or any(each.glob("*"))}
-    links = {
-        each: each.resolve() for each in present if each.is_symlink() and each.resolve() in present
-    }
-    folders = {str(each) for path in present for each in path.parents[:-1]}
-    ours = [Path(__file__).parents[2] / name for name in ("rollouts", "synth")]
-    return Mounts(
-        emptied=[str(each) for each in ours if present.intersection(each.parents)],
-        bound={str(each): str(each) for each in sorted(present - links.keys())},
-        files=files,
-        links={str(path): str(target) for path, target in links.items()},
-        folders=sorted(folders),
-    )
 
 
 def _environment() -> dict[str, str]:

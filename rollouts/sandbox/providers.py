@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Sequence
 from importlib.util import find_spec
 
 from rollouts.config import SandboxConfig
@@ -9,15 +10,16 @@ from rollouts.sandbox.protocol import Sandboxes
 
 
 def open_sandboxes(
-    config: SandboxConfig, run_id: str, limits_each_process: bool = True
+    config: SandboxConfig, run_id: str, limits_each_process: bool = True, hidden: Sequence[str] = ()
 ) -> Sandboxes:
+    """No command sees the `hidden` paths, even within `config.mounts`."""
     if config.kind == "e2b":
         from rollouts.sandbox.microvms import MicroVms
 
         return MicroVms(config, run_id)
     from rollouts.sandbox.embedded import EmbeddedSandboxes
 
-    return EmbeddedSandboxes(config, limits_each_process)
+    return EmbeddedSandboxes(config, limits_each_process, hidden)
 
 
 def provider_problem(config: SandboxConfig) -> str | None:

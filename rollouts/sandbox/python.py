@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from rollouts.sandbox.bubblewrap import Bounds, Mounts, run
+from rollouts.sandbox.bubblewrap import Bounds, run
+from rollouts.sandbox.mounts import Mounts
 
 VERSION = "{}.{}".format(*sys.version_info)
 TIMEOUT_S = 30.0

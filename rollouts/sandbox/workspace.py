@@ -23,6 +23,8 @@ class Workspace:
     ) -> None:
         self._sandboxes, self._owner = sandboxes, owner
         self._files, self._snapshots = files, snapshots
+        self.fault: str | None = None
+        """Why an outside agent's files could not be copied in."""
         self._sandbox: Sandbox | None = None
         self._is_awake = False
 
@@ -61,6 +63,16 @@ class Workspace:
         else:
             sandbox = await self._sandboxes().create(f"{self._owner}.tests")
         async with discarding(sandbox):
+            yield sandbox
+
+    @asynccontextmanager
+    async def untouched(self, files: Mapping[str, bytes]) -> AsyncIterator[Sandbox]:
+        """Another sandbox, with these files alone."""
+        async with self.for_grading(with_its_files=False) as sandbox:
+            try:
+                await sandbox.write(files)
+            except PathError as error:
+                raise SandboxError(f"the task's files cannot be written: {error}") from error
             yield sandbox
 
     async def close(self, is_over: bool) -> None:

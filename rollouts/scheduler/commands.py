@@ -33,6 +33,8 @@ class StartTrajectory(_Command, frozen=True):
     engine: int
     rank: Rank
     reason: str
+    keeps_turns: bool = False
+    """It goes on from what the failed attempt has stored."""
 
 
 class RankTrajectory(_Command, frozen=True):

@@ -5,7 +5,7 @@ trajectory is settled at most once. An event that is repeated, late, or from a s
 changes nothing.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import isfinite
 from typing import assert_never
 
@@ -83,6 +83,10 @@ class Scheduler:
         """To be read, never changed."""
         return self._work.running
 
+    def groups(self) -> Iterable[Group]:
+        """Those with a running member. To be read, never changed."""
+        return self._work.groups.values()
+
     def judging(self) -> Mapping[int, Group]:
         """To be read, never changed."""
         return self._work.judging
@@ -118,7 +122,12 @@ class Scheduler:
         elif isinstance(event, events.TrajectoryFinished):
             self._finish(self._work.running[event.trajectory], event.reward)
         else:
-            self._fail(self._work.running[event.trajectory], event.reason, event.retryable)
+            self._fail(
+                self._work.running[event.trajectory],
+                event.reason,
+                event.retryable,
+                event.keeps_turns,
+            )
         self._decide()
         decided = self._commands.copy()
         self._commands.clear()
@@ -164,6 +173,8 @@ class Scheduler:
         state.spec = self._spec = event.spec
         for engine in list(fleet.engines):
             fleet.lose(engine)
+        for source in event.new_rewards:
+            self._change_reward(source, event.regraded)
         self._intake.draw_again(self._emit)
         for group in self._work.judging.values():
             self._emit(group.to_judge("it had not been judged as the run stopped"))
@@ -174,6 +185,25 @@ class Scheduler:
             self._emit(replace(state.batch.update(self._spec), reason=reason))
         else:
             state.phase = Phase.NEW
+
+    def _change_reward(self, number: int, regraded: Mapping[int, float]) -> None:
+        """No baseline may hold rewards of the old code for a trajectory that the new one grades."""
+        work, source = self._work, self._intake.sources.get(number)
+        if source is None or source.is_distilled:
+            return
+        source.rewarded, source.mean_reward, source.has_new_reward = 0, 0.0, True
+        groups = (*work.groups.values(), *work.judging.values(), *self._intake.drawn)
+        for group in (each for each in groups if each.source == number):
+            held = [] if group.is_judged else group.held  # or they have no reward yet
+            if all(each.id in regraded for each in held):
+                for member in held:
+                    member.reward = regraded[member.id]
+                    source.record(member.reward)
+            else:
+                work.split(group, self._emit, "its siblings will be graded by other code")
+            group.follows_mean, group.prior = True, source.mean_reward
+            if group.frozen is not None:
+                group.frozen = {}
 
     def _decide(self) -> None:
         state = self._state
@@ -224,9 +254,11 @@ class Scheduler:
         self._work.finish(trajectory, reward, self._emit)
         self._dispatch.rank_again(group, "a sibling finished")
 
-    def _fail(self, trajectory: Trajectory, reason: str, retryable: bool) -> None:
+    def _fail(
+        self, trajectory: Trajectory, reason: str, retryable: bool, keeps_turns: bool = False
+    ) -> None:
         if retryable and trajectory.attempt <= self._spec.retries:
-            self._dispatch.retry(trajectory, reason)
+            self._dispatch.retry(trajectory, reason, keeps_turns)
             return
         group = self._work.groups[trajectory.group]
         self._count(group, None, reason)
@@ -234,10 +266,11 @@ class Scheduler:
         self._dispatch.rank_again(group, "a sibling failed")
 
     def _judged(self, group: Group, event: events.GroupJudged) -> None:
-        is_valid = len(event.rewards) == len(group.held) and all(map(isfinite, event.rewards))
-        rewards = event.rewards if is_valid else ()
-        failure = "" if is_valid else event.failure or f"the judge gave {event.rewards}"
-        for reward in rewards or [None] * len(group.held):
+        given = (each for each in event.rewards if each is not None)
+        is_valid = len(event.rewards) == len(group.held) and all(map(isfinite, given))
+        rewards = event.rewards if is_valid else (None,) * len(group.held)
+        failure = (event.failure or f"the judge gave {event.rewards}") * (None in rewards)
+        for reward in rewards:
             self._count(group, reward, failure)
         self._work.judged(group, rewards, failure, self._emit)
 

@@ -27,10 +27,12 @@ class Dispatch:
                 self._start(trajectory, "its group is admitted, on the engine with the least work")
         groups.clear()
 
-    def retry(self, trajectory: Trajectory, cause: str) -> None:
+    def retry(self, trajectory: Trajectory, cause: str, keeps_turns: bool) -> None:
         trajectory.attempt += 1
-        self._work.discard_tokens(trajectory)
-        self._start(trajectory, f"it is retried, because {cause}")
+        if not keeps_turns:
+            self._work.discard_tokens(trajectory)
+        what = "its failed call is repeated" if keeps_turns else "it is retried"
+        self._start(trajectory, f"{what}, because {cause}", keeps_turns)
 
     def rank_again(self, group: Group, reason: str) -> None:
         for trajectory in self._work.running_in(group):
@@ -69,12 +71,18 @@ class Dispatch:
                 assert engine is not None
                 work.move(trajectory, engine, f"engine {trajectory.engine} is lost", self._emit)
 
-    def _start(self, trajectory: Trajectory, reason: str) -> None:
+    def _start(self, trajectory: Trajectory, reason: str, keeps_turns: bool = False) -> None:
         group = self._work.groups[trajectory.group]
         rank = trajectory.rank = self._rank(trajectory, group)
         self._emit(
             StartTrajectory(
-                trajectory.id, group.id, trajectory.attempt, trajectory.engine, rank, reason
+                trajectory.id,
+                group.id,
+                trajectory.attempt,
+                trajectory.engine,
+                rank,
+                reason,
+                keeps_turns,
             )
         )
 

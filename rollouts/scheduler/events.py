@@ -26,6 +26,10 @@ class RunResumed(_Event, frozen=True):
     """From 1."""
     spec: SchedulerSpec
     """From here on. Its schedule and its sources are the ones that the run began with."""
+    new_rewards: tuple[int, ...] = ()
+    """The sources whose rewards other code gives from here on."""
+    regraded: dict[int, float] = {}
+    """What that code gives trajectories that are held. A group has all of its own here, or none."""
 
 
 class TaskDrawn(_Event, frozen=True):
@@ -57,12 +61,15 @@ class TrajectoryFinished(AttemptEvent, frozen=True):
 class AttemptFailed(AttemptEvent, frozen=True):
     reason: str
     retryable: bool = True
+    keeps_turns: bool = False
+    """The next attempt repeats the failed call, and samples nothing again."""
 
 
 class GroupJudged(_Event, frozen=True):
     group: int
-    rewards: tuple[float, ...]
-    """In the order of `JudgeGroup.members`. Empty if the judge has failed."""
+    rewards: tuple[float | None, ...]
+    """In the order of `JudgeGroup.members`, with None for a member that has none. Empty if the
+    judge has failed."""
     failure: str = ""
 
 

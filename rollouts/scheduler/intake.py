@@ -87,6 +87,7 @@ class Intake(Struct):
             is_distilled=source is not None and source.is_distilled,
             is_judged=spec.sources[draw.source].judged,
             prior=source.mean_reward if source else 0.0,
+            follows_mean=bool(source and source.has_new_reward and not source.rewarded),
         )
         self.drawn.append(group)
 
@@ -97,6 +98,7 @@ class Intake(Struct):
         elif reward is not None:
             source = self.sources[group.source]
             source.record(reward)
+            group.prior = source.mean_reward if group.follows_mean else group.prior
             if source.tasks is not None:
                 source.tasks.setdefault(group.task, TaskRecord()).record(reward >= pass_reward)
 

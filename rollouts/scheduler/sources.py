@@ -25,6 +25,8 @@ class Source(Struct):
     lead: float = 0.0
     rewarded: int = 0
     mean_reward: float = 0.0
+    has_new_reward: bool = False
+    """Its reward's code has changed, and the two fields above count from then."""
     tasks: dict[str, TaskRecord] | None = None
     """Kept only under a curriculum, and only where tasks repeat."""
 

@@ -50,6 +50,8 @@ class Group(Struct, gc=False, kw_only=True):
     is_eval: bool
     prior: float
     """The source's mean reward at admission: the baseline where no sibling is in the set."""
+    follows_mean: bool = False
+    """The reward's code has changed, so `prior` follows the mean that the new code gives."""
     is_distilled: bool = False
     is_judged: bool = False
     order: int = 0
@@ -154,18 +156,23 @@ class Work(Struct):
         if group.frozen is None:
             self._freeze_if_complete(group, emit)
 
-    def judged(self, group: Group, rewards: Sequence[float], failure: str, emit: Emit) -> None:
-        """Without rewards, its members fail."""
+    def judged(
+        self, group: Group, rewards: Sequence[float | None], failure: str, emit: Emit
+    ) -> None:
+        """A member without a reward fails."""
         del self.judging[group.id]
         self._keep_places(group, -len(group.held))
-        for member, reward in zip(group.held, rewards, strict=False):
-            member.reward = reward
-        if rewards and not group.is_eval:
+        members, group.held = group.held, []
+        for member, reward in zip(members, rewards, strict=True):
+            member.reward = member.reward if reward is None else reward
+            if reward is None:
+                self._set_aside(member, group, Outcome.FAILED, failure, emit)
+            elif group.is_eval:
+                self._set_aside(member, group, Outcome.COLLECTED, "it is for evaluation", emit)
+            else:
+                group.held.append(member)
+        if group.held:
             self._freeze(group, "its group has been judged", emit)
-            return
-        outcome = Outcome.COLLECTED if rewards else Outcome.FAILED
-        for member in group.held:
-            self._set_aside(member, group, outcome, failure or "it is for evaluation", emit)
 
     def has_overdue(self, cutoff_version: int) -> bool:
         return min(self.unfrozen, default=cutoff_version + 1) <= cutoff_version
@@ -175,10 +182,10 @@ class Work(Struct):
         versions = sorted(version for version in self.unfrozen if version <= cutoff_version)
         return [self.groups[number] for version in versions for number in self.unfrozen[version]]
 
-    def split(self, group: Group, emit: Emit) -> None:
+    def split(self, group: Group, emit: Emit, reason: str = "its group is overdue") -> None:
         self.stragglers += group.running
         self.changed[group.id] = None
-        self._freeze(group, "its group is overdue", emit)
+        self._freeze(group, reason, emit)
 
     def drop(self, group: Group, emit: Emit) -> None:
         self._unlist(group)

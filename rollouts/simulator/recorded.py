@@ -7,7 +7,6 @@ import numpy as np
 from msgspec import to_builtins
 from numpy.typing import NDArray
 
-from rollouts.config import Config
 from rollouts.engines.step_times import COLUMNS
 from rollouts.errors import InputError
 from rollouts.simulator.costs import Costs, training_work
@@ -42,7 +41,7 @@ class _Member(NamedTuple):
 def read_recording(run_dir: RunDir) -> Recording:
     with open_run(run_dir) as database:
         with database.view() as view:
-            config, timings = view.meta("config", Config), view.meta("timings", Timings)
+            config, timings = view.config(), view.meta("timings", Timings)
             updates = view.updates()
         batches = (batch.to_pylist() for batch in all_batches(run_dir, database, _COLUMNS))
         members = sorted(filter(None, map(_member, chain.from_iterable(batches))))

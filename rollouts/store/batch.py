@@ -1,6 +1,5 @@
 """Reads the trajectories of an update, in the shape that its trainer wants."""
 
-import json
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -11,7 +10,7 @@ from rollouts.learn.examples import Example, Lesson, Segment
 from rollouts.runs import Batch, Trajectory
 from rollouts.scheduler.commands import Member, StartUpdate
 from rollouts.store.records import Prompted, Rewritten, Sampled, UpdateRecord
-from rollouts.store.rows import stored_row
+from rollouts.store.rows import decoded, stored_row
 from rollouts.store.tables import View
 
 
@@ -88,7 +87,7 @@ def batch_of(view: View, update: StartUpdate, taught: Mapping[int, list[float]])
             teacher_logprobs=taught.get(member.trajectory, []),
         )
         row = stored_row(view, member.trajectory, record)
-        trajectories.append(Trajectory(**row | {"task": json.loads(row["task"])}))
+        trajectories.append(Trajectory(**decoded(row)))
     return Batch(
         version=update.version, trajectories=trajectories, sampled_tokens=update.sampled_tokens
     )

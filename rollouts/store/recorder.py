@@ -13,7 +13,9 @@ from rollouts.scheduler.ledger import Outcome
 from rollouts.store.records import (
     EvaluationRecord,
     Prompted,
+    Reward,
     Sampled,
+    SourceSigns,
     Status,
     Stepped,
     TrajectoryRecord,
@@ -36,7 +38,7 @@ def record_piece(edit: Edit, report: PieceAdded, status: Status) -> None:
     if isinstance(piece, Sampled):
         status.sampled_tokens += len(piece.token_ids)
     elif isinstance(piece, Stepped):
-        is_graded = piece.states_answer is not None
+        is_graded = piece.states_answer is not None or piece.grading
         owner = edit.group(edit.trajectory(report.trajectory).group) if is_graded else None
         count_turn(status, piece, owner.source_name if owner else None)
     elif isinstance(piece, Prompted):
@@ -54,10 +56,19 @@ def record_finish(edit: Edit, event: events.TrajectoryFinished, status: Status) 
 
 
 def record_reward(
-    edit: Edit, trajectory: int, reward: float, raw_reward: float, judgement: str | None = None
+    edit: Edit, trajectory: int, reward: float, given: Reward, code: str | None
 ) -> None:
-    raw = None if raw_reward == reward else raw_reward
-    _change(edit, trajectory, reward=reward, raw_reward=raw, judgement=judgement)
+    """`reward` is what is trained on: `given`, or the penalty that has taken its place."""
+    _change(
+        edit,
+        trajectory,
+        reward=reward,
+        raw_reward=None if given.value == reward else given.value,
+        judgement=given.judgement,
+        reward_code=code,
+        by_functions=given.by_functions,
+        function_parts=given.function_parts,
+    )
 
 
 def record_teaching(edit: Edit, teacher_logprobs: Mapping[int, list[float]]) -> None:
@@ -79,10 +90,11 @@ def record_command(edit: Edit, command: commands.Command, config: Config, status
                 in_baseline=command.in_baseline,
             )
         case commands.RecordEvaluation():
+            name = config.tasks[command.source].name
             evaluation = EvaluationRecord(
                 version=command.version,
-                source=config.tasks[command.source].name,
-                mean_reward=command.mean_reward,
+                source=name,
+                mean_reward=_over_all_tasks(command, status.signs.sources.get(name, SourceSigns())),
                 finished=command.finished,
                 failed=command.failed,
             )
@@ -98,7 +110,17 @@ def record_command(edit: Edit, command: commands.Command, config: Config, status
                 )
 
 
+def _over_all_tasks(result: commands.RecordEvaluation, signs: SourceSigns) -> float | None:
+    if result.mean_reward is None or not result.failed:
+        return result.mean_reward
+    total = result.mean_reward * result.finished + min(0.0, signs.lowest) * result.failed
+    return total / (result.finished + result.failed)
+
+
 def _start(edit: Edit, command: commands.StartTrajectory, now_s: float) -> None:
+    if command.keeps_turns:
+        _change(edit, command.trajectory, attempt=command.attempt)
+        return
     if command.attempt == 1:
         group = edit.group(command.group)
         group.members.append(command.trajectory)

@@ -7,6 +7,7 @@ from enum import StrEnum
 
 from msgspec import Raw, Struct, field
 
+from rollouts.code_versions import RewardCode
 from rollouts.config import TrainConfig
 from rollouts.durable import Fingerprint
 from rollouts.engines.step_times import StepTimes
@@ -52,6 +53,29 @@ class CallRecord(Struct, frozen=True):
     has_failed: bool
 
 
+class GradingProblem(StrEnum):
+    TIMED_OUT = "timed_out"
+    UNPAID = "unpaid"
+    """An agent that grades itself met a limit, and wrote no reward."""
+    IGNORED = "ignored"
+    """An agent wrote a reward, and its source's `reward` does not name `agent`."""
+
+
+class Grading(Struct, frozen=True, omit_defaults=True):
+    """How the reward at an episode's end came about."""
+
+    parts: dict[str, float] = {}
+    """Those of built-in rewards."""
+    output: str | None = None
+    """From hidden tests."""
+    problem: GradingProblem | None = None
+    submission: bytes = b""
+    """What reward functions are given, kept so that they can be called later, or again."""
+    by_functions: float = 0.0
+    """What they have added to the reward."""
+    function_parts: dict[str, float] = {}
+
+
 class Stepped(Struct, frozen=True, tag=True):
     """Completes a turn."""
 
@@ -74,6 +98,7 @@ class Stepped(Struct, frozen=True, tag=True):
     calls: tuple[CallRecord, ...] = ()
     states_answer: bool | None = None
     """After the last turn, where a built-in reward looked for one."""
+    grading: Grading | None = None
 
 
 class SummaryAsked(Struct, frozen=True, tag=True):
@@ -91,6 +116,25 @@ class Rewritten(Struct, frozen=True, tag=True):
 
 
 Piece = Prompted | Sampled | Stepped | SummaryAsked | Rewritten
+
+
+class Reward(Struct, frozen=True):
+    """A finished trajectory's, before any effort penalty."""
+
+    value: float
+    judgement: str | None = None
+    by_functions: float | None = None
+    function_parts: dict[str, float] | None = None
+    """Both only where reward functions were called after its episode."""
+
+
+class Rewards(Struct, frozen=True):
+    """What was found out about the sources' rewards as the run last started or resumed."""
+
+    code: tuple[RewardCode, ...] = ()
+    """For each source. Empty where a run is older than this record."""
+    by_group: tuple[int, ...] = ()
+    """The sources whose functions compare siblings."""
 
 
 class GroupRecord(Struct, kw_only=True):
@@ -127,6 +171,10 @@ class TrajectoryRecord(Struct, kw_only=True):
     """Once distilled: for each token in the loss."""
     judgement: str | None = None
     """As JSON: its group's rubric, and the comparisons that it was in."""
+    reward_code: str | None = None
+    by_functions: float | None = None
+    function_parts: dict[str, float] | None = None
+    """Both in place of its last turn's, where its reward functions were called after that."""
     started_s: float | None = None
     """Of this attempt, on the run's clock."""
     ended_s: float | None = None
@@ -172,6 +220,7 @@ class EvaluationRecord(Struct, frozen=True, kw_only=True):
     version: int
     source: str
     mean_reward: float | None
+    """With each failure as 0, or as the source's lowest reward so far if that is less."""
     finished: int
     failed: int
 
@@ -214,6 +263,9 @@ class SourceSigns(Struct):
     highest: float = 0.0
     graded_replies: int = 0
     stated_answers: int = 0
+    problems: dict[GradingProblem, int] = {}
+    parts: dict[str, tuple[int, float]] = {}
+    """The count and the sum of each."""
 
 
 class Signs(Struct):

@@ -1,7 +1,8 @@
 """A trajectory as one row of a table: the shape of the Parquet files and of `export`."""
 
+import json
 from bisect import bisect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -10,6 +11,7 @@ from msgspec import to_builtins
 
 from rollouts.pace.timeline import timeline_of
 from rollouts.store.records import (
+    Grading,
     Piece,
     Prompted,
     Rewritten,
@@ -20,6 +22,7 @@ from rollouts.store.records import (
 )
 from rollouts.store.tables import View
 
+JSON_COLUMNS = ("task", "judgement", "reward_parts")
 BATCH_TOKENS = 500_000
 """Rows are converted this many tokens at a time, which bounds the memory that it takes."""
 ROW_TOKENS = 200
@@ -64,8 +67,16 @@ SCHEMA = pa.schema(
         "judgement": pa.string(),
         "timeline": TIMELINE,
         "cut_turns": pa.int64(),
+        "reward_parts": pa.string(),
+        "grader_output": pa.string(),
+        "reward_code": pa.string(),
     }
 )
+
+
+def decoded(row: dict[str, Any]) -> dict[str, Any]:
+    """With the columns that hold JSON as objects."""
+    return row | {name: json.loads(row[name] or "null") for name in JSON_COLUMNS}
 
 
 def row_batches(view: View, trajectories: Iterable[int]) -> Iterator[pa.RecordBatch]:
@@ -90,6 +101,11 @@ def stored_row(view: View, trajectory: int, record: TrajectoryRecord) -> dict[st
     for start, end in bounds:
         mask[start + record.max_context : end] = [False] * (end - start - record.max_context)
     cuts = [each.is_cut for each in pieces if isinstance(each, Stepped)]
+    grading = last_grading(pieces)
+    of_functions = (
+        grading.function_parts if record.function_parts is None else record.function_parts
+    )
+    parts = grading.parts | of_functions
     taught = iter(record.teacher_logprobs)
     return content | {
         "trajectory_id": f"t{trajectory}",
@@ -106,6 +122,9 @@ def stored_row(view: View, trajectory: int, record: TrajectoryRecord) -> dict[st
         "trained_at": record.trained_at,
         "turns": len(content["turn_rewards"]),
         "cut_turns": None if None in cuts else sum(map(bool, cuts)),
+        "reward_parts": json.dumps(parts) if parts else None,
+        "grader_output": grading.output,
+        "reward_code": record.reward_code,
         "attempts": record.attempt,
         "harness": group.harness or None,
         "loss_mask": mask,
@@ -120,6 +139,12 @@ def stored_row(view: View, trajectory: int, record: TrajectoryRecord) -> dict[st
         if record.started_s is None
         else to_builtins(timeline_of(pieces, record.started_s, record.ended_s)),
     }
+
+
+def last_grading(pieces: Sequence[Piece]) -> Grading:
+    """An empty one, unless the episode has ended and was graded."""
+    last = pieces[-1] if pieces else None
+    return last.grading if isinstance(last, Stepped) and last.grading else Grading()
 
 
 def turn_spans(row: Mapping[str, Any]) -> Iterator[tuple[int, slice]]:

@@ -12,11 +12,13 @@ from zlib import crc32
 import lmdb
 import msgspec
 
+from rollouts.config import Config
 from rollouts.envs.protocol import Task
 from rollouts.store.records import (
     GroupRecord,
     JournalEntry,
     Piece,
+    Rewards,
     Status,
     StoredFile,
     TrajectoryRecord,
@@ -63,6 +65,20 @@ class View:
 
     def meta(self, name: str, kind: type[T]) -> T:
         return self._get("meta", name.encode(), kind)
+
+    def has_meta(self, name: str) -> bool:
+        return self._transaction.get(name.encode(), db=self._tables["meta"]) is not None
+
+    def config(self) -> Config:
+        """A run from before agents were confined keeps the settings that it was made with."""
+        table = self.meta("config", dict[str, Any])
+        for source in table["tasks"]:
+            if source.get("agent") and "confined" not in source:
+                source |= {"confined": False, "agent_env": ["*"]}
+        return msgspec.convert(table, Config)
+
+    def rewards(self) -> Rewards:
+        return self.meta("rewards", Rewards) if self.has_meta("rewards") else Rewards()
 
     def status(self) -> Status:
         return self.meta("status", Status)

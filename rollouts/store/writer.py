@@ -19,7 +19,7 @@ from rollouts.learn.effort import Budgets
 from rollouts.scheduler.core import REVISION, Scheduler
 from rollouts.scheduler.ledger import Outcome
 from rollouts.store.database import Database, open_database
-from rollouts.store.records import FORMAT, SchedulerSnapshot, Status, Timings
+from rollouts.store.records import FORMAT, Rewards, SchedulerSnapshot, Status, Timings
 from rollouts.store.rows import SCHEMA, row_batches
 from rollouts.store.run_dir import RunDir
 from rollouts.store.tables import Edit, key
@@ -34,9 +34,12 @@ def create_store(
     config_folder: Path,
     tasks: Mapping[int, Sequence[Task]],
     budgets: Budgets | None = None,
+    rewards: Rewards | None = None,
 ) -> None:
     """`tasks` are those of each file. They are kept, so that a task's number never changes."""
-    spec = config.scheduler_spec({source: len(each) for source, each in tasks.items()})
+    rewards = rewards or Rewards()
+    counts = {source: len(each) for source, each in tasks.items()}
+    spec = config.scheduler_spec(counts, rewards.by_group)
     # Made aside and moved into place, so that a reader never meets half a store.
     with replacing(run_dir.resting_journal) as partial:
         partial.mkdir()
@@ -46,6 +49,8 @@ def create_store(
                 "scheduler_revision": REVISION,
                 "config": config,
                 "config_folder": str(config_folder),
+                "run_folder": str(run_dir.path.resolve()),
+                "rewards": rewards,
                 "scheduler_spec": spec,
                 "snapshot": SchedulerSnapshot(0, Scheduler(spec).snapshot()),
                 "budgets": budgets,
@@ -97,9 +102,8 @@ def write_run(run_dir: RunDir) -> Iterator[StoreWriter]:
     """For the driver that has claimed the directory. Files that were never committed go first."""
     with open_database(run_dir.journal, writable=True) as database:
         database.reclaim_readers()
-        with suppress(
-            PermissionError
-        ):  # format 1 left it open to all. Only its owner can mend that
+        # Format 1 left it open to all. Only its owner can mend that.
+        with suppress(PermissionError):
             (run_dir.journal / "data.mdb").chmod(0o600)
         store = StoreWriter(run_dir, database)
         remove_uncommitted(store)

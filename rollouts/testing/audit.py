@@ -29,6 +29,7 @@ class Audit:
         self._judging: set[GroupBook] = set()
         self._sources: dict[int, int] = {}
         self._rewards: dict[int, list[float]] = defaultdict(list)
+        self._changed: set[int] = set()
         self._training: set[int] | None = None
         self._evaluated: set[tuple[int, int]] = set()
 
@@ -60,6 +61,8 @@ class Audit:
                 self._groups[event.group] = GroupBook(
                     source, spec.eval, prior, spec.distilled, spec.judged
                 )
+                is_unrewarded = source in self._changed and not self._rewards[source]
+                self._groups[event.group].follows_mean = is_unrewarded
             case saw.TokensSampled():
                 self._count_token(self.pending[event.trajectory], event.version)
             case saw.TrajectoryFinished() if isfinite(event.reward):
@@ -74,7 +77,8 @@ class Audit:
                 book = self.pending[event.trajectory]
                 if book.attempt > self._spec.retries or not getattr(event, "retryable", True):
                     self._stop(book, Outcome.FAILED)
-                book.running, book.versions = False, []
+                keeps_turns = getattr(event, "keeps_turns", False) and not book.due
+                book.running, book.versions = False, book.versions * keeps_turns
             case saw.UpdateFinished():
                 for number in (self._training or ()) if event.skipped else ():
                     self.pending[number].due = Outcome.NO_SIGNAL
@@ -86,6 +90,8 @@ class Audit:
             case saw.RunResumed():
                 self.engines.clear()
                 self._judging.clear()
+                for source in event.new_rewards:
+                    self._change_reward(source, event.regraded)
             case saw.WeightsLoaded():
                 self.engines[event.engine] = max(event.version, self.engines[event.engine] or 0)
 
@@ -96,6 +102,24 @@ class Audit:
         require(batches == expected, "an update that a crash cut short is made again")
         return [each for each in decided if each not in updates]
 
+    def _change_reward(self, source: int, regraded: dict[int, float]) -> None:
+        if self._spec.sources[source].eval or self._spec.sources[source].distilled:
+            return
+        self._rewards[source], self._changed = [], self._changed | {source}
+        for group in (each for each in self._groups.values() if each.source == source):
+            held = group.held()
+            if all(each.id in regraded for each in held):
+                for book in held:
+                    book.reward = regraded[book.id]
+                    self._rewards[source].append(book.reward)
+            else:
+                group.freeze()
+                for book in held:
+                    book.old_advantage = book.true_advantage()
+            group.follows_mean = True
+            group.prior = fmean(self._rewards[source] or [0.0])
+            group.frozen = None if group.frozen is None else {}
+
     def _count_token(self, book: TrajectoryBook, version: int) -> None:
         require(version >= max(book.versions, default=0), "a trajectory's versions never go back")
         book.versions.append(version)
@@ -105,13 +129,16 @@ class Audit:
     def _reward(self, book: TrajectoryBook, reward: float) -> None:
         book.reward = reward
         self._rewards[book.group.source].append(reward)
+        if book.group.follows_mean:
+            book.group.prior = fmean(self._rewards[book.group.source])
         self._stop(book, Outcome.COLLECTED if book.group.is_eval else None)
 
     def _judged(self, group: GroupBook, event: saw.GroupJudged) -> None:
         self._judging.remove(group)
+        is_valid = event.rewards and all(each is None or isfinite(each) for each in event.rewards)
         for place, book in enumerate(group.for_the_judge()):
-            if event.rewards and all(map(isfinite, event.rewards)):
-                self._reward(book, event.rewards[place])
+            if is_valid and (reward := event.rewards[place]) is not None:
+                self._reward(book, reward)
             else:
                 self._stop(book, Outcome.FAILED)
 
@@ -206,7 +233,8 @@ class Audit:
             command.advantage, book.true_advantage(), abs_tol=1e-12
         )
         require(is_right, "an advantage is the reward less the frozen leave-one-out baseline")
-        require(command.in_baseline == (book.id in (frozen or {})), "a frozen set never changes")
+        is_in_set = book.id in (frozen or {}) or book.old_advantage is not None
+        require(command.in_baseline == is_in_set, "a frozen set never changes")
         book.advantage = command.advantage
 
     def _settle(self, command: do.SettleTrajectory) -> None:

@@ -20,12 +20,18 @@ class GroupBook:
     prior: float
     is_distilled: bool = False
     is_judged: bool = False
+    follows_mean: bool = False
     members: list["TrajectoryBook"] = field(default_factory=list)
     frozen: dict[int, float] | None = None
 
     def freeze(self) -> None:
         if self.frozen is None:
             self.frozen = {each.id: each.reward for each in self.members if each.reward is not None}
+
+    def held(self) -> list["TrajectoryBook"]:
+        """Those that have a reward, and wait for their siblings."""
+        waiting = (each for each in self.members if not (each.has_left_group or each.due))
+        return [each for each in waiting if each.reward is not None]
 
     def is_overdue(self, cutoff_version: int) -> bool:
         waiting = [each for each in self.members if each.versions and not each.has_left_group]
@@ -54,6 +60,8 @@ class TrajectoryBook:
     reward: float | None = None
     advantage: float | None = None
     """Once released. A distilled trajectory's is 0."""
+    old_advantage: float | None = None
+    """Where it is released because the reward's code has changed."""
     batched: bool = False
     due: Outcome | None = None
     """The outcome that it must get."""
@@ -64,6 +72,8 @@ class TrajectoryBook:
         return self.advantage is not None or (self.group.is_distilled and self.reward is not None)
 
     def true_advantage(self) -> float:
+        if self.old_advantage is not None:
+            return self.old_advantage
         assert self.reward is not None and self.group.frozen is not None
         others = [reward for other, reward in self.group.frozen.items() if other != self.id]
         return self.reward - (fmean(others) if others else self.group.prior)

@@ -58,7 +58,8 @@ class World:
             if chance.random() < 0.3:
                 self._tell(saw.TrajectoryFinished(*attempt, chance.choice([nan, inf]), "ended"))
             else:
-                self._tell(saw.AttemptFailed(*attempt, "a fault", retryable=chance.random() < 0.7))
+                retryable, keeps_turns = chance.random() < 0.7, chance.random() < 0.5
+                self._tell(saw.AttemptFailed(*attempt, "a fault", retryable, keeps_turns))
             self._tell_again(saw.TokensSampled(*attempt, 0, 1000))
             self._tell_again(saw.TrajectoryFinished(*attempt, 1.0, "late"))
 
@@ -141,11 +142,18 @@ class World:
         self._restored = Scheduler(self._spec, self._ranking, snapshot=self._restored.snapshot())
 
     def crash(self, chance: Random) -> None:
-        """Every process dies, with all that was on its way, and the run is resumed."""
+        """Every process dies, with all that was on its way, and the run is resumed.
+
+        Some rewards have been edited meanwhile.
+        """
         self._replies.clear()
         self._resumes += 1
         self.restart(chance)
-        self._tell(saw.RunResumed(self._resumes, self._spec))
+        edited = tuple(n for n in range(len(self._spec.sources)) if chance.random() < 0.3)
+        groups = dict.fromkeys(each.group for each in self.audit.running)
+        regradable = (each for each in groups if each.source in edited and chance.random() < 0.5)
+        regraded = {e.id: chance.choice(_REWARDS) + 5 for group in regradable for e in group.held()}
+        self._tell(saw.RunResumed(self._resumes, self._spec, edited, regraded))
         for _ in range(chance.randint(1, 2)):
             self.add_an_engine(chance)
         self._tell(saw.RunStarted())
@@ -222,7 +230,7 @@ class World:
                 return saw.TaskDrawn(command.group, command.index, f"task-{task}")
             case do.JudgeGroup():
                 chance = Random(command.group)
-                rewards = chance.choices([*_REWARDS * 5, nan], k=len(command.members))
+                rewards = chance.choices([*_REWARDS * 5, nan, None], k=len(command.members))
                 return saw.GroupJudged(command.group, tuple(rewards) * (chance.random() < 0.9))
             case do.StartUpdate():
                 return saw.UpdateFinished(command.version + 1)

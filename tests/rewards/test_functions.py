@@ -2,11 +2,15 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 
 from rollouts.checks import check_code
+from rollouts.code_versions import read_code, reward_code
+from rollouts.envs.protocol import Task
 from rollouts.errors import InputError
+from rollouts.harness.stage import RunFiles, Stage
 from rollouts.scheduler.events import AttemptFailed
 from tests.playing import call, player
 
@@ -65,7 +69,8 @@ async def test_verl_s_function_gets_its_four_arguments(tmp_path):
     row = {"data_source": "s", "prompt": CHAT, "reward_model": {"ground_truth": ["#### 1"]}}
     async with using(tmp_path, "verl") as p:
         assert (await p.play(row | {"extra_info": {"n": 10**30}}, ["A"])).result.reward == 0.5
-    assert json.loads((tmp_path / "seen.json").read_text()) == ["s", "A", ["#### 1"], {"n": 10**30}]
+    extra = {"n": 10**30, "num_turns": 2, "rollout_reward_scores": {}}
+    assert json.loads((tmp_path / "seen.json").read_text()) == ["s", "A", ["#### 1"], extra]
 
 
 @pytest.mark.parametrize(
@@ -134,3 +139,66 @@ async def test_a_function_that_cannot_be_called_is_refused_at_the_start(tmp_path
     async with using(tmp_path, name) as p:
         with pytest.raises(InputError, match=rf"tasks\[0\].reward: .*{message}"):
             await check_code(p.config)
+
+
+@pytest.mark.slow
+async def test_verl_s_function_gets_the_whole_response_as_the_model_read_it(tmp_path):
+    calling = call("bash", command="echo seen")
+    async with using(tmp_path, "verl", settings=["harnesses=[{tools=['bash']}]"]) as p:
+        played = await p.play({"prompt": "Q", "extra_info": {}}, [calling, "A"])
+    _, response, _, extra = json.loads((tmp_path / "seen.json").read_text())
+    between = played.contexts[1].removeprefix(played.contexts[0])
+    assert response == re.sub(r"<\|im_(start|end)\|>", "", between) + "A"
+    assert (response.startswith(calling), "seen\n" in response, extra["num_turns"]) == (
+        True,
+        True,
+        4,
+    )
+
+
+async def test_trl_s_nan_passes_over_a_task_and_every_part_is_kept_by_name(tmp_path):
+    listed = json.dumps(["exact", "r.py:verl", "r.py:awaits"])
+    async with player(tmp_path, f"tasks.0.reward={listed}", r=REWARDS) as p:
+        played = await p.play({"prompt": "Q", "answer": "x"}, ["asyncio.sleep(0, float('nan'))"])
+    grading = played.pieces[-1].grading
+    assert played.result.reward == 0.5
+    assert grading.parts | grading.function_parts == {
+        "exact": 0,
+        "verl": 0.5,
+        "score": 0.5,
+        "acc": 1,
+    }
+
+
+@pytest.mark.parametrize(
+    ("body", "compares"),
+    [
+        ("[len(e) for e in completions]", False),
+        ("[1 / 0 for e in completions]", False),
+        ("[len(e) - min(map(len, completions)) for e in completions]", True),
+        ("[1 / completions.count(e) for e in completions]", True),
+        ("[statistics.stdev(map(len, completion_ids))] * len(completions)", True),
+        (
+            "[('12' in e) / sum('12' in c or c == e for c in completions) for e in completions]",
+            True,
+        ),
+    ],
+    ids=range(6),
+)
+async def test_a_function_that_compares_its_batch_is_found_by_trying_it(tmp_path, body, compares):
+    code = f"import statistics\ndef f(completions, completion_ids, **_): return {body}"
+    async with player(tmp_path, "tasks.0.reward=r.py:f", r=code) as p:
+        files = {0: [Task("a", '{"prompt": "Q", "answer": 12}')]}
+        assert await check_code(p.config, files=files) == (0,) * compares
+
+
+async def test_an_edit_to_a_function_or_its_neighbour_waits_for_a_resume(tmp_path):
+    files = {"r": "import n\ndef f(solution_str, **_): return n.VALUE + 1", "n": "VALUE = 1"}
+    async with player(tmp_path, "tasks.0.reward=r.py:f", **files) as p:
+        [source], before = p.config.tasks, read_code(p.config)
+        p.stage = Stage(p.config, p.chat, "run", RunFiles(before))
+        (tmp_path / "n.py").write_text("VALUE = 50")
+        (tmp_path / "unused.py").write_text("")
+        assert (await p.play({"prompt": "Q"}, ["A"])).result.reward == 2
+    now, then = (reward_code(source, each) for each in (read_code(p.config), before))
+    assert now.changes_since(then) == ["n.py"]

@@ -6,11 +6,11 @@ suspects, and make that call again alone: only a failure there fails the attempt
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from itertools import count
 
-from rollouts.envs.protocol import EnvError, Past, Step
+from rollouts.envs.protocol import EnvError, Past, StateLostError, Step
 from rollouts.envs.user.process import HostLostError, HostProcess
 from rollouts.envs.user.wire import Act, Close, Open
 
@@ -20,7 +20,10 @@ MAX_SUSPECTS_AT_ONCE = 8
 class Hosts:
     """The processes of one class. No two classes share one, as their modules' names may clash."""
 
-    def __init__(self, env: str, timeout_s: float, isolate: bool = False) -> None:
+    def __init__(
+        self, env: str, timeout_s: float, isolate: bool = False, texts: Mapping[str, bytes] = {}
+    ) -> None:
+        self._texts = texts
         self.isolate = isolate
         self.instance_ids = count()
         self._env = env
@@ -30,12 +33,12 @@ class Hosts:
 
     def shared(self) -> HostProcess:
         if not (self._shared and self._shared.alive):
-            self._shared = HostProcess(self._env, self._timeout_s, "shared")
+            self._shared = HostProcess(self._env, self._timeout_s, "shared", self._texts)
         return self._shared
 
     def private(self) -> HostProcess:
         """The caller must kill it."""
-        return HostProcess(self._env, self._timeout_s, "alone")
+        return HostProcess(self._env, self._timeout_s, "alone", self._texts)
 
     @asynccontextmanager
     async def quarantine(self) -> AsyncIterator[HostProcess]:
@@ -108,7 +111,12 @@ class UserEnvironment:
     async def _call_in(self, host: HostProcess, request: Open | Act) -> Step:
         moved, self._host = host is not self._host, host
         if moved and isinstance(request, Act):
-            await self._rebuild(host)
+            try:
+                await self._rebuild(host)
+            except HostLostError:
+                raise
+            except EnvError as error:
+                raise StateLostError(str(error)) from error
         result = await host.call(self._id, request)
         self._snapshot = result.step.snapshot
         self._observations.append(result.step.observation)

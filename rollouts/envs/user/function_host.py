@@ -21,18 +21,23 @@ from rollouts.user_code import describe, load_function
 class _Reward:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = RewardFunction(function)
-        self.facts: dict[str, Any] = {}
+        self.facts: dict[str, Any] = {"takes_batches": self._function.takes_batches}
+        self._counts: dict[int, int] = {}
 
-    def begin(self, payload: str) -> Any:
-        return self._function.call(msgspec.json.decode(payload, type=Submission))
+    def begin(self, call: int, payload: str) -> Any:
+        batch = msgspec.json.decode(payload, type=list[Submission])
+        self._counts[call] = len(batch)
+        return self._function.call(batch)
 
     def returned(self, call: int, value: Any) -> Result:
         try:
-            return Result(call, value=json.dumps(self._function.value(value)))
+            scores = self._function.scores(value, self._counts.pop(call))
+            return Result(call, value=msgspec.json.encode(scores).decode())
         except (TypeError, ValueError, OverflowError) as error:
             return Result(call, error=as_text(str(error)))
 
     def raised(self, call: int, error: BaseException) -> Result:
+        self._counts.pop(call, None)
         return Result(call, error=as_text(describe("the function", error)))
 
 
@@ -41,7 +46,7 @@ class _Tool:
         self._function = function
         self.facts = {"schema": schema_of(function)}
 
-    def begin(self, payload: str) -> Any:
+    def begin(self, call: int, payload: str) -> Any:
         return self._function(**converted(self._function, json.loads(payload)))
 
     def returned(self, call: int, value: Any) -> Result:
@@ -78,7 +83,7 @@ def serve_function(channel: socket.socket, name: str, kind: str) -> None:
         while call := loop.run(receive(reader, Call)):
             assert isinstance(call.request, Invoke)
             try:  # outside the loop, as a sync function may start one of its own
-                value = hosted.begin(call.request.payload)
+                value = hosted.begin(call.id, call.request.payload)
             except BaseException as error:
                 writer.write(frame(hosted.raised(call.id, error)))
                 continue

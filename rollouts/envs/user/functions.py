@@ -6,6 +6,7 @@ one shares a process, and if that is lost, each call that was in it is made agai
 
 import asyncio
 import json
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from rollouts.config import EnvConfig
@@ -14,7 +15,14 @@ from rollouts.envs.user.wire import Invoke
 
 
 class FunctionHosts:
-    def __init__(self, function: str, kind: Literal["reward", "tool"], config: EnvConfig) -> None:
+    def __init__(
+        self,
+        function: str,
+        kind: Literal["reward", "tool"],
+        config: EnvConfig,
+        texts: Mapping[str, bytes] = {},
+    ) -> None:
+        self._texts = texts
         self._function, self._kind, self._timeout_s = function, kind, config.timeout_s
         self._idle: list[HostProcess] = []
         self._shared: HostProcess | None = None
@@ -57,4 +65,4 @@ class FunctionHosts:
         return self._idle.pop() if self._idle else self._start()
 
     def _start(self) -> HostProcess:
-        return HostProcess(self._function, self._timeout_s, self._kind)
+        return HostProcess(self._function, self._timeout_s, self._kind, self._texts)

@@ -5,6 +5,7 @@ alone runs them on its main thread, where signals work.
 """
 
 import asyncio
+import json
 import os
 import signal
 import socket
@@ -24,7 +25,18 @@ from rollouts.envs.protocol import EnvError
 from rollouts.envs.user.classes import load_class
 from rollouts.envs.user.function_host import serve_function
 from rollouts.envs.user.instance import Instance
-from rollouts.envs.user.wire import Act, Call, Close, Open, Result, frame, receive
+from rollouts.envs.user.wire import (
+    Act,
+    Call,
+    Close,
+    Inspect,
+    Open,
+    Result,
+    frame,
+    receive,
+    receive_code,
+)
+from rollouts.user_code import pin
 
 
 class _Host:
@@ -54,6 +66,8 @@ class _Host:
         if isinstance(call.request, Close):
             await self._instances.pop(call.instance).close()
             return Result(call.id)
+        if isinstance(call.request, Inspect):
+            return Result(call.id, value=json.dumps(self._instances[call.instance].checksums()))
         if isinstance(call.request, Open):
             instance = self._instances[call.instance] = Instance(self._kind, self._thread())
             step = await instance.open(call.request)
@@ -105,6 +119,7 @@ def main() -> None:
     channel.set_inheritable(False)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's would pass to whatever a hook starts
     _end_with_parent()
+    pin(receive_code(channel))
     try:
         if mode in ("reward", "tool"):
             serve_function(channel, code, mode)

@@ -8,10 +8,18 @@ import asyncio
 import inspect
 import json
 import math
+import os
+import pickle
+import time
 from concurrent.futures import Executor
+from contextlib import suppress
+from datetime import date
 from functools import partial
+from hashlib import sha256
 from numbers import Integral
+from tempfile import TemporaryDirectory
 from typing import Any
+from uuid import UUID
 
 from rollouts.envs.messages import as_text
 from rollouts.envs.protocol import EnvError, Step
@@ -55,6 +63,15 @@ class Instance:
             raise EnvError(f"snapshot must return bytes, not {type(state).__name__}")
         return bytes(state)
 
+    def checksums(self) -> dict[str, str]:
+        """Of its attributes, but for those that cannot be pickled, and times and paths."""
+        found = {}
+        for name, value in getattr(self._env, "__dict__", {}).items():
+            with suppress(Exception):
+                if not _is_incidental(value):
+                    found[name] = sha256(pickle.dumps(value)).hexdigest()
+        return found
+
     async def close(self) -> None:
         try:
             if hasattr(self._env, "close"):
@@ -74,6 +91,15 @@ class Instance:
             return await returned
         except BaseException as error:  # sys.exit() in a hook ends its attempt, not the host
             raise EnvError(describe(name, error)) from error
+
+
+def _is_incidental(value: object) -> bool:
+    if isinstance(value, float):
+        return any(
+            abs(value - now) < 3600 and now > 3600 for now in (time.time(), time.monotonic())
+        )
+    is_path = isinstance(value, str) and value.startswith("/")
+    return is_path or isinstance(value, os.PathLike | date | UUID | TemporaryDirectory)
 
 
 def _guarded(name: str, call: partial[Any]) -> Any:

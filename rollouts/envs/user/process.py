@@ -5,12 +5,14 @@ import os
 import signal
 import socket
 import sys
-from contextlib import suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
 from typing import Literal
 
 import rollouts
+from rollouts.child_output import LOG, piped_to
 from rollouts.envs.protocol import EnvError
 from rollouts.envs.user.wire import Act, Call, Close, Open, Request, Result, frame, receive
 
@@ -29,8 +31,14 @@ class HostLostError(EnvError):
 
 class HostProcess:
     def __init__(
-        self, code: str, timeout_s: float, mode: Literal["shared", "alone", "reward", "tool"]
+        self,
+        code: str,
+        timeout_s: float,
+        mode: Literal["shared", "alone", "reward", "tool"],
+        texts: Mapping[str, bytes],
     ) -> None:
+        """The host runs `texts` in place of what the files at their paths now hold."""
+        self._texts = texts
         self._what = "environment" if mode in ("shared", "alone") else mode
         self.alive = True
         self._timeout_s = timeout_s
@@ -86,23 +94,27 @@ class HostProcess:
 
     async def _run(self, code: str, mode: str) -> None:
         ours, theirs = socket.socketpair()
-        process = None
+        process, stack = None, ExitStack()
         try:
+            output, _ = stack.enter_context(piped_to(LOG.write))
             with theirs:
                 process = await asyncio.create_subprocess_exec(
                     *(sys.executable, "-P", "-u", "-c", _BOOT, str(theirs.fileno()), code, mode),
                     stdin=asyncio.subprocess.PIPE,  # closes when this process dies
-                    stdout=2,  # ours may be one JSON object, and users' code prints
+                    stdout=output,
+                    stderr=output,
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,
                 )
             reader, self._writer = await asyncio.open_connection(sock=ours)
+            self._writer.write(frame(self._texts))
             while self.alive and (result := await receive(reader, Result)):
                 self._waiting.pop(result.id).set_result(result)
         finally:
             self._lose()
             (self._writer or ours).close()
-            if process:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                await process.wait()
+            with stack:
+                if process:
+                    with suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
+                    await process.wait()

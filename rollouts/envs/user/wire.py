@@ -1,7 +1,9 @@
 """The messages between an episode worker and a host process, each sent after its length."""
 
 import asyncio
+import socket
 import struct
+from collections.abc import Mapping
 from typing import TypeVar
 
 import msgspec
@@ -30,13 +32,17 @@ class Close(Struct, frozen=True, tag=True):
     pass
 
 
+class Inspect(Struct, frozen=True, tag=True):
+    """Give a checksum of each of the instance's attributes."""
+
+
 class Invoke(Struct, frozen=True, tag=True):
     """Call the function that the host holds in place of a class."""
 
     payload: str
 
 
-Request = Open | Act | Close | Invoke
+Request = Open | Act | Close | Inspect | Invoke
 
 
 class Call(Struct, frozen=True):
@@ -55,9 +61,15 @@ class Result(Struct, frozen=True):
     """From a function."""
 
 
-def frame(message: Call | Result) -> bytes:
+def frame(message: Call | Result | Mapping[str, bytes]) -> bytes:
     body = msgspec.msgpack.encode(message)
     return _LENGTH.pack(len(body)) + body
+
+
+def receive_code(channel: socket.socket) -> dict[str, bytes]:
+    """The worker's first message: the texts of users' files, by path."""
+    [size] = _LENGTH.unpack(channel.recv(_LENGTH.size, socket.MSG_WAITALL))
+    return msgspec.msgpack.decode(channel.recv(size, socket.MSG_WAITALL), type=dict[str, bytes])
 
 
 async def receive(reader: asyncio.StreamReader, kind: type[T]) -> T | None:

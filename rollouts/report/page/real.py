@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rollouts.config import Config
 from rollouts.report.page.subject import Overview, Row, Step, Trace
 from rollouts.report.status import read_status, summary
 from rollouts.scheduler.policies import choose_policy
@@ -23,7 +22,7 @@ class RealRun:
         self._run_dir, self._database = run_dir, database
         status, updates, timings = read_status(run_dir)
         with database.view() as view:
-            config = view.meta("config", Config)
+            config = view.config()
         self._evaluated = {e.name for e in config.tasks if e.eval and not config.is_collecting}
         pauses = not choose_policy(config.schedule).samples_while_training()
         tokenizer = run_dir.checkpoint(0) / "tokenizer.json"

@@ -1,0 +1,115 @@
+"""A source's reward functions, called on one trajectory or on a whole group."""
+
+import asyncio
+import json
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import msgspec
+
+from rollouts.config import EnvConfig, SourceConfig
+from rollouts.envs.messages import Message
+from rollouts.envs.problems import Problem
+from rollouts.envs.protocol import EnvError, FinalError
+from rollouts.envs.user.functions import FunctionHosts
+from rollouts.rewards.conventions import Score, Submission
+
+NO_VALUE = "no reward: the function returned None, not a finite number"
+_PROBES = ("I do not know.", "I do not know.", "<think>It may be 7.</think> " * 9 + "Answer: 7")
+
+
+class RewardFunctions:
+    def __init__(
+        self, source: SourceConfig, config: EnvConfig, texts: Mapping[str, bytes] = {}
+    ) -> None:
+        self._source, self._tries = source, 1 + config.retries
+        self._hosts = {e: FunctionHosts(e, "reward", config, texts) for e in source.functions}
+
+    async def check(self) -> None:
+        """Raises `EnvError` unless each loads, and follows a convention."""
+        for hosts in self._hosts.values():
+            await hosts.facts()
+
+    async def close(self) -> None:
+        for hosts in self._hosts.values():
+            await hosts.close()
+
+    async def scores(self, batch: Sequence[Submission]) -> list[Score]:
+        """For each, the weighted sum of the functions that do not pass over it.
+
+        One that fails is asked again, since the attempt may have taken hours.
+        """
+        by_name = {name: await self._until_answered(name, batch) for name in self._hosts}
+        own = [(name, weight) for name, weight in self._source.weighted_rewards if name in by_name]
+        sums = []
+        for place in range(len(batch)):
+            scores = [(name, weight, by_name[name][place]) for name, weight in own]
+            terms = [weight * e.value for _, weight, e in scores if e.value is not None]
+            sums.append(Score(sum(terms) if terms else None, self._parts(scores)))
+        return sums
+
+    async def compare_siblings(self, row: str, problem: Problem) -> bool:
+        """Whether any gives trial replies other results together than it gives each alone."""
+        if self._source.group_reward is not None:
+            return self._source.group_reward
+        replies = (*problem.reference_replies()[:2], *_PROBES)
+        batch = [self._trial(row, problem, each) for each in replies]
+        for hosts in self._hosts.values():
+            with suppress(EnvError):  # one that fails on a batch is better off without
+                if (await hosts.facts())["takes_batches"]:
+                    for one, score in zip(batch, await ask(hosts, batch), strict=True):
+                        if not await _gives_alone(hosts, one, score.value):
+                            return True
+        return False
+
+    async def _until_answered(self, name: str, batch: Sequence[Submission]) -> list[Score]:
+        hosts = self._hosts[name]
+        for _ in range(self._tries):
+            try:
+                if (await hosts.facts())["takes_batches"]:
+                    return await ask(hosts, batch)
+                return [e for [e] in await asyncio.gather(*(ask(hosts, [one]) for one in batch))]
+            except EnvError as error:
+                reason = str(error)
+        raise FinalError(f"no reward: {reason}")
+
+    def _parts(self, scores: Sequence[tuple[str, float, Score]]) -> dict[str, float]:
+        """A name that two would share is told apart by its function's."""
+        parts: dict[str, float] = {}
+        taken = set(self._source.rewards)
+        for path, _, score in scores:
+            function = path.rpartition(":")[2]
+            if len(self._source.rewards) > 1 and score.value is not None:
+                is_taken = function in parts or function in taken
+                parts[path.rpartition("/")[2] if is_taken else function] = score.value
+            for name, value in score.parts.items():
+                parts[f"{function}.{name}" if name in parts or name in taken else name] = value
+        return parts
+
+    def _trial(self, row: str, problem: Problem, reply: str) -> Submission:
+        return Submission(
+            row=row,
+            source=self._source.name,
+            prompt=problem.messages,
+            completion=(Message("assistant", reply),),
+            response=reply,
+            answer=json.dumps(problem.answer),
+            token_ids=tuple(reply.encode(errors="replace")),
+            updates=1,
+        )
+
+
+async def ask(hosts: FunctionHosts, batch: Sequence[Submission]) -> list[Score]:
+    answer = await hosts.call(msgspec.json.encode(batch).decode())
+    return msgspec.json.decode(answer, type=list[Score])
+
+
+async def _gives_alone(hosts: FunctionHosts, submission: Submission, value: float | None) -> bool:
+    try:
+        [alone] = await ask(hosts, [submission])
+    except EnvError:
+        return False
+    if alone.value is None or value is None:
+        return alone.value is value
+    return math.isclose(alone.value, value, rel_tol=1e-4, abs_tol=1e-6)

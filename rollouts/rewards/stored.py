@@ -1,0 +1,44 @@
+"""Calls reward functions on stored trajectories: a whole group's, or again after an edit."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from rollouts.config import SourceConfig
+from rollouts.rewards.conventions import Submission
+from rollouts.rewards.functions import RewardFunctions
+from rollouts.store.records import Piece, Reward, Stepped
+from rollouts.store.rows import last_grading
+
+
+class Finished(NamedTuple):
+    submission: Submission
+    other_reward: float
+    """What it has earned from all but the functions."""
+
+
+def finished(trajectories: Iterable[Sequence[Piece]]) -> list[Finished] | None:
+    """None unless each has stored what its reward functions are given."""
+    found = []
+    for pieces in trajectories:
+        if not (grading := last_grading(pieces)).submission:
+            return None
+        total = sum(each.reward for each in pieces if isinstance(each, Stepped))
+        submission = msgspec.msgpack.decode(grading.submission, type=Submission)
+        found.append(Finished(submission, total - grading.by_functions))
+    return found
+
+
+async def rewards_of(
+    members: Sequence[Finished], source: SourceConfig, functions: RewardFunctions
+) -> list[Reward | None]:
+    """None where every reward passes over it. Raises `EnvError` if a function fails."""
+    scores = await functions.scores([each.submission for each in members])
+    has_others = len(source.functions) < len(source.rewards)
+    return [
+        Reward(member.other_reward + (score.value or 0.0), None, score.value or 0.0, score.parts)
+        if has_others or score.value is not None
+        else None
+        for member, score in zip(members, scores, strict=True)
+    ]
