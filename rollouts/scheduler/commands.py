@@ -1,4 +1,4 @@
-"""What the scheduler decides, each with its reason. The journal stores class and field names."""
+"""What the scheduler decides, each with its reason. The journal stores tags and field names."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ class _Command(Struct, frozen=True, tag=True):
     pass
 
 
-class DrawTask(_Command, frozen=True):
+class DrawTask(_Command, frozen=True, tag="DrawTask"):
     """Fetch task number `index` of a source. Answered by `TaskDrawn`.
 
     A second draw for the same group takes the place of the first.
@@ -26,7 +26,7 @@ class DrawTask(_Command, frozen=True):
     reason: str
 
 
-class StartTrajectory(_Command, frozen=True):
+class StartTrajectory(_Command, frozen=True, tag="StartTrajectory"):
     trajectory: int
     group: int
     attempt: int
@@ -37,13 +37,13 @@ class StartTrajectory(_Command, frozen=True):
     """It goes on from what the failed attempt has stored."""
 
 
-class RankTrajectory(_Command, frozen=True):
+class RankTrajectory(_Command, frozen=True, tag="RankTrajectory"):
     trajectory: int
     rank: Rank
     reason: str
 
 
-class MoveTrajectory(_Command, frozen=True):
+class MoveTrajectory(_Command, frozen=True, tag="MoveTrajectory"):
     """The same attempt goes on at another engine, from the token that it has reached."""
 
     trajectory: int
@@ -51,12 +51,12 @@ class MoveTrajectory(_Command, frozen=True):
     reason: str
 
 
-class CancelTrajectory(_Command, frozen=True):
+class CancelTrajectory(_Command, frozen=True, tag="CancelTrajectory"):
     trajectory: int
     reason: str
 
 
-class JudgeGroup(_Command, frozen=True):
+class JudgeGroup(_Command, frozen=True, tag="JudgeGroup"):
     """Compare these finished trajectories. Answered by `GroupJudged`."""
 
     group: int
@@ -64,7 +64,7 @@ class JudgeGroup(_Command, frozen=True):
     reason: str
 
 
-class ReleaseTrajectory(_Command, frozen=True):
+class ReleaseTrajectory(_Command, frozen=True, tag="ReleaseTrajectory"):
     """The trajectory is ready, and its advantage is final. A distilled one has none."""
 
     trajectory: int
@@ -74,7 +74,7 @@ class ReleaseTrajectory(_Command, frozen=True):
     reason: str
 
 
-class SettleTrajectory(_Command, frozen=True):
+class SettleTrajectory(_Command, frozen=True, tag="SettleTrajectory"):
     """The one outcome of a trajectory, and the last command that names it."""
 
     trajectory: int
@@ -83,7 +83,7 @@ class SettleTrajectory(_Command, frozen=True):
     trained_at: int | None = None
 
 
-class PauseEngines(_Command, frozen=True):
+class PauseEngines(_Command, frozen=True, tag="PauseEngines"):
     """Stop sampling until `LoadWeights`. It must take effect before the command after it."""
 
     free_memory: bool
@@ -97,7 +97,7 @@ class Member(Struct, frozen=True):
     in_loss: bool
 
 
-class StartUpdate(_Command, frozen=True, kw_only=True):
+class StartUpdate(_Command, frozen=True, kw_only=True, tag="StartUpdate"):
     """Train from `version`. Answered by `UpdateFinished`."""
 
     version: int
@@ -111,7 +111,7 @@ class StartUpdate(_Command, frozen=True, kw_only=True):
     reason: str
 
 
-class LoadWeights(_Command, frozen=True):
+class LoadWeights(_Command, frozen=True, tag="LoadWeights"):
     """Load a version and go on sampling. Answered by `WeightsLoaded`."""
 
     engine: int
@@ -119,14 +119,14 @@ class LoadWeights(_Command, frozen=True):
     reason: str
 
 
-class RecordLimit(_Command, frozen=True):
+class RecordLimit(_Command, frozen=True, tag="RecordLimit"):
     """Admission has changed how many trajectories it keeps running."""
 
     limit: int
     reason: str
 
 
-class RecordEvaluation(_Command, frozen=True, kw_only=True):
+class RecordEvaluation(_Command, frozen=True, kw_only=True, tag="RecordEvaluation"):
     version: int
     source: int
     mean_reward: float | None
@@ -135,7 +135,7 @@ class RecordEvaluation(_Command, frozen=True, kw_only=True):
     reason: str
 
 
-class EndRun(_Command, frozen=True):
+class EndRun(_Command, frozen=True, tag="EndRun"):
     complete: bool
     reason: str
 

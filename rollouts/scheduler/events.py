@@ -1,4 +1,4 @@
-"""What the scheduler is told. The journal stores these by class and field name."""
+"""What the scheduler is told. The journal stores tags and field names."""
 
 from msgspec import Struct
 
@@ -12,11 +12,11 @@ class _Event(Struct, frozen=True, tag=True):
     pass
 
 
-class RunStarted(_Event, frozen=True):
+class RunStarted(_Event, frozen=True, tag="RunStarted"):
     pass
 
 
-class RunResumed(_Event, frozen=True):
+class RunResumed(_Event, frozen=True, tag="RunResumed"):
     """The run goes on in new processes. Every engine is lost, and so is every answer on its way.
 
     New engines join after it, and then `RunStarted` comes again.
@@ -32,7 +32,7 @@ class RunResumed(_Event, frozen=True):
     """What that code gives trajectories that are held. A group has all of its own here, or none."""
 
 
-class TaskDrawn(_Event, frozen=True):
+class TaskDrawn(_Event, frozen=True, tag="TaskDrawn"):
     group: int
     index: int
     task_id: str
@@ -45,27 +45,27 @@ class AttemptEvent(_Event, frozen=True):
     attempt: int
 
 
-class TokensSampled(AttemptEvent, frozen=True):
+class TokensSampled(AttemptEvent, frozen=True, tag="TokensSampled"):
     version: int
     total_tokens: int
     """Sampled in this attempt so far. A running total makes a repeated report harmless."""
     context_tokens: int = 0
 
 
-class TrajectoryFinished(AttemptEvent, frozen=True):
+class TrajectoryFinished(AttemptEvent, frozen=True, tag="TrajectoryFinished"):
     reward: float
     """It means nothing where a judge is to give one."""
     stop_reason: str
 
 
-class AttemptFailed(AttemptEvent, frozen=True):
+class AttemptFailed(AttemptEvent, frozen=True, tag="AttemptFailed"):
     reason: str
     retryable: bool = True
     keeps_turns: bool = False
     """The next attempt repeats the failed call, and samples nothing again."""
 
 
-class GroupJudged(_Event, frozen=True):
+class GroupJudged(_Event, frozen=True, tag="GroupJudged"):
     group: int
     rewards: tuple[float | None, ...]
     """In the order of `JudgeGroup.members`, with None for a member that has none. Empty if the
@@ -73,28 +73,28 @@ class GroupJudged(_Event, frozen=True):
     failure: str = ""
 
 
-class UpdateFinished(_Event, frozen=True):
+class UpdateFinished(_Event, frozen=True, tag="UpdateFinished"):
     version: int
     """The new version, whose checkpoint is on disk."""
     skipped: bool = False
     """The gradient was not finite, so it has the weights of the one before."""
 
 
-class EngineJoined(_Event, frozen=True):
+class EngineJoined(_Event, frozen=True, tag="EngineJoined"):
     engine: int
     """One that comes back after it was lost is a new engine, with a new number."""
 
 
-class EngineLost(_Event, frozen=True):
+class EngineLost(_Event, frozen=True, tag="EngineLost"):
     engine: int
 
 
-class WeightsLoaded(_Event, frozen=True):
+class WeightsLoaded(_Event, frozen=True, tag="WeightsLoaded"):
     engine: int
     version: int
 
 
-class EngineReported(_Event, frozen=True, kw_only=True):
+class EngineReported(_Event, frozen=True, kw_only=True, tag="EngineReported"):
     """An engine's load. Totals run from its start, so a lost or repeated report is harmless."""
 
     engine: int

@@ -23,7 +23,7 @@ FORMAT = 2
 """Format 1 had a checkpoint of every newest version. Its records read as they are."""
 
 
-class Prompted(Struct, frozen=True, tag=True):
+class Prompted(Struct, frozen=True, tag="Prompted"):
     text: str
     token_ids: tuple[int, ...]
     waited_s: float = 0.0
@@ -37,7 +37,7 @@ class Prompted(Struct, frozen=True, tag=True):
     """When it was stored, on the run's clock."""
 
 
-class Sampled(Struct, frozen=True, tag=True):
+class Sampled(Struct, frozen=True, tag="Sampled"):
     token_ids: tuple[int, ...]
     logprobs: tuple[float, ...]
     version: int
@@ -76,7 +76,7 @@ class Grading(Struct, frozen=True, omit_defaults=True):
     function_parts: dict[str, float] = {}
 
 
-class Stepped(Struct, frozen=True, tag=True):
+class Stepped(Struct, frozen=True, tag="Stepped"):
     """Completes a turn."""
 
     action: str
@@ -101,14 +101,14 @@ class Stepped(Struct, frozen=True, tag=True):
     grading: Grading | None = None
 
 
-class SummaryAsked(Struct, frozen=True, tag=True):
+class SummaryAsked(Struct, frozen=True, tag="SummaryAsked"):
     token_ids: tuple[int, ...]
     max_turn_tokens: int
     held_ids: tuple[int, ...]
     """The last observation, which is shown once the context is compacted."""
 
 
-class Rewritten(Struct, frozen=True, tag=True):
+class Rewritten(Struct, frozen=True, tag="Rewritten"):
     """Starts a segment."""
 
     token_ids: tuple[int, ...]

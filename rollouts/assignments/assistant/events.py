@@ -9,39 +9,39 @@ class _Due(Struct, frozen=True, tag=True):
     pass
 
 
-class Filed(_Due, frozen=True):
+class Filed(_Due, frozen=True, tag="Filed"):
     folder: str
 
 
-class Booked(_Due, frozen=True):
+class Booked(_Due, frozen=True, tag="Booked"):
     title: str
     start: str
     end: str
     attendees: str
 
 
-class Cancelled(_Due, frozen=True):
+class Cancelled(_Due, frozen=True, tag="Cancelled"):
     title: str
 
 
-class Responded(_Due, frozen=True):
+class Responded(_Due, frozen=True, tag="Responded"):
     status: str
 
 
-class Noted(_Due, frozen=True):
+class Noted(_Due, frozen=True, tag="Noted"):
     title: str
     field: str
     value: str
 
 
-class Answered(_Due, frozen=True):
+class Answered(_Due, frozen=True, tag="Answered"):
     figure: str
     """An amount, or a time of day."""
     about: str
     """A name that the reply may repeat, and whose digits are no figure."""
 
 
-class Forwarded(_Due, frozen=True):
+class Forwarded(_Due, frozen=True, tag="Forwarded"):
     to: str
 
 
