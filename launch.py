@@ -16,11 +16,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rollouts.errors import InputError, RunError
-from rollouts.replay import command as replaying
-from rollouts.report.status import status_json, status_text
-from rollouts.report.wording import json_text, printable
-from rollouts.simulator import command as simulating
+from rollouts.analysis.replay import command as replaying
+from rollouts.analysis.simulate import command as simulating
+from rollouts.analysis.status import status_json, status_text
+from rollouts.base.errors import InputError, RunError
+from rollouts.base.terminal import json_text, printable
 from rollouts.store.claims import claim_existing, claim_new
 from rollouts.store.run_dir import RunDir
 from synth import flags
@@ -54,7 +54,7 @@ def _own_trainer(descriptor: int | None) -> Any:
     """Where `rollouts.live` has started this process."""
     if descriptor is None:
         return None
-    from rollouts.trainer_link import OwnTrainer
+    from rollouts.driver.trainer_link import OwnTrainer
 
     return OwnTrainer(descriptor)
 
@@ -84,8 +84,8 @@ def _demo(arguments: argparse.Namespace) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    from rollouts.config_file import load_config
-    from rollouts.preparation import check_trainer, prepare_start
+    from rollouts.config.file import load_config
+    from rollouts.driver.preparation import check_trainer, prepare_start
 
     config = load_config(arguments.config, arguments.set)
     check_trainer(config, arguments.own_trainer)
@@ -103,7 +103,7 @@ def _collect(arguments: argparse.Namespace) -> None:
 
 
 def _resume(arguments: argparse.Namespace) -> None:
-    from rollouts.preparation import check_trainer, prepare_resumption
+    from rollouts.driver.preparation import check_trainer, prepare_resumption
 
     own_trainer = arguments.own_trainer
     with claim_existing(arguments.dir) as run_dir:
@@ -151,8 +151,8 @@ def _suggest(*words: object) -> None:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    from rollouts.config_file import load_config
-    from rollouts.report.check import check_text
+    from rollouts.analysis.check.text import check_text
+    from rollouts.config.file import load_config
     from synth.checks import check_all
 
     checked = check_all(load_config(arguments.config, arguments.set), arguments.replies)
@@ -160,7 +160,7 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def _compare(arguments: argparse.Namespace) -> None:
-    from rollouts.report.comparison import compare, comparison_text
+    from rollouts.analysis.comparison import compare, comparison_text
 
     figures = compare(RunDir(arguments.dir))
     as_json = json_text({"harnesses": figures})
@@ -172,7 +172,7 @@ def _status(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    from rollouts.report.progress import Progress
+    from rollouts.analysis.progress import Progress
     from rollouts.store.export import export
 
     with Progress(stderr=True) as progress:
@@ -181,8 +181,8 @@ def _export(arguments: argparse.Namespace) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    from rollouts.report.page.write import write_report
-    from rollouts.report.progress import Progress
+    from rollouts.analysis.progress import Progress
+    from rollouts.analysis.report.write import write_report
 
     with Progress(stderr=True) as progress:
         count = write_report(RunDir(arguments.dir), arguments.out, arguments.show, progress)
@@ -201,7 +201,7 @@ def _crawl(arguments: argparse.Namespace) -> None:
 
 
 def _synth(arguments: argparse.Namespace) -> None:
-    from rollouts.report.progress import Progress
+    from rollouts.analysis.progress import Progress
     from synth.assignments.file import Request, write_assignments
     from synth.tasks.file import write_tasks
     from synth.wording import written_text

@@ -14,8 +14,8 @@ from ray.exceptions import RayError
 
 from cluster.context import Context
 from cluster.supervisor import is_death
-from cluster.team import Ranks
-from rollouts.durable import replacing, sync_tree
+from cluster.trainer_group import Ranks
+from rollouts.base.durable import replacing, sync_tree
 
 MAX_TIME_SHARE = 1 / 20
 

@@ -15,8 +15,8 @@ import ray
 from ray.exceptions import AuthenticationError, RayError
 
 from cluster.orphans import kill, marked, watchdog
-from rollouts.errors import InputError
-from rollouts.scratch import scratch_folder
+from rollouts.base.errors import InputError
+from rollouts.base.scratch import scratch_folder
 
 OBJECT_STORE_BYTES = 512 * 2**20
 """Only batches and KV in transit pass through it. Ray's default is a third of the machine."""

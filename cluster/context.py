@@ -11,14 +11,14 @@ from cluster.actors.trainer import TrainerActor
 from cluster.publishing import Published
 from cluster.supervisor import Supervisor
 from cluster.transfer import Courier
-from rollouts.cold_start.supply import Material
-from rollouts.config import Config
-from rollouts.coordinator import Coordinator
-from rollouts.metrics.boards import Boards
-from rollouts.report.progress import Progress
+from rollouts.analysis.progress import Progress
+from rollouts.config.schema import Config
+from rollouts.driver.coordinator import Coordinator
+from rollouts.driver.metrics.boards import Boards
+from rollouts.driver.trainer_link import OwnTrainer
 from rollouts.scheduler.commands import Command
 from rollouts.store.run_dir import RunDir
-from rollouts.trainer_link import OwnTrainer
+from rollouts.trainer.cold_start.batches import Material
 
 Dispatch = Callable[[Iterable[Command]], None]
 

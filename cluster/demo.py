@@ -2,14 +2,14 @@
 
 from cluster.feed import TaskFeed
 from cluster.run import Runner
-from rollouts.config_file import load_config
-from rollouts.durable import replacing
-from rollouts.preparation import prepare_start
-from rollouts.report.progress import Progress
+from rollouts.analysis.progress import Progress
+from rollouts.base.durable import replacing
+from rollouts.config.file import load_config
+from rollouts.driver.preparation import prepare_start
 from rollouts.store.run_dir import RunDir
 from synth.graph.store import write_graph
+from synth.graph_job import Plan
 from synth.pydoc_site import serve_site
-from synth.survey import Plan
 from synth.web.scope import scope_of
 
 CONFIG = """\

@@ -11,18 +11,18 @@ from itertools import groupby
 from typing import cast
 
 from cluster.context import Context
-from cluster.crew import Crew
 from cluster.engines import Engines
 from cluster.episodes import Episodes
 from cluster.feed import TaskFeed
 from cluster.judging import Judging
+from cluster.reconciler import Crew
 from cluster.training import Training
 from cluster.watch import watch
 from rollouts.agent.reports import Report
-from rollouts.mailbox import Mailbox
-from rollouts.report.wording import evaluation_line, memory_lines
+from rollouts.analysis.wording import evaluation_line, memory_lines
+from rollouts.base.mailbox import Mailbox
+from rollouts.driver.trainer_link import Standing
 from rollouts.scheduler import commands, events
-from rollouts.trainer_link import Standing
 
 MEASURE_INTERVAL_S = 1.0
 STOP_TIMEOUT_S = 3.0

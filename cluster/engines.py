@@ -20,10 +20,10 @@ from cluster.actors.pool import PoolActor
 from cluster.context import Context, Dispatch
 from cluster.nodes import Actor, Seat, this_node
 from cluster.supervisor import PING_INTERVAL_S, unless_dead, until_death
-from rollouts.engines.protocol import EngineFacts
-from rollouts.engines.servers.connect import API_KEY_VARIABLE, Terms
-from rollouts.engines.servers.http import ServerError
-from rollouts.errors import InputError, RunError
+from rollouts.base.errors import InputError, RunError
+from rollouts.inference.protocol import EngineFacts
+from rollouts.inference.servers.connect import API_KEY_VARIABLE, Terms
+from rollouts.inference.servers.http import ServerError
 from rollouts.scheduler import events
 from rollouts.scheduler.commands import LoadWeights
 from rollouts.store.records import EngineRecord

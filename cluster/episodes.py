@@ -17,14 +17,14 @@ from cluster.context import Context
 from cluster.nodes import Actor, Seat
 from cluster.supervisor import first_of, unless_dead
 from cluster.transfer import Parcel
+from rollouts.agent.env_factory import RunFiles
 from rollouts.agent.reports import Report
 from rollouts.agent.worker import Order
-from rollouts.config_file import code_paths
-from rollouts.envs.user.files import code_files
-from rollouts.harness.stage import RunFiles
-from rollouts.mailbox import Mailbox
+from rollouts.base.mailbox import Mailbox
+from rollouts.base.user_code import import_root
+from rollouts.config.code_files import code_files
+from rollouts.config.file import code_paths
 from rollouts.scheduler.commands import CancelTrajectory, MoveTrajectory, RankTrajectory
-from rollouts.user_code import import_root
 
 ORDERS_PER_MESSAGE = 512
 

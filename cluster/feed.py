@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cluster.synthesis import Synthesizers
-from rollouts.config import Config
-from rollouts.envs.catalog import Catalog, bundle_of, gym_task, row_of
-from rollouts.envs.protocol import Exchange, Task
-from rollouts.envs.task_file import TaskFile
-from rollouts.errors import InputError
-from rollouts.seeds import derive_seed, task_seed
+from rollouts.base.errors import InputError
+from rollouts.base.seeds import derive_seed, task_seed
+from rollouts.config.schema import Config
+from rollouts.envs.factory import Catalog
+from rollouts.tasks.rows import bundle_of, gym_task
+from rollouts.tasks.task_file import TaskFile
+from rollouts.types.synthesized import row_of
+from rollouts.types.tasks import Exchange, Task
 from synth.tasks.solver import solve
 
 SYNTHESIS_WORKERS = 2

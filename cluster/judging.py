@@ -3,16 +3,17 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from cluster.context import Context
-from rollouts.chat_api import KEY_VARIABLE
-from rollouts.envs.protocol import EnvError
-from rollouts.errors import InputError
-from rollouts.judge.cases import case_of
-from rollouts.judge.judge import Judge, JudgeError
+from rollouts.base.chat_api import KEY_VARIABLE
+from rollouts.base.errors import InputError
+from rollouts.driver.judge_cases import case_of
 from rollouts.rewards.functions import NO_VALUE, RewardFunctions
+from rollouts.rewards.judge.judge import Judge, JudgeError
 from rollouts.rewards.stored import finished, rewards_of
 from rollouts.scheduler.commands import Command, JudgeGroup
 from rollouts.scheduler.events import GroupJudged
-from rollouts.store.records import Reward, Stepped
+from rollouts.store.records import Reward
+from rollouts.types.pieces import Stepped
+from rollouts.types.tasks import EnvError
 
 
 class Judging:

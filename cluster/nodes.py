@@ -17,7 +17,7 @@ from ray.util.scheduling_strategies import (
 )
 
 from cluster.placement import Node, Share, Site
-from rollouts.errors import RunError
+from rollouts.base.errors import RunError
 from rollouts.models.memory_plan import Tenants
 
 RESERVE_TIMEOUT_S = 15.0

@@ -10,7 +10,7 @@ from itertools import cycle, islice
 from math import ceil, floor
 from typing import NamedTuple
 
-from rollouts.config import Config
+from rollouts.config.schema import Config
 from rollouts.models.memory_plan import Tenants
 from rollouts.scheduler.policies import choose_policy
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rollouts.config import Config
+from rollouts.base.scratch import scratch_folder
+from rollouts.base.shared_memory import SharedMemory
+from rollouts.config.schema import Config
 from rollouts.models.files import PUBLISHED_FILE, copy_model
-from rollouts.scratch import scratch_folder
-from rollouts.shared_memory import SharedMemory
 from rollouts.store.run_dir import RunDir
 
 

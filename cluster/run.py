@@ -15,13 +15,14 @@ from cluster.driver import Driver
 from cluster.feed import TaskFeed
 from cluster.publishing import publishing
 from cluster.supervisor import Supervisor
-from rollouts.config import Config
-from rollouts.coordinator import Coordinator
-from rollouts.errors import InputError, RunError
-from rollouts.metrics.boards import Boards
+from rollouts.analysis.progress import Progress
+from rollouts.base.errors import InputError, RunError
+from rollouts.config.schema import Config
+from rollouts.driver.coordinator import Coordinator
+from rollouts.driver.metrics.boards import Boards
+from rollouts.driver.preparation import Prepared
+from rollouts.driver.trainer_link import OwnTrainer
 from rollouts.models.files import model_folder, teacher_folders
-from rollouts.preparation import Prepared
-from rollouts.report.progress import Progress
 from rollouts.sandbox.protocol import SandboxError
 from rollouts.sandbox.providers import reap_sandboxes
 from rollouts.scheduler.commands import Command
@@ -29,7 +30,6 @@ from rollouts.store.disks import is_out_of_room, journal_kept_in, reserve_room
 from rollouts.store.records import RunState
 from rollouts.store.run_dir import RunDir
 from rollouts.store.writer import StoreWriter, remove_uncommitted, write_run
-from rollouts.trainer_link import OwnTrainer
 
 Prelude = Callable[[RunDir, TaskFeed, Progress], Awaitable[None]]
 

@@ -14,8 +14,8 @@ import ray
 from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayError, RayTaskError
 
 from cluster.nodes import Actor, Seat, spawn
-from rollouts.errors import RunError
-from rollouts.report.progress import Progress
+from rollouts.analysis.progress import Progress
+from rollouts.base.errors import RunError
 
 T = TypeVar("T")
 

@@ -12,11 +12,11 @@ from cluster.actors.synthesis import SynthesisActor
 from cluster.connection import connect
 from cluster.nodes import Actor, Seat, this_node
 from cluster.supervisor import Desk, Supervisor
-from rollouts.config import Config
-from rollouts.errors import RunError
-from rollouts.report.progress import Progress
+from rollouts.analysis.progress import Progress
+from rollouts.base.errors import RunError
+from rollouts.config.schema import Config
 from synth.graph.store import GraphStore, write_graph
-from synth.survey import Plan, Report, Survey
+from synth.graph_job import Plan, Report, Survey
 from synth.web.scope import Scope, scope_of
 
 

@@ -19,21 +19,21 @@ from cluster.checkpointing import Checkpoints
 from cluster.context import Context, Dispatch
 from cluster.feed import TaskFeed
 from cluster.nodes import Actor, Seat
-from cluster.team import Ranks, Team
+from cluster.trainer_group import Ranks, Team
 from cluster.transfer import Parcel
-from rollouts.cold_start.supply import Supply
-from rollouts.durable import remove
-from rollouts.errors import RunError
-from rollouts.learn.examples import Example, Lesson, Segment, StepMetrics
-from rollouts.learn.micro_batches import MicroBatches, OutOfMemory
-from rollouts.metrics.scalars import run_scalars, update_scalars
+from rollouts.analysis.wording import cold_start_line, update_line
+from rollouts.base.durable import remove
+from rollouts.base.errors import RunError
+from rollouts.driver.metrics.scalars import run_scalars, update_scalars
+from rollouts.driver.trainer_link import Standing
 from rollouts.models.files import copy_model, require_weights
-from rollouts.models.memory_plan import MemoryPlan
-from rollouts.report.wording import cold_start_line, update_line
-from rollouts.runs import batches_of
 from rollouts.scheduler.commands import StartUpdate
 from rollouts.store.batch import batch_of, examples_again, examples_of, lessons_of
-from rollouts.trainer_link import Standing
+from rollouts.store.trajectories import batches_of
+from rollouts.trainer.cold_start.batches import Supply
+from rollouts.trainer.micro_batches import MicroBatches, OutOfMemory
+from rollouts.types.examples import Example, Lesson, Segment, StepMetrics
+from rollouts.types.memory_plan import MemoryPlan
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cluster.nodes import Actor, Seat, spawn, this_node
-from rollouts.scratch import scratch_folder
+from rollouts.base.scratch import scratch_folder
 
 CHUNK_BYTES = 2**24
 

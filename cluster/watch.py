@@ -10,7 +10,7 @@ from functools import cache
 from ray.util.metrics import Gauge
 
 from cluster.context import Context
-from rollouts.metrics.scalars import run_scalars, update_scalars
+from rollouts.driver.metrics.scalars import run_scalars, update_scalars
 
 PULSE_INTERVAL_S = 1.0
 

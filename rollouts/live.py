@@ -15,10 +15,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from rollouts.errors import InputError, RunError
-from rollouts.runs import Batch, Trajectory
+from rollouts.base.errors import InputError, RunError
+from rollouts.driver.trainer_link import Failure, Link, Offer, Saved, Standing
 from rollouts.store.run_dir import RunDir
-from rollouts.trainer_link import Failure, Link, Offer, Saved, Standing
+from rollouts.types.trajectory import Batch, Trajectory
 
 __all__ = ["Batch", "Checkpoint", "InputError", "LiveRun", "RunError", "Trajectory"]
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from rollouts.checks import SAMPLE_TASKS, Check, Samples, check
-from rollouts.config import Config
-from rollouts.seeds import task_seed
+from rollouts.analysis.check.samples import SAMPLE_TASKS, Check, Samples, check
+from rollouts.base.seeds import task_seed
+from rollouts.config.schema import Config
 from synth.graph.concepts import Graph
 
 

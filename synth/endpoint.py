@@ -7,9 +7,9 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from rollouts.chat_api import KEY_VARIABLE, ApiError, ChatApi, object_in
-from rollouts.durable import replacing
-from rollouts.errors import RunError
+from rollouts.base.chat_api import KEY_VARIABLE, ApiError, ChatApi, object_in
+from rollouts.base.durable import replacing
+from rollouts.base.errors import RunError
 from synth.web.pages import digest
 
 T = TypeVar("T")

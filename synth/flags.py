@@ -9,16 +9,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-from rollouts.config import MixConfig
-from rollouts.config_rules import check_assignments, check_mix
-from rollouts.envs.rows import ASSIGNMENT_TYPES, FORMS, MAX_DIFFICULTY, TaskType
-from rollouts.errors import InputError
+from rollouts.base.errors import InputError
+from rollouts.config.rules import check_assignments, check_mix
+from rollouts.config.schema import MixConfig
+from rollouts.types.synthesized import ASSIGNMENT_TYPES, FORMS, MAX_DIFFICULTY, TaskType
 
 if TYPE_CHECKING:
     from synth.assignments.file import Request
     from synth.endpoint import ModelOptions
+    from synth.graph_job import Plan
     from synth.site import Part
-    from synth.survey import Plan
     from synth.tasks.file import Commission
 
 MAX_DEFAULT_WORKERS = 8
@@ -101,7 +101,7 @@ def _add_model_flags(parser: ArgumentParser) -> None:
 
 
 def plan_of(flags: Namespace) -> "Plan":
-    from synth.survey import Plan
+    from synth.graph_job import Plan
     from synth.web.crawl import Limits
 
     concepts = tuple(filter(None, (" ".join(each.split()) for each in flags.concept)))

@@ -8,10 +8,10 @@ from typing import BinaryIO, Protocol
 
 from msgspec import Struct
 
-from rollouts.durable import replacing
-from rollouts.envs.bundles import bundles_beside, write_bundle
-from rollouts.errors import InputError
-from rollouts.report.progress import Progress
+from rollouts.analysis.progress import Progress
+from rollouts.base.durable import replacing
+from rollouts.base.errors import InputError
+from rollouts.tasks.bundles import bundles_beside, write_bundle
 
 
 class Asked(Protocol):

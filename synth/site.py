@@ -7,8 +7,16 @@ from typing import NamedTuple
 
 import msgspec
 
-from rollouts.envs.library import PART_OF, PARTS, Entry, Library, link, normal, sentences
-from rollouts.seeds import derive_seed
+from rollouts.base.seeds import derive_seed
+from rollouts.envs.synthesized.library import (
+    PART_OF,
+    PARTS,
+    Entry,
+    Library,
+    link,
+    normal,
+    sentences,
+)
 from synth.graph.concepts import Concept, Graph
 from synth.web.urls import page_of
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from rollouts.envs.bundles import bundles_beside
+from rollouts.tasks.bundles import bundles_beside
+from synth.graph_job import Report
 from synth.output import Written
-from synth.survey import Report
 
 
 def survey_text(report: Report, folder: Path) -> str:

@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from rollouts.engines.embedded import graphs
+from rollouts.inference.embedded import graphs
 from rollouts.models import fusion
 
 HAS_GPU = torch.cuda.is_available()

@@ -6,14 +6,14 @@ from contextlib import asynccontextmanager
 from textwrap import dedent
 from typing import NamedTuple
 
-from rollouts.agent.chat import ChatFormat
+from rollouts.agent.env_factory import Stage
 from rollouts.agent.episode import Episode, Rig, StartEpisode
 from rollouts.agent.reports import PieceAdded, Reporter
-from rollouts.config_file import load_config
-from rollouts.engines.protocol import Reply
-from rollouts.envs.protocol import Task
-from rollouts.harness.stage import Stage
-from rollouts.store.records import Stepped
+from rollouts.config.file import load_config
+from rollouts.inference.protocol import Reply
+from rollouts.models.chat import ChatFormat
+from rollouts.types.pieces import Stepped
+from rollouts.types.tasks import Task
 from tests import tiny
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from rollouts.report.status import status_json
+from rollouts.analysis.status import status_json
 from rollouts.runs import InputError, read_trajectories
 from rollouts.store.run_dir import RunDir
 from tests.benchmarks.chain_env import chain_of

@@ -10,11 +10,11 @@ from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, Thread
 from pathlib import Path
 from typing import NamedTuple
 
-from rollouts.config import MixConfig
-from rollouts.report.progress import Progress
+from rollouts.analysis.progress import Progress
+from rollouts.config.schema import MixConfig
 from synth.graph.outline import outline_encoded
 from synth.graph.store import write_graph
-from synth.survey import Plan, Survey
+from synth.graph_job import Plan, Survey
 from synth.tasks.file import Commission, write_tasks
 from synth.web.crawl import Limits
 from synth.web.fetch import Fetcher

@@ -1,7 +1,7 @@
 import pytest
 
-from rollouts.config_file import load_config
-from rollouts.errors import InputError
+from rollouts.base.errors import InputError
+from rollouts.config.file import load_config
 
 SOURCE = '[[tasks]]\nfile = "tasks.jsonl"\nenv = "code/env.py:Env"\n'
 

@@ -14,10 +14,10 @@ import pytest
 from msgspec import inspect
 
 import launch
-from rollouts.config import Config
-from rollouts.metrics.scalars import run_scalars, update_scalars
-from rollouts.report.status import read_status, status_json
-from rollouts.settings import convert, keys_of, overridden
+from rollouts.analysis.status import read_status, status_json
+from rollouts.config.schema import Config
+from rollouts.config.toml import convert, keys_of, overridden
+from rollouts.driver.metrics.scalars import run_scalars, update_scalars
 from rollouts.store.rows import SCHEMA
 from rollouts.store.run_dir import RunDir
 from tests.project import ROOT

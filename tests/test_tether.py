@@ -2,7 +2,7 @@
 
 import subprocess
 
-from rollouts.tether import search_path, tethered
+from rollouts.base.tether import search_path, tethered
 
 
 def test_a_command_and_its_children_end_once_its_input_is_closed():

@@ -6,7 +6,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from rollouts.envs.messages import Message
+from rollouts.types.messages import Message
 from synth.pydoc_site import render_site
 from tests.sites import serve, survey
 

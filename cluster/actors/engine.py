@@ -10,10 +10,10 @@ from cluster.nodes import Actor
 from cluster.placement import Share
 from cluster.supervisor import first_of
 from cluster.transfer import Parcel, fetched
-from rollouts.engines.protocol import Engine, EngineFacts, Measurement, Message, Reply
-from rollouts.engines.servers.connect import Terms, attached, started
-from rollouts.engines.servers.http import ServerError
-from rollouts.engines.switchboard import Switchboard
+from rollouts.inference.multiplexer import Switchboard
+from rollouts.inference.protocol import Engine, EngineFacts, Measurement, Message, Reply
+from rollouts.inference.servers.connect import Terms, attached, started
+from rollouts.inference.servers.http import ServerError
 from rollouts.models.memory_plan import Tenants
 
 
@@ -79,8 +79,8 @@ class EngineActor:
     ) -> Engine:
         import torch
 
-        from rollouts.engines.embedded.engine import EmbeddedEngine
-        from rollouts.engines.embedded.service import EmbeddedService
+        from rollouts.inference.embedded.engine import EmbeddedEngine
+        from rollouts.inference.embedded.service import EmbeddedService
         from rollouts.models.loading import best_device
 
         torch.set_num_threads(threads)

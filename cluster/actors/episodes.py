@@ -12,15 +12,15 @@ from typing import NamedTuple
 from cluster.nodes import Actor, this_node
 from cluster.supervisor import is_death
 from cluster.transfer import Parcel, fetched
-from rollouts.agent.chat import ChatFormat
+from rollouts.agent.env_factory import RunFiles, Stage
 from rollouts.agent.episode import Rig
 from rollouts.agent.reports import Report, Reporter
 from rollouts.agent.worker import EpisodeWorker, Order
-from rollouts.checks import check_code, check_needs
-from rollouts.config import Config
-from rollouts.config_file import with_code_moved
-from rollouts.engines.client import EngineClient
-from rollouts.harness.stage import RunFiles, Stage
+from rollouts.config.file import with_code_moved
+from rollouts.config.schema import Config
+from rollouts.driver.checks import check_code, check_needs
+from rollouts.inference.client import EngineClient
+from rollouts.models.chat import ChatFormat
 from rollouts.scheduler.events import EngineLost
 
 YOUNG_OBJECTS = 10_000

@@ -9,11 +9,11 @@ from ray.exceptions import RayError
 
 from cluster.nodes import Actor
 from cluster.supervisor import is_death
-from rollouts.config import KvConfig
-from rollouts.durable import remove
-from rollouts.kv.disk import Payload
-from rollouts.kv.external import Found, TieredPool
-from rollouts.kv.keys import Key
+from rollouts.base.durable import remove
+from rollouts.config.schema import KvConfig
+from rollouts.inference.kv.disk import Payload
+from rollouts.inference.kv.external import Found, TieredPool
+from rollouts.inference.kv.keys import Key
 from rollouts.models.memory_plan import default_host_pool_bytes
 
 T = TypeVar("T")

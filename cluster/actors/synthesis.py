@@ -4,9 +4,9 @@ from functools import cache
 from pathlib import Path
 from typing import Protocol
 
-from rollouts.config import Config
-from rollouts.envs.bundles import write_bundle
-from rollouts.envs.protocol import Exchange, Task
+from rollouts.config.schema import Config
+from rollouts.tasks.bundles import write_bundle
+from rollouts.types.tasks import Exchange, Task
 from synth.assignments.generator import SourceGenerator
 from synth.graph.outline import Furniture, outline_encoded
 from synth.graph.store import read_graph

@@ -12,12 +12,13 @@ from ray.util import get_node_ip_address
 
 from cluster.placement import Share
 from cluster.transfer import Parcel, fetched, sending
-from rollouts.agent.chat import ChatFormat
-from rollouts.cold_start.demonstrations import Demonstration
-from rollouts.config import Config, TrainConfig
-from rollouts.learn.examples import Example, Lesson, Segment, StepMetrics
-from rollouts.learn.micro_batches import MicroBatches
-from rollouts.models.memory_plan import MemoryPlan, Tenants
+from rollouts.config.schema import Config, TrainConfig
+from rollouts.models.chat import ChatFormat
+from rollouts.models.memory_plan import Tenants
+from rollouts.trainer.cold_start.demonstrations import Demonstration
+from rollouts.trainer.micro_batches import MicroBatches
+from rollouts.types.examples import Example, Lesson, Segment, StepMetrics
+from rollouts.types.memory_plan import MemoryPlan
 
 
 class TrainerActor:
@@ -27,8 +28,8 @@ class TrainerActor:
     async def start(self, config: Config, share: Share, tenants: Tenants) -> None:
         import torch
 
-        from rollouts.learn.ranks import Ranks
         from rollouts.models.loading import best_device
+        from rollouts.trainer.ranks import Ranks
 
         torch.set_num_threads(share.threads)
         self._config, self._device, self._ranks = config, best_device(), Ranks()
@@ -43,14 +44,14 @@ class TrainerActor:
 
     async def convene(self) -> tuple[str, int]:
         """For rank 0: where the others are to meet it."""
-        from rollouts.learn.ranks import listen
+        from rollouts.trainer.ranks import listen
 
         self._listener = listen(get_node_ip_address())
         host, port, *_ = self._listener.getsockname()
         return host, port
 
     async def join(self, rank: int, size: int, meeting: tuple[str, int]) -> None:
-        from rollouts.learn.ranks import Ranks, join
+        from rollouts.trainer.ranks import Ranks, join
 
         self._ranks = Ranks(rank, size)
         join(self._ranks, get_node_ip_address(), meeting, None if rank else self._listener)
@@ -59,8 +60,8 @@ class TrainerActor:
         self, student: Parcel, teachers: Mapping[int, Parcel], max_context: int, servers_too: bool
     ) -> None:
         """None of these parcels needs its weights."""
-        from rollouts.distill.faculty import Faculty
         from rollouts.models.loading import load_tokenizer
+        from rollouts.trainer.distill.teachers import Faculty
 
         async with fetched(student) as folder:
             self._faculty = Faculty(self._config, load_tokenizer(folder), self._device)
@@ -82,7 +83,7 @@ class TrainerActor:
         self, weights: Parcel, optimizer: Parcel | None, cut: MicroBatches | None
     ) -> None:
         """`cut` has the sizes to use, if a trainer before this one ran out of memory."""
-        from rollouts.learn.trainer import Trainer
+        from rollouts.trainer.trainer import Trainer
 
         train, temperature = self._config.train, self._config.sampling.temperature
         async with fetched(weights) as folder:

@@ -1,1 +1,1 @@
-"""The episode loop: turns between an engine and an environment, kept as exact token ids."""
+"""The episode loop, with its harnesses, tools, and the gateway for outside agents."""

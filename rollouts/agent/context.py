@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from math import inf
 
-from rollouts.agent.chat import ChatFormat
-from rollouts.agent.scene import Action
-from rollouts.config import HarnessConfig, SamplingConfig
-from rollouts.envs.messages import Message
-from rollouts.store.records import Piece, Prompted, Rewritten, Sampled, Stepped, SummaryAsked
+from rollouts.config.schema import HarnessConfig, SamplingConfig
+from rollouts.models.chat import ChatFormat
+from rollouts.types.actions import Action
+from rollouts.types.messages import Message
+from rollouts.types.pieces import Piece, Prompted, Rewritten, Sampled, Stepped, SummaryAsked
 
 SUMMARY_REQUEST = "Your context is full. Write down what you have learned, and what is left to do."
 AFTER_SUMMARY = "Those are your notes. Go on with the task."

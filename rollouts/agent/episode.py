@@ -15,18 +15,19 @@ from math import inf, isfinite
 from jinja2 import TemplateError
 from msgspec.structs import replace
 
-from rollouts.agent.chat import ChatFormat
 from rollouts.agent.context import Context
+from rollouts.agent.protocol import Casting, Cue, History, PastTurn, Scene
 from rollouts.agent.reports import PieceAdded, Reporter
-from rollouts.agent.scene import Casting, Cue, Grade, History, PastTurn, Scene
-from rollouts.config import SamplingConfig
-from rollouts.engines.protocol import Forget, HandOver, Reply, Request, Rerank, Sampler
-from rollouts.envs.protocol import EnvError, FinalError, StateLostError, Step
+from rollouts.base.seeds import derive_seed
+from rollouts.config.schema import SamplingConfig
+from rollouts.inference.protocol import Forget, HandOver, Reply, Request, Rerank, Sampler
+from rollouts.models.chat import ChatFormat
 from rollouts.sandbox.protocol import SandboxError
 from rollouts.scheduler.commands import Rank
 from rollouts.scheduler.events import AttemptFailed, TokensSampled, TrajectoryFinished
-from rollouts.seeds import derive_seed
-from rollouts.store.records import Piece, Prompted, Rewritten, Sampled, Stepped, SummaryAsked
+from rollouts.types.actions import Grade
+from rollouts.types.pieces import Piece, Prompted, Rewritten, Sampled, Stepped, SummaryAsked
+from rollouts.types.tasks import EnvError, FinalError, StateLostError, Step
 
 
 class StopReason(StrEnum):

@@ -4,10 +4,10 @@ import asyncio
 
 from msgspec import Struct
 
-from rollouts.mailbox import Mailbox
+from rollouts.base.mailbox import Mailbox
 from rollouts.sandbox.protocol import Snapshot
 from rollouts.scheduler.events import AttemptFailed, EngineLost, TokensSampled, TrajectoryFinished
-from rollouts.store.records import Piece
+from rollouts.types.pieces import Piece
 
 
 class PieceAdded(Struct, frozen=True):

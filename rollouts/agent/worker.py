@@ -3,8 +3,8 @@
 import asyncio
 from functools import partial
 
+from rollouts.agent.env_factory import Stage
 from rollouts.agent.episode import Episode, Rig, StartEpisode
-from rollouts.harness.stage import Stage
 from rollouts.scheduler.commands import CancelTrajectory, MoveTrajectory, RankTrajectory
 
 CLOSE_TIMEOUT_S = 2.0

@@ -1,1 +1,1 @@
-"""Tasks, and the environments that pose and grade them."""
+"""Environments: users' classes, gyms, synthesized tasks and assignments."""

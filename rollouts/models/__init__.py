@@ -1,1 +1,1 @@
-"""Finding and loading transformers models, for the engine and the trainer alike."""
+"""Loading transformers models and tokenizers, chat templates, and tool call formats."""

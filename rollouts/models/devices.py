@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from rollouts.shared_memory import map_file
+from rollouts.base.shared_memory import map_file
 
 
 def pinned_for(device: torch.device, tensor: Tensor) -> Tensor:

@@ -4,8 +4,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from rollouts.config import Config
-from rollouts.errors import InputError, first_line
+from rollouts.base.errors import InputError, first_line
+from rollouts.config.schema import Config
 
 PUBLISHED_FILE = "published.safetensors"
 """In a folder of weights for the embedded engine, under the names that they have in memory."""

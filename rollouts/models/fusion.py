@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rollouts.errors import first_line
+from rollouts.base.errors import first_line
 from rollouts.models.support import recurrent_layers
 
 FUSED_DEVICES = {"cuda"}

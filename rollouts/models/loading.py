@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils import logging
 
-from rollouts.errors import InputError, first_line
+from rollouts.base.errors import InputError, first_line
 
 HOST = torch.device("cpu")
 _LOADING = threading.Lock()

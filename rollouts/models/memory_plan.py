@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-from msgspec import Struct
 
-from rollouts.config import Config
-from rollouts.errors import InputError
+from rollouts.base.errors import InputError
+from rollouts.config.schema import Config
 from rollouts.scheduler.policies import choose_policy
+from rollouts.types.memory_plan import MemoryPlan
 
 MAX_BATCH = {"cpu": 64, "cuda": 256}
 PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}
@@ -56,21 +56,6 @@ class Tenants(NamedTuple):
 
     engines: int
     ranks: int
-
-
-class MemoryPlan(Struct, frozen=True, kw_only=True):
-    kv_bytes: int
-    """Of each engine's pool."""
-    max_batch: int
-    micro_batch_tokens: int
-    activation_tokens: int
-    """The trainer has room for the activations of this many. Past that, it recomputes them."""
-    trainable_tokens: int
-    """The longest sequence that it then has room for."""
-    engine_leaves: bool
-    """For a colocated update, engines give up their weights and pools."""
-    trainer_leaves: bool
-    """Between updates, the trainer waits in host memory."""
 
 
 def host_memory_bytes() -> int:

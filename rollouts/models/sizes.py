@@ -6,19 +6,19 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rollouts.config import Config
-from rollouts.errors import InputError, first_line
+from rollouts.base.errors import InputError, first_line
+from rollouts.config.schema import Config
 from rollouts.models.fusion import decoder_layers
 from rollouts.models.loading import chosen_dtype
 from rollouts.models.memory_plan import (
     Hardware,
-    MemoryPlan,
     ModelSizes,
     Tenants,
     host_memory_bytes,
     plan_memory,
 )
 from rollouts.models.support import recurrent_layers
+from rollouts.types.memory_plan import MemoryPlan
 
 
 def plan_for(folder: Path, config: Config, device: torch.device, tenants: Tenants) -> MemoryPlan:

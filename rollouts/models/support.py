@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rollouts.errors import InputError
+from rollouts.base.errors import InputError
 
 _LAYER_KINDS = {"full_attention", "sliding_attention", "linear_attention"}
 

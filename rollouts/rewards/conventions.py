@@ -10,8 +10,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from rollouts.envs.messages import Message, as_text
-from rollouts.rowfiles.keys import plain_key
+from rollouts.base.row_keys import plain_key
+from rollouts.types.messages import Message, as_text
 
 SIGNATURES = (
     "verl's (data_source, solution_str, ground_truth, extra_info), or TRL's (prompts, "

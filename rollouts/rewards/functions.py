@@ -8,12 +8,14 @@ from contextlib import suppress
 
 import msgspec
 
-from rollouts.config import EnvConfig, SourceConfig
-from rollouts.envs.messages import Message
-from rollouts.envs.problems import Problem
-from rollouts.envs.protocol import EnvError, FinalError
-from rollouts.envs.user.functions import FunctionHosts
+from rollouts.config.schema import EnvConfig, SourceConfig
 from rollouts.rewards.conventions import Score, Submission
+from rollouts.rewards.host import serve_reward
+from rollouts.sandbox.hosts.functions import FunctionHosts
+from rollouts.sandbox.hosts.process import Hosted
+from rollouts.types.messages import Message
+from rollouts.types.problems import Problem
+from rollouts.types.tasks import EnvError, FinalError
 
 NO_VALUE = "no reward: the function returned None, not a finite number"
 _PROBES = ("I do not know.", "I do not know.", "<think>It may be 7.</think> " * 9 + "Answer: 7")
@@ -24,7 +26,10 @@ class RewardFunctions:
         self, source: SourceConfig, config: EnvConfig, texts: Mapping[str, bytes] = {}
     ) -> None:
         self._source, self._tries = source, 1 + config.retries
-        self._hosts = {e: FunctionHosts(e, "reward", config, texts) for e in source.functions}
+        self._hosts = {
+            e: FunctionHosts(Hosted(serve_reward, "reward", e, texts), config)
+            for e in source.functions
+        }
 
     async def check(self) -> None:
         """Raises `EnvError` unless each loads, and follows a convention."""

@@ -14,20 +14,22 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from rollouts.agent.scene import Action, Grade
-from rollouts.config import Config, SourceConfig, is_code
-from rollouts.envs.problems import Problem
-from rollouts.envs.protocol import EnvError, FinalError
-from rollouts.envs.user.functions import FunctionHosts
+from rollouts.config.schema import Config, SourceConfig, is_code
 from rollouts.rewards.answers import is_exact, is_same_number, looks_like_maths, number_in, quantity
 from rollouts.rewards.conventions import Submission
 from rollouts.rewards.functions import NO_VALUE, RewardFunctions, ask
+from rollouts.rewards.host import serve_reward
 from rollouts.rewards.requirements import Lack, LackError, lacks_in, lacks_of
 from rollouts.rewards.statements import last_statement
 from rollouts.rewards.tests import Verdict, has_closed_code, run_tests
+from rollouts.sandbox.hosts.functions import FunctionHosts
+from rollouts.sandbox.hosts.process import Hosted
 from rollouts.sandbox.protocol import SandboxError
 from rollouts.sandbox.workspace import Workspace
-from rollouts.store.records import Grading, GradingProblem
+from rollouts.types.actions import Action, Grade
+from rollouts.types.pieces import Grading, GradingProblem
+from rollouts.types.problems import Problem
+from rollouts.types.tasks import EnvError, FinalError
 
 T = TypeVar("T")
 
@@ -72,7 +74,7 @@ class Grader:
     ) -> None:
         self.config, self.source = config, source
         self.functions = RewardFunctions(source, config.env, texts)
-        self._maths = FunctionHosts(_MATHS, "reward", config.env)
+        self._maths = FunctionHosts(Hosted(serve_reward, "reward", _MATHS), config.env)
         self._lacks: dict[int, list[Lack]] = {}  # by the hash of a row
 
     async def close(self) -> None:

@@ -11,11 +11,11 @@ import sys
 from contextlib import suppress
 from typing import NamedTuple
 
-from rollouts.config import SandboxConfig
-from rollouts.envs.problems import Problem
-from rollouts.envs.protocol import FinalError
-from rollouts.rewards.tests import CommandTests, PythonTests, Tests, Verdict, run_tests
+from rollouts.config.schema import SandboxConfig
+from rollouts.rewards.tests import Verdict, run_tests
 from rollouts.sandbox.protocol import Sandbox
+from rollouts.types.problems import CommandTests, Problem, PythonTests, Tests
+from rollouts.types.tasks import FinalError
 
 _PACKAGE = re.compile(
     r"(?m)^(?:(?:E +)?ModuleNotFoundError|\S*python[\d.]*): No module named '?(\w+)"

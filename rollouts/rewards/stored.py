@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from rollouts.config import SourceConfig
+from rollouts.config.schema import SourceConfig
 from rollouts.rewards.conventions import Submission
 from rollouts.rewards.functions import RewardFunctions
-from rollouts.store.records import Piece, Reward, Stepped
+from rollouts.store.records import Reward
 from rollouts.store.rows import last_grading
+from rollouts.types.pieces import Piece, Stepped
 
 
 class Finished(NamedTuple):

@@ -5,17 +5,14 @@ import re
 import secrets
 import shlex
 import textwrap
-import warnings
-from collections.abc import Mapping
 from os.path import normpath
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec import Struct
-
-from rollouts.config import SandboxConfig
+from rollouts.config.schema import SandboxConfig
 from rollouts.rewards.output_filter import NOT_PRINTED
 from rollouts.sandbox.protocol import Outcome, PathError, Sandbox
+from rollouts.types.problems import CommandTests, ProgramTests, Tests
 
 _RUNNER = Path(__file__).with_name("runner.py").read_text()
 _FILTER = Path(__file__).with_name("output_filter.py").read_text()
@@ -23,49 +20,6 @@ _EXIT_GUARD = Path(__file__).with_name("exit_guard.py").read_text()
 _KEPT_BYTES = 50_000
 """Of the start of their output, and of its end."""
 REPORTED_CHARACTERS = 4000
-
-
-class PythonTests(Struct, frozen=True):
-    """They pass only by checking something and reaching their end. An exit status means nothing."""
-
-    source: str
-    files: Mapping[str, bytes] = {}
-    stub: str = ""
-    """The beginning of the code, which a reply may go on from."""
-    is_on_workspace: bool = False
-    """They import the workspace's files. Otherwise they follow the code in the reply."""
-
-    def flaw(self) -> str | None:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                compile(self.source, "<tests>", "exec", dont_inherit=True)
-        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            return f"has tests that are not valid Python: {error}"
-        return None
-
-
-class CommandTests(Struct, frozen=True):
-    command: str
-    files: Mapping[str, bytes]
-    output: str
-    """What it must print, besides exiting with 0."""
-    is_on_workspace: bool = True
-
-    def flaw(self) -> str | None:
-        return "has a NUL in its test_command" if "\0" in self.command else None
-
-
-class ProgramTests(Struct, frozen=True):
-    """The reply is a program, run once for each input. What it must print stays outside."""
-
-    cases: tuple[tuple[str, str], ...]
-    is_on_workspace: bool = False
-
-    def flaw(self) -> str | None:
-        return None if self.cases else "has no inputs and outputs to test a program with"
-
-
-Tests = PythonTests | CommandTests | ProgramTests
 
 
 class Verdict(NamedTuple):

@@ -18,13 +18,13 @@ from typing import TypeVar
 
 import psutil
 
-from rollouts.config import SandboxConfig
+from rollouts.base.scratch import scratch_folder
+from rollouts.config.schema import SandboxConfig
 from rollouts.sandbox import bubblewrap
 from rollouts.sandbox.bubblewrap import NOBODY, Bounds
 from rollouts.sandbox.mounts import system_mounts
 from rollouts.sandbox.protocol import Limit, Outcome, SandboxError, Snapshot, refusal
 from rollouts.sandbox.tree import Tree, remove_tree
-from rollouts.scratch import scratch_folder
 
 T = TypeVar("T")
 

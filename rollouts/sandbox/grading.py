@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from rollouts.config import Config, SandboxConfig
+from rollouts.config.schema import Config, SandboxConfig
 from rollouts.sandbox.protocol import Sandbox, SandboxError, Sandboxes, discarding
 from rollouts.sandbox.providers import open_sandboxes
 

@@ -13,7 +13,7 @@ from e2b import AsyncSandbox, CommandExitException, SandboxQuery
 from e2b.sandbox.filesystem.filesystem import WriteEntry
 from msgspec.json import decode, encode
 
-from rollouts.config import SandboxConfig
+from rollouts.config.schema import SandboxConfig
 from rollouts.sandbox.protocol import (
     Limit,
     Outcome,

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from rollouts.learn.advantages import MIN_ADVANTAGE
+from rollouts.scheduler.advantages import MIN_ADVANTAGE
 from rollouts.scheduler.commands import Emit, Member, StartUpdate
 from rollouts.scheduler.config import SchedulerSpec
 from rollouts.scheduler.ledger import Outcome

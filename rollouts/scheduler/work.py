@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
-from rollouts.learn.advantages import baseline
+from rollouts.scheduler.advantages import baseline
 from rollouts.scheduler.commands import (
     CancelTrajectory,
     Emit,

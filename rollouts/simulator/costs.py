@@ -8,8 +8,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from rollouts.config import NonNegativeFloat, PositiveFloat
-from rollouts.errors import InputError
+from rollouts.base.errors import InputError
+from rollouts.config.schema import NonNegativeFloat, PositiveFloat
 from rollouts.scheduler.config import Count, Positive
 from rollouts.simulator.workload import Episode
 

@@ -7,14 +7,14 @@ import numpy as np
 from msgspec import to_builtins
 from numpy.typing import NDArray
 
-from rollouts.engines.step_times import COLUMNS
-from rollouts.errors import InputError
+from rollouts.base.errors import InputError
 from rollouts.simulator.costs import Costs, training_work
 from rollouts.simulator.workload import Episode, Turn, Workload
 from rollouts.store.reader import open_run
 from rollouts.store.records import Timings, UpdateRecord
 from rollouts.store.run_dir import RunDir
 from rollouts.store.scan import all_batches
+from rollouts.types.step_times import COLUMNS
 
 _COLUMNS = ["trajectory_id", "group_id", "source", "stop_reason", "versions", "wait_seconds"]
 _COLUMNS += ["segment_starts", "summary_starts"]

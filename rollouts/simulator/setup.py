@@ -7,10 +7,10 @@ from typing import Any
 from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
-from rollouts.config_file import anchor_schedule
-from rollouts.errors import InputError
+from rollouts.base.errors import InputError
+from rollouts.config.file import anchor_schedule
+from rollouts.config.toml import convert, read_table
 from rollouts.scheduler.config import SchedulerSpec, SourceSpec
-from rollouts.settings import convert, read_table
 from rollouts.simulator.config import KvConfig, SimulationConfig
 from rollouts.simulator.costs import GPUS, MODELS, Costs, derive_costs
 from rollouts.simulator.recorded import Recording, read_recording

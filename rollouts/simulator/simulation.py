@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from rollouts.errors import RunError
-from rollouts.pace.records import Doing
+from rollouts.base.errors import RunError
 from rollouts.scheduler import commands, events
 from rollouts.scheduler.core import Scheduler
 from rollouts.scheduler.ledger import Outcome
@@ -20,12 +19,13 @@ from rollouts.scheduler.ranking import Ranking
 from rollouts.simulator.clock import Clock
 from rollouts.simulator.costs import training_work
 from rollouts.simulator.engine import Engine, Sequence, Surroundings
-from rollouts.simulator.kept import Keeper
 from rollouts.simulator.memory import external_pool
+from rollouts.simulator.saved import Keeper
 from rollouts.simulator.scenario import Scenario
 from rollouts.simulator.score import Result, Tally
 from rollouts.simulator.tracer import Tracer
 from rollouts.simulator.workload import Episode
+from rollouts.store.pace import Doing
 
 
 @dataclass(frozen=True, kw_only=True)

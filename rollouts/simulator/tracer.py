@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable
 
-from rollouts.pace.records import Doing, Span
-from rollouts.pace.timeline import turn_to
-from rollouts.pace.tracker import Tracker
+from rollouts.driver.pace_tracker import Tracker
 from rollouts.scheduler import commands, events
 from rollouts.scheduler.core import Scheduler
 from rollouts.scheduler.ledger import Outcome
 from rollouts.simulator.clock import Clock
 from rollouts.simulator.engine import Sequence
-from rollouts.simulator.kept import Keeper, Update
 from rollouts.simulator.memory import Tier
+from rollouts.simulator.saved import Keeper, Update
+from rollouts.store.pace import Doing, Span
+from rollouts.store.timeline import turn_to
 
 
 class Tracer:

@@ -12,9 +12,9 @@ from typing import Annotated, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from rollouts.errors import InputError
-from rollouts.seeds import derive_seed
-from rollouts.text_file import json_lines
+from rollouts.base.errors import InputError
+from rollouts.base.seeds import derive_seed
+from rollouts.base.text_file import json_lines
 
 MAX_TOKENS = 10**9
 Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]

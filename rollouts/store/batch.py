@@ -4,14 +4,15 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from rollouts.config import Config, TrainConfig
-from rollouts.learn.advantages import MIN_ADVANTAGE
-from rollouts.learn.examples import Example, Lesson, Segment
-from rollouts.runs import Batch, Trajectory
+from rollouts.config.schema import Config, TrainConfig
+from rollouts.scheduler.advantages import MIN_ADVANTAGE
 from rollouts.scheduler.commands import Member, StartUpdate
-from rollouts.store.records import Prompted, Rewritten, Sampled, UpdateRecord
+from rollouts.store.records import UpdateRecord
 from rollouts.store.rows import decoded, stored_row
 from rollouts.store.tables import View
+from rollouts.types.examples import Example, Lesson, Segment
+from rollouts.types.pieces import Prompted, Rewritten, Sampled
+from rollouts.types.trajectory import Batch, Trajectory
 
 
 def examples_of(view: View, update: StartUpdate, max_context: int = 0) -> dict[Segment, Example]:

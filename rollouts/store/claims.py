@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rollouts.errors import InputError
+from rollouts.base.errors import InputError
 from rollouts.store.run_dir import RunDir
 
 LOCK_TIMEOUT_S = 1.0

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from rollouts.durable import remove, replacing, sync
-from rollouts.errors import InputError
+from rollouts.base.durable import remove, replacing, sync
+from rollouts.base.errors import InputError
 from rollouts.store.run_dir import RunDir
 
 RESERVE_BYTES = 2**20

@@ -7,8 +7,8 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollouts.durable import replacing
-from rollouts.errors import InputError
+from rollouts.base.durable import replacing
+from rollouts.base.errors import InputError
 from rollouts.store.reader import open_run
 from rollouts.store.rows import SCHEMA
 from rollouts.store.run_dir import RunDir

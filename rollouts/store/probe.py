@@ -12,7 +12,7 @@ from pathlib import Path
 import lmdb
 import msgspec
 
-from rollouts.errors import RunError
+from rollouts.base.errors import RunError
 from rollouts.store.database import open_database
 from rollouts.store.records import FORMAT
 

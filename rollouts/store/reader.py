@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import lmdb
 import msgspec
 
-from rollouts.errors import InputError, RunError
+from rollouts.base.errors import InputError, RunError
 from rollouts.store.database import Database, open_database
 from rollouts.store.probe import find_damage
 from rollouts.store.records import FORMAT

@@ -3,7 +3,7 @@
 import msgspec
 from msgspec.structs import replace
 
-from rollouts.errors import InputError
+from rollouts.base.errors import InputError
 from rollouts.scheduler.commands import Command, RankTrajectory, StartTrajectory
 from rollouts.scheduler.config import SchedulerSpec
 from rollouts.scheduler.core import REVISION, Scheduler

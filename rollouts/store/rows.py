@@ -9,8 +9,10 @@ from typing import Any
 import pyarrow as pa
 from msgspec import to_builtins
 
-from rollouts.pace.timeline import timeline_of
-from rollouts.store.records import (
+from rollouts.store.records import TrajectoryRecord
+from rollouts.store.tables import View
+from rollouts.store.timeline import timeline_of
+from rollouts.types.pieces import (
     Grading,
     Piece,
     Prompted,
@@ -18,9 +20,7 @@ from rollouts.store.records import (
     Sampled,
     Stepped,
     SummaryAsked,
-    TrajectoryRecord,
 )
-from rollouts.store.tables import View
 
 JSON_COLUMNS = ("task", "judgement", "reward_parts")
 BATCH_TOKENS = 500_000

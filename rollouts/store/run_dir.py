@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from rollouts.durable import PARTIAL_PATTERN, fingerprint, remove
-from rollouts.errors import InputError
+from rollouts.base.durable import PARTIAL_PATTERN, fingerprint, remove
+from rollouts.base.errors import InputError
 from rollouts.store.records import StoredFile
 
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from rollouts.errors import InputError
+from rollouts.base.errors import InputError
 from rollouts.store.database import Database
 from rollouts.store.rows import SCHEMA, row_batches
 from rollouts.store.run_dir import RunDir

@@ -12,18 +12,18 @@ from zlib import crc32
 import lmdb
 import msgspec
 
-from rollouts.config import Config
-from rollouts.envs.protocol import Task
+from rollouts.config.schema import Config
 from rollouts.store.records import (
     GroupRecord,
     JournalEntry,
-    Piece,
     Rewards,
     Status,
     StoredFile,
     TrajectoryRecord,
     UpdateRecord,
 )
+from rollouts.types.pieces import Piece
+from rollouts.types.tasks import Task
 
 T = TypeVar("T")
 

@@ -12,10 +12,9 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from rollouts.config import Config
-from rollouts.durable import replacing
-from rollouts.envs.protocol import Task
-from rollouts.learn.effort import Budgets
+from rollouts.base.durable import replacing
+from rollouts.config.effort import Budgets
+from rollouts.config.schema import Config
 from rollouts.scheduler.core import REVISION, Scheduler
 from rollouts.scheduler.ledger import Outcome
 from rollouts.store.database import Database, open_database
@@ -23,6 +22,7 @@ from rollouts.store.records import FORMAT, Rewards, SchedulerSnapshot, Status, T
 from rollouts.store.rows import SCHEMA, row_batches
 from rollouts.store.run_dir import RunDir
 from rollouts.store.tables import Edit, key
+from rollouts.types.tasks import Task
 
 BATCHES_PER_FILE = 2
 """The coordinator commits nothing else while it writes a file, so each is kept small."""

@@ -11,7 +11,7 @@ from rollouts.scheduler import events as saw
 from rollouts.scheduler.admission import most_running
 from rollouts.scheduler.config import SchedulerSpec
 from rollouts.scheduler.ledger import Ledger, Outcome
-from rollouts.testing.books import GroupBook, TrajectoryBook, require
+from rollouts.testing.expected import GroupBook, TrajectoryBook, require
 
 
 class Audit:

@@ -8,6 +8,7 @@ import hypothesis
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
+from rollouts.config.ranking import checked
 from rollouts.scheduler.config import (
     CurriculumConfig,
     EvalConfig,
@@ -17,7 +18,6 @@ from rollouts.scheduler.config import (
 )
 from rollouts.scheduler.ranking import Ranking
 from rollouts.testing.world import World
-from rollouts.user_ranking import checked
 
 _SCHEDULES = st.builds(
     ScheduleConfig,

@@ -17,7 +17,7 @@ from rollouts.scheduler.core import (
 from rollouts.scheduler.ledger import Outcome
 from rollouts.scheduler.ranking import Ranking
 from rollouts.testing.audit import Audit
-from rollouts.testing.books import TrajectoryBook, require
+from rollouts.testing.expected import TrajectoryBook, require
 
 _REWARDS = (0.0, 1.0, -0.3)
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rollouts.assignments.assistant import events
-from rollouts.assignments.assistant.apps import CHANNELS
-from rollouts.assignments.assistant.events import Agenda, Due, Event, Meeting
-from rollouts.assignments.assistant.office import DOMAIN, ME, addresses, stamp
+from rollouts.envs.assignments.assistant import events
+from rollouts.envs.assignments.assistant.apps import CHANNELS
+from rollouts.envs.assignments.assistant.events import Agenda, Due, Event, Meeting
+from rollouts.envs.assignments.assistant.office import DOMAIN, ME, addresses, stamp
 from synth.assignments.order import Draft, Order, Subject
 from synth.assignments.requests import PROMPT, REQUESTS
 

@@ -2,7 +2,7 @@
 
 from random import Random
 
-from rollouts.assignments.research.blackbox import (
+from rollouts.envs.assignments.research.blackbox import (
     MAX_LENGTH,
     STAGES,
     VALUES,
@@ -10,7 +10,7 @@ from rollouts.assignments.research.blackbox import (
     Program,
     Rule,
 )
-from rollouts.assignments.research.submissions import CPU_SECONDS
+from rollouts.envs.assignments.research.submissions import CPU_SECONDS
 from synth.assignments.order import Draft, Order
 
 PUBLIC_CASES, HIDDEN_CASES = 20, 200

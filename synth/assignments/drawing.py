@@ -3,7 +3,7 @@
 from html import escape
 from random import Random
 
-from rollouts.assignments.web.browser import HEIGHT, WIDTH, Gesture
+from rollouts.envs.assignments.web.browser import HEIGHT, WIDTH, Gesture
 from synth.assignments.order import Draft, Order
 from synth.assignments.web import COLOURS, web_draft
 

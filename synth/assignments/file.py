@@ -5,8 +5,8 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
-from rollouts.envs.rows import FORMS, AssignmentType
-from rollouts.report.progress import Progress
+from rollouts.analysis.progress import Progress
+from rollouts.types.synthesized import FORMS, AssignmentType
 from synth.assignments.generator import Generator, graph_subjects
 from synth.output import Written, writing
 from synth.site import Part

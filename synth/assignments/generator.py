@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from rollouts.config import Config
-from rollouts.envs.bundles import bundle_name
-from rollouts.envs.protocol import Task
-from rollouts.envs.rows import FORMS, AssignmentType
-from rollouts.errors import InputError
-from rollouts.seeds import derive_seed
+from rollouts.base.errors import InputError
+from rollouts.base.seeds import derive_seed
+from rollouts.config.schema import Config
+from rollouts.tasks.bundles import bundle_name
+from rollouts.types.synthesized import FORMS, AssignmentType
+from rollouts.types.tasks import Task
 from synth.assignments.assistant import fewest_calls, write_assistant
 from synth.assignments.blackbox import write_blackbox
 from synth.assignments.drawing import write_drawing

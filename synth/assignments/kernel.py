@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from rollouts.assignments.kernel.assignment import FLAGS, TOLERANCE, KernelBrief
-from rollouts.assignments.kernel.reward import LEAST_HEADROOM
-from rollouts.assignments.programs import source_of
+from rollouts.envs.assignments.kernel.assignment import FLAGS, TOLERANCE, KernelBrief
+from rollouts.envs.assignments.kernel.reward import LEAST_HEADROOM
+from rollouts.envs.assignments.programs import source_of
 from synth.assignments.order import Draft, Order
 
 RAGGED_FROM = 3

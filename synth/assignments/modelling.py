@@ -6,8 +6,8 @@ from random import Random
 
 import numpy as np
 
-from rollouts.assignments.research.modelling import ModellingBrief, Table, squared_error
-from rollouts.assignments.research.submissions import CPU_SECONDS
+from rollouts.envs.assignments.research.modelling import ModellingBrief, Table, squared_error
+from rollouts.envs.assignments.research.submissions import CPU_SECONDS
 from synth.assignments.order import Draft, Order
 
 TRAIN_ROWS, PUBLIC_ROWS, HIDDEN_ROWS = 500, 200, 500

@@ -5,7 +5,7 @@ from itertools import product
 from random import Random
 from typing import NamedTuple
 
-from rollouts.assignments.protocol import Brief
+from rollouts.envs.assignments.protocol import Brief
 from synth.site import Part, Site, first_sentence
 
 MAX_NAME_CHARS = 28

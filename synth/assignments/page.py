@@ -4,7 +4,7 @@ import json
 from html import escape
 from typing import NamedTuple
 
-from rollouts.assignments.web.browser import Gesture
+from rollouts.envs.assignments.web.browser import Gesture
 from synth.assignments.order import Draft, Order
 from synth.assignments.web import COLOURS, web_draft
 

@@ -4,8 +4,8 @@ import json
 from itertools import combinations
 from pathlib import Path
 
-from rollouts.assignments.programs import source_of
-from rollouts.assignments.web.browser import HEIGHT, WIDTH, Gesture
+from rollouts.envs.assignments.programs import source_of
+from rollouts.envs.assignments.web.browser import HEIGHT, WIDTH, Gesture
 from synth.assignments.order import Draft, Order
 from synth.assignments.web import COLOURS, web_draft
 

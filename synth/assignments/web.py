@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from rollouts.assignments.web.assignment import MAX_SOURCE_BYTES, WebBrief
-from rollouts.assignments.web.browser import HEIGHT, WIDTH, Form, Gesture
+from rollouts.envs.assignments.web.assignment import MAX_SOURCE_BYTES, WebBrief
+from rollouts.envs.assignments.web.browser import HEIGHT, WIDTH, Form, Gesture
 from synth.assignments.order import Draft, Subject
 
 COLOURS = ["#d62728", "#1f77b4", "#2ca02c", "#ff7f0e", "#9467bd", "#17becf", "#e377c2", "#bcbd22"]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rollouts.durable import replacing
+from rollouts.base.durable import replacing
 from synth.graph.concepts import Concept, Edge
 from synth.graph.store import GraphStore
 from synth.web.pages import Page

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from rollouts.chat_api import MalformedReplyError
-from rollouts.envs.library import words_of
+from rollouts.base.chat_api import MalformedReplyError
+from rollouts.envs.synthesized.library import words_of
 from synth.endpoint import BudgetSpentError, Endpoint
 from synth.graph.concepts import Concept, Finding, Name
 from synth.graph.taxonomy import name_key

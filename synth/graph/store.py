@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.msgpack import decode, encode
 
-from rollouts.errors import InputError, RunError
+from rollouts.base.errors import InputError, RunError
 from synth.graph.concepts import Concept, Edge, Finding, Graph
 from synth.web.crawl import Visit
 from synth.web.pages import Page, digest

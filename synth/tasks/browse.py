@@ -8,8 +8,8 @@ from functools import cache
 from itertools import pairwise, starmap
 from random import Random
 
-from rollouts.envs.library import own_text, targets
-from rollouts.envs.rows import Row
+from rollouts.envs.synthesized.library import own_text, targets
+from rollouts.types.synthesized import Row
 from synth.site import Site
 from synth.tasks import gates
 from synth.tasks.clues import Clues, phrase_of

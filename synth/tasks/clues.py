@@ -8,8 +8,16 @@ import re
 from collections.abc import Iterator
 from functools import cache
 
-from rollouts.envs.browsing import RESULTS
-from rollouts.envs.library import LINK, Library, own_text, passages_with, plain, sentences, targets
+from rollouts.envs.synthesized.browsing import RESULTS
+from rollouts.envs.synthesized.library import (
+    LINK,
+    Library,
+    own_text,
+    passages_with,
+    plain,
+    sentences,
+    targets,
+)
 
 ENTRIES_PER_RESULT = 100
 """Of a small library, a full page of results would be too large a part."""

@@ -6,9 +6,9 @@ from decimal import Decimal
 from functools import cache
 from itertools import combinations
 
-from rollouts.envs.browsing import RESULTS, SCREEN_CHARS, results
-from rollouts.envs.library import own_text, targets
-from rollouts.envs.rows import Row
+from rollouts.envs.synthesized.browsing import RESULTS, SCREEN_CHARS, results
+from rollouts.envs.synthesized.library import own_text, targets
+from rollouts.types.synthesized import Row
 from synth.graph.quantities import (
     DEFAULT,
     PARAMETERS,

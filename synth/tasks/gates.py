@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from enum import StrEnum
 from itertools import chain
 
-from rollouts.envs.browsing import RESULTS, results
-from rollouts.envs.library import normal, words_of
-from rollouts.envs.rows import Row
+from rollouts.envs.synthesized.browsing import RESULTS, results
+from rollouts.envs.synthesized.library import normal, words_of
+from rollouts.types.synthesized import Row
 from synth.site import Site
 
 NEAR = 0.6

@@ -5,10 +5,10 @@ from difflib import get_close_matches
 from itertools import product
 from typing import NamedTuple
 
-from rollouts.config import MixConfig, span_of
-from rollouts.envs.library import normal
-from rollouts.envs.rows import TaskType
-from rollouts.errors import InputError
+from rollouts.base.errors import InputError
+from rollouts.config.schema import MixConfig, span_of
+from rollouts.envs.synthesized.library import normal
+from rollouts.types.synthesized import TaskType
 from synth.site import Part, Site
 
 DEFAULT_TYPES: dict[TaskType, float] = {

@@ -9,8 +9,8 @@ from random import Random
 
 import msgspec
 
-from rollouts.envs.navigation import Menu
-from rollouts.envs.rows import Row
+from rollouts.envs.synthesized.navigation import Menu
+from rollouts.types.synthesized import Row
 from synth.site import Site, first_sentence
 from synth.tasks.gates import Gate, mentions, require
 from synth.tasks.writer import Draft, Order, sources

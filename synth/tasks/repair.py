@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from rollouts.envs.repair import Workshop
-from rollouts.envs.rows import Row
+from rollouts.envs.synthesized.repair import Workshop
 from rollouts.sandbox.python import VERSION, Module, installed, run_sessions
+from rollouts.types.synthesized import Row
 from synth.site import Site
 from synth.tasks.examples import Example, Examples, try_examples
 from synth.tasks.gates import Gate, require

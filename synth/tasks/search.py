@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from rollouts.envs.rows import Row
+from rollouts.types.synthesized import Row
 from synth.graph.concepts import Concept
 from synth.site import Site, first_sentence
 from synth.tasks.gates import Gate, keep_answer_out, require

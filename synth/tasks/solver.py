@@ -8,10 +8,10 @@ takes it.
 from contextlib import suppress
 from typing import TypeVar
 
-from rollouts.envs.browsing import MORE
-from rollouts.envs.library import own_text, passages_with, plain, targets
-from rollouts.envs.protocol import Environment, Exchange, Step
-from rollouts.envs.rows import Row
+from rollouts.envs.synthesized.browsing import MORE
+from rollouts.envs.synthesized.library import own_text, passages_with, plain, targets
+from rollouts.types.synthesized import Row
+from rollouts.types.tasks import Environment, Exchange, Step
 from synth.graph.quantities import quantities
 from synth.tasks.clues import links_by, phrase_of
 from synth.tasks.compare import answer_of

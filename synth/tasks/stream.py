@@ -12,14 +12,14 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from rollouts.config import MixConfig
-from rollouts.envs.builtin import BuiltIn
-from rollouts.envs.bundles import bundle_name
-from rollouts.envs.protocol import Exchange, Task
-from rollouts.envs.rows import Row, TaskType
-from rollouts.errors import InputError
+from rollouts.base.errors import InputError
+from rollouts.base.seeds import derive_seed
+from rollouts.config.schema import MixConfig
+from rollouts.envs.synthesized.factory import BuiltIn
 from rollouts.sandbox.bubblewrap import sandbox_problem
-from rollouts.seeds import derive_seed
+from rollouts.tasks.bundles import bundle_name
+from rollouts.types.synthesized import Row, TaskType
+from rollouts.types.tasks import Exchange, Task
 from synth.endpoint import BudgetSpentError, Endpoint
 from synth.site import Part, Site
 from synth.tasks.browse import BrowseWriter

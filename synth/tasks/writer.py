@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from random import Random
 from typing import NamedTuple, Protocol
 
-from rollouts.envs.rows import Row
+from rollouts.types.synthesized import Row
 from synth.site import Part, Site
 
 

@@ -7,9 +7,9 @@ from itertools import islice
 
 from msgspec import Struct
 
-from rollouts.chat_api import MalformedReplyError
-from rollouts.envs.library import sentences
-from rollouts.envs.rows import Row
+from rollouts.base.chat_api import MalformedReplyError
+from rollouts.envs.synthesized.library import sentences
+from rollouts.types.synthesized import Row
 from synth.endpoint import CONNECTIONS, BudgetSpentError, Endpoint
 from synth.quotes import located
 from synth.site import Site

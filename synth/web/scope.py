@@ -11,7 +11,7 @@ from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
 from msgspec import Struct
 from yarl import URL
 
-from rollouts.errors import InputError
+from rollouts.base.errors import InputError
 
 _WEB_PORTS = (80, 443)
 _HOLD_IPV4 = (IPv6Network("::ffff:0:0/96"), IPv6Network("64:ff9b::/96"), IPv6Network("::/96"))

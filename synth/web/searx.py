@@ -6,7 +6,7 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
-from rollouts.errors import RunError
+from rollouts.base.errors import RunError
 from synth.web.fetch import AGENT
 from synth.web.urls import canonical
 

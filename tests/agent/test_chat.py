@@ -1,8 +1,8 @@
 import pytest
 
-from rollouts.agent.chat import ChatFormat
-from rollouts.cold_start.demonstrations import Demonstration
-from rollouts.envs.protocol import Exchange
+from rollouts.models.chat import ChatFormat
+from rollouts.trainer.cold_start.demonstrations import Demonstration
+from rollouts.types.tasks import Exchange
 from tests import tiny
 from tests.tiny import user
 

@@ -7,19 +7,19 @@ from itertools import cycle
 import pytest
 import torch
 
-from rollouts.agent.chat import ChatFormat
+from rollouts.agent.envs import EnvScene
 from rollouts.agent.episode import Episode, Rig, StartEpisode
 from rollouts.agent.reports import PieceAdded, Reporter
-from rollouts.config import Config, HarnessConfig, KvConfig, SamplingConfig
-from rollouts.engines.client import EngineClient
-from rollouts.engines.embedded.engine import EmbeddedEngine
-from rollouts.engines.embedded.service import EmbeddedService
-from rollouts.engines.switchboard import Switchboard
-from rollouts.envs.protocol import Step, Task
-from rollouts.harness.scenes import EnvScene
-from rollouts.kv.external import TieredPool
+from rollouts.config.schema import Config, HarnessConfig, KvConfig, SamplingConfig
+from rollouts.inference.client import EngineClient
+from rollouts.inference.embedded.engine import EmbeddedEngine
+from rollouts.inference.embedded.service import EmbeddedService
+from rollouts.inference.kv.external import TieredPool
+from rollouts.inference.multiplexer import Switchboard
+from rollouts.models.chat import ChatFormat
 from rollouts.scheduler.events import AttemptFailed, TrajectoryFinished
-from rollouts.store.records import Prompted, Sampled
+from rollouts.types.pieces import Prompted, Sampled
+from rollouts.types.tasks import Step, Task
 from tests import tiny
 
 PROMPT_TOKENS = 21

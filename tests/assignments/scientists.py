@@ -5,7 +5,7 @@ import re
 from itertools import permutations, product
 from random import Random
 
-from rollouts.assignments.research.blackbox import STAGES, Program, Rule
+from rollouts.envs.assignments.research.blackbox import STAGES, Program, Rule
 from synth.assignments.blackbox import MODULI
 from tests.assignments.working import writing
 from tests.playing import call

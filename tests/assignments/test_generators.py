@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import launch
-from rollouts.envs.rows import ASSIGNMENT_TYPES, FORMS, MAX_DIFFICULTY
+from rollouts.types.synthesized import ASSIGNMENT_TYPES, FORMS, MAX_DIFFICULTY
 from synth.assignments.generator import Generator
 from synth.graph.store import GraphStore, read_graph
 from synth.pydoc_site import render_site

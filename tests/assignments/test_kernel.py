@@ -5,9 +5,9 @@ from math import prod
 
 import pytest
 
-from rollouts.assignments.kernel.assignment import Measured
-from rollouts.assignments.kernel.reward import Timings, reward_of
-from rollouts.envs.rows import FORMS
+from rollouts.envs.assignments.kernel.assignment import Measured
+from rollouts.envs.assignments.kernel.reward import Timings, reward_of
+from rollouts.types.synthesized import FORMS
 from synth.assignments.kernel import OPERATORS
 from tests.assignments.working import brief_of, cases, doing, name_of, tasks, writing
 from tests.playing import call

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from rollouts.assignments.research.modelling import reward_of
+from rollouts.envs.assignments.research.modelling import reward_of
 from tests.assignments.scientists import MODEL, modeller, replicator
 from tests.assignments.working import brief_of, cases, doing, name_of, tasks, writing
 from tests.playing import call

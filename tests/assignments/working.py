@@ -9,9 +9,9 @@ from itertools import cycle, islice
 
 import pytest
 
-from rollouts.envs.rows import FORMS
 from rollouts.scheduler.events import TrajectoryFinished
-from rollouts.store.records import Stepped
+from rollouts.types.pieces import Stepped
+from rollouts.types.synthesized import FORMS
 from synth.assignments.generator import Generator
 from tests.playing import call, player
 

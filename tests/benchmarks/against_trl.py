@@ -12,7 +12,7 @@ import json
 import subprocess
 from pathlib import Path
 
-from rollouts.config import ModelConfig
+from rollouts.config.schema import ModelConfig
 from rollouts.models.files import model_folder
 from tests.benchmarks.running import HERE, rollover
 

@@ -18,10 +18,10 @@ import msgspec
 from msgspec.structs import replace
 from selectolax.lexbor import LexborHTMLParser
 
-from rollouts.envs.browsing import is_right
-from rollouts.envs.builtin import BuiltIn
-from rollouts.envs.bundles import bundles_beside, read_bundle
-from rollouts.envs.rows import Row
+from rollouts.envs.synthesized.browsing import is_right
+from rollouts.envs.synthesized.factory import BuiltIn
+from rollouts.tasks.bundles import bundles_beside, read_bundle
+from rollouts.types.synthesized import Row
 from synth.tasks.solver import solve
 
 

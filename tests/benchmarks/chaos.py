@@ -21,12 +21,12 @@ import msgspec
 import psutil
 from transformers.utils import logging
 
-from rollouts.envs.task_file import TaskFile, read_tasks
-from rollouts.errors import InputError
-from rollouts.report.status import status_json
+from rollouts.analysis.status import status_json
+from rollouts.base.errors import InputError
+from rollouts.base.seeds import derive_seed
 from rollouts.runs import read_batches, read_trajectories
-from rollouts.seeds import derive_seed
 from rollouts.store.run_dir import RunDir
+from rollouts.tasks.task_file import TaskFile, read_tasks
 from tests import tiny
 from tests.benchmarks.chain_env import chain_of
 

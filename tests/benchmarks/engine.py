@@ -20,12 +20,12 @@ from statistics import median
 import torch
 from transformers import StoppingCriteria
 
-from rollouts.config import Config, KvConfig
-from rollouts.engines.embedded.engine import EmbeddedEngine
-from rollouts.engines.protocol import Forget, Request
-from rollouts.engines.servers.http import Http
-from rollouts.engines.servers.process import free_port, server_process
-from rollouts.engines.servers.vllm import Vllm
+from rollouts.config.schema import Config, KvConfig
+from rollouts.inference.embedded.engine import EmbeddedEngine
+from rollouts.inference.protocol import Forget, Request
+from rollouts.inference.servers.http import Http
+from rollouts.inference.servers.process import free_port, server_process
+from rollouts.inference.servers.vllm import Vllm
 from rollouts.models.files import model_folder
 from rollouts.models.loading import best_device, load_model
 

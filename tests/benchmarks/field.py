@@ -9,7 +9,7 @@ import argparse
 from functools import partial
 from multiprocessing import Pool
 
-from rollouts.simulator.contest import BASELINES, simulate
+from rollouts.simulator.policies import BASELINES, simulate
 from rollouts.simulator.setup import load_scenario
 
 

@@ -6,13 +6,13 @@ from collections import defaultdict
 
 from cluster.actors.episodes import EpisodeActor
 from cluster.context import Cast
-from rollouts.engines.protocol import EngineFacts, Measurement, Reply, Request
-from rollouts.engines.step_times import StepTimes
-from rollouts.kv.counters import KvCounters
-from rollouts.learn.examples import StepMetrics
-from rollouts.mailbox import Mailbox
-from rollouts.models.memory_plan import MemoryPlan
+from rollouts.base.mailbox import Mailbox
+from rollouts.inference.protocol import EngineFacts, Measurement, Reply, Request
 from rollouts.scheduler.events import EngineReported
+from rollouts.types.examples import StepMetrics
+from rollouts.types.kv_counters import KvCounters
+from rollouts.types.memory_plan import MemoryPlan
+from rollouts.types.step_times import StepTimes
 
 TURN_TOKENS, OBSERVATION_TOKENS, END = 32, 96, 1
 LINKS = "abcd"

@@ -16,14 +16,14 @@ from statistics import median
 
 from msgspec.json import decode
 
-from rollouts.assignments.kernel.assignment import Kernel, KernelBrief
-from rollouts.assignments.kernel.reward import reward_of
-from rollouts.assignments.protocol import Premises
-from rollouts.config import Config
-from rollouts.envs.rows import FORMS
+from rollouts.config.schema import Config
+from rollouts.envs.assignments.kernel.assignment import Kernel, KernelBrief
+from rollouts.envs.assignments.kernel.reward import reward_of
+from rollouts.envs.assignments.protocol import Premises
 from rollouts.sandbox.grading import GradingSandboxes
 from rollouts.sandbox.providers import open_sandboxes
 from rollouts.sandbox.workspace import Workspace
+from rollouts.types.synthesized import FORMS
 from synth.assignments.generator import Generator
 
 ROW = "for (int i = 0; i < M; i++) { float s = 0, t = 0; %s }"

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from msgspec import structs
 
-from rollouts.simulator.contest import simulate
-from rollouts.simulator.kept import read_kept
+from rollouts.simulator.policies import simulate
+from rollouts.simulator.saved import read_kept
 from rollouts.simulator.setup import load_scenario
 from rollouts.simulator.workload import Workload
 from rollouts.store.run_dir import RunDir

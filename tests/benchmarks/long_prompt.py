@@ -7,10 +7,10 @@ import argparse
 import time
 from statistics import median
 
-from rollouts.config import TrainConfig
-from rollouts.learn.trainer import Trainer
+from rollouts.config.schema import TrainConfig
 from rollouts.models.files import model_folder
 from rollouts.models.loading import best_device
+from rollouts.trainer.trainer import Trainer
 from tests.benchmarks.engine import MODEL, contexts
 from tests.benchmarks.gpu.training import example
 

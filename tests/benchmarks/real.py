@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from rollouts.simulator.contest import POLICIES, simulate
+from rollouts.simulator.policies import POLICIES, simulate
 from rollouts.simulator.setup import load_scenario
 from rollouts.simulator.workload import read_workload
 from rollouts.store.reader import read_run

@@ -14,8 +14,8 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from rollouts.envs.catalog import problem_in
-from rollouts.envs.sources import read_task_files
+from rollouts.tasks.loading import read_task_files
+from rollouts.tasks.rows import problem_in
 from tests import tiny
 from tests.playing import player
 

@@ -20,13 +20,13 @@ import ray
 
 from cluster.actors.pool import PoolActor, RemotePool
 from cluster.connection import private_ray
-from rollouts.config import Config, KvConfig, TrainConfig
-from rollouts.engines.embedded.engine import EmbeddedEngine
-from rollouts.engines.protocol import Forget
+from rollouts.analysis.wording import kv_line
+from rollouts.config.schema import Config, KvConfig, TrainConfig
+from rollouts.inference.embedded.engine import EmbeddedEngine
+from rollouts.inference.protocol import Forget
 from rollouts.models.files import model_folder
 from rollouts.models.loading import best_device
 from rollouts.models.memory_plan import Tenants
-from rollouts.report.wording import kv_line
 from tests.benchmarks.engine import MODEL, contexts, request
 
 CONTEXT = 2000

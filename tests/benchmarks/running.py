@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rollouts.report.status import status_json
+from rollouts.analysis.status import status_json
 from rollouts.store.run_dir import RunDir
 
 HERE = Path(__file__).resolve().parent

@@ -15,8 +15,8 @@ from statistics import median
 
 import psutil
 
-from rollouts.agent.chat import ChatFormat
-from rollouts.config import ModelConfig, SandboxConfig
+from rollouts.config.schema import ModelConfig, SandboxConfig
+from rollouts.models.chat import ChatFormat
 from rollouts.models.files import model_folder
 from rollouts.models.loading import load_tokenizer
 from rollouts.sandbox.embedded import EmbeddedSandboxes

@@ -9,7 +9,7 @@ from itertools import count
 
 import psutil
 
-from rollouts.simulator.contest import simulate
+from rollouts.simulator.policies import simulate
 from rollouts.simulator.setup import load_scenario
 
 SETTINGS = ["engine.count=2000", "schedule.groups_per_update=5000", "updates=50"]

@@ -15,7 +15,7 @@ from statistics import fmean, stdev
 import torch
 from transformers.utils import logging
 
-from rollouts.agent.chat import ChatFormat
+from rollouts.models.chat import ChatFormat
 from tests import tiny
 from tests.benchmarks.curves import draw
 from tests.benchmarks.running import HERE, rollover

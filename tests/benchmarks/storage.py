@@ -13,7 +13,7 @@ import psutil
 
 from rollouts.agent.reports import PieceAdded
 from rollouts.scheduler import events
-from rollouts.store.records import Prompted, Sampled, Stepped
+from rollouts.types.pieces import Prompted, Sampled, Stepped
 from tests.benchmarks import free_actors
 from tests.store.feeding import Feeder, new_store
 

@@ -20,8 +20,8 @@ from string import ascii_lowercase
 import msgspec
 
 from cluster.run import Runner
-from rollouts.config_file import load_config
-from rollouts.preparation import prepare_resumption, prepare_start
+from rollouts.config.file import load_config
+from rollouts.driver.preparation import prepare_resumption, prepare_start
 from rollouts.scheduler import commands, events
 from rollouts.store.claims import claim_new
 from rollouts.store.reader import read_run

@@ -17,12 +17,12 @@ from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from rollouts.config import TrainConfig
-from rollouts.learn.examples import Example
-from rollouts.learn.trainer import Trainer
+from rollouts.config.schema import TrainConfig
 from rollouts.models.attention import KERNELS
 from rollouts.models.files import model_folder
 from rollouts.models.loading import best_device, chosen_dtype, load_model
+from rollouts.trainer.trainer import Trainer
+from rollouts.types.examples import Example
 from tests.benchmarks.engine import CHANCE, MODEL, contexts
 
 DEVICE = best_device()

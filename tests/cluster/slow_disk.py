@@ -12,8 +12,8 @@ from cluster import checkpointing
 from cluster.actors.trainer import TrainerActor
 from cluster.context import Cast
 from cluster.run import Runner
-from rollouts.config_file import load_config
-from rollouts.preparation import prepare_start
+from rollouts.config.file import load_config
+from rollouts.driver.preparation import prepare_start
 from rollouts.store.claims import claim_new
 
 

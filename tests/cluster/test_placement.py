@@ -1,7 +1,7 @@
 import pytest
 
 from cluster.placement import Node, Share, Site, lay_out
-from rollouts.config import Config, EngineConfig, TrainConfig
+from rollouts.config.schema import Config, EngineConfig, TrainConfig
 from rollouts.scheduler.config import ScheduleConfig
 
 

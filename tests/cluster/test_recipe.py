@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from rollouts.agent.chat import ChatFormat
+from rollouts.models.chat import ChatFormat
 from tests import tiny
 from tests.project import ROOT, Project
 from tests.tiny import user

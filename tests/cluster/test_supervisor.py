@@ -7,8 +7,8 @@ import pytest
 
 from cluster import supervisor
 from cluster.nodes import Seat, this_node
-from rollouts.errors import RunError
-from rollouts.report.progress import Progress
+from rollouts.analysis.progress import Progress
+from rollouts.base.errors import RunError
 
 
 def outcome(job, replaced):

@@ -8,9 +8,9 @@ from collections import Counter, defaultdict
 import pytest
 from tokenizers import Regex, decoders
 
-from rollouts.cold_start.best import best_trajectories
-from rollouts.envs.bundles import write_bundle
 from rollouts.runs import read_trajectories
+from rollouts.tasks.bundles import write_bundle
+from rollouts.trainer.cold_start.best import best_trajectories
 from synth.assignments.generator import Generator
 from tests import tiny
 from tests.assignments.working import writing

@@ -5,17 +5,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rollouts.agent.chat import ChatFormat
-from rollouts.cold_start.best import best_trajectories
-from rollouts.cold_start.chats import read_chats
-from rollouts.cold_start.solvers import play
-from rollouts.cold_start.supply import Supply, read_material
-from rollouts.config import ColdStartConfig, Config, EnvConfig
-from rollouts.envs.navigation import Menu, NavigationEnv
-from rollouts.envs.protocol import EnvError, Exchange, Task
-from rollouts.envs.rows import Row
-from rollouts.errors import InputError
+from rollouts.base.errors import InputError
+from rollouts.config.schema import ColdStartConfig, Config, EnvConfig
+from rollouts.envs.synthesized.navigation import Menu, NavigationEnv
+from rollouts.models.chat import ChatFormat
 from rollouts.runs import read_trajectories
+from rollouts.trainer.cold_start.batches import Supply, read_material
+from rollouts.trainer.cold_start.best import best_trajectories
+from rollouts.trainer.cold_start.chats import read_chats
+from rollouts.trainer.cold_start.solvers import play
+from rollouts.types.synthesized import Row
+from rollouts.types.tasks import EnvError, Exchange, Task
 from tests import tiny
 
 

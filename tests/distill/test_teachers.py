@@ -6,15 +6,15 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 from tokenizers import Tokenizer
 
-from rollouts.config import ClusterConfig, Config, DistillConfig, TeacherConfig, TrainConfig
-from rollouts.distill import served
-from rollouts.distill.faculty import Faculty
-from rollouts.engines.servers.http import Http
-from rollouts.engines.servers.process import free_port
-from rollouts.engines.servers.vllm import Vllm
-from rollouts.errors import InputError, RunError
-from rollouts.learn.examples import Example, Lesson
+from rollouts.base.errors import InputError, RunError
+from rollouts.config.schema import ClusterConfig, Config, DistillConfig, TeacherConfig, TrainConfig
+from rollouts.inference.servers.http import Http
+from rollouts.inference.servers.process import free_port
+from rollouts.inference.servers.vllm import Vllm
 from rollouts.models.loading import best_device
+from rollouts.trainer.distill import served
+from rollouts.trainer.distill.teachers import Faculty
+from rollouts.types.examples import Example, Lesson
 from tests import tiny
 
 EXAMPLE = Example(token_ids=list(range(20, 50)), targets=[10, 11, 29])

@@ -2,9 +2,9 @@
 
 import pytest
 
-from rollouts.config import Config, EngineConfig, KvConfig, TrainConfig
-from rollouts.engines.embedded.engine import EmbeddedEngine
-from rollouts.kv.external import TieredPool
+from rollouts.config.schema import Config, EngineConfig, KvConfig, TrainConfig
+from rollouts.inference.embedded.engine import EmbeddedEngine
+from rollouts.inference.kv.external import TieredPool
 from rollouts.models.loading import best_device
 from rollouts.models.memory_plan import Tenants
 from tests import tiny

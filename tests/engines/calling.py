@@ -5,11 +5,11 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from uuid import uuid4
 
-from rollouts.config import Config, EngineConfig, KvConfig
-from rollouts.engines.embedded.engine import EmbeddedEngine
-from rollouts.engines.embedded.service import EmbeddedService
-from rollouts.engines.servers.connect import Terms, attached
-from rollouts.kv.external import TieredPool
+from rollouts.config.schema import Config, EngineConfig, KvConfig
+from rollouts.inference.embedded.engine import EmbeddedEngine
+from rollouts.inference.embedded.service import EmbeddedService
+from rollouts.inference.kv.external import TieredPool
+from rollouts.inference.servers.connect import Terms, attached
 from rollouts.models.loading import best_device
 from tests.engines.streams import Streams
 

@@ -11,9 +11,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from rollouts.engines.embedded.fused_attention import FusedAttention, tiling_for
-from rollouts.engines.embedded.step_inputs import Padding, StepInputs
-from rollouts.kv.device import DevicePool, KvShape
+from rollouts.inference.embedded.fused_attention import FusedAttention, tiling_for
+from rollouts.inference.embedded.step_inputs import Padding, StepInputs
+from rollouts.inference.kv.device import DevicePool, KvShape
 
 TARGET, CPU = GPUTarget("cuda", 90, 32), torch.device("cpu")
 SHAPES = [(16, 8, 128, None), (14, 2, 64, 4096), (8, 4, 256, 1024)]

@@ -3,7 +3,7 @@
 import random
 from collections import defaultdict
 
-from rollouts.engines.protocol import Request
+from rollouts.inference.protocol import Request
 from tests import tiny
 
 

@@ -6,8 +6,8 @@ from itertools import cycle, islice
 
 import pytest
 
-from rollouts.config import EngineConfig
-from rollouts.engines.protocol import Forget, HandOver, Rerank
+from rollouts.config.schema import EngineConfig
+from rollouts.inference.protocol import Forget, HandOver, Rerank
 from tests import tiny
 from tests.engines.calling import calling
 from tests.engines.streams import text

@@ -3,11 +3,11 @@ from math import log
 import pytest
 import torch
 
-from rollouts.config import SamplingConfig
-from rollouts.engines.embedded import sampler
-from rollouts.engines.embedded.distortions import distorted
-from rollouts.engines.protocol import Request
-from rollouts.engines.turn import Turn
+from rollouts.config.schema import SamplingConfig
+from rollouts.inference.embedded import sampler
+from rollouts.inference.embedded.distortions import distorted
+from rollouts.inference.protocol import Request
+from rollouts.inference.turn import Turn
 
 WEIGHTS = [16.0, 8.0, 4.0, 0.25]
 

@@ -6,15 +6,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
-from rollouts.engines.embedded import reading_attention
-from rollouts.engines.embedded.paged_attention import PagedAttention
-from rollouts.engines.embedded.probe import probed
-from rollouts.engines.embedded.spans import Span
-from rollouts.engines.protocol import Forget, HandOver, Rerank
-from rollouts.errors import InputError
-from rollouts.kv.device import DevicePool
-from rollouts.kv.external import TieredPool
-from rollouts.kv.keys import BLOCK_TOKENS, extend_chain, root_key
+from rollouts.base.errors import InputError
+from rollouts.inference.embedded import reading_attention
+from rollouts.inference.embedded.paged_attention import PagedAttention
+from rollouts.inference.embedded.probe import probed
+from rollouts.inference.embedded.spans import Span
+from rollouts.inference.kv.device import DevicePool
+from rollouts.inference.kv.external import TieredPool
+from rollouts.inference.kv.keys import BLOCK_TOKENS, extend_chain, root_key
+from rollouts.inference.protocol import Forget, HandOver, Rerank
 from rollouts.models.loading import best_device, load_model
 from tests import tiny
 from tests.engines.bench import Bench

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rollouts.engines.embedded import fused_attention, graphs
+from rollouts.inference.embedded import fused_attention, graphs
 from tests import tiny
 from tests.engines.bench import Bench
 from tests.engines.streams import text

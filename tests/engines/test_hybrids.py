@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from rollouts.engines.protocol import HandOver
-from rollouts.kv.external import TieredPool
+from rollouts.inference.kv.external import TieredPool
+from rollouts.inference.protocol import HandOver
 from tests import tiny
 from tests.engines.bench import Bench
 from tests.engines.streams import text

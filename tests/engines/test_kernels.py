@@ -9,12 +9,12 @@ from random import Random
 import pytest
 import torch
 
-from rollouts.engines.embedded.fused_attention import FusedAttention, tiling_for
-from rollouts.engines.embedded.graphs import exact_size, padded_size
-from rollouts.engines.embedded.spans import Span
-from rollouts.engines.embedded.step_inputs import Padding, StepInputs, Tile, Tiling
-from rollouts.kv.device import DevicePool, KvShape
-from rollouts.kv.keys import blocks_for
+from rollouts.inference.embedded.fused_attention import FusedAttention, tiling_for
+from rollouts.inference.embedded.graphs import exact_size, padded_size
+from rollouts.inference.embedded.spans import Span
+from rollouts.inference.embedded.step_inputs import Padding, StepInputs, Tile, Tiling
+from rollouts.inference.kv.device import DevicePool, KvShape
+from rollouts.inference.kv.keys import blocks_for
 from rollouts.models.loading import best_device
 from tests.project import ROOT
 

@@ -5,12 +5,12 @@ from contextlib import ExitStack, aclosing
 
 import pytest
 
-from rollouts.config import Config, EngineConfig
-from rollouts.engines.protocol import Forget
-from rollouts.engines.servers import engine as server_engine
-from rollouts.engines.servers.connect import Terms, attached, started
-from rollouts.engines.servers.http import Http, ServerError
-from rollouts.errors import InputError, RunError
+from rollouts.base.errors import InputError, RunError
+from rollouts.config.schema import Config, EngineConfig
+from rollouts.inference.protocol import Forget
+from rollouts.inference.servers import engine as server_engine
+from rollouts.inference.servers.connect import Terms, attached, started
+from rollouts.inference.servers.http import Http, ServerError
 from tests import tiny
 from tests.engines.calling import calling
 from tests.engines.streams import text

@@ -1,9 +1,9 @@
 import pytest
 
-from rollouts.envs.browsing import MORE, TOOLS, BrowsingEnv, is_right
-from rollouts.envs.library import Entry, Library
-from rollouts.envs.protocol import Past
-from rollouts.envs.rows import Row
+from rollouts.envs.synthesized.browsing import MORE, TOOLS, BrowsingEnv, is_right
+from rollouts.envs.synthesized.library import Entry, Library
+from rollouts.types.synthesized import Row
+from rollouts.types.tasks import Past
 
 LONG = " ".join(f"Step {number} leads to the pump [#0]." for number in range(100))
 LIBRARY = Library(

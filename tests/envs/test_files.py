@@ -1,4 +1,4 @@
-from rollouts.envs.user import files
+from rollouts.config import code_files as files
 
 
 def test_the_code_and_its_small_neighbours_travel_and_nothing_crowds_out_the_code(

@@ -6,9 +6,9 @@ import re
 
 import pytest
 
-from rollouts.checks import check_code
-from rollouts.envs.catalog import gym_task
-from rollouts.errors import InputError
+from rollouts.base.errors import InputError
+from rollouts.driver.checks import check_code
+from rollouts.tasks.rows import gym_task
 from tests.playing import player
 
 pytestmark = pytest.mark.slow

@@ -3,8 +3,8 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from rollouts.envs.navigation import Menu, NavigationEnv
-from rollouts.envs.rows import Row
+from rollouts.envs.synthesized.navigation import Menu, NavigationEnv
+from rollouts.types.synthesized import Row
 from synth.tasks.solver import solve
 
 BUNDLE = [

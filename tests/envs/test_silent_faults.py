@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from rollouts import child_output
-from rollouts.checks import check
-from rollouts.config_file import load_config
+from rollouts.analysis.check.samples import check
+from rollouts.base import child_output
+from rollouts.config.file import load_config
 from tests.playing import player
 
 ENV = """

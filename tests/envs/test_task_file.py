@@ -10,12 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollouts.config import Config, SourceConfig
-from rollouts.envs.catalog import problem_in
-from rollouts.envs.sources import read_task_files
-from rollouts.envs.task_file import TaskFile, read_tasks
-from rollouts.errors import InputError
-from rollouts.rowfiles import limits, reader
+from rollouts.base import row_limits as limits
+from rollouts.base.errors import InputError
+from rollouts.config.schema import Config, SourceConfig
+from rollouts.tasks.files import reader
+from rollouts.tasks.loading import read_task_files
+from rollouts.tasks.rows import problem_in
+from rollouts.tasks.task_file import TaskFile, read_tasks
 
 ROWS = [{"id": "a", "q": "é\u2028"}, {"id": 7, "big": 10**30}, {"nested": {"x": None}}]
 TEXT = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

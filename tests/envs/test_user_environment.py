@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rollouts.envs.protocol import EnvError, Step
 from rollouts.envs.user.environment import Hosts, UserEnvironment
+from rollouts.types.tasks import EnvError, Step
 
 FILE = Path(__file__).with_name("user_envs.py")
 

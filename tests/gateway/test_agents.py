@@ -8,8 +8,8 @@ import socket
 import psutil
 import pytest
 
-from rollouts.harness.stage import RunFiles, Stage
-from rollouts.store.records import GradingProblem, Rewritten, Stepped
+from rollouts.agent.env_factory import RunFiles, Stage
+from rollouts.types.pieces import GradingProblem, Rewritten, Stepped
 from tests.gateway.test_gateway import PRELUDE
 from tests.harness.test_dialect import template
 from tests.playing import call, player

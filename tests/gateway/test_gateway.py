@@ -7,10 +7,10 @@ import aiohttp
 import openai
 import pytest
 
-from rollouts.envs.messages import Call, Message
-from rollouts.gateway import server
-from rollouts.gateway.server import Gateway
-from rollouts.gateway.wire import Answer
+from rollouts.agent.gateway import server
+from rollouts.agent.gateway.server import Gateway
+from rollouts.agent.gateway.wire import Answer
+from rollouts.types.messages import Call, Message
 
 HELLO = {"model": "any", "messages": [{"role": "user", "content": "Hello"}]}
 PRELUDE = """

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from rollouts.agent.context import SUMMARY_REQUEST
-from rollouts.store.records import Rewritten, Sampled, SummaryAsked
+from rollouts.types.pieces import Rewritten, Sampled, SummaryAsked
 from tests.playing import player
 
 ENV = """

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollouts.agent.chat import ChatFormat
-from rollouts.config import HarnessConfig
-from rollouts.envs.messages import Call, Message
-from rollouts.harness.calls import SAMPLES, MalformedCallError, learn_format
-from rollouts.harness.dialect import Dialect
+from rollouts.agent.tools.format import Dialect
+from rollouts.config.schema import HarnessConfig
+from rollouts.models.call_formats import SAMPLES, MalformedCallError, learn_format
+from rollouts.models.chat import ChatFormat
+from rollouts.types.messages import Call, Message
 from tests import tiny
 from tests.playing import call, player
 

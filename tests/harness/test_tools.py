@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from rollouts.config import Config, HarnessConfig, SourceConfig
+from rollouts.config.schema import Config, HarnessConfig, SourceConfig
 from tests import tiny
 from tests.playing import call, player
 

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from rollouts import chat_api
-from rollouts.config import Config, EnvConfig, JudgeConfig
-from rollouts.judge.judge import Judge, JudgeError
-from rollouts.judge.tournament import Candidate, Case
+from rollouts.base import chat_api
+from rollouts.config.schema import Config, EnvConfig, JudgeConfig
+from rollouts.rewards.judge.judge import Judge, JudgeError
+from rollouts.rewards.judge.tournament import Candidate, Case
 from tests.judge.stand_in import judging, material_of
 from tests.playing import call, player
 from tests.synth.test_models import completion

@@ -5,8 +5,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollouts.kv.external import TieredPool
-from rollouts.shared_memory import map_file
+from rollouts.base.shared_memory import map_file
+from rollouts.inference.kv.external import TieredPool
 
 ME = os.getpid()
 

@@ -1,4 +1,4 @@
-from rollouts.kv.forecast import Forecast
+from rollouts.inference.kv.forecast import Forecast
 
 
 def test_a_tool_call_is_due_from_just_before_its_last_duration_until_twice_that():

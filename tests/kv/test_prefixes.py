@@ -19,11 +19,11 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from rollouts.kv import blocks, hits, prefixes
-from rollouts.kv.device import DevicePool, KvShape
-from rollouts.kv.external import TieredPool
-from rollouts.kv.keys import BLOCK_TOKENS
-from rollouts.kv.prefixes import PrefixCache
+from rollouts.inference.kv import blocks, hits, prefixes
+from rollouts.inference.kv.device import DevicePool, KvShape
+from rollouts.inference.kv.external import TieredPool
+from rollouts.inference.kv.keys import BLOCK_TOKENS
+from rollouts.inference.kv.prefixes import PrefixCache
 
 CPU = torch.device("cpu")
 STATE = torch.zeros(1, 160, dtype=torch.long)

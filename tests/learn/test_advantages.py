@@ -5,8 +5,8 @@ from math import prod
 
 import pytest
 
-from rollouts.learn.advantages import baseline
 from rollouts.scheduler import commands as do
+from rollouts.scheduler.advantages import baseline
 from tests.scheduler.driving import Run, only
 
 CHANCES, REWARDS, LATE = (0.5, 0.3, 0.2), (0.0, 1.0, 0.6), 1

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from rollouts.config import TrainConfig
-from rollouts.learn import flash_attention
-from rollouts.learn.examples import Example
-from rollouts.learn.flash_attention import FlashAttention
-from rollouts.learn.masked_attention import MaskedAttention
-from rollouts.learn.trainer import Trainer
+from rollouts.config.schema import TrainConfig
 from rollouts.models import fusion
+from rollouts.trainer import flash_attention
+from rollouts.trainer.flash_attention import FlashAttention
+from rollouts.trainer.masked_attention import MaskedAttention
+from rollouts.trainer.trainer import Trainer
+from rollouts.types.examples import Example
 from tests import tiny
 from tests.gpu_stand_ins import as_on_a_gpu  # noqa: F401
 from tests.learn.test_trainer import DEVICE, gradients, long_examples

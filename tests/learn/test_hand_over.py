@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rollouts.learn.trainer import Trainer
+from rollouts.base.shared_memory import SharedMemory
 from rollouts.models.files import PUBLISHED_FILE, copy_model
-from rollouts.shared_memory import SharedMemory
+from rollouts.trainer.trainer import Trainer
 from tests import tiny
 from tests.engines.bench import Bench
 from tests.engines.streams import text

@@ -3,8 +3,8 @@ from math import isfinite, log
 import pytest
 import torch
 
-from rollouts.config import TrainConfig
-from rollouts.learn.loss import policy_loss
+from rollouts.config.schema import TrainConfig
+from rollouts.trainer.loss import policy_loss
 
 
 def loss_and_gradient(log_ratios, advantages, **config):

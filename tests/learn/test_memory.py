@@ -4,16 +4,16 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from rollouts.config import Config, TrainConfig
-from rollouts.errors import InputError, RunError
-from rollouts.learn.examples import Example
-from rollouts.learn.micro_batches import MicroBatches
-from rollouts.learn.trainer import Trainer
-from rollouts.learn.tree_model import TreeModel
+from rollouts.base.errors import InputError, RunError
+from rollouts.config.schema import Config, TrainConfig
+from rollouts.config.toml import convert, overridden
 from rollouts.models.loading import HOST
 from rollouts.models.memory_plan import Hardware, Tenants, plan_memory
 from rollouts.models.sizes import model_sizes
-from rollouts.settings import convert, overridden
+from rollouts.trainer.micro_batches import MicroBatches
+from rollouts.trainer.trainer import Trainer
+from rollouts.trainer.tree_model import TreeModel
+from rollouts.types.examples import Example
 from tests import tiny
 from tests.benchmarks.shapes import SHAPES
 from tests.engines.bench import Bench

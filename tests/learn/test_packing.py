@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rollouts.learn import masked_attention
-from rollouts.learn.examples import Example
-from rollouts.learn.masked_attention import MaskedAttention
-from rollouts.learn.packing import pack
+from rollouts.trainer import masked_attention
+from rollouts.trainer.masked_attention import MaskedAttention
+from rollouts.trainer.packing import pack
+from rollouts.types.examples import Example
 from tests.learn.test_trainer import SEQUENCES
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rollouts.learn.ranks import listen
+from rollouts.trainer.ranks import listen
 from tests import tiny
 from tests.learn.test_trainer import examples
 from tests.learn.two_ranks import CONFIG, resumed, steps

@@ -4,11 +4,11 @@ from random import Random
 import pytest
 import torch
 
-from rollouts.config import TrainConfig
-from rollouts.learn import masked_attention, output_layer
-from rollouts.learn.examples import Example
-from rollouts.learn.trainer import Trainer
+from rollouts.config.schema import TrainConfig
 from rollouts.models.loading import HOST, best_device
+from rollouts.trainer import masked_attention, output_layer
+from rollouts.trainer.trainer import Trainer
+from rollouts.types.examples import Example
 from tests import tiny
 
 DEVICE = best_device()

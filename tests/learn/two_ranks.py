@@ -7,10 +7,10 @@ from pathlib import Path
 import msgspec
 import torch
 
-from rollouts.config import TrainConfig
-from rollouts.learn.examples import Example
-from rollouts.learn.ranks import Ranks, join, own_part
-from rollouts.learn.trainer import Trainer
+from rollouts.config.schema import TrainConfig
+from rollouts.trainer.ranks import Ranks, join, own_part
+from rollouts.trainer.trainer import Trainer
+from rollouts.types.examples import Example
 
 CONFIG = TrainConfig(
     learning_rate=1e-3, micro_batch_tokens=26, max_grad_norm=0.05, ratio_min=0, ratio_max=1e9

@@ -3,13 +3,13 @@ from contextlib import closing
 
 import pytest
 
-from rollouts.config import Config, MetricsConfig, TrainConfig
-from rollouts.errors import InputError
-from rollouts.learn.examples import StepMetrics
-from rollouts.metrics.boards import Boards, check_metrics
-from rollouts.metrics.scalars import update_scalars
+from rollouts.base.errors import InputError
+from rollouts.config.schema import Config, MetricsConfig, TrainConfig
+from rollouts.driver.metrics.boards import Boards, check_metrics
+from rollouts.driver.metrics.scalars import update_scalars
 from rollouts.store.records import UpdateRecord
 from rollouts.store.run_dir import RunDir
+from rollouts.types.examples import StepMetrics
 from tests.metrics.boards import in_tensorboard
 
 

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollouts import coordinator
+from rollouts.driver import coordinator
 
 
 @pytest.fixture

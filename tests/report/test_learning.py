@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from rollouts.report.status import status_json, status_text
+from rollouts.analysis.status import status_json, status_text
 from rollouts.runs import read_trajectories
-from rollouts.store.records import CallRecord, Stepped
 from rollouts.store.run_dir import RunDir
+from rollouts.types.pieces import CallRecord, Stepped
 from tests.store.feeding import Feeder, new_store
 
 

@@ -9,14 +9,15 @@ import pytest
 from PIL import Image
 
 import launch
-from rollouts.coordinator import Coordinator
-from rollouts.envs.protocol import Task
-from rollouts.report.page import census, transcripts
-from rollouts.report.page.lanes import MAX_SPANS, lane_of
+from rollouts.analysis.report import counts as census
+from rollouts.analysis.report import transcripts
+from rollouts.analysis.report.lanes import MAX_SPANS, lane_of
+from rollouts.driver.coordinator import Coordinator
 from rollouts.scheduler import commands, events
-from rollouts.store.records import Prompted, Sampled, Stepped
 from rollouts.store.run_dir import RunDir
 from rollouts.store.writer import write_run
+from rollouts.types.pieces import Prompted, Sampled, Stepped
+from rollouts.types.tasks import Task
 from tests import tiny
 from tests.report.browser import chromium, opened
 from tests.simulator.workloads import long_tailed

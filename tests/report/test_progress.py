@@ -10,7 +10,7 @@ from threading import Event
 import pytest
 
 import launch
-from rollouts.report import progress
+from rollouts.analysis import progress
 from tests.project import ROOT
 from tests.simulator.workloads import long_tailed
 

@@ -7,19 +7,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollouts.coordinator import Coordinator
-from rollouts.envs.protocol import Task
-from rollouts.pace.records import Doing, Period, Stage
-from rollouts.pace.timeline import turn_to
-from rollouts.pace.tracker import MAX_PERIODS
-from rollouts.report.diagnosis import diagnose
-from rollouts.report.status import status_json, status_text
+from rollouts.analysis.diagnosis import diagnose
+from rollouts.analysis.status import status_json, status_text
+from rollouts.driver.coordinator import Coordinator
+from rollouts.driver.pace_tracker import MAX_PERIODS
 from rollouts.runs import read_trajectories
 from rollouts.scheduler import commands, events
 from rollouts.simulator.setup import load_scenario
 from rollouts.store.claims import claim_existing
-from rollouts.store.records import Prompted, RunState, Sampled, Stepped
+from rollouts.store.pace import Doing, Period, Stage
+from rollouts.store.records import RunState
 from rollouts.store.run_dir import RunDir
+from rollouts.store.timeline import turn_to
+from rollouts.types.pieces import Prompted, Sampled, Stepped
+from rollouts.types.tasks import Task
 from tests.benchmarks.limit import estimated_and_true
 from tests.simulator.workloads import long_tailed
 from tests.store.feeding import CONFIG, METRICS, Feeder, new_store

@@ -6,12 +6,12 @@ import re
 
 import pytest
 
-from rollouts.checks import check_code
-from rollouts.code_versions import read_code, reward_code
-from rollouts.envs.protocol import Task
-from rollouts.errors import InputError
-from rollouts.harness.stage import RunFiles, Stage
+from rollouts.agent.env_factory import RunFiles, Stage
+from rollouts.base.errors import InputError
+from rollouts.config.code_versions import read_code, reward_code
+from rollouts.driver.checks import check_code
 from rollouts.scheduler.events import AttemptFailed
+from rollouts.types.tasks import Task
 from tests.playing import call, player
 
 REWARDS = """

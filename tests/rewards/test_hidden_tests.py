@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from rollouts.checks import check
-from rollouts.config_file import load_config
-from rollouts.report.check import check_text
-from rollouts.store.records import GradingProblem
+from rollouts.analysis.check.samples import check
+from rollouts.analysis.check.text import check_text
+from rollouts.config.file import load_config
+from rollouts.types.pieces import GradingProblem
 from tests.playing import call, player
 
 pytestmark = pytest.mark.slow

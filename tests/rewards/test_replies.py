@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import launch
-from rollouts.agent.chat import ChatFormat
+from rollouts.models.chat import ChatFormat
 from rollouts.models.loading import end_token_ids
 from tests import tiny
 from tests.playing import call

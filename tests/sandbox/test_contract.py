@@ -2,7 +2,7 @@
 
 import pytest
 
-from rollouts.config import SandboxConfig
+from rollouts.config.schema import SandboxConfig
 from rollouts.sandbox.protocol import Outcome, PathError
 from rollouts.sandbox.providers import open_sandboxes
 

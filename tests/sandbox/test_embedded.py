@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rollouts.config import SandboxConfig
+from rollouts.config.schema import SandboxConfig
 from rollouts.sandbox import bubblewrap
 from rollouts.sandbox.embedded import EmbeddedSandboxes
 from rollouts.sandbox.protocol import PathError, SandboxError

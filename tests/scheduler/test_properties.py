@@ -5,7 +5,7 @@ from itertools import count
 import pytest
 from hypothesis import settings
 
-from rollouts.errors import InputError
+from rollouts.base.errors import InputError
 from rollouts.testing import SchedulerMachine, check_ranking
 
 TestScheduler = SchedulerMachine.TestCase

@@ -20,7 +20,7 @@ import msgspec
 import yaml
 from aiohttp import web
 
-from rollouts.config import SandboxConfig
+from rollouts.config.schema import SandboxConfig
 from rollouts.sandbox.embedded import EmbeddedSandboxes
 
 KEY = "e2b_0000"

@@ -13,11 +13,11 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from rollouts.config import Config
-from rollouts.engines.servers.http import Http, ServerError
-from rollouts.engines.servers.process import ServerProcess, free_port, server_process
-from rollouts.engines.servers.sglang import Sglang
-from rollouts.engines.servers.vllm import Vllm
+from rollouts.config.schema import Config
+from rollouts.inference.servers.http import Http, ServerError
+from rollouts.inference.servers.process import ServerProcess, free_port, server_process
+from rollouts.inference.servers.sglang import Sglang
+from rollouts.inference.servers.vllm import Vllm
 from tests import tiny
 
 HERE = Path(__file__).parent

@@ -9,7 +9,7 @@ import pytest
 from msgspec import inspect
 
 import launch
-from rollouts.settings import keys_of
+from rollouts.config.toml import keys_of
 from rollouts.simulator.config import SimulationConfig
 from rollouts.simulator.setup import load_scenario
 from rollouts.simulator.workload import REASONING, read_workload, reasoning_workload

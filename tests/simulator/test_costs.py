@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from rollouts.simulator.contest import simulate
 from rollouts.simulator.costs import Costs
+from rollouts.simulator.policies import simulate
 from rollouts.simulator.recorded import _member, fit
 from rollouts.simulator.setup import load_scenario
 from rollouts.simulator.workload import Turn

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from rollouts.scheduler.config import SourceSpec
 from rollouts.simulator.baselines import TUNED
-from rollouts.simulator.contest import BASELINES, simulate
+from rollouts.simulator.policies import BASELINES, simulate
 from rollouts.simulator.setup import load_scenario
 from rollouts.simulator.simulation import Simulation
 from rollouts.simulator.workload import Episode, Turn, Workload

@@ -3,17 +3,17 @@
 from contextlib import contextmanager
 
 from rollouts.agent.reports import PieceAdded
-from rollouts.config import Config, SourceConfig
-from rollouts.coordinator import Coordinator
-from rollouts.envs.protocol import Task
-from rollouts.learn.examples import StepMetrics
+from rollouts.config.schema import Config, SourceConfig
+from rollouts.driver.coordinator import Coordinator
 from rollouts.scheduler import commands, events
 from rollouts.scheduler.config import ScheduleConfig
 from rollouts.store.batch import examples_of
 from rollouts.store.database import open_database
-from rollouts.store.records import Prompted, Sampled, Stepped
 from rollouts.store.run_dir import RunDir
 from rollouts.store.writer import create_store, write_run
+from rollouts.types.examples import StepMetrics
+from rollouts.types.pieces import Prompted, Sampled, Stepped
+from rollouts.types.tasks import Task
 
 CONFIG = Config(
     schedule=ScheduleConfig(groups_per_update=1, group_size=2, max_staleness=1),

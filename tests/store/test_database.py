@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from rollouts.errors import InputError
-from rollouts.preparation import prepare_resumption
+from rollouts.base.errors import InputError
+from rollouts.base.scratch import scratch_folder
+from rollouts.driver.preparation import prepare_resumption
 from rollouts.runs import read_trajectories
-from rollouts.scratch import scratch_folder
 from rollouts.store import database
 from rollouts.store.disks import check_journal_disk, journal_kept_in
 from rollouts.store.reader import read_run

@@ -2,9 +2,9 @@
 
 import pytest
 
-from rollouts.config_file import load_config
-from rollouts.errors import InputError
-from rollouts.preparation import prepare_resumption, prepare_start
+from rollouts.base.errors import InputError
+from rollouts.config.file import load_config
+from rollouts.driver.preparation import prepare_resumption, prepare_start
 from rollouts.store.claims import claim_existing, claim_new
 from rollouts.store.run_dir import RunDir
 

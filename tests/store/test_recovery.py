@@ -3,16 +3,17 @@
 import msgspec
 import pytest
 
-from rollouts import coordinator
 from rollouts.agent.reports import PieceAdded
-from rollouts.coordinator import Coordinator
-from rollouts.errors import InputError
-from rollouts.replay.decisions import replay
+from rollouts.analysis.replay.decisions import replay
+from rollouts.base.errors import InputError
+from rollouts.driver import coordinator
+from rollouts.driver.coordinator import Coordinator
 from rollouts.scheduler import commands, events
-from rollouts.store.records import JournalEntry, Prompted, RunState, Sampled
+from rollouts.store.records import JournalEntry, RunState
 from rollouts.store.run_dir import RunDir
 from rollouts.store.tables import key
 from rollouts.store.writer import write_run
+from rollouts.types.pieces import Prompted, Sampled
 from tests.store.feeding import CONFIG, METRICS, Feeder, new_store, tampering
 
 

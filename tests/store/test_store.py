@@ -9,21 +9,22 @@ import msgspec
 import pyarrow.parquet as pq
 import pytest
 
-from rollouts.engines.step_times import StepTimes, StepWork
-from rollouts.errors import InputError, RunError
-from rollouts.learn.examples import Example
-from rollouts.replay.decisions import replay
-from rollouts.replay.story import story
-from rollouts.report.status import status_json, status_text
+from rollouts.analysis.replay.decisions import replay
+from rollouts.analysis.replay.story import story
+from rollouts.analysis.status import status_json, status_text
+from rollouts.base.errors import InputError, RunError
 from rollouts.scheduler import commands
 from rollouts.simulator.recorded import read_recording
 from rollouts.store.claims import claim_new, has_driver
 from rollouts.store.database import open_database
 from rollouts.store.export import export
-from rollouts.store.records import JournalEntry, Prompted, RunState, Timings
+from rollouts.store.records import JournalEntry, RunState, Timings
 from rollouts.store.run_dir import RunDir
 from rollouts.store.tables import key
 from rollouts.store.writer import create_store
+from rollouts.types.examples import Example
+from rollouts.types.pieces import Prompted
+from rollouts.types.step_times import StepTimes, StepWork
 from tests.store.feeding import CONFIG, Feeder, new_store, tampering
 
 

@@ -7,7 +7,7 @@ from itertools import pairwise, repeat
 
 import pytest
 
-from rollouts.errors import InputError, RunError
+from rollouts.base.errors import InputError, RunError
 from synth.graph.store import read_graph, write_graph
 from synth.web.crawl import MAX_ALIKE, Crawl, Limits
 from synth.web.fetch import Fetcher, Outcome, Reply, Request

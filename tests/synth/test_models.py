@@ -8,7 +8,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 from msgspec import Struct
 
-from rollouts.errors import InputError, RunError
+from rollouts.base.errors import InputError, RunError
 from synth.endpoint import BudgetSpentError, Endpoint, ModelOptions
 from synth.graph.store import read_graph
 from tests.sites import handbook, page, serve, survey, synthesize

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 from msgspec import convert
 
-from rollouts.envs.builtin import BuiltIn
-from rollouts.envs.bundles import read_bundle
-from rollouts.envs.protocol import Past
-from rollouts.envs.rows import Row
+from rollouts.envs.synthesized.factory import BuiltIn
 from rollouts.sandbox import python
 from rollouts.sandbox.python import Session, run_sessions
+from rollouts.tasks.bundles import read_bundle
+from rollouts.types.synthesized import Row
+from rollouts.types.tasks import Past
 from synth.tasks.mutations import mutations
 from tests.benchmarks.audit import audit
 from tests.sites import DOCS, serve, serve_folder, survey, synthesize

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from cluster.actors.synthesis import SynthesisActor
 from launch import main
-from rollouts.config import Config, MixConfig, SamplingConfig, SourceConfig
-from rollouts.envs.rows import Row
-from rollouts.errors import InputError
+from rollouts.base.errors import InputError
+from rollouts.config.schema import Config, MixConfig, SamplingConfig, SourceConfig
+from rollouts.types.synthesized import Row
 from synth.site import Part
 from synth.tasks.clues import links_by
 from synth.tasks.gates import Gate, Novelty, RejectedError

@@ -3,8 +3,8 @@
 import inspect
 from pathlib import Path
 
-from rollouts.envs.protocol import EnvError
-from rollouts.user_code import describe, import_file
+from rollouts.base.user_code import describe, import_file
+from rollouts.types.tasks import EnvError
 
 
 def load_class(env: str) -> type:

@@ -10,9 +10,10 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from itertools import count
 
-from rollouts.envs.protocol import EnvError, Past, StateLostError, Step
-from rollouts.envs.user.process import HostLostError, HostProcess
-from rollouts.envs.user.wire import Act, Close, Open
+from rollouts.envs.user.host import serve_alone, serve_shared
+from rollouts.sandbox.hosts.process import Hosted, HostLostError, HostProcess
+from rollouts.sandbox.hosts.wire import Act, Close, Open
+from rollouts.types.tasks import EnvError, Past, StateLostError, Step
 
 MAX_SUSPECTS_AT_ONCE = 8
 
@@ -23,22 +24,21 @@ class Hosts:
     def __init__(
         self, env: str, timeout_s: float, isolate: bool = False, texts: Mapping[str, bytes] = {}
     ) -> None:
-        self._texts = texts
         self.isolate = isolate
         self.instance_ids = count()
-        self._env = env
+        self._hosted = Hosted(serve_alone, "environment", env, texts)
         self._timeout_s = timeout_s
         self._shared: HostProcess | None = None
         self._suspects = asyncio.Semaphore(MAX_SUSPECTS_AT_ONCE)
 
     def shared(self) -> HostProcess:
         if not (self._shared and self._shared.alive):
-            self._shared = HostProcess(self._env, self._timeout_s, "shared", self._texts)
+            self._shared = HostProcess(self._hosted._replace(serve=serve_shared), self._timeout_s)
         return self._shared
 
     def private(self) -> HostProcess:
         """The caller must kill it."""
-        return HostProcess(self._env, self._timeout_s, "alone", self._texts)
+        return HostProcess(self._hosted, self._timeout_s)
 
     @asynccontextmanager
     async def quarantine(self) -> AsyncIterator[HostProcess]:

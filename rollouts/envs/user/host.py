@@ -1,4 +1,4 @@
-"""The child process that holds instances of one environment class, or one function.
+"""The child process that holds instances of one environment class.
 
 In a shared host each instance has a thread for its sync methods. A host that holds one instance
 alone runs them on its main thread, where signals work.
@@ -6,11 +6,7 @@ alone runs them on its main thread, where signals work.
 
 import asyncio
 import json
-import os
-import signal
 import socket
-import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -20,12 +16,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rollouts.envs.messages import as_text
-from rollouts.envs.protocol import EnvError
 from rollouts.envs.user.classes import load_class
-from rollouts.envs.user.function_host import serve_function
 from rollouts.envs.user.instance import Instance
-from rollouts.envs.user.wire import (
+from rollouts.sandbox.hosts.wire import (
     Act,
     Call,
     Close,
@@ -34,9 +27,9 @@ from rollouts.envs.user.wire import (
     Result,
     frame,
     receive,
-    receive_code,
 )
-from rollouts.user_code import pin
+from rollouts.types.messages import as_text
+from rollouts.types.tasks import EnvError
 
 
 class _Host:
@@ -103,35 +96,12 @@ def _failure(call: int, error: Exception) -> Result:
     return Result(call, error=as_text(reason))
 
 
-def _end_with_parent() -> None:
-    """Once the parent's pipe closes, kill this process group: the host, and what hooks started.
-
-    From another process, because this one may be stuck in a hook, or already killed.
-    """
-    subprocess.Popen(["/bin/sh", "-c", "read _; kill -KILL 0"])
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+def serve_shared(channel: socket.socket, code: str) -> None:
+    asyncio.run(_Host(channel, load_class(code), partial(ThreadPoolExecutor, 1, "env")).serve())
 
 
-def main() -> None:
-    descriptor, code, mode = sys.argv[1:]
-    del sys.argv[1:]  # users' modules may parse it
-    channel = socket.socket(fileno=int(descriptor))
-    channel.set_inheritable(False)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's would pass to whatever a hook starts
-    _end_with_parent()
-    pin(receive_code(channel))
-    try:
-        if mode in ("reward", "tool"):
-            serve_function(channel, code, mode)
-            return
-        kind = load_class(code)
-    except EnvError as error:
-        channel.sendall(frame(_failure(0, error)))
-        return
-    if mode == "shared":
-        asyncio.run(_Host(channel, kind, partial(ThreadPoolExecutor, 1, "env")).serve())
-    else:
-        main_thread = _MainThread()
-        serving = _Host(channel, kind, lambda: main_thread).serve()
-        threading.Thread(target=asyncio.run, args=[serving], daemon=True).start()
-        main_thread.work()
+def serve_alone(channel: socket.socket, code: str) -> None:
+    main_thread = _MainThread()
+    serving = _Host(channel, load_class(code), lambda: main_thread).serve()
+    threading.Thread(target=asyncio.run, args=[serving], daemon=True).start()
+    main_thread.work()

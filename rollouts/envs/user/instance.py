@@ -21,10 +21,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from uuid import UUID
 
-from rollouts.envs.messages import as_text
-from rollouts.envs.protocol import EnvError, Step
-from rollouts.envs.user.wire import Open
-from rollouts.user_code import describe
+from rollouts.base.user_code import describe
+from rollouts.sandbox.hosts.wire import Open
+from rollouts.types.messages import as_text
+from rollouts.types.tasks import EnvError, Step
 
 
 class Instance:

@@ -4,10 +4,10 @@ import json
 import time
 from contextlib import suppress
 
-from rollouts.envs.protocol import EnvError
 from rollouts.envs.user.environment import Hosts
-from rollouts.envs.user.process import HostProcess
-from rollouts.envs.user.wire import Act, Close, Inspect, Open
+from rollouts.sandbox.hosts.process import HostProcess
+from rollouts.sandbox.hosts.wire import Act, Close, Inspect, Open
+from rollouts.types.tasks import EnvError
 
 TRIALS = 12
 ENOUGH_S = 10.0

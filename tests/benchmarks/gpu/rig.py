@@ -9,7 +9,7 @@ from torch.profiler import profile
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
 
-from rollouts.durable import replacing
+from rollouts.base.durable import replacing
 from rollouts.models.loading import best_device, give_back_memory
 from rollouts.models.sizes import model_sizes
 from tests import tiny

@@ -12,7 +12,7 @@ from msgspec.msgpack import decode
 
 from rollouts.scheduler.commands import Command, StartUpdate
 from rollouts.scheduler.events import Event, TokensSampled
-from rollouts.simulator.contest import POLICIES, simulate
+from rollouts.simulator.policies import POLICIES, simulate
 from rollouts.simulator.setup import load_scenario
 from rollouts.store.reader import read_run
 from rollouts.store.run_dir import RunDir

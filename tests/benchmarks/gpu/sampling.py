@@ -8,11 +8,11 @@ import torch
 from transformers import GenerationConfig
 
 from cluster.connection import private_ray
-from rollouts.config import Config, KvConfig
-from rollouts.durable import remove
-from rollouts.engines.embedded.engine import EmbeddedEngine
-from rollouts.engines.protocol import Forget
-from rollouts.errors import InputError
+from rollouts.base.durable import remove
+from rollouts.base.errors import InputError
+from rollouts.config.schema import Config, KvConfig
+from rollouts.inference.embedded.engine import EmbeddedEngine
+from rollouts.inference.protocol import Forget
 from rollouts.models.loading import give_back_memory
 from rollouts.models.memory_plan import Tenants
 from rollouts.models.sizes import model_sizes, plan_for

@@ -4,13 +4,13 @@ from statistics import fmean, median
 
 import torch
 
-from rollouts.config import Config
-from rollouts.engines.embedded.engine import EmbeddedEngine
-from rollouts.learn.examples import Example
-from rollouts.learn.trainer import Trainer
+from rollouts.config.schema import Config
+from rollouts.inference.embedded.engine import EmbeddedEngine
 from rollouts.models.loading import chosen_dtype, load_model
 from rollouts.models.memory_plan import Tenants
 from rollouts.models.sizes import plan_for
+from rollouts.trainer.trainer import Trainer
+from rollouts.types.examples import Example
 from tests.benchmarks.engine import CHANCE, contexts, request
 from tests.benchmarks.gpu.rig import forward_flops
 

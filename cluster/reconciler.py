@@ -1,0 +1,92 @@
+"""Keeps actors on every node that the run can use, as nodes come and go."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from cluster.context import Context
+from cluster.nodes import Actor, Seat, has_had_gpus, reservation, survey
+from cluster.placement import Node, Site, episode_workers, lay_out
+from cluster.supervisor import cancel, first_of
+from rollouts.base.errors import RunError
+
+SURVEY_INTERVAL_S = 1.0
+
+Work = Callable[[Actor, Seat], Awaitable[None]]
+
+
+class Crew:
+    def __init__(self, context: Context, engine: Work, trainer: Work, episodes: Work) -> None:
+        self._context = context
+        self._engine, self._trainer, self._episodes = engine, trainer, episodes
+        self._nodes: dict[str, Node] = {}
+        self._workers: dict[Node, asyncio.Task[None]] = {}
+        self._sites: dict[tuple[str, Site], asyncio.Task[None]] = {}
+
+    def size(self) -> tuple[int, int]:
+        """The engines and the episode workers that there are seats for."""
+        servers = len(self._context.config.engine.urls)
+        engines = servers + sum(len(site.engines) for _, site in self._sites)
+        return engines, sum(map(episode_workers, self._workers))
+
+    async def keep(self) -> None:
+        wait_s, progress = self._context.config.cluster.wait_s, self._context.progress
+        seen_at = time.monotonic()
+        while True:
+            self._nodes = survey(self._nodes)
+            await self._follow(list(self._nodes.values()))
+            if self._sites:
+                seen_at = time.monotonic()
+            elif time.monotonic() - seen_at > wait_s:
+                raise RunError(
+                    f"no node of the cluster has had {self._needs()} for {wait_s:g} s. "
+                    "Add a node, or raise cluster.wait_s."
+                )
+            elif time.monotonic() - seen_at > 3 * SURVEY_INTERVAL_S:
+                progress.activity = f"waiting up to {wait_s:g} s for a node with {self._needs()}"
+                progress.warn(progress.activity)
+            await asyncio.sleep(SURVEY_INTERVAL_S)
+
+    def _needs(self) -> str:
+        engine = self._context.config.engine
+        if engine.gpus > 1:
+            return f"{engine.gpus} free GPUs for each server (engine.gpus), and one for the trainer"
+        if (ranks := self._context.config.trainer_ranks) > 1:
+            return f"room for the last of {ranks} ranks (train.ranks), at a GPU or a core each"
+        return "a free CPU (and GPU, if any has had one)"
+
+    async def _follow(self, nodes: list[Node]) -> None:
+        start, say = self._context.supervisor.start, self._context.progress.say
+        sites = lay_out(self._context.config, nodes, has_had_gpus()).items()
+        for node in self._workers.keys() - nodes:
+            say(f"node {node.id:.8} has gone, and its work goes on where there is room")
+            await cancel(self._workers.pop(node))
+        for place, task in list(self._sites.items()):
+            if task.done() or place not in sites:
+                await cancel(self._sites.pop(place))
+        for node in nodes:
+            if node not in self._workers:
+                if self._workers or len(nodes) > 1:
+                    say(f"node {node.id:.8} joins, with {node.cpus} CPUs and {node.gpus} GPUs")
+                self._workers[node] = start(self._keep_workers(node))
+        for place in sites - self._sites.keys():
+            self._sites[place] = start(self._keep_models(*place))
+
+    async def _keep_workers(self, node: Node) -> None:
+        hold, kind = self._context.supervisor.hold, self._context.cast.episodes
+        seats = [Seat(node.id)] * episode_workers(node)
+        await first_of(*(hold("episode worker", kind, seat, self._episodes) for seat in seats))
+
+    async def _keep_models(self, node: str, site: Site) -> None:
+        hold, cast = self._context.supervisor.hold, self._context.cast
+        async with reservation(node, site) as group:
+            if group is None:
+                self._nodes.pop(node, None)  # so that the next survey looks at it afresh
+                return
+            engines = [Seat(node, e, group, site.tenants(e, True)) for e in site.engines]
+            trainers = [Seat(node, e, group, site.tenants(e, False)) for e in site.trainers]
+            await first_of(
+                *(hold("engine", cast.engine, seat, self._engine) for seat in engines),
+                *(hold("trainer", cast.trainer, seat, self._trainer) for seat in trainers),
+                asyncio.Event().wait(),  # running servers and a user's trainer need no seat
+            )

@@ -1,0 +1,51 @@
+"""A task's row as an outside agent may see it: without its answers, solutions and tests."""
+
+import json
+import re
+from typing import Any
+
+from rollouts.base.row_keys import plain_key, unpacked
+from rollouts.config.schema import SourceConfig
+
+_SECRET_WORDS = re.compile(
+    r"\b(answer|solution|truth|label|test|testcase|unittest|patch|expected|gold|golden|reference"
+    r"|reward|rationale|explanation|rubric|verification|correct|secret|hidden)s?\b"
+)
+_SECRET_KEYS = {
+    *("target", "targets", "output", "outputs", "inputs", "inputoutput", "code", "result"),
+    *("response", "completion", "chosen", "reasoning", "cot", "equation", "formula", "gt"),
+    *("failtopass", "passtopass", "groundtruth", "generations"),
+}
+
+
+def row_for_agent(row: str, source: SourceConfig) -> str:
+    """An agent that grades itself gets the whole row."""
+    if "agent" in source.rewards:
+        return row
+    shown = {plain_key(each) for each in ("files", source.prompt_key or "prompt")}
+    named = plain_key((source.answer_key or "").rpartition(".")[2])
+
+    def without_secrets(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {k: without_secrets(v) for k, v in value.items() if not _is_secret(k, named)}
+        if isinstance(value, list):
+            return list(map(without_secrets, value))
+        is_packed = isinstance(value, str) and isinstance(table := unpacked(value), dict)
+        return (
+            json.dumps(kept) if is_packed and (kept := without_secrets(table)) != table else value
+        )
+
+    kept = {
+        key: value if plain_key(key) in shown else without_secrets(value)
+        for key, value in json.loads(row).items()
+        if plain_key(key) in shown or not _is_secret(key, named)
+    }
+    return json.dumps(kept, ensure_ascii=False, default=str)
+
+
+def _is_secret(key: object, named: str) -> bool:
+    words = " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(key))).lower()
+    name = plain_key(str(key).rpartition(".")[2])
+    return (
+        name in _SECRET_KEYS or bool(named and name == named) or bool(_SECRET_WORDS.search(words))
+    )

@@ -1,0 +1,152 @@
+"""The endpoint. Each episode has a line of its own: a URL, and a key that opens no other.
+
+A reply may take as long as an update does. Meanwhile the connection carries filler, so that no
+client times out, and a request that is sent again gets the turn that it had already begun.
+"""
+
+import asyncio
+import secrets
+import socket
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from aiohttp import web
+
+from rollouts.agent.gateway import wire
+from rollouts.agent.gateway.wire import Answer, Question
+from rollouts.base.scratch import scratch_folder
+from rollouts.types.tasks import EnvError
+
+KEEP_ALIVE_S = 0.5
+MAX_BODY_BYTES = 2**26
+MAX_WAITING = 256
+"""Requests of one episode."""
+
+
+@dataclass(eq=False)
+class Asked:
+    question: Question
+    answer: asyncio.Future[Answer]
+
+
+@dataclass(eq=False)
+class Line:
+    name: str
+    url: str
+    key: str = field(default_factory=lambda: f"sk-{secrets.token_hex(24)}")
+    asked: asyncio.Queue[Asked] = field(default_factory=asyncio.Queue)
+    abandoned: list[Asked] = field(default_factory=list)
+    """Those whose clients hung up before they were answered."""
+    unanswered: set[Asked] = field(default_factory=set)
+
+
+class Gateway:
+    def __init__(self, host: str) -> None:
+        self._host, self._root = host, ""
+        self._lines: dict[str, Line] = {}
+        self._starting = asyncio.Lock()
+        app = web.Application(client_max_size=MAX_BODY_BYTES)
+        app.router.add_post("/{line}/v1/chat/completions", self._chat)
+        app.router.add_get("/{line}/v1/models", self._models)
+        app.router.add_route("*", "/{rest:.*}", self._unknown)
+        self._runner = web.AppRunner(
+            app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1
+        )
+
+    async def open_line(self, own_port: int | None = None) -> Line:
+        """With `own_port`, its agent has a network of its own, which `serve_on` is to reach."""
+        async with self._starting:
+            if not self._runner.server:
+                with scratch_folder():  # which removes the folders of dead workers' agents
+                    await self._runner.setup()
+            if not (self._root or own_port):
+                try:
+                    await web.TCPSite(self._runner, self._host, 0, backlog=4096).start()
+                except OSError as error:
+                    raise EnvError(f"gateway.host: cannot listen there ({error})") from error
+                host = f"[{self._host}]" if ":" in self._host else self._host
+                self._root = f"http://{host}:{self._runner.addresses[0][1]}"
+        name, root = (
+            secrets.token_hex(8),
+            f"http://127.0.0.1:{own_port}" if own_port else self._root,
+        )
+        self._lines[name] = Line(name, f"{root}/{name}/v1")
+        return self._lines[name]
+
+    async def serve_on(self, listening: socket.socket) -> asyncio.Server:
+        """Until the caller closes what this returns."""
+        assert self._runner.server, "a line is open"
+        loop = asyncio.get_running_loop()
+        return await loop.create_server(self._runner.server, sock=listening, backlog=4096)
+
+    def close_line(self, line: Line) -> None:
+        del self._lines[line.name]
+        for each in line.unanswered:
+            each.answer.cancel()
+
+    async def close(self) -> None:
+        await self._runner.cleanup()
+
+    def _line(self, request: web.Request) -> Line | None:
+        line = self._lines.get(request.match_info["line"])
+        key = request.headers.get("Authorization", "").encode(errors="replace")
+        return line if line and secrets.compare_digest(key, f"Bearer {line.key}".encode()) else None
+
+    async def _unknown(self, request: web.Request) -> web.Response:
+        return _refusal(404, "Only chat/completions and models are served.", "unknown_url")
+
+    async def _models(self, request: web.Request) -> web.Response:
+        if not self._line(request):
+            return _wrong_key()
+        model = {"id": wire.MODEL, "object": "model", "created": 0, "owned_by": wire.MODEL}
+        return web.json_response({"object": "list", "data": [model]})
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        if not (line := self._line(request)):
+            return _wrong_key()
+        try:
+            question = wire.read_question(await request.read())
+        except ValueError as error:
+            return _refusal(400, str(error), "invalid_request")
+        if line.name not in self._lines:
+            return _wrong_key()
+        if asked := next((each for each in line.abandoned if each.question == question), None):
+            line.abandoned.remove(asked)
+        elif len(line.unanswered) >= MAX_WAITING:
+            return _refusal(429, "Too many requests of this episode are waiting.", "rate_limit")
+        else:
+            asked = Asked(question, asyncio.get_running_loop().create_future())
+            line.unanswered.add(asked)
+            line.asked.put_nowait(asked)
+        response, is_delivered = web.StreamResponse(), False
+        try:
+            with suppress(ConnectionError):
+                await _deliver(request, response, asked)
+                is_delivered = True
+        finally:
+            line.unanswered.remove(asked) if is_delivered else line.abandoned.append(asked)
+        return response
+
+
+async def _deliver(request: web.Request, response: web.StreamResponse, asked: Asked) -> None:
+    question = asked.question
+    response.content_type = "text/event-stream" if question.is_streamed else "application/json"
+    await response.prepare(request)
+    while not (await asyncio.wait([asked.answer], timeout=KEEP_ALIVE_S))[0]:
+        await response.write(b":\n\n" if question.is_streamed else b" ")
+    if asked.answer.cancelled():  # the episode is over, and a broken reply must look broken
+        if request.transport:
+            request.transport.abort()
+    elif question.is_streamed:
+        for data in wire.events(question, asked.answer.result()):
+            await response.write(b"data: %b\n\n" % data)
+    else:
+        await response.write(wire.completion(question, asked.answer.result()))
+
+
+def _wrong_key() -> web.Response:
+    return _refusal(401, "No running episode has this URL and this key.", "invalid_api_key")
+
+
+def _refusal(status: int, message: str, code: str) -> web.Response:
+    return web.json_response(wire.error_body(message, code), status=status)

@@ -1,0 +1,1 @@
+"""The tools that a harness offers, and how they are described and called."""

@@ -1,0 +1,80 @@
+"""What the model has said and been told in one attempt, kept for its grader."""
+
+import json
+from array import array
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from rollouts.agent.protocol import Casting
+from rollouts.rewards.conventions import Submission, response_text
+from rollouts.rewards.grader import Grader
+from rollouts.rewards.judge.tournament import cut
+from rollouts.sandbox.protocol import PathError
+from rollouts.sandbox.workspace import Workspace
+from rollouts.types.actions import Action, Grade
+from rollouts.types.messages import Message
+from rollouts.types.problems import Problem
+
+
+class Transcript:
+    def __init__(
+        self,
+        grader: Grader,
+        casting: Casting,
+        problem: Problem,
+        workspace: Workspace,
+        decode: Callable[[Sequence[int]], str] | None,
+    ) -> None:
+        self.row, self.problem, self.workspace = casting.task.row, problem, workspace
+        self._grader, self._decode = grader, decode
+        self._has_group_reward = casting.has_group_reward
+        self._messages: list[Message] = []
+        self._turns: list[tuple[Sequence[int] | str, Sequence[int] | str]] = []
+        self._token_ids = array("i")
+        self._reply = Action("")
+        self._replied = self._version = 0
+
+    def add(self, messages: Sequence[Message], action: Action | None = None) -> None:
+        """With `action`, the first of them is what was made of that turn."""
+        if action:
+            if self._grader.source.functions:
+                told = [each.content for each in self._messages[self._replied :]]
+                read = action.read_ids or "\n".join(["", *told, ""]) * bool(self._turns)
+                self._turns.append((read, action.token_ids or action.text))
+                self._token_ids.extend(action.token_ids)
+            self._version = max(self._version, action.version)
+            self._reply = replace(action, text=messages[0].content, token_ids=(), read_ids=())
+            self._replied = len(self._messages) + 1
+        self._messages += messages
+
+    async def grade(self) -> Grade:
+        if self._grader.source.is_judged:
+            return Grade(exhibit=await self._exhibit())
+        submission = Submission(
+            row=self.row,
+            source=self._grader.source.name,
+            prompt=self.problem.messages,
+            completion=tuple(self._messages[: self._replied]),
+            response=response_text(self._decode, self._turns) if self._decode else self._reply.text,
+            answer=json.dumps(self.problem.answer),
+            token_ids=tuple(self._token_ids),
+            version=self._version,
+            updates=self._grader.config.updates,
+        )
+        return await self._grader.grade(
+            self.problem, submission, self._reply, self.workspace, self._has_group_reward
+        )
+
+    async def _exhibit(self) -> str:
+        limit = self._grader.config.judge.max_result_chars
+        if not self.problem.deliverables:
+            return cut(self._reply.said, limit)
+        sandbox, files = await self.workspace.awake(), []
+        for path in self.problem.deliverables:
+            try:
+                text = (await sandbox.read(path)).decode(errors="replace")
+                files.append(f"File {path}:\n{cut(text, limit // len(self.problem.deliverables))}")
+            except PathError as error:
+                files.append(f"File {path} cannot be read: {error}.")
+        return "\n\n".join(files)

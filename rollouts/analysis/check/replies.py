@@ -1,0 +1,194 @@
+"""Plays a source's real episode loop, with the model's turns taken from a file.
+
+It needs the model's tokenizer, and no weights or Ray.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from rollouts.agent.env_factory import Stage
+from rollouts.agent.episode import Episode, Rig, StartEpisode
+from rollouts.agent.reports import PieceAdded, Report, Reporter
+from rollouts.base.errors import InputError
+from rollouts.base.seeds import derive_seed
+from rollouts.config.schema import Config
+from rollouts.inference.protocol import Notice, Reply, Request
+from rollouts.models.chat import ChatFormat
+from rollouts.models.files import model_folder
+from rollouts.models.loading import end_token_ids, load_tokenizer, model_context
+from rollouts.rewards.functions import NO_VALUE
+from rollouts.rewards.grader import Grader
+from rollouts.rewards.stored import Finished, finished, rewards_of
+from rollouts.scheduler.config import Count
+from rollouts.scheduler.events import AttemptFailed, TrajectoryFinished
+from rollouts.store.records import Reward
+from rollouts.store.rows import content_of, last_grading
+from rollouts.tasks.files.reader import read_rows
+from rollouts.types.pieces import Stepped
+from rollouts.types.tasks import EnvError, Task
+
+_SHAPE = '{"row": 0, "replies": ["a whole turn", {"text": "a cut one", "cut": true}]}'
+
+
+class Turn(Struct, frozen=True):
+    text: str
+    cut: bool = False
+
+
+class Script(Struct, frozen=True):
+    row: Count
+    replies: list[str | Turn]
+    place: str = ""
+
+
+class Played(Struct, frozen=True):
+    row: int
+    reward: float | None
+    """None if it failed, or ran out of replies."""
+    stop_reason: str
+    turns: int
+    messages: list[dict[str, str]]
+    context: str
+    cut_turns: int = 0
+    reward_parts: dict[str, float] = {}
+    grader_output: str | None = None
+
+
+def read_scripts(file: Path) -> list[Script]:
+    scripts = []
+    for row in read_rows(file, ["row"]):
+        try:
+            scripts.append(msgspec.convert(row.value | {"place": row.place}, Script, strict=False))
+        except msgspec.ValidationError as error:
+            raise InputError(f"{row.place}: {error}. Write each line as {_SHAPE}.") from error
+    return scripts
+
+
+async def play_scripts(
+    config: Config, scripts: list[tuple[Script, Task, bytes]], has_group_reward: bool
+) -> list[Played]:
+    """Each with its task and its bundle. For a group reward, the lines of one row are a group."""
+    folder = model_folder(config.model.name, weights=False)
+    chat = ChatFormat(load_tokenizer(folder), end_token_ids(folder))
+    limit = min(filter(None, (config.sampling.max_context, model_context(folder), 2**20)))
+    stage = Stage(config, chat, "check")
+    try:
+        played = [
+            await _play(config, stage, chat, limit, *each, has_group_reward) for each in scripts
+        ]
+        return (
+            await _graded_by_row(played, stage.graders[0])
+            if has_group_reward
+            else [e for e, _ in played]
+        )
+    finally:
+        await stage.close()
+
+
+async def _graded_by_row(
+    played: list[tuple[Played, list[Finished] | None]], grader: Grader
+) -> list[Played]:
+    graded, groups = [each for each, _ in played], defaultdict[int, dict[int, Finished]](dict)
+    for place, (each, stored) in enumerate(played):
+        if stored:
+            groups[each.row][place] = stored[0]
+    for group in groups.values():
+        rewards: Sequence[Reward | None]
+        try:
+            rewards, failure = (
+                await rewards_of([*group.values()], grader.source, grader.functions),
+                NO_VALUE,
+            )
+        except EnvError as error:
+            rewards, failure = [None] * len(group), str(error)
+        for place, reward in zip(group, rewards, strict=True):
+            if reward:
+                parts = graded[place].reward_parts | (reward.function_parts or {})
+                graded[place] = replace(graded[place], reward=reward.value, reward_parts=parts)
+            else:
+                graded[place] = replace(graded[place], reward=None, stop_reason=failure)
+    return graded
+
+
+async def _play(
+    config: Config,
+    stage: Stage,
+    chat: ChatFormat,
+    max_context: int,
+    script: Script,
+    task: Task,
+    bundle: bytes,
+    has_group_reward: bool,
+) -> tuple[Played, list[Finished] | None]:
+    start = StartEpisode(
+        trajectory=0,
+        engine=0,
+        source=0,
+        sampling_seed=0,
+        attempt=1,
+        rank=(),
+        task=task,
+        env_seed=derive_seed(config.seed, "check", script.row, bits=31),
+        harness=config.harnesses_of(config.tasks[0])[0],
+        bundle=bundle,
+        has_group_reward=has_group_reward,
+        preface=config.preface(config.tasks[0]),
+    )
+    reporter, reports = Reporter(), list[Report]()
+    rig = Rig(
+        {0: _Reader(chat, iter(script.replies))}, chat, reporter, config.sampling, max_context
+    )
+    episode = asyncio.create_task(Episode(start, stage.scene(start), rig).run())
+    episode.add_done_callback(lambda _: reporter.close())
+    while batch := await reporter.collect():
+        reports += batch
+    await episode
+    result, pieces = reports[-1], [each.piece for each in reports if isinstance(each, PieceAdded)]
+    content: dict[str, Any] = content_of(pieces)
+    ids = content["token_ids"][content["segment_starts"][-1] :]
+    assert isinstance(result, TrajectoryFinished | AttemptFailed)
+    reward, reason = (
+        (None, result.reason)
+        if isinstance(result, AttemptFailed)
+        else (result.reward, result.stop_reason)
+    )
+    turns = len(content["turn_rewards"])
+    cut, grading = (
+        sum(isinstance(e, Stepped) and bool(e.is_cut) for e in pieces),
+        last_grading(pieces),
+    )
+    played = Played(script.row, reward, reason, turns, content["messages"], chat.text(ids), cut)
+    return replace(
+        played, reward_parts=grading.parts | grading.function_parts, grader_output=grading.output
+    ), finished([pieces])
+
+
+class _Reader:
+    """Stands in an engine's place."""
+
+    def __init__(self, chat: ChatFormat, replies: Iterator[str | Turn]) -> None:
+        self._chat, self._replies = chat, replies
+
+    async def generate(self, request: Request) -> AsyncIterator[Reply]:
+        if (reply := next(self._replies, None)) is None:
+            raise EnvError("the episode goes on, and its line has no reply left")
+        turn = Turn(reply) if isinstance(reply, str) else reply
+        ids = self._chat.as_sampled(turn.text, turn.cut and bool(turn.text))[: request.max_tokens]
+        yield Reply(
+            stream=request.stream,
+            token_ids=tuple(ids),
+            logprobs=(0.0,) * len(ids),
+            version=0,
+            kv_version=0,
+            finished=True,
+        )
+
+    def tell(self, message: Notice) -> None:
+        """It keeps nothing."""

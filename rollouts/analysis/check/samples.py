@@ -1,0 +1,193 @@
+"""Finds the faults in a config's tasks and code, with no Ray and no model."""
+
+import asyncio
+import json
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from rollouts.agent.env_factory import Stage
+from rollouts.agent.protocol import Casting, Scene
+from rollouts.analysis.check.warnings import source_warnings
+from rollouts.base.errors import InputError
+from rollouts.base.terminal import quoted
+from rollouts.config.schema import Config
+from rollouts.driver.checks import (
+    blaming,
+    check_code,
+    check_needs,
+    standing_notices,
+)
+from rollouts.models.files import check_local_models
+from rollouts.rewards.requirements import LackError
+from rollouts.tasks.bundles import bundles_beside
+from rollouts.tasks.loading import TaskFiles, keep_bundles, needs_of, read_task_files
+from rollouts.tasks.problems import keys_text
+from rollouts.tasks.rows import bundle_of, gym_task, problem_in
+from rollouts.types.actions import Action
+from rollouts.types.tasks import EnvError, Task
+
+SAMPLE_TASKS = 5
+ANY_REPLY = "I do not know."
+
+
+class Sampled(Struct):
+    id: str
+    source: str
+    messages: list[dict[str, Any]]
+    answer: Any = None
+    reference_reward: float | None = None
+    """What a reply with that answer earns."""
+    reference_reply: str | None = None
+    """The first form of it that earns something, or else the first of all."""
+    empty_reward: float | None = None
+    """What doing nothing earns, where tests grade it."""
+
+
+class SourceCheck(Struct):
+    name: str
+    tasks: int | None
+    """None if they are made as the run goes on."""
+    sample: list[Sampled]
+    notices: list[str]
+
+
+class Samples(NamedTuple):
+    tasks: list[tuple[Task, bytes]]
+    """Each with its bundle."""
+    notices: list[str]
+
+
+class Check(Struct, omit_defaults=True):
+    tasks: int
+    sample: list[Sampled]
+    sources: list[SourceCheck]
+    episodes: list[Any] = []
+    """For each line of a file of replies, a `scripted.Played`."""
+
+
+def check(
+    config: Config, generated: Mapping[int, Samples] | None = None, replies: Path | None = None
+) -> Check:
+    """Also opens the first tasks of each source, grades their own answers, and plays `replies`."""
+    check_local_models(config, weights=not replies)
+    files = read_task_files(config)
+    keep_bundles(config, files, None)
+
+    by_group = asyncio.run(check_code(config, files=files))
+
+    async def sources() -> list[SourceCheck]:
+        await check_needs(config, needs_of(config, files))
+        stage, checked = Stage(config, None, "check"), []
+        try:
+            for number, source in enumerate(config.tasks):
+                tasks, notices = (generated or {}).get(number) or _first(config, number, files)
+                is_grouped = number in by_group
+                sample = [await _sample(stage, config, number, *each, is_grouped) for each in tasks]
+                rows = files.get(number, [])
+                count = len(rows) or None
+                with blaming(f"tasks[{number}]"):
+                    found = await source_warnings(stage, config, number, rows)
+                notices = [
+                    *notices,
+                    *found,
+                    *(f"{e}." for e in standing_notices(source, is_grouped)),
+                ]
+                checked.append(SourceCheck(source.name, count, sample, notices))
+        finally:
+            await stage.close()
+        return checked
+
+    checked = asyncio.run(sources())
+    sample = [task for each in checked for task in each.sample][:SAMPLE_TASKS]
+    episodes = _play(config, replies, files, generated or {}, 0 in by_group) if replies else []
+    return Check(sum(map(len, files.values())), sample, checked, episodes)
+
+
+def _play(
+    config: Config,
+    replies: Path,
+    files: TaskFiles,
+    generated: Mapping[int, Samples],
+    has_group_reward: bool,
+) -> list[Any]:
+    from rollouts.analysis.check.replies import (  # which imports transformers
+        play_scripts,
+        read_scripts,
+    )
+
+    scripts = read_scripts(replies)
+    count = 1 + max((each.row for each in scripts), default=0)
+    tasks = (generated.get(0) or _first(config, 0, files, count)).tasks if config.tasks else []
+    for script in (each for each in scripts if each.row >= len(tasks)):
+        raise InputError(
+            f"{script.place}: tasks[0] has no row {script.row}: it has {len(tasks):,}, counted "
+            "from 0. Name one of those, or write the tasks to a file with `rollover synth`."
+        )
+    return asyncio.run(
+        play_scripts(config, [(each, *tasks[each.row]) for each in scripts], has_group_reward)
+    )
+
+
+def _first(config: Config, number: int, files: TaskFiles, count: int = SAMPLE_TASKS) -> Samples:
+    source = config.tasks[number]
+    made = (gym_task(config, number, n) for n in range(count * bool(source.gym)))
+    tasks, folder = islice(files.get(number, made), count), Path(source.file or "none")
+    return Samples([(e, bundle_of(source, e, bundles_beside(folder)).data) for e in tasks], [])
+
+
+async def _sample(
+    stage: Stage, config: Config, number: int, task: Task, bundle: bytes, is_grouped: bool
+) -> Sampled:
+    with blaming(f"tasks[{number}], on task {task.id}"):
+        return await _try(stage, config, number, task, bundle, is_grouped)
+
+
+async def _try(
+    stage: Stage, config: Config, number: int, task: Task, bundle: bytes, is_grouped: bool = False
+) -> Sampled:
+    """With no harness, and with no agent started. A group reward is not tried on a lone reply."""
+    source = config.tasks[number]
+    problem = problem_in(source, task)
+    if problem and (source.agent or is_grouped):
+        return Sampled(
+            task.id, source.name, [e.as_dict() for e in problem.messages], problem.answer
+        )
+    scene = stage.scene(Casting(source=number, task=task, bundle=bundle))
+    try:
+        messages = [each.as_dict() for each in (await scene.open(0)).messages]
+        answer = problem.answer if problem else json.loads(task.row).get("answer")
+        sampled = Sampled(task.id, source.name, messages, answer)
+        if problem and (replies := problem.reference_replies()):
+            sampled.reference_reply, sampled.reference_reward = await _earning(scene, replies)
+        elif problem and source.functions:
+            lack = f". No answer was found in the row ({keys_text(json.loads(task.row))})"
+            await _reward(scene, ANY_REPLY, lack * (problem.answer is None))
+        if problem and problem.tests and not source.functions:
+            sampled.empty_reward = await _reward(scene, "")
+        return sampled
+    finally:
+        await scene.close(is_over=True)
+
+
+async def _earning(scene: Scene, replies: Sequence[str]) -> tuple[str, float | None]:
+    """The first reply that earns something, or else the first of all, with its reward."""
+    rewards = []
+    for reply in replies:
+        rewards.append(reward := await _reward(scene, reply))
+        if reward is None or reward > 0:
+            return reply, reward
+    return replies[0], rewards[0]
+
+
+async def _reward(scene: Scene, reply: str, hint: str = "") -> float | None:
+    try:
+        await scene.step(Action(reply))
+        return (await scene.grade()).reward
+    except LackError:  # `source_warnings` names it
+        return None
+    except EnvError as error:
+        raise EnvError(f"{error}, for the reply {quoted(reply)}{hint}") from error

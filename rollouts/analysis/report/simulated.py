@@ -1,0 +1,39 @@
+"""A kept simulation as a page's subject. It has no text, and its rewards mean nothing."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from rollouts.analysis.diagnosis import diagnose
+from rollouts.analysis.report.protocol import Overview, Row, Step, Trace
+from rollouts.analysis.simulate.text import result_lines
+from rollouts.simulator.saved import read_kept
+from rollouts.store.run_dir import RunDir
+from rollouts.store.scan import file_batches
+
+_COLUMNS = ["trajectory_id", "source", "trained_at", "length", "tokens_by_version"]
+
+
+class SimulatedRun:
+    tokenizer: Path | None = None
+
+    def __init__(self, run_dir: RunDir) -> None:
+        kept, self._table = read_kept(run_dir), run_dir.simulated_trajectories
+        self.overview = Overview(
+            is_simulated=True,
+            lines=result_lines(kept.result) | diagnose(kept.pace, is_running=False),
+            ledger=kept.result.ledger,
+            release_age=kept.result.release_age,
+            elapsed_s=kept.result.elapsed_s,
+            steps=[Step(each.start_s, each.end_s, each.pauses) for each in kept.updates],
+            periods=kept.periods,
+        )
+
+    def traces(self) -> Iterator[Trace]:
+        for batch in file_batches(self._table, _COLUMNS):
+            columns = (batch[name].to_pylist() for name in _COLUMNS)
+            for name, source, trained_at, length, counts in zip(*columns, strict=True):
+                yield Trace(int(name[1:]), source, False, trained_at, length, counts)
+
+    def rows(self, numbers: Collection[int], columns: list[str]) -> Iterator[Row]:
+        for batch in file_batches(self._table, columns, numbers):
+            yield from batch.to_pylist()

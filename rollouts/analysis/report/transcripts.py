@@ -1,0 +1,125 @@
+"""A trajectory's own tokens as text, each sampled one with its version."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+
+from msgspec import Struct
+from tokenizers import Tokenizer
+
+from rollouts.analysis.report.protocol import Row
+from rollouts.base.errors import InputError
+from rollouts.base.terminal import printable
+
+COLUMNS = ["trajectory_id", "task_id", "outcome", "stop_reason", "reward", "advantage"]
+COLUMNS += ["trained_at", "segment_starts", "token_ids", "versions", "logprobs"]
+MAX_TOKENS = 10_000
+"""A longer one loses its middle, unless it was asked for by name."""
+CHARACTER_BYTES = 4
+
+_CHECKED = re.compile("[^\\t\\r\\u00a0\\u200c\\u200d\\u202f\\u3000]+")
+"""Runs of all but the spaces and joiners of ordinary text."""
+
+Decode = Callable[[Sequence[int]], str]
+
+
+class Read(Struct, frozen=True, tag=True):
+    """Tokens that the model was given."""
+
+    text: str
+
+
+class Drawn(Struct, frozen=True, tag=True):
+    version: int
+    texts: list[str]
+    """One for each token. That of a token which ends within a character is empty."""
+    logprobs: list[float]
+
+
+class Remark(Struct, frozen=True, tag=True):
+    text: str
+
+
+Part = Read | Drawn | Remark
+
+
+class Transcript(Struct, frozen=True, kw_only=True):
+    id: str
+    task: str
+    outcome: str
+    stop_reason: str | None
+    reward: float | None
+    advantage: float | None
+    trained_at: int | None
+    parts: list[Part]
+
+
+def decoder(tokenizer: Path | None) -> Decode:
+    if tokenizer is None:
+        return lambda ids: "".join(f"[{each}]" for each in ids)
+    try:
+        loaded = Tokenizer.from_file(str(tokenizer))
+    except Exception as error:  # it raises nothing narrower
+        raise InputError(f"{tokenizer}: is damaged ({error}). Restore it from a copy.") from error
+    return lambda ids: loaded.decode(ids, skip_special_tokens=False)
+
+
+def transcript_of(row: Row, decode: Decode, is_whole: bool) -> Transcript:
+    length, half = len(row["token_ids"]), MAX_TOKENS // 2
+    if is_whole or length <= MAX_TOKENS:
+        parts = list(_parts(row, range(length), decode))
+    else:
+        gap = f"{length - MAX_TOKENS:,} tokens are left out. --show {row['trajectory_id']} has all."
+        ends = (range(half), range(length - half, length))
+        parts = [*_parts(row, ends[0], decode), Remark(gap), *_parts(row, ends[1], decode)]
+    return Transcript(
+        id=row["trajectory_id"],
+        task=_shown(row["task_id"]),
+        outcome=row["outcome"],
+        stop_reason=row["stop_reason"] and _shown(row["stop_reason"]),
+        reward=row["reward"],
+        advantage=row["advantage"],
+        trained_at=row["trained_at"],
+        parts=parts,
+    )
+
+
+def _parts(row: Row, places: range, decode: Decode) -> Iterator[Part]:
+    ids, versions, rewritten = row["token_ids"], row["versions"], set(row["segment_starts"][1:])
+    segment = 0
+
+    def kind(place: int) -> tuple[int, int | None]:
+        nonlocal segment
+        segment += place in rewritten
+        return segment, versions[place]
+
+    for (_, version), alike in groupby(places, key=kind):
+        run = list(alike)
+        start, end = run[0], run[-1] + 1
+        if start in rewritten:
+            yield Remark("The context is rewritten, and begins again here.")
+        if version is None:
+            yield Read(_shown(decode(ids[start:end])))
+        else:
+            logprobs = [round(each, 3) for each in row["logprobs"][start:end]]
+            yield Drawn(version, list(_texts(ids, start, end, decode)), logprobs)
+
+
+def _texts(ids: list[int], start: int, end: int, decode: Decode) -> Iterator[str]:
+    """What each token adds to the text, as it is decoded after the one before it."""
+    lead, done = max(0, start - 1), start
+    for place in range(start + 1, end + 1):
+        before, text = decode(ids[lead:done]), decode(ids[lead:place])
+        if text.endswith("\ufffd") and place - done < CHARACTER_BYTES and place < end:
+            yield ""
+        else:
+            yield _shown(
+                text[len(before) :] if text.startswith(before) else decode(ids[done:place])
+            )
+            lead, done = done, place
+
+
+def _shown(text: str) -> str:
+    """Invisible characters are spelled out, so that none can hide or reorder the others."""
+    return _CHECKED.sub(lambda found: printable(found[0]), text)

@@ -1,0 +1,1 @@
+"""`rollover simulate`."""

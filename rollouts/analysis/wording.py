@@ -1,0 +1,79 @@
+"""Figures and outside text, as they appear in a terminal."""
+
+from collections.abc import Sequence
+
+from rollouts.inference.protocol import EngineFacts
+from rollouts.scheduler.ledger import Ledger, Outcome
+from rollouts.store.records import EvaluationRecord, UpdateRecord
+from rollouts.types.examples import StepMetrics
+from rollouts.types.kv_counters import KvCounters
+from rollouts.types.memory_plan import MemoryPlan
+
+
+def ledger_line(ledger: Ledger) -> str:
+    parts = " + ".join(f"{getattr(ledger, outcome):,} {outcome}" for outcome in Outcome)
+    return f"{ledger.admitted:,} admitted = {parts}"
+
+
+def kv_line(kv: KvCounters) -> str:
+    return (
+        f"{kv.hit_tokens:,} tokens hit, {kv.recomputed_tokens:,} recomputed; "
+        f"{kv.written_back_bytes / 1e6:,.1f} MB written back, "
+        f"{kv.restored_bytes / 1e6:,.1f} MB restored"
+        + f" ({kv.prefetched_bytes / max(1, kv.restored_bytes):.0%} prefetched)"
+        * bool(kv.restored_bytes)
+    )
+
+
+def memory_lines(engine: EngineFacts, host_bytes: int, trainer: MemoryPlan | None) -> list[str]:
+    lines = []
+    if plan := engine.plan:
+        lines.append(
+            f"an engine samples up to {plan.max_batch:,} sequences (engine.max_batch), with "
+            f"{plan.kv_bytes / 1e9:.3g} GB of KV for {engine.capacity_tokens:,} tokens "
+            f"(kv.device_bytes), and {host_bytes / 1e9:.3g} GB on the host (kv.host_bytes)"
+        )
+    if trainer:
+        lines.append(
+            f"the trainer takes micro-batches of {trainer.micro_batch_tokens:,} tokens "
+            f"(train.micro_batch_tokens), and has room for the activations of "
+            f"{trainer.activation_tokens:,}"
+            + "; it waits in host memory between updates"
+            * trainer.trainer_leaves
+        )
+    return lines
+
+
+def evaluation_line(result: EvaluationRecord, source: str) -> str:
+    reward = "no reward" if result.mean_reward is None else f"reward {result.mean_reward:.3f}"
+    count = result.finished + result.failed
+    return (
+        f"version {result.version} on {source}: {reward} over {count:,} trajectories"
+        + f", of which {result.failed:,} failed" * bool(result.failed)
+    )
+
+
+def update_line(update: UpdateRecord, updates: int) -> str:
+    metrics = update.metrics
+    line = (
+        f"update {update.version}/{updates}: reward {update.mean_reward:.3f} over "
+        f"{len(update.trajectories)} trajectories, {metrics.loss_tokens:,} tokens in the "
+        f"loss, {update.train_s:.1f} s"
+    )
+    if metrics.skipped:
+        return f"{line}; the gradient is not finite, so the step was skipped"
+    if metrics.teacher_kl is not None:
+        line += f", KL from the teachers {metrics.teacher_kl:.3f}"
+    gap = metrics.logprob_gap
+    return line + (f", log-probability gap {gap.mean:.0e}" if gap else "")
+
+
+def cold_start_line(history: Sequence[StepMetrics], batch_size: int) -> str:
+    taken = [each for each in history if not each.skipped]
+    skipped = len(history) - len(taken)
+    return (
+        f"cold start: {len(history):,} steps on {len(history) * batch_size:,} examples, "
+        f"loss {taken[0].loss:.2f} to {taken[-1].loss:.2f}"
+        + f"; {skipped:,} were skipped, as their gradient was not finite"
+        * bool(skipped)
+    )

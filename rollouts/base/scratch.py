@@ -1,0 +1,47 @@
+"""Temporary folders that do not pile up when their processes are killed."""
+
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from rollouts.base.durable import remove
+
+_PREFIX = "rollover-"
+_MARK = ".scratch"
+
+
+@contextmanager
+def scratch_folder(parent: str | None = None, name: str | None = None) -> Iterator[Path]:
+    """Each is locked while it is in use, so the next one to be made can remove the abandoned.
+
+    One with a `name` is at the same path each time, unless that is taken.
+    """
+    folder = _named(Path(parent or tempfile.gettempdir(), f"{_PREFIX}{name}")) if name else None
+    folder = folder or Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+    try:
+        with (folder / "new").open("x") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            (folder / "new").rename(folder / _MARK)  # only now, or it would look abandoned
+            for other in () if name else folder.parent.glob(f"{_PREFIX}*"):
+                _remove_if_abandoned(other)
+            yield folder
+    finally:
+        remove(folder)
+
+
+def _named(folder: Path) -> Path | None:
+    _remove_if_abandoned(folder)
+    with suppress(FileExistsError):
+        folder.mkdir(0o700)
+        return folder
+    return None
+
+
+def _remove_if_abandoned(folder: Path) -> None:
+    with suppress(OSError), (folder / _MARK).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        if folder.lstat().st_uid == os.getuid():
+            remove(folder)

@@ -1,0 +1,43 @@
+"""Effort budgets: a trajectory that samples more than tau times its task's b0 is penalized."""
+
+import json
+from hashlib import blake2b
+from math import floor, isfinite
+
+from msgspec import Struct
+
+from rollouts.config.schema import SourceConfig
+
+PENALIZED_REWARD = -1.0
+
+
+class DomainBudgets(Struct, frozen=True):
+    by_task: dict[str, float]
+    """b0: the median of the tokens that the cold-start model sampled."""
+    typical: float
+    """The median of those, for a task that it was not given."""
+
+
+class Budgets(Struct, frozen=True):
+    by_domain: dict[str, DomainBudgets]
+
+    def tokens(self, source: SourceConfig, row: str, stage: int) -> int:
+        """The last stage goes on for ever."""
+        return self.times(source.taus[: stage + 1][-1], source, row)
+
+    def times(self, factor: float, source: SourceConfig, row: str) -> int:
+        domain = self.by_domain[source.domain]
+        b0 = domain.by_task.get(task_key(json.loads(row)), domain.typical)
+        # Rounded first, because 0.29 * 100 is a little under 29 in floating point.
+        return min(2**62, floor(round(factor * b0, 6)))
+
+
+def task_key(row: object) -> str:
+    """Not its id, which two files may both use, and which changes as a file is reordered."""
+    return blake2b(json.dumps(row, sort_keys=True).encode(), digest_size=12).hexdigest()
+
+
+def with_penalty(reward: float, sampled_tokens: int, budget_tokens: int | None) -> float:
+    """A reward that is not valid stays so."""
+    is_over = budget_tokens is not None and sampled_tokens > budget_tokens
+    return PENALIZED_REWARD if is_over and isfinite(reward) else reward

@@ -1,0 +1,58 @@
+"""What a resumed run does about rewards whose code has changed since it stopped."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from rollouts.config.code_versions import reward_code
+from rollouts.config.schema import Config
+from rollouts.rewards.functions import RewardFunctions
+from rollouts.rewards.stored import finished, rewards_of
+from rollouts.scheduler.core import Scheduler
+from rollouts.store.records import Reward, Rewards
+from rollouts.store.tables import View
+from rollouts.types.tasks import EnvError
+
+
+class RewardChanges(NamedTuple):
+    rewards: Rewards
+    sources: tuple[int, ...] = ()
+    regraded: Mapping[int, Reward] = {}
+    notices: tuple[str, ...] = ()
+
+
+async def reward_changes(
+    view: View, config: Config, scheduler: Scheduler, rewards: Rewards, texts: Mapping[str, bytes]
+) -> RewardChanges:
+    """Grades the held trajectories again, where only reward functions have changed.
+
+    A run that stored no checksums is taken to have had today's files.
+    """
+    before = view.rewards().code or [reward_code(each, texts) for each in view.config().tasks]
+    sources, regraded, notices = [], dict[int, Reward](), []
+    for number, (now, then) in enumerate(zip(rewards.code, before, strict=True)):
+        if now == then:
+            continue
+        source, count = config.tasks[number], len(regraded)
+        groups = [e for e in scheduler.groups() if e.source == number and not e.is_judged]
+        functions = RewardFunctions(source, config.env, texts)
+        try:
+            for group in groups if now.others == then.others else ():
+                held = [each.id for each in group.held]
+                with suppress(EnvError):
+                    if members := finished(map(view.pieces, held)):
+                        given = await rewards_of(members, source, functions)
+                        valid = {e: one for e, one in zip(held, given, strict=True) if one}
+                        regraded |= valid if len(valid) == len(held) else {}
+        finally:
+            await functions.close()
+        apart = sum(
+            e.running for e in groups if e.frozen or any(m.id not in regraded for m in e.held)
+        )
+        sources.append(number)
+        notices.append(
+            f"the reward of {source.name} has changed ({', '.join(now.changes_since(then))}): "
+            f"{len(regraded) - count:,} finished trajectories are graded again, and {apart:,} "
+            "whose siblings cannot be will be compared with the new reward's running mean"
+        )
+    return RewardChanges(rewards, tuple(sources), regraded, tuple(notices))

@@ -1,0 +1,74 @@
+"""What arrives in an office, and what must then be true of it by the end of that day."""
+
+from msgspec import Struct
+
+from rollouts.envs.assignments.protocol import Brief
+
+
+class _Due(Struct, frozen=True, tag=True):
+    pass
+
+
+class Filed(_Due, frozen=True, tag="Filed"):
+    folder: str
+
+
+class Booked(_Due, frozen=True, tag="Booked"):
+    title: str
+    start: str
+    end: str
+    attendees: str
+
+
+class Cancelled(_Due, frozen=True, tag="Cancelled"):
+    title: str
+
+
+class Responded(_Due, frozen=True, tag="Responded"):
+    status: str
+
+
+class Noted(_Due, frozen=True, tag="Noted"):
+    title: str
+    field: str
+    value: str
+
+
+class Answered(_Due, frozen=True, tag="Answered"):
+    figure: str
+    """An amount, or a time of day."""
+    about: str
+    """A name that the reply may repeat, and whose digits are no figure."""
+
+
+class Forwarded(_Due, frozen=True, tag="Forwarded"):
+    to: str
+
+
+Due = Filed | Booked | Cancelled | Responded | Noted | Answered | Forwarded
+
+
+class Meeting(Struct, frozen=True):
+    title: str
+    start: str
+    end: str
+    organizer: str
+    attendees: str
+
+
+class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    at: str = ""
+    sender: str
+    text: str
+    subject: str = ""
+    channel: str = ""
+    """Where it is a chat message, and no mail."""
+    invitation: Meeting | None = None
+    due: Due
+
+
+class Agenda(Brief, frozen=True, kw_only=True):
+    meetings: list[Meeting]
+    notes: dict[str, str]
+    events: list[Event]
+    """In the order of their times."""

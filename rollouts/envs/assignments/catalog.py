@@ -1,0 +1,60 @@
+"""Makes the assignment of a generated task, and says what it needs on a machine.
+
+They are imported when the first is met, as most runs have none and must start quickly.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.json import decode
+
+from rollouts.config.schema import SandboxConfig
+from rollouts.envs.assignments.protocol import Assignment, Brief, Premises
+from rollouts.sandbox.grading import GradingSandboxes
+from rollouts.sandbox.providers import provider_problem
+from rollouts.types.synthesized import Row
+
+
+def brief_of(row: Row, bundle: bytes) -> Brief:
+    """Raises `ValueError` unless the two go together."""
+    return decode(bundle, type=_kind(row)[0])
+
+
+def assignment_of(row: Row, brief: Brief, premises: Premises) -> Assignment:
+    return _kind(row)[1](brief, premises)
+
+
+async def need_of(kind: str, config: SandboxConfig, grading: GradingSandboxes) -> str | None:
+    """What tasks of this type lack here, found by trying where they are graded."""
+    from rollouts.envs.assignments.kernel.assignment import kernel_problem
+    from rollouts.envs.assignments.web.browser import browser_problem
+
+    if kind == "assistant":
+        return None
+    if problem := provider_problem(config):
+        return f"{kind} tasks need a sandbox: {problem.removesuffix('.')}"
+    if kind == "kernel":
+        return await kernel_problem(grading)
+    return await browser_problem(grading) if kind == "web" else None
+
+
+def _kind(row: Row) -> tuple[type[Brief], Callable[[Any, Premises], Assignment]]:
+    from rollouts.envs.assignments.assistant.assignment import Assistant
+    from rollouts.envs.assignments.assistant.events import Agenda
+    from rollouts.envs.assignments.kernel.assignment import Kernel, KernelBrief
+    from rollouts.envs.assignments.research.blackbox import BlackBox, BlackBoxBrief
+    from rollouts.envs.assignments.research.modelling import Modelling, ModellingBrief
+    from rollouts.envs.assignments.web.assignment import Web, WebBrief
+
+    match row.form if row.type == "research" else row.type:
+        case "kernel":
+            return KernelBrief, Kernel
+        case "assistant":
+            return Agenda, lambda agenda, _: Assistant(agenda)
+        case "blackbox":
+            return BlackBoxBrief, BlackBox
+        case "modelling":
+            return ModellingBrief, Modelling
+        case "web":
+            return WebBrief, Web
+    raise ValueError(f"there is no form {row.form!r}")

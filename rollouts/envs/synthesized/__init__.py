@@ -1,0 +1,1 @@
+"""The built-in environments of tasks that are synthesized from a graph."""

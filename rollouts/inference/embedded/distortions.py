@@ -1,0 +1,48 @@
+"""Penalties, truncation and greedy decoding, for rollouts that are not trained.
+
+They follow vLLM's definitions and order. A stored log-probability is that of what is left.
+"""
+
+from collections.abc import Sequence
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from rollouts.config.schema import SamplingConfig
+from rollouts.inference.turn import Turn
+
+_WARPERS: dict[str, Any] = {
+    "min_p": MinPLogitsWarper,
+    "top_k": TopKLogitsWarper,
+    "top_p": TopPLogitsWarper,
+}
+
+
+@torch.inference_mode()
+def distorted(logits: Tensor, turns: Sequence[Turn], sampling: SamplingConfig) -> Tensor:
+    """The logits before temperature, with -inf for each token that is ruled out."""
+    if not (turns and (sampling.distortions or not sampling.temperature)):
+        return logits
+    for row, turn in zip(logits, turns, strict=True):
+        _penalize(row, turn, sampling)
+    if not sampling.temperature:
+        best = logits.argmax(dim=-1, keepdim=True)
+        return torch.full_like(logits, -inf).scatter_(1, best, logits.gather(1, best))
+    scaled = logits / sampling.temperature
+    for name, warper in _WARPERS.items():
+        if name in sampling.distortions:
+            scaled = warper(getattr(sampling, name))(None, scaled)
+    return logits.masked_fill_(scaled == -inf, -inf)
+
+
+def _penalize(logits: Tensor, turn: Turn, sampling: SamplingConfig) -> None:
+    if not any(name.endswith("penalty") for name in sampling.distortions):
+        return
+    tokens, factor = torch.tensor(turn.tokens, device=logits.device), sampling.repetition_penalty
+    seen = logits[tokens]
+    logits[tokens] = torch.where(seen > 0, seen / factor, seen * factor)
+    sampled, counts = tokens[len(tokens) - turn.sampled :].unique(return_counts=True)
+    logits[sampled] -= sampling.presence_penalty + sampling.frequency_penalty * counts

@@ -1,0 +1,233 @@
+"""The embedded engine, as synchronous steps. It can stop between any two tokens.
+
+A reply's log-probabilities are those of the distribution that its tokens were drawn from, and its
+version is that of the weights which drew them.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+from pathlib import Path
+
+import torch
+
+from rollouts.base.errors import InputError, RunError, first_line
+from rollouts.config.schema import Config
+from rollouts.inference.embedded.batcher import Batcher, Chunk, DeviceTurn
+from rollouts.inference.embedded.distortions import distorted
+from rollouts.inference.embedded.meter import Meter
+from rollouts.inference.embedded.probe import probed
+from rollouts.inference.embedded.sampler import drawn, sample
+from rollouts.inference.embedded.spans import Span
+from rollouts.inference.embedded.speedups import Speedups, speed_up
+from rollouts.inference.kv.device import DevicePool
+from rollouts.inference.kv.external import ExternalKv
+from rollouts.inference.kv.forecast import Forecast
+from rollouts.inference.kv.keys import BLOCK_TOKENS
+from rollouts.inference.kv.prefixes import PrefixCache
+from rollouts.inference.protocol import (
+    EngineFacts,
+    Forget,
+    HandOver,
+    Measurement,
+    Message,
+    Reply,
+    Request,
+    Rerank,
+)
+from rollouts.models.devices import synchronize
+from rollouts.models.files import PUBLISHED_FILE
+from rollouts.models.fusion import FUSED_DEVICES
+from rollouts.models.loading import HOST, chosen_dtype, give_back_memory, load_model
+from rollouts.models.memory_plan import PREFILL_TOKENS, Tenants
+from rollouts.models.published import WeightFiles, named_weights
+from rollouts.models.sizes import plan_for
+
+PREFETCHED_CALLS = 16
+WRITTEN_AHEAD_TOKENS = {"cpu": 0, "cuda": 4 * PREFILL_TOKENS["cuda"]}
+"""On a CPU a copy takes the model's own cores, so nothing is gained by making it early."""
+HOST_POOL_RATIO = 16
+"""By default the host's pool, which a GPU pins, is at most this many times an engine's own."""
+_ALONE = Tenants(engines=1, ranks=0)
+
+
+class EmbeddedEngine:
+    def __init__(
+        self, folder: Path, config: Config, device: torch.device, tenants: Tenants = _ALONE
+    ) -> None:
+        self._device, self._dtype = device, chosen_dtype(config.engine.dtype, device)
+        self._plan = plan = plan_for(folder, config, device, tenants)
+        with _explaining_lack_of_memory():
+            model = load_model(folder, device, self._dtype)
+            context = getattr(model.config, "max_position_embeddings", None)
+            self._runner, survey = probed(model)
+            fast = Speedups(survey.shape())
+            if config.engine.fused and device.type in FUSED_DEVICES:
+                fast = speed_up(self._runner, survey, plan.max_batch, context or 2**20)
+        give_back_memory()
+        self._fused, self._notices, shape = fast.runner, fast.notices, fast.shape
+        self._files = WeightFiles(device)
+        self._sampling, self._kv = config.sampling, config.kv
+        self._pool = DevicePool(shape, plan.kv_bytes, device)
+        self._cache = PrefixCache(self._pool, config.kv.restore == "always")
+        if not self._cache.capacity_tokens:
+            raise InputError(
+                f"kv.device_bytes: {BLOCK_TOKENS} tokens of this model's KV take "
+                f"{(1 + shape.state_pages) * shape.block_bytes} bytes. "
+                "Raise it to hold at least one whole context."
+            )
+        self.facts = EngineFacts(
+            f"on {device.type} in {str(self._dtype).removeprefix('torch.')}, "
+            f"with {', '.join([f'{torch.get_num_threads()} threads', *fast.features])}",
+            self._cache.capacity_tokens,
+            "kv.device_bytes",
+            context,
+            shape.block_bytes // BLOCK_TOKENS,
+            plan,
+        )
+        self._batcher = Batcher(self._cache, plan.max_batch, PREFILL_TOKENS[device.type])
+        self._meter = Meter(self._batcher, self._cache, self.facts.token_bytes)
+        self._forecast = Forecast()
+        self._kv_lifetime = config.kv_lifetime
+        self._version = 0
+        self._paused = False
+        self.counters = self._cache.counters
+
+    def use_pool(self, external: ExternalKv) -> None:
+        """In place of any before it."""
+        if self._kv.host_bytes != 0 or self._kv.disk_bytes:
+            most = self._kv.host_bytes or HOST_POOL_RATIO * max(self._plan.kv_bytes, 2**28)
+            self._cache.use_pool(external, most)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._batcher.turns) and not self._paused
+
+    def accept(self, message: Message) -> list[Reply]:
+        self._meter.advance(self._paused)
+        stream, turn = message.stream, self._batcher.turns.get(message.stream)
+        match message:
+            case Request():
+                if len(message.token_ids) + message.max_tokens > self.facts.capacity_tokens:
+                    raise ValueError(f"{stream} could never fit in the device pool")
+                turn = self._batcher.turns[stream] = DeviceTurn(message)
+                turn.choose_kv(self._version, self._kv_lifetime)
+                self._forecast.wait_ended(stream, time.monotonic())
+            case Rerank() if turn:
+                turn.rank = message.rank
+            case Forget():
+                self._remove(stream)
+                self._cache.forget(stream)
+            case HandOver():
+                self._remove(stream)
+                self._cache.hand_over(stream)
+                return [turn.reply(self._version, handed_over=True)] if turn else []
+        return []
+
+    def measure(self, number: int) -> Measurement:
+        report = self._meter.report(number, self._paused)
+        warnings, self._notices = tuple(f"the engine {each}" for each in self._notices), []
+        return Measurement(report, copy(self.counters), copy(self._meter.step_times), warnings)
+
+    def step(self) -> list[Reply]:
+        """One forward pass. Returns the last replies of the turns that it finished."""
+        with _explaining_lack_of_memory():
+            chunks = self._batcher.plan() if self.busy else []
+        self.prefetch()
+        if not chunks:
+            for awaited in self._batcher.copying[:1]:
+                awaited.wait()
+            return []
+        turns = [turn for turn, _, end in chunks if end == len(turn.tokens)]
+        began = time.perf_counter()
+        with _explaining_lack_of_memory():
+            samples = self._sample(chunks, turns)
+        self._meter.count_step(chunks, time.perf_counter() - began)
+        for turn, prefix, end in chunks:
+            start, prefix.length = prefix.length, end
+            if start < turn.shared_tokens <= end:
+                self._cache.publish(prefix, turn.tokens, turn.shared_tokens)
+        for turn, (token, logprob) in zip(turns, samples, strict=True):
+            turn.add(token, logprob)
+        finished = [turn for turn in turns if turn.is_finished]
+        for turn in finished:
+            self._batcher.remove(turn.request.stream)
+            self._forecast.wait_began(turn.request.stream, time.monotonic())
+        return [turn.reply(self._version) for turn in finished]
+
+    def prefetch(self) -> None:
+        """Begin to fetch the KV of the turns that are next, and of tool calls that are due."""
+        if not self._paused:
+            due = self._forecast.due(time.monotonic())[:PREFETCHED_CALLS]
+            self._cache.prefetch([*self._batcher.next_streams(), *due])
+
+    def flush(self) -> list[Reply]:
+        """What unfinished turns have sampled since their last reply."""
+        turns = self._batcher.turns.values()
+        return [turn.reply(self._version) for turn in turns if turn.unsent_logprobs]
+
+    def pause(self, free_memory: bool) -> list[Reply]:
+        """Stop until the next version is loaded. Returns what was sampled up to here."""
+        self._meter.advance(self._paused)
+        self._paused = True
+        for turn in self._batcher.turns.values():
+            self._batcher.suspend(turn)
+        if free_memory and self._plan.engine_leaves:
+            self._expire(self._version + 1)
+            if self._fused:
+                self._fused.drop_graphs()
+            self._runner.release()  # `load` brings the next weights
+            self._cache.vacate()
+            give_back_memory()
+        return self.flush()
+
+    def load(self, folder: Path, version: int) -> list[Reply]:
+        """Go on with other weights. Returns what the old ones had sampled."""
+        replies = self.pause(free_memory=False)
+        self._version = version
+        self._expire(version)
+        self._cache.prefetch(self._batcher.next_streams())
+        with _explaining_lack_of_memory():
+            self._runner.load(
+                self._files.read(folder / PUBLISHED_FILE)
+                if (folder / PUBLISHED_FILE).exists()
+                else named_weights(load_model(folder, HOST, self._dtype))
+            )
+        for turn in self._batcher.turns.values():
+            turn.choose_kv(version, self._kv_lifetime)
+        self._meter.advance(paused=True)
+        self._paused = False
+        return replies
+
+    def _sample(self, chunks: list[Chunk], turns: list[DeviceTurn]) -> list[tuple[int, float]]:
+        spans = [
+            Span(
+                e.tokens[own.length : end], own.length, own.blocks, own.state, end == len(e.tokens)
+            )
+            for e, own, end in chunks
+        ]
+        logits = (self._fused or self._runner).logits(self._pool, spans)
+        samples = sample(distorted(logits, turns, self._sampling), turns)
+        self._cache.write_ahead(WRITTEN_AHEAD_TOKENS[self._device.type])  # while a GPU computes
+        if not turns:
+            synchronize(self._device)  # or the next step would be charged with this one's time
+        return drawn(samples)
+
+    def _remove(self, stream: str) -> None:
+        self._batcher.remove(stream)
+        self._forecast.forget(stream)
+
+    def _expire(self, version: int) -> None:
+        self._cache.expire(oldest_version=version - self._kv_lifetime + 1)
+
+
+@contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise RunError(
+            f"the engine ran out of GPU memory ({first_line(error).partition('. Of ')[0]}). If "
+            "another program uses that GPU, end it, or lower kv.device_bytes or engine.max_batch."
+        ) from error

@@ -1,0 +1,70 @@
+"""CUDA graphs of the forward pass, for a few sizes to which steps are padded.
+
+Each is captured when it is first needed. It holds the addresses of the weights and the pool, so
+new weights are copied into the old tensors, and all graphs go when that memory is given up.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from rollouts.inference.embedded.spans import Span
+from rollouts.inference.embedded.step_inputs import Padding
+
+PREFILL_SIZES = (64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048)
+"""A step of more tokens takes longer on the GPU than its kernels take to launch."""
+
+
+def exact_size(spans: Sequence[Span]) -> Padding:
+    tokens = sum(len(span.tokens) for span in spans)
+    return Padding(tokens, len(spans), tokens > len(spans))
+
+
+def padded_size(exact: Padding, max_batch: int) -> Padding | None:
+    """None for a step that needs no graph."""
+    if not exact.has_prefill:
+        # From 2, since torch.compile would compile everything again for a size of 1.
+        step = max(2, min(32, 1 << (exact.tokens - 1).bit_length() >> 1))
+        size = -(-exact.tokens // step) * step
+        return Padding(size, size, False)
+    tokens = next((size for size in PREFILL_SIZES if size >= exact.tokens), None)
+    return Padding(tokens, min(tokens, max_batch), True) if tokens else None
+
+
+class CudaGraphs:
+    """They share their memory, as only one runs at a time."""
+
+    def __init__(self) -> None:
+        self._memory = torch.cuda.graph_pool_handle()
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """`work` is also run, which compiles its kernels."""
+        graph, stream, main = torch.cuda.CUDAGraph(), _capture_stream(), torch.cuda.current_stream()
+        stream.wait_stream(main)
+        with torch.cuda.stream(stream):
+            work()
+            stream.synchronize()
+            graph.capture_begin(self._memory, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        main.wait_stream(stream)
+        return graph.replay
+
+    @staticmethod
+    def require_no_wait(work: Callable[[], object]) -> None:
+        """A capture that fails can leave CUDA unusable, so this is asked first."""
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@cache
+def _capture_stream() -> Any:
+    """One for all, as each stream gets a workspace of its own from cuBLAS."""
+    return torch.cuda.Stream()

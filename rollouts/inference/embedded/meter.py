@@ -1,0 +1,62 @@
+"""Measures an engine: its load, for admission, and its steps, to calibrate the simulator."""
+
+from msgspec.structs import replace
+
+from rollouts.inference.embedded.batcher import Batcher, Chunk
+from rollouts.inference.kv.prefixes import PrefixCache
+from rollouts.inference.load import LoadClock
+from rollouts.scheduler.events import EngineReported
+from rollouts.types.step_times import StepTimes, StepWork
+
+
+class Meter:
+    def __init__(self, batcher: Batcher, cache: PrefixCache, token_bytes: int) -> None:
+        self.step_times = StepTimes()
+        self._batcher = batcher
+        self._cache = cache
+        self._token_bytes = token_bytes
+        self._clock = LoadClock()
+        self._step_s = self._fastest_step_s = 0.0
+        self._sampled_tokens = self._moved_bytes = 0
+
+    def advance(self, paused: bool) -> None:
+        """Call it before the turns change, and say whether the engine was paused until now."""
+        seconds = self._clock.advance(paused, len(self._batcher.turns), len(self._batcher.shut_out))
+        if self._batcher.turns and not paused:
+            self._step_s += seconds
+        else:
+            self._moved_bytes = self._all_moved_bytes()
+
+    def count_step(self, chunks: list[Chunk], pass_s: float) -> None:
+        """Call it once their tokens are computed, and before their prefixes have grown."""
+        self.advance(paused=False)
+        spans = [(prefix.length, end) for _, prefix, end in chunks]
+        reads = [(start, end) for start, end in spans if end - start > 1]
+        work = StepWork(
+            steps=1,
+            sequences=len(spans) - len(reads),
+            context_tokens=sum(end for start, end in spans if end - start == 1),
+            prefill_tokens=sum(end - start for start, end in reads),
+            prefill_pairs=sum(end * end - start * start for start, end in reads) / 2,
+            moved_tokens=(self._all_moved_bytes() - self._moved_bytes) / self._token_bytes,
+        )
+        self._cache.rates.note_prefill(work.prefill_tokens, pass_s)
+        self.step_times.add(work, self._step_s)
+        self._fastest_step_s = min(self._step_s, self._fastest_step_s or self._step_s)
+        self._sampled_tokens += sum(end == len(turn.tokens) for turn, _, end in chunks)
+        self._step_s, self._moved_bytes = 0.0, self._all_moved_bytes()
+
+    def report(self, engine: int, paused: bool) -> EngineReported:
+        self.advance(paused)
+        batcher, free = self._batcher, self._cache.free_tokens
+        return replace(
+            self._clock.report(engine, () if paused else batcher.shut_out),
+            sampled_tokens=self._sampled_tokens,
+            preemptions=batcher.preemptions,
+            fastest_step_s=self._fastest_step_s,
+            kv_used=1 - free / self._cache.capacity_tokens,
+            free_tokens=0 if paused or len(batcher.turns) >= batcher.max_batch else free,
+        )
+
+    def _all_moved_bytes(self) -> int:
+        return self._cache.counters.written_back_bytes + self._cache.counters.restored_bytes

@@ -1,0 +1,75 @@
+"""Makes an engine of a server: one that is running, or one that is started here."""
+
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from rollouts.base.errors import InputError
+from rollouts.config.schema import Config
+from rollouts.inference.protocol import Deliver
+from rollouts.inference.servers.checks import check_model
+from rollouts.inference.servers.engine import ServerEngine
+from rollouts.inference.servers.http import Http, ServerError
+from rollouts.inference.servers.process import free_port, server_process
+from rollouts.inference.servers.sglang import Sglang
+from rollouts.inference.servers.vllm import Vllm
+
+API_KEY_VARIABLE = "ROLLOVER_ENGINE_API_KEY"
+USABLE_MEMORY = 0.9
+
+
+class Terms(NamedTuple):
+    """What all the servers of a run have in common."""
+
+    config: Config
+    salt: str
+    api_key: str | None = None
+
+
+@asynccontextmanager
+async def attached(
+    url: str, model: Path, terms: Terms, deliver: Deliver
+) -> AsyncIterator[ServerEngine]:
+    """Raises `ServerError` if it does not answer, and `InputError` if it will not do."""
+    config = terms.config
+    async with aclosing(Http(url, terms.api_key)) as http:
+        api = _kind(config)(http)
+        try:
+            server = await api.describe(config.sampling.temperature)
+            warning = check_model(server.model, model)
+        except InputError as error:
+            raise InputError(f"{api.name} at {url} {error}.") from error
+        except ServerError as error:
+            if error.status not in (401, 403):
+                raise
+            raise InputError(f"{url} wants its API key. Set {API_KEY_VARIABLE}.") from error
+        engine = ServerEngine(api, url, server, config, terms.salt, deliver)
+        engine.warnings += [warning] if warning else []
+        yield engine
+
+
+@asynccontextmanager
+async def started(
+    model: Path, terms: Terms, deliver: Deliver, gpus: float = 0.0
+) -> AsyncIterator[ServerEngine]:
+    """A `ServerError`, at its start or in the block, gets the end of the server's output."""
+    config, port = terms.config, free_port()
+    kind, url = _kind(config), f"http://127.0.0.1:{port}"
+    arguments, variables = kind.command(model, port, config)
+    if shares_gpu := 0 < gpus < 1:
+        arguments += [kind.sleep_flag, kind.memory_flag, f"{USABLE_MEMORY * gpus:.2f}"]
+    arguments += config.engine.options
+    with server_process(config.engine.python, arguments, variables) as process:
+        try:
+            async with aclosing(Http(url, terms.api_key)) as http:
+                await process.wait_until_up(http)
+            async with attached(url, model, terms, deliver) as engine:
+                engine.shares_gpu = shares_gpu
+                yield engine
+        except ServerError as error:
+            raise ServerError(f"{error}. Its output ends:\n{process.last_words()}") from error
+
+
+def _kind(config: Config) -> type[Vllm] | type[Sglang]:
+    return Vllm if config.engine.kind == "vllm" else Sglang

@@ -1,0 +1,209 @@
+"""vLLM's routes and flags, as of version 0.32."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from pathlib import Path
+
+from msgspec import Struct, field
+
+from rollouts.base.errors import InputError
+from rollouts.config.schema import Config
+from rollouts.inference.servers.api import Call, Description, Load, Piece
+from rollouts.inference.servers.http import LOAD_TIMEOUT_S, Http, ServerError
+
+_GENERATE = "/inference/v1/generate"
+
+
+class _Token(Struct):
+    token_id: int
+    logprob: float
+
+
+class _Logprobs(Struct):
+    content: list[_Token] | None = None
+
+
+class _Span(Struct):
+    version: str
+
+
+class _Choice(Struct):
+    finish_reason: str | None = None
+    token_ids: list[int] | None = None
+    logprobs: _Logprobs | None = None
+    weight_versions: list[_Span] | None = None
+
+
+class _Chunk(Struct):
+    choices: list[_Choice]
+
+
+class _Model(Struct):
+    model: str
+    max_model_len: int
+    logprobs_mode: str
+    enable_sleep_mode: bool = False
+
+
+class _Cache(Struct):
+    kv_cache_size_tokens: int | None = None
+
+
+class _Scheduler(Struct):
+    max_num_seqs: int
+
+
+class _Parallel(Struct):
+    data_parallel_size: int = 1
+
+
+class _Settings(Struct):
+    model_config: _Model
+    cache_config: _Cache
+    scheduler_config: _Scheduler
+    parallel_config: _Parallel = field(default_factory=_Parallel)
+
+
+class _Info(Struct):
+    vllm_config: _Settings
+
+
+class _Weights(Struct):
+    weight_version: str
+
+
+class Vllm:
+    name = "vLLM"
+    context_flag = "--max-model-len"
+    sleep_flag = "--enable-sleep-mode"
+    memory_flag = "--gpu-memory-utilization"
+
+    def __init__(self, http: Http) -> None:
+        self._http = http
+        self._can_sleep = False
+
+    @staticmethod
+    def command(model: Path, port: int, config: Config) -> tuple[list[str], dict[str, str]]:
+        arguments = [
+            *("-m", "vllm.entrypoints.openai.api_server", "--model", str(model)),
+            *("--host", "127.0.0.1", "--port", str(port), "--enable-scale-out"),
+            *("--logprobs-mode", "processed_logprobs"),
+        ]
+        if config.engine.gpus > 1:
+            arguments += ["--tensor-parallel-size", str(config.engine.gpus)]
+        return arguments, {
+            "VLLM_SERVER_DEV_MODE": "1",
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+        }
+
+    async def describe(self, temperature: float) -> Description:
+        if not await self._http.has_route("/version"):
+            raise InputError("does not look like vLLM. Check the address, and engine.kind")
+        has = {
+            "VLLM_SERVER_DEV_MODE=1 in its environment": await self._http.has_route("/is_paused"),
+            "--enable-scale-out": await self._can_generate(),
+        }
+        if needs := " and ".join(need for need, is_there in has.items() if not is_there):
+            raise InputError(f"lacks routes that a run needs. Start it with {needs}")
+        if not await self._http.has_route("/update_weight_version"):
+            raise InputError("is too old. Use version 0.32 or later")
+        settings = (await self._http.get("/server_info?config_format=json", _Info)).vllm_config
+        model = settings.model_config
+        usable = ["processed_logprobs"] + ["raw_logprobs"] * (temperature == 1)
+        if model.logprobs_mode not in usable:
+            raise InputError(
+                "does not give log-probabilities with the temperature applied. "
+                "Start it with --logprobs-mode processed_logprobs"
+            )
+        if "vllm:kv_cache_usage_perc" not in await self._http.metrics():
+            raise InputError("reports no load. Start it without --disable-log-stats")
+        self._can_sleep, ranks = model.enable_sleep_mode, settings.parallel_config
+        return Description(
+            model.model,
+            model.max_model_len,
+            (settings.cache_config.kv_cache_size_tokens or model.max_model_len),
+            settings.scheduler_config.max_num_seqs * ranks.data_parallel_size,
+        )
+
+    async def _can_generate(self) -> bool:
+        """Without its flag the route is there, and forbids even an empty request."""
+        try:
+            await self._http.post(_GENERATE)
+        except ServerError as error:
+            if error.status not in (400, 403, 404, 422):
+                raise
+            return error.status in (400, 422)
+        return True
+
+    async def generate(self, call: Call) -> AsyncGenerator[Piece]:
+        body = {
+            "request_id": call.id,
+            "token_ids": call.token_ids,
+            "cache_salt": call.salt,
+            "stream": True,
+            "sampling_params": {
+                **call.distribution,
+                "temperature": call.temperature,
+                "seed": call.seed,
+                "max_tokens": call.max_tokens,
+                "stop_token_ids": call.stop_ids,
+                "logprobs": 0,
+                "detokenize": False,
+            },
+        }
+        async with aclosing(self._http.events(_GENERATE, body, _Chunk)) as chunks:
+            async for chunk in chunks:
+                for choice in chunk.choices:
+                    yield _piece(choice)
+
+    async def abort(self, call_ids: Sequence[str]) -> None:
+        if call_ids:  # or it would abort everything
+            own = [f"generate-tokens-{each}" for each in call_ids]
+            await self._http.post("/abort_requests", {"request_ids": own})
+
+    async def pause(self) -> None:
+        await self._http.post("/pause?mode=abort&clear_cache=false")
+
+    async def free_memory(self) -> None:
+        await self._http.post("/sleep?level=1", timeout_s=LOAD_TIMEOUT_S)
+
+    async def load(self, folder: Path, label: str) -> None:
+        if self._can_sleep and (await self._http.get("/is_sleeping", dict))["is_sleeping"]:
+            await self._http.post("/wake_up", timeout_s=LOAD_TIMEOUT_S)
+        order = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        await self._http.post("/collective_rpc", order, LOAD_TIMEOUT_S)
+        await self._http.post("/update_weight_version", {"new_version": label})
+
+    async def resume(self) -> None:
+        await self._http.post("/resume")
+
+    async def check_logprobs(self) -> None:
+        """Its settings have said all."""
+
+    async def read_load(self) -> Load:
+        metrics = await self._http.metrics()
+
+        def total(*names: str) -> float:
+            return sum(value for name in names for value in metrics[f"vllm:{name}"])
+
+        return Load(
+            label=(await self._http.get("/weight_info", _Weights)).weight_version,
+            waiting=int(total("num_requests_waiting")),
+            kv_used=max(metrics["vllm:kv_cache_usage_perc"], default=0.0),
+            preemptions=int(total("num_preemptions_total")),
+            hit_tokens=int(total("prefix_cache_hits_total", "external_prefix_cache_hits_total")),
+            token_gaps=total("inter_token_latency_seconds_count"),
+            token_gaps_s=total("inter_token_latency_seconds_sum"),
+        )
+
+
+def _piece(choice: _Choice) -> Piece:
+    tokens = (choice.logprobs and choice.logprobs.content) or []
+    if [each.token_id for each in tokens] != (choice.token_ids or []):
+        raise ServerError(f"{_GENERATE} gave tokens without their log-probabilities", 200)
+    return Piece(
+        [(each.token_id, each.logprob) for each in tokens],
+        {each.version for each in choice.weight_versions or ()},
+        is_last=choice.finish_reason is not None,
+    )

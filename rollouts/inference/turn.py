@@ -1,0 +1,54 @@
+"""A turn while an engine samples it. Only its tokens say whether it is finished."""
+
+import time
+from dataclasses import dataclass, field
+
+from rollouts.inference.protocol import Reply, Request
+from rollouts.scheduler.commands import Rank
+
+
+@dataclass(eq=False)
+class Turn:
+    request: Request
+    rank: Rank = field(init=False)
+    tokens: list[int] = field(init=False)
+    kv_version: int = field(init=False)
+    """The version under which its context is looked up."""
+    unsent_logprobs: list[float] = field(default_factory=list)
+    first_token_at: float | None = None
+
+    def __post_init__(self) -> None:
+        self.rank, self.tokens = self.request.rank, list(self.request.token_ids)
+
+    @property
+    def sampled(self) -> int:
+        return len(self.tokens) - len(self.request.token_ids)
+
+    @property
+    def is_finished(self) -> bool:
+        has_stopped = self.sampled > 0 and self.tokens[-1] in self.request.stop_ids
+        return has_stopped or self.sampled == self.request.max_tokens
+
+    def add(self, token: int, logprob: float) -> None:
+        self.first_token_at = self.first_token_at or time.monotonic()
+        self.tokens.append(token)
+        self.unsent_logprobs.append(logprob)
+
+    def choose_kv(self, version: int, lifetime: int) -> None:
+        """Stay with the KV that it has, unless that is too old. With none, it gets none that is."""
+        own = self.kv_version if self.sampled else self.request.kv_version
+        self.kv_version = version if own is None or own <= version - lifetime else own
+
+    def reply(self, version: int, handed_over: bool = False) -> Reply:
+        """With the tokens since its last one."""
+        logprobs, self.unsent_logprobs = self.unsent_logprobs, []
+        return Reply(
+            stream=self.request.stream,
+            token_ids=tuple(self.tokens[len(self.tokens) - len(logprobs) :]),
+            logprobs=tuple(logprobs),
+            version=version,
+            kv_version=self.kv_version,
+            finished=self.is_finished,
+            handed_over=handed_over,
+            sampling_s=time.monotonic() - self.first_token_at if self.first_token_at else 0.0,
+        )

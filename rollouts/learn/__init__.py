@@ -1,1 +1,0 @@
-"""Advantages, the loss and the trainer."""

@@ -1,0 +1,81 @@
+"""The messages between an episode worker and a host process, each sent after its length."""
+
+import asyncio
+import socket
+import struct
+from collections.abc import Mapping
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from rollouts.types.tasks import Step
+
+T = TypeVar("T")
+
+_LENGTH = struct.Struct("!Q")
+
+
+class Open(Struct, frozen=True, tag=True):
+    """Construct and reset an instance, and then restore it if there is a snapshot."""
+
+    row: str
+    seed: int
+    snapshot: bytes | None = None
+
+
+class Act(Struct, frozen=True, tag=True):
+    action: str
+
+
+class Close(Struct, frozen=True, tag=True):
+    pass
+
+
+class Inspect(Struct, frozen=True, tag=True):
+    """Give a checksum of each of the instance's attributes."""
+
+
+class Invoke(Struct, frozen=True, tag=True):
+    """Call the function that the host holds in place of a class."""
+
+    payload: str
+
+
+Request = Open | Act | Close | Inspect | Invoke
+
+
+class Call(Struct, frozen=True):
+    id: int
+    instance: int
+    request: Request
+
+
+class Result(Struct, frozen=True):
+    """The answer to a call. A host's first message, numbered 0, says that its code loaded."""
+
+    id: int
+    step: Step = Step("", 0.0)
+    error: str | None = None
+    value: str = ""
+    """From a function."""
+
+
+def frame(message: Call | Result | Mapping[str, bytes]) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+def receive_code(channel: socket.socket) -> dict[str, bytes]:
+    """The worker's first message: the texts of users' files, by path."""
+    [size] = _LENGTH.unpack(channel.recv(_LENGTH.size, socket.MSG_WAITALL))
+    return msgspec.msgpack.decode(channel.recv(size, socket.MSG_WAITALL), type=dict[str, bytes])
+
+
+async def receive(reader: asyncio.StreamReader, kind: type[T]) -> T | None:
+    """The next message, or None once the other side has gone."""
+    try:
+        [size] = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
+        return msgspec.msgpack.decode(await reader.readexactly(size), type=kind)
+    except (asyncio.IncompleteReadError, ConnectionError):
+        return None

@@ -1,0 +1,1 @@
+"""Task sources: users' files, their rows, and the bundles of synthesized tasks."""

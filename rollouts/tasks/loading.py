@@ -1,0 +1,154 @@
+"""Reads a config's task files, and refuses any row that could not be played."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import chain, permutations
+from pathlib import Path
+
+import msgspec
+from msgspec.json import decode
+
+from rollouts.base.errors import InputError
+from rollouts.config.schema import Config, SourceConfig
+from rollouts.envs.assignments.catalog import brief_of
+from rollouts.envs.synthesized.repair import Workshop, workshop_problem
+from rollouts.rewards.grader import flaw_of, rewards_for
+from rollouts.sandbox.providers import provider_problem
+from rollouts.tasks.bundles import bundles_beside, read_bundle, write_bundle
+from rollouts.tasks.files.reader import FileRow
+from rollouts.tasks.problems import PROMPT_KEYS, keys_text, problem_of
+from rollouts.tasks.rows import is_synthesized, problem_in, synthesized_row
+from rollouts.tasks.task_file import read_tasks
+from rollouts.types.synthesized import ASSIGNMENT_TYPES, Row
+from rollouts.types.tasks import Task
+
+TaskFiles = Mapping[int, list[Task]]
+"""By the number of their source."""
+_METADATA = ("id", "split")
+
+
+def read_task_files(config: Config) -> TaskFiles:
+    sources = config.tasks
+    files = {n: _read(config, source) for n, source in enumerate(sources) if source.file}
+    for held_out, trained in permutations(files, 2):
+        if not sources[held_out].eval or sources[trained].eval:
+            continue
+        known = {_as_read(sources[trained], each) for each in files[trained]}
+        for task in (e for e in files[held_out] if _as_read(sources[held_out], e) in known):
+            raise InputError(
+                f"tasks[{held_out}] is for evaluation, but its task {task.id} is also in "
+                f"{sources[trained].file}, which is trained. Remove it from one of them."
+            )
+    return files
+
+
+def _as_read(source: SourceConfig, task: Task) -> str:
+    """What the model reads of it. Any of a row may reach it through an environment or an agent."""
+    problem = problem_in(source, task)
+    if problem and problem.messages:
+        asked = (" ".join(e.content.split()) for e in problem.messages if e.role != "system")
+        return repr([*asked, *sorted(problem.files.items())])
+    row = json.loads(task.row)
+    return json.dumps({k: v for k, v in row.items() if k not in _METADATA} or row, sort_keys=True)
+
+
+def has_solutions(source: SourceConfig, tasks: list[Task]) -> bool:
+    """All its tasks are written from a graph, so that our scripted solver plays them."""
+    are_synthesized = all(is_synthesized(source, json.loads(each.row)) for each in tasks)
+    return are_synthesized and not (source.type or assignment_types(source, tasks))
+
+
+def assignment_types(source: SourceConfig, tasks: list[Task]) -> set[str]:
+    if source.type:
+        return {source.type}
+    return {row.type for row in _synthesized_rows(source, tasks) if row.type in ASSIGNMENT_TYPES}
+
+
+def needs_of(config: Config, files: TaskFiles) -> dict[str, int]:
+    """Each type of assignment in the run, and a source that has it."""
+    sources = enumerate(config.tasks)
+    return {e: n for n, one in sources for e in sorted(assignment_types(one, files.get(n, [])))}
+
+
+def keep_bundles(config: Config, files: TaskFiles, folder: Path | None) -> None:
+    """Checks the bundles of synthesized tasks beside their files, and copies them."""
+    for number, tasks in files.items():
+        source = config.tasks[number]
+        file, rows = Path(str(source.file)), _synthesized_rows(source, tasks)
+        for name, row in {row.bundle: row for row in rows}.items():
+            data = read_bundle(bundles_beside(file), name)
+            if row.type == "repair" and (problem := workshop_problem(decode(data, type=Workshop))):
+                raise InputError(f"{file}: task {row.id} cannot be played: {problem}")
+            try:
+                if row.type in ASSIGNMENT_TYPES:
+                    brief_of(row, data)
+            except (ValueError, msgspec.DecodeError) as error:
+                problem = f"task {row.id} does not go with its bundle ({error})"
+                raise InputError(f"{file}: {problem}. Write the file again.") from error
+            if folder:
+                write_bundle(folder, data)
+
+
+def changed_files(config: Config, stored: TaskFiles) -> list[str]:
+    """Those that can still be read, and no longer hold the stored tasks."""
+    changed = []
+    for number, tasks in stored.items():
+        with suppress(InputError):
+            if [e.row for e in _read(config, config.tasks[number])] != [e.row for e in tasks]:
+                changed.append(str(config.tasks[number].file))
+    return changed
+
+
+def _synthesized_rows(source: SourceConfig, tasks: list[Task]) -> Iterator[Row]:
+    likely = (each for each in tasks if '"bundle"' in each.row)  # which spares parsing the others
+    return filter(None, (synthesized_row(source, each) for each in likely))
+
+
+def _read(config: Config, source: SourceConfig) -> list[Task]:
+    if source.env:
+        return read_tasks(Path(str(source.file)))
+    keys = [source.prompt_key] if source.prompt_key else list(chain(*PROMPT_KEYS))
+    return read_tasks(Path(str(source.file)), keys, partial(_check_row, config, source))
+
+
+def _check_row(config: Config, source: SourceConfig, row: FileRow) -> None:
+    is_assigned = "bundle" in row.value and row.value.get("type") in ASSIGNMENT_TYPES
+    if is_assigned and not is_synthesized(source, row.value):
+        raise ValueError("is an assignment, which brings its own grader. Remove reward and agent")
+    if is_synthesized(source, row.value):
+        if not (is_assigned or "answer" in row.value):
+            raise ValueError("has no answer, as the tasks that `rollover synth` writes do")
+        try:
+            msgspec.convert(row.value, Row)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"is not a task as `rollover synth` writes them ({error})") from error
+        return
+    problem = problem_of(row.value, source)
+    if flaw := flaw_of(source, problem):
+        raise ValueError(f"{flaw} ({keys_text(row.value)})")
+    rewards = rewards_for(source, problem)
+    is_ambiguous = row.is_comma_decimal and re.fullmatch(r"-?[\d.]+,\d+", str(problem.answer))
+    if is_ambiguous and {"math", "number"} & set(rewards):
+        raise ValueError(
+            f"has the answer {problem.answer}, which may have a decimal comma. Write a decimal "
+            "point, or a space after each comma of a list"
+        )
+    if problem.deliverables and not config.has_workspace(source):
+        raise ValueError(
+            "has deliverables, which the model cannot write. Give each of its harnesses a "
+            'tool such as "bash"'
+        )
+    if "tests" in rewards and problem.tests:
+        if problem.tests.is_on_workspace and not config.has_workspace(source):
+            raise ValueError(
+                "is graded on its workspace, which the model cannot change. Give each of its "
+                'harnesses a tool such as "bash"'
+            )
+        outputs = [each for _, each in getattr(problem.tests, "cases", ())]
+        if any(len(each.encode()) > config.sandbox.output_bytes for each in outputs):
+            raise ValueError("has an output that no program may print. Raise sandbox.output_bytes")
+        if missing := provider_problem(config.sandbox):
+            raise ValueError(f"has tests, which need a sandbox: {missing.removesuffix('.')}")

@@ -1,0 +1,65 @@
+"""Makes the environment that a task is played in."""
+
+import json
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rollouts.base.seeds import derive_seed
+from rollouts.config.schema import Config, SourceConfig
+from rollouts.envs.factory import class_of
+from rollouts.envs.synthesized.factory import is_on_a_library
+from rollouts.tasks.bundles import read_bundle
+from rollouts.tasks.problems import problem_of
+from rollouts.types.problems import Problem
+from rollouts.types.synthesized import ASSIGNMENT_TYPES, Row, row_of
+from rollouts.types.tasks import Task
+
+_read_library = lru_cache(maxsize=8)(read_bundle)
+
+
+class Bundle(NamedTuple):
+    """What a task needs beside its row. It travels with the task, as nodes share no disk."""
+
+    data: bytes = b""
+    is_kept: bool = False
+    """A catalog that has had it once does not need it again."""
+
+
+def gym_task(config: Config, source: int, index: int) -> Task:
+    name, options = config.tasks[source].gym, config.tasks[source].options
+    seed = derive_seed(config.seed, "gym", source, index, bits=31)
+    row = json.dumps({"name": name, "options": options, "seed": seed}, default=str)
+    return Task(f"{name}:{seed}", row)
+
+
+def is_synthesized(source: SourceConfig, row: dict[str, Any]) -> bool:
+    is_plain = not (class_of(source) or source.rewards or source.agent)
+    return is_plain and "bundle" in row and "type" in row
+
+
+def synthesized_row(source: SourceConfig, task: Task) -> Row | None:
+    """None for a task of the user's own."""
+    if class_of(source) or not is_synthesized(source, json.loads(task.row)):
+        return None
+    return row_of(task)
+
+
+def assigned_row(source: SourceConfig, task: Task) -> Row | None:
+    """None unless it is an assignment."""
+    row = synthesized_row(source, task)
+    return row if row and row.type in ASSIGNMENT_TYPES else None
+
+
+def problem_in(source: SourceConfig, task: Task) -> Problem | None:
+    """None for a task that has an environment."""
+    if class_of(source) or is_synthesized(source, row := json.loads(task.row)):
+        return None
+    return problem_of(row, source)
+
+
+def bundle_of(source: SourceConfig, task: Task, bundles: Path) -> Bundle:
+    if not (row := synthesized_row(source, task)):
+        return Bundle()
+    is_kept = is_on_a_library(row)
+    return Bundle((_read_library if is_kept else read_bundle)(bundles, row.bundle), is_kept)

@@ -1,0 +1,61 @@
+"""A file of tasks, as an endless sequence."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+from rollouts.base.errors import InputError
+from rollouts.base.row_keys import lookup
+from rollouts.base.seeds import derive_seed
+from rollouts.tasks.files.reader import FileRow, read_rows
+from rollouts.types.tasks import Task
+
+
+class TaskFile:
+    def __init__(self, tasks: Sequence[Task], seed: int) -> None:
+        self.tasks = tasks
+        self._seed = seed
+        self._epoch = -1
+        self._order: list[Task] = []
+
+    def task(self, index: int) -> Task:
+        """Each pass over the file has every task once, in an order that only the seed decides."""
+        epoch, place = divmod(index, len(self.tasks))
+        if epoch != self._epoch:
+            shuffler = random.Random(derive_seed(self._seed, epoch))
+            self._epoch, self._order = epoch, shuffler.sample(self.tasks, len(self.tasks))
+        return self._order[place]
+
+
+def read_tasks(
+    path: Path, header_keys: Collection[str] = (), check: Callable[[FileRow], None] | None = None
+) -> list[Task]:
+    """A task is named by its row's id where no other row has it, and else by file and line.
+
+    `check` refuses a row with a `ValueError`.
+    """
+    rows = []
+    for row in read_rows(path, header_keys):
+        try:
+            if check:
+                check(row)
+            rows.append((_id_of(row), row.number, row.text))
+        except ValueError as error:
+            raise InputError(f"{row.place}: {error}.") from error
+    if not rows:
+        raise InputError(f"{path}: holds no tasks.")
+    uses, lines = Counter(row[0] for row in rows), Counter(row[1] for row in rows)
+    tasks = []
+    for place, (name, line, text) in enumerate(rows, 1):
+        where = f"{path.name}:{line}" if lines[line] == 1 else f"{path.name}#{place}"
+        tasks.append(Task(name if name and uses[name] == 1 else where, text))
+    return tasks
+
+
+def _id_of(row: FileRow) -> str:
+    ids = (
+        row.value[key] if key in row.value else lookup(row.value, key) for key in ("id", "task_id")
+    )
+    name = next((each for each in ids if each is not None), "")
+    return str(name).encode(errors="backslashreplace").decode()

@@ -1,0 +1,1 @@
+"""Losses, packing, ranks, checkpoints, distillation, and the SFT cold start."""

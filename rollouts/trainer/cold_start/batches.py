@@ -1,0 +1,93 @@
+"""The cold start's batches. Its suppliers take turns, and each repeats, reshuffled."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from rollouts.base.errors import InputError
+from rollouts.base.seeds import derive_seed
+from rollouts.base.user_code import load_function
+from rollouts.config.rules import NO_EXAMPLES
+from rollouts.config.schema import Config
+from rollouts.envs.factory import Catalog
+from rollouts.tasks.loading import TaskFiles, has_solutions
+from rollouts.trainer.cold_start.best import best_trajectories
+from rollouts.trainer.cold_start.chats import read_chats
+from rollouts.trainer.cold_start.demonstrations import Demonstration
+from rollouts.trainer.cold_start.solvers import Solver, play
+from rollouts.types.tasks import EnvError, Exchange, Task
+
+
+class Material(NamedTuple):
+    """What is read before Ray starts, so that a bad file is found at once."""
+
+    collections: Sequence[Sequence[Demonstration]] = ()
+    solvers: Mapping[int, Solver | None] = {}
+    """For each source that can be solved. None stands for that of synthesized tasks."""
+
+
+class Feed(Protocol):
+    async def task(self, source: int, index: int) -> Task: ...
+
+    async def solved_task(self, source: int, index: int) -> list[Exchange]: ...
+
+
+def read_material(config: Config, files: TaskFiles) -> Material:
+    if not (cold := config.cold_start).steps:
+        return Material()
+    collections = [read_chats(Path(name)) for name in cold.chats]
+    collections += [best_trajectories(Path(name), cold.best_share) for name in cold.runs]
+    solvers: dict[int, Solver | None] = {}
+    for number, source in enumerate(config.tasks):
+        if source.solver and not source.eval:
+            solvers[number] = load_function(source.solver, f"tasks[{number}].solver")
+        elif not (source.eval or source.gym) and has_solutions(source, files.get(number, [])):
+            solvers[number] = None
+    if not (collections or solvers):
+        raise InputError(NO_EXAMPLES)
+    return Material(collections, solvers)
+
+
+class Supply:
+    def __init__(self, config: Config, material: Material, feed: Feed) -> None:
+        self._config, self._material, self._feed = config, material, feed
+        self._catalog = Catalog(config)
+        self._order = cache(self._shuffled)
+        self._suppliers: list[Callable[[int], Awaitable[Demonstration]]] = [
+            partial(self._solved, number) for number in material.solvers
+        ]
+        self._suppliers += [partial(self._stored, n) for n in range(len(material.collections))]
+
+    async def batch(self, step: int) -> list[Demonstration]:
+        size, suppliers = self._config.cold_start.batch_size, self._suppliers
+        turns = (divmod(place, len(suppliers)) for place in range(step * size, (step + 1) * size))
+        return await asyncio.gather(*(suppliers[which](index) for index, which in turns))
+
+    async def aclose(self) -> None:
+        await self._catalog.close()
+
+    async def _solved(self, number: int, index: int) -> Demonstration:
+        config, source = self._config, self._config.tasks[number]
+        origin, preface = f"tasks[{number}], solved task {index}", config.preface(source)
+        if (solver := self._material.solvers[number]) is None:
+            played = await self._feed.solved_task(number, index)
+            return Demonstration(origin, played, None, preface, may_be_cut=True)
+        task = await self._feed.task(number, index)
+        env = self._catalog.environment(number, task, b"")
+        seed = derive_seed(config.seed, "solved", number, index, bits=31)
+        try:
+            return Demonstration(origin, await play(solver, env, task, seed, config), None, preface)
+        except EnvError as error:
+            raise InputError(f"tasks[{number}].solver, on task {task.id}: {error}.") from error
+
+    async def _stored(self, number: int, index: int) -> Demonstration:
+        epoch, place = divmod(index, len(self._material.collections[number]))
+        return self._order(number, epoch)[place]
+
+    def _shuffled(self, number: int, epoch: int) -> list[Demonstration]:
+        collection = self._material.collections[number]
+        shuffler = random.Random(derive_seed(self._config.seed, "cold start", number, epoch))
+        return shuffler.sample(collection, len(collection))

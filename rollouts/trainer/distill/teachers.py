@@ -1,0 +1,83 @@
+"""All the teachers of a run. Each scores its own lessons, once for each update.
+
+A lesson has every token of a trajectory, so it does not matter which versions sampled them.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rollouts.base.errors import InputError
+from rollouts.config.schema import Config
+from rollouts.trainer.distill.served import ServedTeacher
+from rollouts.trainer.distill.teacher_cache import Shelf
+from rollouts.types.examples import Example, Lesson, Segment
+
+Fetch = Callable[[int], AbstractAsyncContextManager[Path]]
+"""Yields the folder of a teacher, given by its number."""
+
+
+class Faculty:
+    def __init__(self, config: Config, student_tokenizer: Any, device: torch.device) -> None:
+        self._teachers, self._tokenizer = config.teachers, student_tokenizer
+        self.shelf = Shelf(config, device)
+        self._servers = {
+            number: ServedTeacher(each.url, each.model, config.cluster.wait_s)
+            for number, each in enumerate(config.teachers)
+            if each.url
+        }
+
+    async def aclose(self) -> None:
+        for server in self._servers.values():
+            await server.aclose()
+
+    async def examine(self, fetch: Fetch, max_context: int, servers_too: bool = True) -> None:
+        """Raises `InputError` unless all can teach. The folders need not hold the weights."""
+        for number in range(len(self._teachers)):
+            try:
+                if number not in self._servers:
+                    async with fetch(number) as folder:
+                        self.shelf.examine(self._name(number), folder, self._tokenizer, max_context)
+                elif servers_too:
+                    await self._servers[number].examine(self._tokenizer, max_context)
+            except InputError as error:
+                raise _blamed(number, error) from error
+
+    async def score(
+        self, lessons: Mapping[Segment, Lesson], fetch: Fetch
+    ) -> dict[Segment, list[float]]:
+        """Each target's log-probability, under the lessons' own keys."""
+        classes: dict[int, dict[Segment, Example]] = defaultdict(dict)
+        for key, lesson in lessons.items():
+            classes[lesson.teacher][key] = lesson.example
+        scores: dict[Segment, list[float]] = {}
+
+        async def ask(number: int) -> None:
+            scored = await self._servers[number].score([*classes[number].values()])
+            scores.update(zip(classes[number], scored, strict=True))
+
+        await asyncio.gather(*map(ask, classes.keys() & self._servers.keys()))
+        # Those in memory go first, or a cycle through too many would find none there.
+        local = classes.keys() - self._servers.keys()
+        for number in sorted(local, key=lambda each: self._name(each) not in self.shelf.loaded):
+            if (name := self._name(number)) not in self.shelf.loaded:
+                async with fetch(number) as folder:
+                    try:
+                        self.shelf.load(name, folder)
+                    except InputError as error:
+                        raise _blamed(number, error) from error
+            scored = self.shelf.score(name, [*classes[number].values()])
+            scores.update(zip(classes[number], scored, strict=True))
+        return scores
+
+    def _name(self, number: int) -> str:
+        return str(self._teachers[number].model)
+
+
+def _blamed(number: int, error: InputError) -> InputError:
+    return InputError(f"teachers[{number}]: {str(error).removeprefix('model.name: ')}")

@@ -1,0 +1,56 @@
+"""Runs a batch's trees forward and backward, so that their gradients add up.
+
+A trunk's children run between its forward and its backward pass. They read its keys and values,
+and the gradients that they leave on those go back through the trunk once.
+"""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from rollouts.trainer.output_layer import Objective
+from rollouts.trainer.packing import Tree
+from rollouts.trainer.tree_attention import KeysAndValues
+from rollouts.trainer.tree_model import TreeModel
+
+Nesting: TypeAlias = list["Nesting"]
+"""An entry for each pass, holding those of its children."""
+
+
+def nesting_of(trees: Sequence[Tree]) -> Nesting:
+    return [nesting_of(each.children) for each in trees]
+
+
+def covering(nestings: Sequence[Nesting]) -> Nesting:
+    """Ranks make their passes together, so each makes those of all, with or without a tree."""
+    return [covering([e or [] for e in column]) for column in zip_longest(*nestings)]
+
+
+class Passes:
+    def __init__(
+        self, model: TreeModel, temperature: float, objective: Objective, targets: int
+    ) -> None:
+        self._model, self._temperature, self._objective = model, temperature, objective
+        self.loss = torch.zeros((), device=model.model.device)
+        self.logprobs = self.loss.new_zeros(targets)
+        """For each target of the batch that has been in a pass."""
+
+    def run(self, tree: Tree | None, children: Nesting, past: KeysAndValues) -> None:
+        if tree is None:
+            tree, past = Tree(0, [0, 0], [0, 1], [1, 1]), {}
+        loss, logprobs, kept = self._model(tree, past, self._temperature, self._objective)
+        self.loss += loss.detach()
+        self.logprobs[tree.target_places] = logprobs
+        shared = {
+            layer: (key.detach().requires_grad_(), value.detach().requires_grad_())
+            for layer, (key, value) in kept.items()
+        }
+        for child, grandchildren in zip_longest(tree.children, children):
+            self.run(child, grandchildren, shared)
+        if torch.is_grad_enabled():
+            outputs: list[Tensor] = [each for pair in kept.values() for each in pair]
+            gradients = [each.grad for pair in shared.values() for each in pair]
+            torch.autograd.backward([loss, *outputs], [None, *gradients])

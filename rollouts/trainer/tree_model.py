@@ -1,0 +1,141 @@
+"""A transformers model that reads trees of tokens, with the gradients of separate sequences.
+
+A recurrent layer would read a tree as one sequence, so a model with any gets one example a tree.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from rollouts.models.attention import packed_logits, replace_attention
+from rollouts.models.devices import upload
+from rollouts.models.fusion import decoder_layers
+from rollouts.models.onednn import train_with_onednn
+from rollouts.models.support import probing, recurrent_layers, require_same
+from rollouts.trainer.masked_attention import MaskedAttention
+from rollouts.trainer.output_layer import Objective, Targets, chunked_loss
+from rollouts.trainer.packing import Tree, pack
+from rollouts.trainer.tree_attention import AttentionKind, KeysAndValues, Planner, TreeAttention
+from rollouts.types.examples import Example
+
+
+class Pass(NamedTuple):
+    loss: Tensor
+    logprobs: Tensor
+    """Of the tree's targets. They have no gradient."""
+    kept: KeysAndValues
+    """Of a trunk, for its children."""
+
+
+class TreeModel(nn.Module):
+    def __init__(self, model: PreTrainedModel) -> None:
+        """Raises `InputError` if trees would change the model's logits."""
+        super().__init__()
+        self.model = model
+        self.dtype = torch.float32
+        """Of activations and matrix products. Weights and their gradients stay in float32."""
+        self.planner: Planner = MaskedAttention
+        self.attention_kinds: set[AttentionKind] = set()
+        with probing(model) as (tokens, plain):
+            self._is_chunked = _ends_in_a_linear_layer(model, tokens)
+            replace_attention(model)
+            train_with_onednn(model)
+            rows = [Example(token_ids=[*row, 0], targets=[len(row)]) for row in tokens.tolist()]
+            logits = [
+                self._logits(tree, self._tensor(range(len(tree.tokens))), {})[0]
+                for tree in self.pack(rows, tokens.numel())
+            ]
+            require_same(torch.cat(logits), plain.flatten(0, 1), model.dtype)
+        model.get_input_embeddings().register_forward_hook(lambda _, __, out: out.to(self.dtype))
+        for experts in (each for each in model.modules() if hasattr(each, "has_gate")):
+            kind: Any = type(experts)
+            experts.__class__ = _under_autocast(kind)
+
+    @contextmanager
+    def recomputing(self, enabled: bool) -> Iterator[None]:
+        """Activation checkpointing. Transformers' own switch works only with dropout on."""
+        before = {each: each.forward for each in decoder_layers(self.model) if enabled}
+        for layer, forward in before.items():
+            vars(layer)["forward"] = partial(checkpoint, forward, use_reentrant=False)
+        try:
+            yield
+        finally:
+            for layer, forward in before.items():
+                vars(layer)["forward"] = forward
+
+    def pack(self, examples: Sequence[Example], max_tokens: int, *share: int) -> list[Tree]:
+        return pack(examples, 1 if recurrent_layers(self.model) else max_tokens, *share)
+
+    def forward(
+        self, tree: Tree, past: KeysAndValues, temperature: float, objective: Objective
+    ) -> Pass:
+        nodes = torch.tensor(tree.target_nodes, dtype=torch.long, device="cpu")
+        rows, row_of_target = (upload(e, self.model.device) for e in nodes.unique(True, True))
+        tokens, places = self._tensor(tree.target_tokens), self._tensor(tree.target_places)
+        targets = Targets(row_of_target, tokens, places, temperature)
+        if self._is_chunked:
+            layer: Any = self.model.get_output_embeddings()
+            hidden, kept = self._hidden(partial(self._logits, tree, rows, past), layer)
+            return Pass(*chunked_loss(layer, hidden.float(), targets, objective, self.dtype), kept)
+        logits, kept = self._logits(tree, rows, past)
+        logprobs = torch.log_softmax(logits / temperature, dim=-1)[targets.rows, targets.tokens]
+        return Pass(objective(logprobs, targets.places), logprobs.detach(), kept)
+
+    def _tensor(self, numbers: Sequence[int]) -> Tensor:
+        return upload(torch.tensor(numbers, dtype=torch.long, device="cpu"), self.model.device)
+
+    def _logits(
+        self, tree: Tree, rows: Tensor, past: KeysAndValues
+    ) -> tuple[Tensor, KeysAndValues]:
+        tokens, positions = self._tensor(tree.tokens), self._tensor(tree.positions)
+        attention = TreeAttention(tree, past, self.planner)
+        with torch.autocast(rows.device.type, torch.bfloat16, self.dtype == torch.bfloat16):
+            logits = packed_logits(self.model, tokens, positions, rows, attention)
+        self.attention_kinds |= attention.kinds
+        return logits, attention.take_kept()
+
+    def _hidden(
+        self, run: Callable[[], tuple[Tensor, KeysAndValues]], layer: nn.Module
+    ) -> tuple[Tensor, KeysAndValues]:
+        """What the output layer would be given. It is given no row instead."""
+        given = []
+
+        def intercept(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            given.append(inputs[0][0])
+            return inputs[0][:, :0]
+
+        with layer.register_forward_pre_hook(intercept):
+            _, kept = run()
+        return given[0], kept
+
+
+@cache
+def _under_autocast(kind: Any) -> type[nn.Module]:
+    """For a layer's experts, whose grouped products autocast does not reach."""
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(experts: nn.Module, hidden_states: Tensor, *inputs: Tensor, **named: Tensor) -> Any:
+        if torch.is_autocast_enabled(hidden_states.device.type):
+            weights = experts.named_parameters(recurse=False)
+            experts, hidden_states = copy(experts), hidden_states.bfloat16()
+            vars(experts)["_parameters"] = {name: each.bfloat16() for name, each in weights}
+        return kind.forward(experts, hidden_states, *inputs, **named)
+
+    return type(kind.__name__, (kind,), {"forward": forward})
+
+
+def _ends_in_a_linear_layer(model: PreTrainedModel, tokens: Tensor) -> bool:
+    """Some families scale or cap their logits after it."""
+    layer, outputs = model.get_output_embeddings(), []
+    if type(layer) is not nn.Linear:
+        return False
+    with layer.register_forward_hook(lambda _, __, output: outputs.append(output.clone())):
+        logits = model(input_ids=tokens, use_cache=False).logits
+    return len(outputs) == 1 and torch.equal(outputs[0], logits)

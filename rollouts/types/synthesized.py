@@ -1,0 +1,47 @@
+"""A synthesized task, as it stands in a file and in a run."""
+
+from typing import Literal, get_args
+
+import msgspec
+from msgspec import Struct
+
+from rollouts.types.tasks import Task
+
+TaskType = Literal["search", "browse", "compare", "aggregate", "repair", "written", "navigate"]
+AssignmentType = Literal["kernel", "assistant", "research", "web"]
+ASSIGNMENT_TYPES: tuple[AssignmentType, ...] = get_args(AssignmentType)
+FORMS: dict[AssignmentType, tuple[str, ...]] = {
+    "kernel": (
+        *("swiglu", "rmsnorm", "transpose", "matvec", "softmax"),
+        *("layernorm", "maxpool", "conv1d", "matmul", "attention"),
+    ),
+    "assistant": ("office",),
+    "research": ("blackbox", "modelling"),
+    "web": ("svg", "page", "webgl"),
+}
+MAX_DIFFICULTY = 5
+
+
+class Row(Struct, frozen=True, kw_only=True):
+    id: str = ""
+    type: TaskType | AssignmentType
+    prompt: str
+    answer: str = ""
+    sources: tuple[str, ...] = ()
+    concept: str = ""
+    """The one that it is about, by which tasks are split."""
+    topic: str = ""
+    hops: int = 1
+    form: str = ""
+    """Which question of its type it asks."""
+    clues: tuple[str, ...] = ()
+    """What the scripted solver works from."""
+    max_turns: int = 100
+    bundle: str = ""
+
+
+_ROW = msgspec.json.Decoder(Row)
+
+
+def row_of(task: Task) -> Row:
+    return _ROW.decode(task.row)
