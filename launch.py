@@ -202,13 +202,13 @@ def _crawl(arguments: argparse.Namespace) -> None:
 
 def _synth(arguments: argparse.Namespace) -> None:
     from rollouts.analysis.progress import Progress
-    from synth.assignments.file import Request, write_assignments
+    from synth.assignments.file import AssignmentRequest, write_assignments
     from synth.tasks.file import write_tasks
     from synth.wording import written_text
 
-    asked = flags.commission_of(arguments)
+    asked = flags.request_of(arguments)
     with Progress(stderr=True) as progress:
-        if isinstance(asked, Request):
+        if isinstance(asked, AssignmentRequest):
             written = write_assignments(asked, progress)
         else:
             written = write_tasks(asked, progress)

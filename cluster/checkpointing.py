@@ -12,16 +12,16 @@ from pathlib import Path
 
 from ray.exceptions import RayError
 
-from cluster.context import Context
+from cluster.context import DriverContext
 from cluster.supervisor import is_death
-from cluster.trainer_group import Ranks
+from cluster.trainer_group import RankActors
 from rollouts.base.durable import replacing, sync_tree
 
 MAX_TIME_SHARE = 1 / 20
 
 
 class Checkpoints:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: DriverContext) -> None:
         self._context = context
         self._writing: asyncio.Task[None] | None = None
         self._opened_at = time.monotonic()
@@ -42,12 +42,12 @@ class Checkpoints:
         if self._writing:
             await asyncio.shield(self._writing)
 
-    async def snapshot(self, ranks: Ranks) -> None:
+    async def snapshot(self, ranks: RankActors) -> None:
         """It waits for the disk only where the config asks for more than that can write."""
         await self.until_written()
         await ranks.all("snapshot")
 
-    def write_behind(self, ranks: Ranks, version: int) -> None:
+    def write_behind(self, ranks: RankActors, version: int) -> None:
         """The ranks' snapshot, which must be of a committed version."""
 
         async def write() -> None:
@@ -61,11 +61,11 @@ class Checkpoints:
 
         self._writing = self._context.supervisor.start(write())
 
-    async def write(self, ranks: Ranks, version: int) -> None:
-        parcel = self._context.courier.parcel
+    async def write(self, ranks: RankActors, version: int) -> None:
+        remote_dir = self._context.transfer.remote_dir
         async with self.new_folders(version) as folders:
             seconds = await ranks.each(
-                lambda _, actor, seat: actor.write.remote(*(parcel(seat, e) for e in folders))
+                lambda _, actor, slot: actor.write.remote(*(remote_dir(slot, e) for e in folders))
             )
             written_at = time.monotonic()
         self._last_s = max(seconds) + time.monotonic() - written_at

@@ -10,20 +10,20 @@ from cluster.actors.episodes import EpisodeActor
 from cluster.actors.trainer import TrainerActor
 from cluster.publishing import Published
 from cluster.supervisor import Supervisor
-from cluster.transfer import Courier
+from cluster.transfer import FileTransfer
 from rollouts.analysis.progress import Progress
 from rollouts.config.schema import Config
 from rollouts.driver.coordinator import Coordinator
-from rollouts.driver.metrics.boards import Boards
+from rollouts.driver.metrics.boards import MetricsLoggers
 from rollouts.driver.trainer_link import OwnTrainer
 from rollouts.scheduler.commands import Command
 from rollouts.store.run_dir import RunDir
-from rollouts.trainer.cold_start.batches import Material
+from rollouts.trainer.cold_start.batches import SftData
 
 Dispatch = Callable[[Iterable[Command]], None]
 
 
-class Cast(NamedTuple):
+class ActorClasses(NamedTuple):
     """The classes of the actors. A benchmark puts ones that cost nothing in their place."""
 
     engine: type = EngineActor
@@ -32,7 +32,7 @@ class Cast(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Context:
+class DriverContext:
     config: Config
     run_dir: RunDir
     model: Path
@@ -40,14 +40,14 @@ class Context:
     coordinator: Coordinator
     supervisor: Supervisor
     progress: Progress
-    cast: Cast
-    material: Material
+    cast: ActorClasses
+    material: SftData
     teachers: Mapping[int, Path]
     """The folders of those that are not behind a server."""
     own_trainer: OwnTrainer | None
     needs: dict[str, int]
     code: Mapping[str, bytes]
     """The texts of the files that give rewards, by path."""
-    boards: Boards
+    boards: MetricsLoggers
     published: Published
-    courier: Courier = field(default_factory=Courier)
+    transfer: FileTransfer = field(default_factory=FileTransfer)

@@ -8,7 +8,7 @@ from rollouts.config.file import load_config
 from rollouts.driver.preparation import prepare_start
 from rollouts.store.run_dir import RunDir
 from synth.graph.store import write_graph
-from synth.graph_job import Plan
+from synth.graph_job import CrawlPlan
 from synth.pydoc_site import serve_site
 from synth.web.scope import scope_of
 
@@ -57,7 +57,7 @@ async def crawl_library(run_dir: RunDir, feed: TaskFeed, progress: Progress) -> 
     """Does nothing in another run's directory, or where the demo has its graph already."""
     if run_dir.demo_config.exists() and not run_dir.demo_graph.exists():
         async with serve_site() as url:
-            plan, scope = Plan(urls=(url,)), scope_of([url])
+            plan, scope = CrawlPlan(urls=(url,)), scope_of([url])
             with replacing(run_dir.demo_graph) as partial, write_graph(partial) as store:
                 report = await feed.synthesizers.survey(store, plan, scope, progress)
         progress.say(f"crawled {report.crawl.pages:,} pages of {url} into a concept graph")

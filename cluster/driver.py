@@ -10,18 +10,18 @@ from contextlib import suppress
 from itertools import groupby
 from typing import cast
 
-from cluster.context import Context
+from cluster.context import DriverContext
 from cluster.engines import Engines
 from cluster.episodes import Episodes
 from cluster.feed import TaskFeed
 from cluster.judging import Judging
-from cluster.reconciler import Crew
+from cluster.reconciler import NodeReconciler
 from cluster.training import Training
 from cluster.watch import watch
 from rollouts.agent.reports import Report
 from rollouts.analysis.wording import evaluation_line, memory_lines
 from rollouts.base.mailbox import Mailbox
-from rollouts.driver.trainer_link import Standing
+from rollouts.driver.trainer_link import RunStanding
 from rollouts.scheduler import commands, events
 
 MEASURE_INTERVAL_S = 1.0
@@ -36,7 +36,7 @@ _Order = commands.RankTrajectory | commands.MoveTrajectory | commands.CancelTraj
 
 
 class Driver:
-    def __init__(self, context: Context, feed: TaskFeed) -> None:
+    def __init__(self, context: DriverContext, feed: TaskFeed) -> None:
         self._context = context
         self._coordinator, self._progress = context.coordinator, context.progress
         self._feed = feed
@@ -44,7 +44,7 @@ class Driver:
         self._engines: Engines = Engines(context, self._dispatch, self._episodes.add_engine)
         self._training = Training(context, self._dispatch)
         self._judging = Judging(context, self._dispatch)
-        self._crew = Crew(
+        self._reconciler = NodeReconciler(
             context, self._engines.run_engine, self._training.run_trainer, self._episodes.run_worker
         )
         self._controls: Mailbox[_Control] = Mailbox()
@@ -72,7 +72,7 @@ class Driver:
         self, prelude: Callable[[], Awaitable[None]], owed: list[commands.Command]
     ) -> commands.EndRun:
         supervisor, coordinator = self._context.supervisor, self._coordinator
-        supervisor.start(self._crew.keep())
+        supervisor.start(self._reconciler.keep())
         supervisor.start(watch(self._context, lambda: self._engines.pool_shares))
         self._engines.staff_home()
         self._feed.synthesizers.staff(supervisor)
@@ -90,7 +90,7 @@ class Driver:
         elif is_behind:
             await self._training.catch_up()
         if own_trainer := self._context.own_trainer:
-            own_trainer.send(Standing(coordinator.scheduler.version))
+            own_trainer.send(RunStanding(coordinator.scheduler.version))
         context = self._context
         await asyncio.to_thread(
             context.boards.open, context.config, context.run_dir, coordinator.run_id
@@ -115,7 +115,7 @@ class Driver:
             await self._training.catch_up(writes=True)
 
     async def _until_staffed(self) -> None:
-        while (len(self._engines.live), len(self._episodes.live)) != self._crew.size():
+        while (len(self._engines.live), len(self._episodes.live)) != self._reconciler.size():
             await asyncio.sleep(0.02)
 
     async def _plan_memory(self) -> None:

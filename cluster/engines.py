@@ -17,12 +17,12 @@ import ray
 from ray.exceptions import RayTaskError
 
 from cluster.actors.pool import PoolActor
-from cluster.context import Context, Dispatch
-from cluster.nodes import Actor, Seat, this_node
+from cluster.context import Dispatch, DriverContext
+from cluster.nodes import Actor, ActorSlot, this_node
 from cluster.supervisor import PING_INTERVAL_S, unless_dead, until_death
 from rollouts.base.errors import InputError, RunError
 from rollouts.inference.protocol import EngineFacts
-from rollouts.inference.servers.connect import API_KEY_VARIABLE, Terms
+from rollouts.inference.servers.connect import API_KEY_VARIABLE, ServerSetup
 from rollouts.inference.servers.http import ServerError
 from rollouts.scheduler import events
 from rollouts.scheduler.commands import LoadWeights
@@ -33,10 +33,10 @@ REATTACH_INTERVAL_S = 2.0
 
 class Engines:
     def __init__(
-        self, context: Context, dispatch: Dispatch, announce: Callable[[int, Actor], None]
+        self, context: DriverContext, dispatch: Dispatch, announce: Callable[[int, Actor], None]
     ) -> None:
         """`announce` tells the episode workers of an engine, before any work can go to it."""
-        self.live: dict[int, tuple[Actor, Seat]] = {}
+        self.live: dict[int, tuple[Actor, ActorSlot]] = {}
         self.facts: asyncio.Future[EngineFacts] = asyncio.get_running_loop().create_future()
         """Of the first to start."""
         self.pool_shares: dict[str, float] = {}
@@ -47,7 +47,9 @@ class Engines:
         self._numbers = count(context.coordinator.scheduler.unused_engine())
         self._pool: Actor | None = None
         self._is_open = False
-        self._terms = Terms(context.config, uuid4().hex[:12], os.environ.get(API_KEY_VARIABLE))
+        self._terms = ServerSetup(
+            context.config, uuid4().hex[:12], os.environ.get(API_KEY_VARIABLE)
+        )
         self._last_seen_at = time.monotonic()
 
     @property
@@ -58,7 +60,7 @@ class Engines:
 
     def staff_home(self) -> None:
         """Start what needs no room: the KV pool, and a connection to each running server."""
-        context, home = self._context, Seat(this_node())
+        context, home = self._context, ActorSlot(this_node())
         start, hold = context.supervisor.start, context.supervisor.hold
         if context.config.engine.kind == "embedded":
             arguments = (context.config.kv, context.run_dir.kv)
@@ -71,14 +73,14 @@ class Engines:
         self._is_open = True
         return list(self.live)
 
-    async def run_engine(self, actor: Actor, seat: Seat, url: str | None = None) -> None:
+    async def run_engine(self, actor: Actor, slot: ActorSlot, url: str | None = None) -> None:
         try:
-            self._compare(await self._start(actor, seat, url))
-            await self._serve(actor, seat)
+            self._compare(await self._start(actor, slot, url))
+            await self._serve(actor, slot)
         except RayTaskError as error:
             if not isinstance(error.cause, ServerError):
                 raise
-            server = url or f"the server on node {seat.node:.8}"
+            server = url or f"the server on node {slot.node:.8}"
             if not self._is_open:
                 key = "engine.urls" if url else "engine.python, engine.options"
                 raise InputError(f"{key}: {server}: {error.cause}") from error
@@ -86,16 +88,16 @@ class Engines:
             ray.kill(actor)
             await until_death(actor)
 
-    async def _start(self, actor: Actor, seat: Seat, url: str | None) -> EngineFacts:
+    async def _start(self, actor: Actor, slot: ActorSlot, url: str | None) -> EngineFacts:
         """A lost server is waited for while another engine works, and then for `cluster.wait_s`."""
         context, wait_s = self._context, self._context.config.cluster.wait_s
-        model = context.courier.model(seat, context.model)
-        while 0 < seat.share.gpus < 1 and self._is_open and self.must_make_room:
+        model = context.transfer.model(slot, context.model)
+        while 0 < slot.share.gpus < 1 and self._is_open and self.must_make_room:
             await asyncio.sleep(0.1)  # the trainer may be using the memory that it would take
         while True:
             try:
                 facts: EngineFacts = await actor.start.remote(
-                    model, self._terms, seat.share, seat.tenants, url
+                    model, self._terms, slot.share, slot.tenants, url
                 )
                 return facts
             except RayTaskError as error:
@@ -119,14 +121,14 @@ class Engines:
             )
             raise InputError(f"{one} tokens, and {other}. Set sampling.max_context to fit both.")
 
-    async def _serve(self, actor: Actor, seat: Seat) -> None:
+    async def _serve(self, actor: Actor, slot: ActorSlot) -> None:
         number = next(self._numbers)
         given = None
         while given is not self._pool:  # which may be replaced meanwhile
-            await actor.use_pool.remote(given := self._pool, seat.node == this_node())
+            await actor.use_pool.remote(given := self._pool, slot.node == this_node())
         if self._is_open and self.must_make_room:
             actor.pause.remote(True)
-        self.live[number] = (actor, seat)
+        self.live[number] = (actor, slot)
         self._announce(number, actor)
         try:
             self._tell(events.EngineJoined(number))
@@ -136,10 +138,10 @@ class Engines:
             self._last_seen_at = time.monotonic()
             self._tell(events.EngineLost(number))
 
-    async def _run_pool(self, actor: Actor, seat: Seat) -> None:
+    async def _run_pool(self, actor: Actor, slot: ActorSlot) -> None:
         self._pool = actor
         await self._ask(
-            self.live, lambda _, engine, own: engine.use_pool.remote(actor, own.node == seat.node)
+            self.live, lambda _, engine, own: engine.use_pool.remote(actor, own.node == slot.node)
         )
         while True:  # until it dies
             usage = await actor.usage.remote()
@@ -171,11 +173,11 @@ class Engines:
         """They are all of one version."""
         context, began = self._context, time.monotonic()
         version, numbers = loads[0].version, [each.engine for each in loads]
-        folder, model = context.published.folder(version), context.courier.model
+        folder, model = context.published.folder(version), context.transfer.model
         # All stop first, or a trajectory on its way between two could meet the older weights last.
         await self._ask(numbers, lambda _, actor, __: actor.pause.remote(False))
         loaded = await self._ask(
-            numbers, lambda _, actor, seat: actor.load.remote(model(seat, folder), version)
+            numbers, lambda _, actor, slot: actor.load.remote(model(slot, folder), version)
         )
         context.coordinator.timings.loads += 1
         context.coordinator.timings.load_s += time.monotonic() - began
@@ -189,25 +191,25 @@ class Engines:
         records = [
             EngineRecord(
                 engine=number,
-                node=seat.node,
-                threads=seat.share.threads,
+                node=slot.node,
+                threads=slot.share.threads,
                 sampled_tokens=measured[number].report.sampled_tokens,
             )
-            for number, (_, seat) in self.live.items()
+            for number, (_, slot) in self.live.items()
             if number in measured
         ]
         coordinator.timings.engines = records or coordinator.timings.engines
         self._dispatch(coordinator.record_engines(list(measured.values())))
 
     async def _ask(
-        self, numbers: Iterable[int], call: Callable[[int, Actor, Seat], Any]
+        self, numbers: Iterable[int], call: Callable[[int, Actor, ActorSlot], Any]
     ) -> dict[int, Any]:
         """The answers of those that live to give one."""
         answers = {}
 
-        async def ask(number: int, actor: Actor, seat: Seat) -> None:
+        async def ask(number: int, actor: Actor, slot: ActorSlot) -> None:
             with unless_dead(actor):
-                answers[number] = await call(number, actor, seat)
+                answers[number] = await call(number, actor, slot)
 
         await asyncio.gather(*(ask(n, *self.live[n]) for n in numbers if n in self.live))
         return dict(sorted(answers.items()))

@@ -13,13 +13,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from cluster.actors.episodes import Connect
-from cluster.context import Context
-from cluster.nodes import Actor, Seat
+from cluster.context import DriverContext
+from cluster.nodes import Actor, ActorSlot
 from cluster.supervisor import first_of, unless_dead
-from cluster.transfer import Parcel
+from cluster.transfer import RemoteDir
 from rollouts.agent.env_factory import RunFiles
 from rollouts.agent.reports import Report
-from rollouts.agent.worker import Order
+from rollouts.agent.worker import EpisodeOrder
 from rollouts.base.mailbox import Mailbox
 from rollouts.base.user_code import import_root
 from rollouts.config.code_files import code_files
@@ -32,7 +32,7 @@ ORDERS_PER_MESSAGE = 512
 @dataclass(eq=False)
 class _Worker:
     actor: Actor
-    orders: Mailbox[Order | Connect] = field(default_factory=Mailbox)
+    orders: Mailbox[EpisodeOrder | Connect] = field(default_factory=Mailbox)
     trajectories: set[int] = field(default_factory=set)
     bundles: set[bytes] = field(default_factory=set)
     has_left: asyncio.Event = field(default_factory=asyncio.Event)
@@ -41,7 +41,7 @@ class _Worker:
 class Episodes:
     def __init__(
         self,
-        context: Context,
+        context: DriverContext,
         hear: Callable[[list[Report]], None],
         on_death: Callable[[int], None],
     ) -> None:
@@ -55,14 +55,14 @@ class Episodes:
         self._owners: dict[int, _Worker] = {}
         self._waiting: dict[int, None] = {}
 
-    async def run_worker(self, actor: Actor, seat: Seat) -> None:
+    async def run_worker(self, actor: Actor, slot: ActorSlot) -> None:
         context, number = self._context, next(self._numbers)
-        tokenizer = context.courier.model(seat, context.model, weights=False)
+        tokenizer = context.transfer.model(slot, context.model, weights=False)
         files = RunFiles(
             context.code,
             [str(e.resolve()) for e in (context.run_dir.path, context.run_dir.journal)],
         )
-        await actor.start.remote(context.config, tokenizer, self._code(seat), context.needs, files)
+        await actor.start.remote(context.config, tokenizer, self._code(slot), context.needs, files)
         max_context = await asyncio.shield(self.max_context)
         await actor.configure.remote(number, max_context, context.coordinator.run_id)
         worker = self.live[number] = _Worker(actor)
@@ -124,9 +124,9 @@ class Episodes:
 
         await asyncio.gather(*map(stop_one, self.live.values()), return_exceptions=True)
 
-    def _code(self, seat: Seat) -> dict[str, Parcel]:
-        parcel, paths = self._context.courier.parcel, code_paths(self._context.config)
-        return {e: parcel(seat, import_root(Path(e)), code_files(Path(e))) for e in paths}
+    def _code(self, slot: ActorSlot) -> dict[str, RemoteDir]:
+        remote_dir, paths = self._context.transfer.remote_dir, code_paths(self._context.config)
+        return {e: remote_dir(slot, import_root(Path(e)), code_files(Path(e))) for e in paths}
 
     async def _listen(self, actor: Actor) -> None:
         while reports := await actor.collect.remote():

@@ -7,7 +7,7 @@ from cluster.synthesis import Synthesizers
 from rollouts.base.errors import InputError
 from rollouts.base.seeds import derive_seed, task_seed
 from rollouts.config.schema import Config
-from rollouts.envs.factory import Catalog
+from rollouts.envs.factory import TaskEnvs
 from rollouts.tasks.rows import bundle_of, gym_task
 from rollouts.tasks.task_file import TaskFile
 from rollouts.types.synthesized import row_of
@@ -21,7 +21,7 @@ class TaskFeed:
     def __init__(self, config: Config, files: Mapping[int, Sequence[Task]], bundles: Path) -> None:
         self._config = config
         self._bundles = bundles
-        self._catalog = Catalog(config)
+        self._catalog = TaskEnvs(config)
         self._files = {
             number: TaskFile(tasks, derive_seed(config.seed, "order", number))
             for number, tasks in files.items()

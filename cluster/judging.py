@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from cluster.context import Context
+from cluster.context import DriverContext
 from rollouts.base.chat_api import KEY_VARIABLE
 from rollouts.base.errors import InputError
 from rollouts.driver.judge_cases import case_of
@@ -17,7 +17,9 @@ from rollouts.types.tasks import EnvError
 
 
 class Judging:
-    def __init__(self, context: Context, dispatch: Callable[[Iterable[Command]], None]) -> None:
+    def __init__(
+        self, context: DriverContext, dispatch: Callable[[Iterable[Command]], None]
+    ) -> None:
         self._context, self._dispatch = context, dispatch
         self._judge = Judge(context.config)
         config = context.config

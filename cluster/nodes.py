@@ -16,9 +16,9 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from cluster.placement import Node, Share, Site
+from cluster.placement import Node, NodePlan, Share
 from rollouts.base.errors import RunError
-from rollouts.models.memory_plan import Tenants
+from rollouts.models.memory_plan import DeviceUsers
 
 RESERVE_TIMEOUT_S = 15.0
 
@@ -26,13 +26,13 @@ Actor = Any
 """A Ray actor handle. Its methods are made at run time, so they have no types."""
 
 
-class Seat(NamedTuple):
+class ActorSlot(NamedTuple):
     """Where an actor runs. Outside a placement group, it has one thread and reserves nothing."""
 
     node: str
     share: Share = Share()
     group: PlacementGroup | None = None
-    tenants: Tenants = Tenants(engines=0, ranks=0)
+    tenants: DeviceUsers = DeviceUsers(engines=0, ranks=0)
 
 
 def this_node() -> str:
@@ -62,7 +62,7 @@ def survey(known: dict[str, Node]) -> dict[str, Node]:
 
 
 @asynccontextmanager
-async def reservation(node: str, site: Site) -> AsyncIterator[PlacementGroup | None]:
+async def reservation(node: str, site: NodePlan) -> AsyncIterator[PlacementGroup | None]:
     """None if something else has taken the room first."""
     gpus = {"GPU": site.gpus / site.bundles} if site.gpus else {}
     bundles = [gpus | {"CPU": float(site.cpus)}, *[gpus] * (site.bundles - 1)]
@@ -78,10 +78,10 @@ async def reservation(node: str, site: Site) -> AsyncIterator[PlacementGroup | N
         remove_placement_group(group)
 
 
-def spawn(kind: type, seat: Seat, *arguments: object, **options: object) -> Actor:
+def spawn(kind: type, slot: ActorSlot, *arguments: object, **options: object) -> Actor:
     """A group's CPUs are shared by thread counts, as actors that take turns use the same ones."""
     variables = {
-        "OMP_NUM_THREADS": str(seat.share.threads),
+        "OMP_NUM_THREADS": str(slot.share.threads),
         "TOKENIZERS_PARALLELISM": "false",
         # The engine waits for the KV pool on a thread of its own, which Ray takes for its loop.
         "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
@@ -89,14 +89,14 @@ def spawn(kind: type, seat: Seat, *arguments: object, **options: object) -> Acto
     if malloc := getattr(kind, "MALLOC", None):
         variables["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{each}" for each in malloc)
     strategy = (
-        PlacementGroupSchedulingStrategy(seat.group, seat.share.bundle)
-        if seat.group
-        else NodeAffinitySchedulingStrategy(seat.node, soft=False)
+        PlacementGroupSchedulingStrategy(slot.group, slot.share.bundle)
+        if slot.group
+        else NodeAffinitySchedulingStrategy(slot.node, soft=False)
     )
     actor_class: Any = ray.remote(kind)
     return actor_class.options(
         num_cpus=0,
-        num_gpus=seat.share.gpus,
+        num_gpus=slot.share.gpus,
         scheduling_strategy=strategy,
         runtime_env={"env_vars": variables},
         **options,

@@ -11,7 +11,7 @@ from math import ceil, floor
 from typing import NamedTuple
 
 from rollouts.config.schema import Config
-from rollouts.models.memory_plan import Tenants
+from rollouts.models.memory_plan import DeviceUsers
 from rollouts.scheduler.policies import choose_policy
 
 MAX_DEFAULT_THREADS = 16
@@ -34,7 +34,7 @@ class Share(NamedTuple):
     bundle: int = 0
 
 
-class Site(NamedTuple):
+class NodePlan(NamedTuple):
     """The models of one node, and what a placement group reserves for them."""
 
     engines: tuple[Share, ...]
@@ -47,28 +47,30 @@ class Site(NamedTuple):
         """Several, of one GPU each, where Ray would otherwise pack two ranks on one."""
         return 1 + max((each.bundle for each in (*self.engines, *self.trainers)), default=0)
 
-    def tenants(self, share: Share, is_engine: bool) -> Tenants:
+    def tenants(self, share: Share, is_engine: bool) -> DeviceUsers:
         """Ray chooses which engines get a rank's GPU, so each reckons with one."""
         if not share.gpus:
-            return Tenants(len(self.engines), len(self.trainers))
+            return DeviceUsers(len(self.engines), len(self.trainers))
         if share.gpus >= 1:
-            return Tenants(int(is_engine), int(not is_engine))
-        return Tenants(int(1 / self.engines[0].gpus), any(0 < e.gpus < 1 for e in self.trainers))
+            return DeviceUsers(int(is_engine), int(not is_engine))
+        return DeviceUsers(
+            int(1 / self.engines[0].gpus), any(0 < e.gpus < 1 for e in self.trainers)
+        )
 
 
-def lay_out(config: Config, nodes: Sequence[Node], needs_gpus: bool) -> dict[str, Site]:
+def lay_out(config: Config, nodes: Sequence[Node], needs_gpus: bool) -> dict[str, NodePlan]:
     """`nodes` are in order of arrival, so the trainer stays where it is while its nodes live."""
     hosts = [node for node in nodes if node.gpus or not needs_gpus]
-    seats = [node for node in hosts for _ in range(node.gpus or node.cpus)]
-    if not hosts or len(seats) < config.trainer_ranks:
+    slots = [node for node in hosts for _ in range(node.gpus or node.cpus)]
+    if not hosts or len(slots) < config.trainer_ranks:
         return {}
-    ranks = Counter(seats[: config.trainer_ranks])
+    ranks = Counter(slots[: config.trainer_ranks])
     count, size = config.engine.count, config.engine.gpus
     if config.engine.urls:
         return {node.id: _site(config, node, 0, ranks[node], True) for node in ranks or hosts[:1]}
     is_apart = config.schedule.placement == "disaggregated"
     # Ray shares no GPU of an actor that has several.
-    are_own = size > 1 or (is_apart and needs_gpus and len(seats) >= ranks.total() + (count or 1))
+    are_own = size > 1 or (is_apart and needs_gpus and len(slots) >= ranks.total() + (count or 1))
     room = {node: (max(1, node.gpus) - are_own * ranks[node]) // size for node in hosts}
     if config.engine.kind != "embedded" and needs_gpus and sum(room.values()) < (count or 1):
         return {}
@@ -88,7 +90,7 @@ def episode_workers(node: Node) -> int:
     return min(MAX_EPISODE_WORKERS, max(1, node.cpus // CORES_PER_EPISODE_WORKER))
 
 
-def _site(config: Config, node: Node, engines: int, ranks: int, are_own: bool) -> Site:
+def _site(config: Config, node: Node, engines: int, ranks: int, are_own: bool) -> NodePlan:
     """`are_own` says whether the ranks have GPUs to themselves."""
     overlap = ranks and engines and choose_policy(config.schedule).samples_while_training()
     side = node.cpus // 2 if overlap else node.cpus
@@ -107,7 +109,7 @@ def _site(config: Config, node: Node, engines: int, ranks: int, are_own: bool) -
     if gpus and ranks > 1 and not own_gpus:
         gpus = bundles = max(gpus, ranks)
     threads = (engines * engine_threads, ranks * rank_threads)
-    return Site(
+    return NodePlan(
         engines=tuple(Share(engine_threads, engine_gpus, n % bundles) for n in range(engines)),
         trainers=tuple(Share(rank_threads, rank_gpus, n % bundles) for n in range(ranks)),
         cpus=min(node.cpus, max(1, sum(threads) if overlap else max(threads))),

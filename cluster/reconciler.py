@@ -4,24 +4,24 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
-from cluster.context import Context
-from cluster.nodes import Actor, Seat, has_had_gpus, reservation, survey
-from cluster.placement import Node, Site, episode_workers, lay_out
+from cluster.context import DriverContext
+from cluster.nodes import Actor, ActorSlot, has_had_gpus, reservation, survey
+from cluster.placement import Node, NodePlan, episode_workers, lay_out
 from cluster.supervisor import cancel, first_of
 from rollouts.base.errors import RunError
 
 SURVEY_INTERVAL_S = 1.0
 
-Work = Callable[[Actor, Seat], Awaitable[None]]
+Work = Callable[[Actor, ActorSlot], Awaitable[None]]
 
 
-class Crew:
-    def __init__(self, context: Context, engine: Work, trainer: Work, episodes: Work) -> None:
+class NodeReconciler:
+    def __init__(self, context: DriverContext, engine: Work, trainer: Work, episodes: Work) -> None:
         self._context = context
         self._engine, self._trainer, self._episodes = engine, trainer, episodes
         self._nodes: dict[str, Node] = {}
         self._workers: dict[Node, asyncio.Task[None]] = {}
-        self._sites: dict[tuple[str, Site], asyncio.Task[None]] = {}
+        self._sites: dict[tuple[str, NodePlan], asyncio.Task[None]] = {}
 
     def size(self) -> tuple[int, int]:
         """The engines and the episode workers that there are seats for."""
@@ -74,19 +74,19 @@ class Crew:
 
     async def _keep_workers(self, node: Node) -> None:
         hold, kind = self._context.supervisor.hold, self._context.cast.episodes
-        seats = [Seat(node.id)] * episode_workers(node)
-        await first_of(*(hold("episode worker", kind, seat, self._episodes) for seat in seats))
+        slots = [ActorSlot(node.id)] * episode_workers(node)
+        await first_of(*(hold("episode worker", kind, slot, self._episodes) for slot in slots))
 
-    async def _keep_models(self, node: str, site: Site) -> None:
+    async def _keep_models(self, node: str, site: NodePlan) -> None:
         hold, cast = self._context.supervisor.hold, self._context.cast
         async with reservation(node, site) as group:
             if group is None:
                 self._nodes.pop(node, None)  # so that the next survey looks at it afresh
                 return
-            engines = [Seat(node, e, group, site.tenants(e, True)) for e in site.engines]
-            trainers = [Seat(node, e, group, site.tenants(e, False)) for e in site.trainers]
+            engines = [ActorSlot(node, e, group, site.tenants(e, True)) for e in site.engines]
+            trainers = [ActorSlot(node, e, group, site.tenants(e, False)) for e in site.trainers]
             await first_of(
-                *(hold("engine", cast.engine, seat, self._engine) for seat in engines),
-                *(hold("trainer", cast.trainer, seat, self._trainer) for seat in trainers),
+                *(hold("engine", cast.engine, slot, self._engine) for slot in engines),
+                *(hold("trainer", cast.trainer, slot, self._trainer) for slot in trainers),
                 asyncio.Event().wait(),  # running servers and a user's trainer need no seat
             )

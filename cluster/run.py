@@ -10,7 +10,7 @@ import lmdb
 from ray.exceptions import RayError, RayTaskError
 
 from cluster.connection import connect
-from cluster.context import Cast, Context
+from cluster.context import ActorClasses, DriverContext
 from cluster.driver import Driver
 from cluster.feed import TaskFeed
 from cluster.publishing import publishing
@@ -19,7 +19,7 @@ from rollouts.analysis.progress import Progress
 from rollouts.base.errors import InputError, RunError
 from rollouts.config.schema import Config
 from rollouts.driver.coordinator import Coordinator
-from rollouts.driver.metrics.boards import Boards
+from rollouts.driver.metrics.boards import MetricsLoggers
 from rollouts.driver.preparation import Prepared
 from rollouts.driver.trainer_link import OwnTrainer
 from rollouts.models.files import model_folder, teacher_folders
@@ -45,7 +45,7 @@ class Runner:
     address: str | None = None
     prelude: Prelude = _nothing
     """It runs once Ray is up, and before any task is drawn."""
-    cast: Cast = field(default_factory=Cast)
+    cast: ActorClasses = field(default_factory=ActorClasses)
     own_trainer: OwnTrainer | None = None
 
     def run(self) -> None:
@@ -102,7 +102,7 @@ class Runner:
 
         async def drive() -> str:
             supervisor = Supervisor(progress, coordinator.status.replaced)
-            context = Context(
+            context = DriverContext(
                 *(config, run_dir, model, coordinator, supervisor, progress, self.cast),
                 *(self.prepared.material, teachers, self.own_trainer),
                 needs=self.prepared.needs,
@@ -121,7 +121,7 @@ class Runner:
 
         announce("starting Ray")
         with (
-            closing(Boards(progress.warn)) as boards,
+            closing(MetricsLoggers(progress.warn)) as boards,
             publishing(config, run_dir) as published,
             connect(self.address, config.metrics.prometheus_port),
         ):

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import ray
 from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayError, RayTaskError
 
-from cluster.nodes import Actor, Seat, spawn
+from cluster.nodes import Actor, ActorSlot, spawn
 from rollouts.analysis.progress import Progress
 from rollouts.base.errors import RunError
 
@@ -78,39 +78,39 @@ class Supervisor:
         self,
         name: str,
         kind: type,
-        seat: Seat,
-        work: Callable[[Actor, Seat], Awaitable[None]],
+        slot: ActorSlot,
+        work: Callable[[Actor, ActorSlot], Awaitable[None]],
         *arguments: object,
     ) -> None:
         """Keep an actor in a seat, each at `work` for as long as it lives."""
         while not self.is_stopping:
-            actor = spawn(kind, seat, *arguments)
+            actor = spawn(kind, slot, *arguments)
             try:
-                await work(actor, seat)
+                await work(actor, slot)
             except RayError as error:
                 if not is_death(error):
                     raise
-                self._count_death(name, seat, error)
+                self._count_death(name, slot, error)
             finally:
                 ray.kill(actor)
             await asyncio.sleep(RETRY_INTERVAL_S)
         await asyncio.Event().wait()  # until `close`, so that its neighbours can finish stopping
 
-    def _count_death(self, name: str, seat: Seat, error: RayError) -> None:
+    def _count_death(self, name: str, slot: ActorSlot, error: RayError) -> None:
         if self.is_stopping:
             return
         holder = asyncio.current_task()
         self._deaths[holder] += 1
         if self._deaths[holder] == MAX_DEATHS:
             raise RunError(
-                f"the {name} on node {seat.node:.8} died {MAX_DEATHS} times with no progress "
+                f"the {name} on node {slot.node:.8} died {MAX_DEATHS} times with no progress "
                 f"between, perhaps for lack of memory. Ray says: {error}"
             )
         if isinstance(error, ActorUnschedulableError):  # it never lived: its node has gone
             return
         self._replaced[name] = self._replaced.get(name, 0) + 1
         cause = " for lack of memory" if isinstance(error, OutOfMemoryError) else ""
-        self._progress.say(f"the {name} on node {seat.node:.8} died{cause}, and is being replaced")
+        self._progress.say(f"the {name} on node {slot.node:.8} died{cause}, and is being replaced")
 
     def _retire(self, task: asyncio.Task[Any]) -> None:
         self._tasks.remove(task)
@@ -118,28 +118,28 @@ class Supervisor:
             self._failure.set_result(error)
 
 
-class Desk:
+class RetryingActor:
     """Takes jobs for whichever actor holds a seat. A job that a death cuts short is done again."""
 
     def __init__(self) -> None:
-        self._holder: tuple[Actor, Seat] | None = None
+        self._holder: tuple[Actor, ActorSlot] | None = None
         self._is_held = asyncio.Event()
 
-    async def staff(self, actor: Actor, seat: Seat) -> None:
-        self._holder = (actor, seat)
+    async def staff(self, actor: Actor, slot: ActorSlot) -> None:
+        self._holder = (actor, slot)
         self._is_held.set()
         try:
             await until_death(actor)
         finally:
             self._vacate(actor)
 
-    async def do(self, job: Callable[[Actor, Seat], Awaitable[T]]) -> T:
+    async def do(self, job: Callable[[Actor, ActorSlot], Awaitable[T]]) -> T:
         while True:
             await self._is_held.wait()
             assert self._holder
-            actor, seat = self._holder
+            actor, slot = self._holder
             with unless_dead(actor):
-                return await job(actor, seat)
+                return await job(actor, slot)
             self._vacate(actor)
 
     def _vacate(self, actor: Actor) -> None:

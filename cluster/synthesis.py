@@ -10,37 +10,39 @@ from ray.exceptions import RayError
 
 from cluster.actors.synthesis import SynthesisActor
 from cluster.connection import connect
-from cluster.nodes import Actor, Seat, this_node
-from cluster.supervisor import Desk, Supervisor
+from cluster.nodes import Actor, ActorSlot, this_node
+from cluster.supervisor import RetryingActor, Supervisor
 from rollouts.analysis.progress import Progress
 from rollouts.base.errors import RunError
 from rollouts.config.schema import Config
 from synth.graph.store import GraphStore, write_graph
-from synth.graph_job import Plan, Report, Survey
+from synth.graph_job import CrawlPlan, CrawlReport, GraphJob
 from synth.web.scope import Scope, scope_of
 
 
 class Synthesizers:
     def __init__(self, count: int, config: Config | None = None) -> None:
         self._config = config
-        self._desks = [Desk() for _ in range(count)]
+        self._desks = [RetryingActor() for _ in range(count)]
         self._turns = cycle(self._desks)
 
     def staff(self, supervisor: Supervisor) -> None:
-        for desk in self._desks:
-            seat, name = Seat(this_node()), "synthesis worker"
-            supervisor.start(supervisor.hold(name, SynthesisActor, seat, desk.staff, self._config))
+        for caller in self._desks:
+            slot, name = ActorSlot(this_node()), "synthesis worker"
+            supervisor.start(
+                supervisor.hold(name, SynthesisActor, slot, caller.staff, self._config)
+            )
 
     async def do(self, job: Callable[[Actor], Awaitable[Any]]) -> Any:
         return await next(self._turns).do(lambda actor, _: job(actor))
 
     async def survey(
-        self, store: GraphStore, plan: Plan, scope: Scope, progress: Progress
-    ) -> Report:
+        self, store: GraphStore, plan: CrawlPlan, scope: Scope, progress: Progress
+    ) -> CrawlReport:
         def show(activity: str) -> None:
             progress.activity = activity
 
-        return await Survey(
+        return await GraphJob(
             store,
             plan,
             scope,
@@ -50,8 +52,8 @@ class Synthesizers:
         ).run()
 
 
-def crawl(plan: Plan, folder: Path, workers: int, address: str | None) -> Report:
-    async def drive() -> Report:
+def crawl(plan: CrawlPlan, folder: Path, workers: int, address: str | None) -> CrawlReport:
+    async def drive() -> CrawlReport:
         supervisor, synthesizers = Supervisor(progress, {}), Synthesizers(workers)
         synthesizers.staff(supervisor)
         try:

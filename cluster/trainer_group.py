@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from cluster.nodes import Actor, Seat
+from cluster.nodes import Actor, ActorSlot
 from cluster.supervisor import is_death, until_death
 from rollouts.base.errors import InputError, RunError
 
@@ -22,16 +22,16 @@ INQUEST_S = 15.0
 """A rank's peers often meet an error before Ray has noticed its death."""
 
 
-class Ranks:
+class RankActors:
     """One whole set of them."""
 
-    def __init__(self, members: list[tuple[Actor, Seat]]) -> None:
+    def __init__(self, members: list[tuple[Actor, ActorSlot]]) -> None:
         self.members = members
         self.version: int | None = None
         """Of the weights that they hold."""
         self._broken = asyncio.Event()
 
-    async def each(self, call: Callable[[int, Actor, Seat], Awaitable[T]]) -> list[T]:
+    async def each(self, call: Callable[[int, Actor, ActorSlot], Awaitable[T]]) -> list[T]:
         try:
             return await asyncio.gather(*(call(n, *each) for n, each in enumerate(self.members)))
         except RayTaskError as error:
@@ -51,16 +51,16 @@ class Ranks:
             ray.kill(actor)
 
 
-class Team:
-    def __init__(self, size: int, induct: Callable[[Ranks], Awaitable[None]]) -> None:
+class TrainerGroup:
+    def __init__(self, size: int, induct: Callable[[RankActors], Awaitable[None]]) -> None:
         """`induct` is the first job of each new set of ranks."""
         self._size, self._induct = size, induct
-        self._newcomers: list[tuple[Actor, Seat]] = []
-        self._ranks: Ranks | None = None
+        self._newcomers: list[tuple[Actor, ActorSlot]] = []
+        self._ranks: RankActors | None = None
         self._arrived = asyncio.Event()
 
-    async def staff(self, actor: Actor, seat: Seat) -> None:
-        member = (actor, seat)
+    async def staff(self, actor: Actor, slot: ActorSlot) -> None:
+        member = (actor, slot)
         self._newcomers.append(member)
         self._arrived.set()
         try:
@@ -70,7 +70,7 @@ class Team:
             if self._ranks and any(each is member for each in self._ranks.members):
                 self._disband()
 
-    async def do(self, job: Callable[[Ranks], Awaitable[T]]) -> T:
+    async def do(self, job: Callable[[RankActors], Awaitable[T]]) -> T:
         """One job at a time."""
         while True:
             try:
@@ -80,11 +80,11 @@ class Team:
                     raise
                 self._disband()
 
-    async def _form(self) -> Ranks:
+    async def _form(self) -> RankActors:
         while len(self._newcomers) < self._size:
             self._arrived.clear()
             await self._arrived.wait()
-        ranks = self._ranks = Ranks(self._newcomers)
+        ranks = self._ranks = RankActors(self._newcomers)
         self._newcomers = []
         if self._size > 1:
             meeting = await ranks.members[0][0].convene.remote()

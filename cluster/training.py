@@ -16,23 +16,23 @@ from msgspec.structs import replace
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from cluster.checkpointing import Checkpoints
-from cluster.context import Context, Dispatch
+from cluster.context import Dispatch, DriverContext
 from cluster.feed import TaskFeed
-from cluster.nodes import Actor, Seat
-from cluster.trainer_group import Ranks, Team
-from cluster.transfer import Parcel
+from cluster.nodes import Actor, ActorSlot
+from cluster.trainer_group import RankActors, TrainerGroup
+from cluster.transfer import RemoteDir
 from rollouts.analysis.wording import cold_start_line, update_line
 from rollouts.base.durable import remove
 from rollouts.base.errors import RunError
 from rollouts.driver.metrics.scalars import run_scalars, update_scalars
-from rollouts.driver.trainer_link import Standing
+from rollouts.driver.trainer_link import RunStanding
 from rollouts.models.files import copy_model, require_weights
 from rollouts.scheduler.commands import StartUpdate
-from rollouts.store.batch import batch_of, examples_again, examples_of, lessons_of
+from rollouts.store.batch import batch_of, examples_again, examples_of, score_requests_of
 from rollouts.store.trajectories import batches_of
-from rollouts.trainer.cold_start.batches import Supply
+from rollouts.trainer.cold_start.batches import SftBatches
 from rollouts.trainer.micro_batches import MicroBatches, OutOfMemory
-from rollouts.types.examples import Example, Lesson, Segment, StepMetrics
+from rollouts.types.examples import Example, ScoreRequest, Segment, StepMetrics
 from rollouts.types.memory_plan import MemoryPlan
 
 T = TypeVar("T")
@@ -43,32 +43,32 @@ class _Step(NamedTuple):
     seconds: float
     threads: int = 1
     micro_batch_tokens: int | None = None
-    to_checkpoint: Ranks | None = None
+    to_checkpoint: RankActors | None = None
     """They hold a snapshot of the new version."""
 
 
 class Training:
-    def __init__(self, context: Context, dispatch: Dispatch) -> None:
+    def __init__(self, context: DriverContext, dispatch: Dispatch) -> None:
         self.checkpoints = Checkpoints(context)
         self.plan: MemoryPlan | None = None
         self._context = context
         self._dispatch = dispatch
-        self._team = Team(context.config.trainer_ranks, self._induct)
+        self._trainers = TrainerGroup(context.config.trainer_ranks, self._induct)
         self._cut: MicroBatches | None = None  # after memory has run out
 
-    async def run_trainer(self, actor: Actor, seat: Seat) -> None:
-        await actor.start.remote(self._context.config, seat.share, seat.tenants)
-        await self._team.staff(actor, seat)
+    async def run_trainer(self, actor: Actor, slot: ActorSlot) -> None:
+        await actor.start.remote(self._context.config, slot.share, slot.tenants)
+        await self._trainers.staff(actor, slot)
 
     async def check(self) -> None:
         """Its memory and its teachers. Each new set of ranks does that before its first job."""
         if self._context.config.trainer_ranks:
-            await self._team.do(lambda _: asyncio.sleep(0))
+            await self._trainers.do(lambda _: asyncio.sleep(0))
 
     async def make_first_version(self, feed: TaskFeed) -> None:
         context, config = self._context, self._context.config
 
-        async def job(ranks: Ranks) -> None:
+        async def job(ranks: RankActors) -> None:
             await self._load(ranks, 0, context.model)
             if config.cold_start.steps:
                 await self._cold_start(ranks, feed)
@@ -78,7 +78,7 @@ class Training:
             if ranks.members[0][1].share.gpus:  # which pins both places now, and not in an update
                 await self._publish(ranks, -1)
                 await self._publish(ranks, 0)
-            await self._stand_back(ranks)
+            await self._offload(ranks)
 
         if config.train.kind == "embedded" or config.cold_start.steps:
             await self._do(job)
@@ -97,14 +97,14 @@ class Training:
         """Have the newest version ready for engines, and with `writes` on disk."""
         version = self._context.coordinator.scheduler.version
 
-        async def job(ranks: Ranks) -> None:
-            await self._take_up(ranks, version)
+        async def job(ranks: RankActors) -> None:
+            await self._load_checkpoint(ranks, version)
             await self._publish(ranks, version)
             if writes:
                 await self.checkpoints.until_written()  # which may be this very version
                 if not self.is_checkpointed:
                     await self._write_behind(ranks, version)
-            await self._stand_back(ranks)
+            await self._offload(ranks)
             if writes or not self._context.published.is_used:
                 await self.checkpoints.until_written()
 
@@ -115,8 +115,8 @@ class Training:
         coordinator = context.coordinator
         with coordinator.view() as view:
             examples = examples_of(view, command, coordinator.status.max_context)
-            lessons = lessons_of(view, examples, context.config)
-        scores = await self._score(lessons) if lessons else {}
+            score_requests = score_requests_of(view, examples, context.config)
+        scores = await self._score(score_requests) if score_requests else {}
         taught: dict[int, list[float]] = {}
         for (trajectory, _), logprobs in sorted(scores.items()):
             taught.setdefault(trajectory, []).extend(logprobs)
@@ -141,13 +141,13 @@ class Training:
         scalars = run_scalars(coordinator.status) | update_scalars(update)
         context.boards.write(update.version, scalars)
         if context.own_trainer:
-            context.own_trainer.send(Standing(update.version))
+            context.own_trainer.send(RunStanding(update.version))
         self._dispatch(decided)
 
-    async def _do(self, job: Callable[[Ranks], Awaitable[T]]) -> T:
+    async def _do(self, job: Callable[[RankActors], Awaitable[T]]) -> T:
         """Ranks that run out of memory, or are killed for it, are followed by more frugal ones."""
 
-        async def frugally(ranks: Ranks) -> T:
+        async def frugally(ranks: RankActors) -> T:
             try:
                 return await job(ranks)
             except RayTaskError as error:
@@ -162,36 +162,36 @@ class Training:
                     self._cut_to(sizes.smaller(self._context.coordinator.status.max_context))
                 raise
 
-        return await self._team.do(frugally)
+        return await self._trainers.do(frugally)
 
     def _cut_to(self, sizes: MicroBatches) -> None:
         self._cut = sizes
         self._context.progress.say(f"the trainer {sizes.notice()}")
 
-    async def _cold_start(self, ranks: Ranks, feed: TaskFeed) -> None:
+    async def _cold_start(self, ranks: RankActors, feed: TaskFeed) -> None:
         context, cold, history = self._context, self._context.config.cold_start, []
-        async with aclosing(Supply(context.config, context.material, feed)) as supply:
+        async with aclosing(SftBatches(context.config, context.material, feed)) as supply:
             for step in range(cold.steps):
                 context.progress.count("cold start, steps", step, cold.steps)
-                history.append(await ranks.all("imitate", step, await supply.batch(step)))
+                history.append(await ranks.all("sft_step", step, await supply.batch(step)))
         if all(each.skipped for each in history):
             raise RunError("the cold start had no finite gradient. Check the model's weights.")
         context.progress.say(cold_start_line(history, cold.batch_size))
 
-    async def _step(self, ranks: Ranks, command: StartUpdate, batch: list[Example]) -> _Step:
+    async def _step(self, ranks: RankActors, command: StartUpdate, batch: list[Example]) -> _Step:
         context, version = self._context, command.version + 1
-        await self._take_up(ranks, command.version)
+        await self._load_checkpoint(ranks, command.version)
         began = time.monotonic()
         metrics, tokens = await ranks.all("update", batch, command.sampled_tokens)
         ranks.version, ended = version, time.monotonic()
         await self._publish(ranks, version)
         # A lone rank that leaves its GPU has copied everything then. Several gather on theirs.
         if is_alone := len(ranks.members) == 1:
-            await self._stand_back(ranks)
+            await self._offload(ranks)
         if is_due := self.checkpoints.is_due(version):
             await self.checkpoints.snapshot(ranks)
         if not is_alone:
-            await self._stand_back(ranks)
+            await self._offload(ranks)
         if not context.published.is_used:
             await self.checkpoints.write(ranks, version)
         context.coordinator.timings.load_s += time.monotonic() - ended
@@ -209,45 +209,53 @@ class Training:
             copy_model(context.run_dir.checkpoint(0), weights, weights=False)  # the tokenizer
         return time.monotonic() - began
 
-    async def _score(self, lessons: Mapping[Segment, Lesson]) -> dict[Segment, list[float]]:
+    async def _score(
+        self, score_requests: Mapping[Segment, ScoreRequest]
+    ) -> dict[Segment, list[float]]:
         """A teacher is always the same rank's, so that it is loaded on no other."""
-        self._context.progress.activity = f"teachers score {len(lessons)} contexts"
+        self._context.progress.activity = f"teachers score {len(score_requests)} contexts"
 
-        async def job(ranks: Ranks) -> list[dict[Segment, list[float]]]:
+        async def job(ranks: RankActors) -> list[dict[Segment, list[float]]]:
             size = len(ranks.members)
             return await ranks.each(
-                lambda rank, actor, seat: actor.score.remote(
-                    {key: each for key, each in lessons.items() if each.teacher % size == rank},
-                    self._teachers(seat, weights=True),
+                lambda rank, actor, slot: actor.score.remote(
+                    {
+                        key: each
+                        for key, each in score_requests.items()
+                        if each.teacher % size == rank
+                    },
+                    self._teachers(slot, weights=True),
                 )
             )
 
-        return {key: each for scores in await self._team.do(job) for key, each in scores.items()}
+        return {
+            key: each for scores in await self._trainers.do(job) for key, each in scores.items()
+        }
 
-    async def _induct(self, ranks: Ranks) -> None:
+    async def _induct(self, ranks: RankActors) -> None:
         context = self._context
 
-        def student(seat: Seat) -> Parcel:
-            return context.courier.model(seat, context.model, weights=False)
+        def student(slot: ActorSlot) -> RemoteDir:
+            return context.transfer.model(slot, context.model, weights=False)
 
         if context.config.train.kind == "embedded" or context.config.cold_start.steps:
-            plans = await ranks.each(lambda _, actor, seat: actor.plan.remote(student(seat)))
+            plans = await ranks.each(lambda _, actor, slot: actor.plan.remote(student(slot)))
             self.plan = min(plans, key=lambda plan: plan.trainable_tokens)
         if context.config.teachers:
             await ranks.each(
-                lambda _, actor, seat: actor.meet_teachers.remote(
-                    student(seat),
-                    self._teachers(seat, weights=False),
+                lambda _, actor, slot: actor.meet_teachers.remote(
+                    student(slot),
+                    self._teachers(slot, weights=False),
                     context.coordinator.status.max_context,
                     not context.coordinator.has_started,  # later, a server is waited for
                 )
             )
 
-    def _teachers(self, seat: Seat, weights: bool) -> dict[int, Parcel]:
-        courier, folders = self._context.courier, self._context.teachers
-        return {number: courier.model(seat, each, weights) for number, each in folders.items()}
+    def _teachers(self, slot: ActorSlot, weights: bool) -> dict[int, RemoteDir]:
+        transfer, folders = self._context.transfer, self._context.teachers
+        return {number: transfer.model(slot, each, weights) for number, each in folders.items()}
 
-    async def _take_up(self, ranks: Ranks, version: int) -> None:
+    async def _load_checkpoint(self, ranks: RankActors, version: int) -> None:
         if ranks.version == version:
             await ranks.all("come_back")
             return
@@ -266,29 +274,29 @@ class Training:
             if self.checkpoints.is_required(update.version):
                 await self._write_behind(ranks, update.version)
 
-    async def _load(self, ranks: Ranks, version: int, weights: Path) -> None:
-        model, optimizer = self._context.courier.model, self._context.run_dir.optimizer(version)
+    async def _load(self, ranks: RankActors, version: int, weights: Path) -> None:
+        model, optimizer = self._context.transfer.model, self._context.run_dir.optimizer(version)
         await ranks.each(
-            lambda _, actor, seat: actor.load.remote(
-                model(seat, weights), model(seat, optimizer) if version else None, self._cut
+            lambda _, actor, slot: actor.load.remote(
+                model(slot, weights), model(slot, optimizer) if version else None, self._cut
             )
         )
         ranks.version = version
 
-    async def _publish(self, ranks: Ranks, version: int) -> None:
+    async def _publish(self, ranks: RankActors, version: int) -> None:
         context = self._context
         if context.published.is_used:
             with context.published.writing(version) as file:
                 await ranks.each(
-                    lambda _, actor, seat: actor.publish.remote(
-                        context.courier.parcel(seat, file.parent), file.name
+                    lambda _, actor, slot: actor.publish.remote(
+                        context.transfer.remote_dir(slot, file.parent), file.name
                     )
                 )
 
-    async def _write_behind(self, ranks: Ranks, version: int) -> None:
+    async def _write_behind(self, ranks: RankActors, version: int) -> None:
         await self.checkpoints.snapshot(ranks)
         self.checkpoints.write_behind(ranks, version)
 
-    async def _stand_back(self, ranks: Ranks) -> None:
-        for notice in await ranks.all("stand_back"):
+    async def _offload(self, ranks: RankActors) -> None:
+        for notice in await ranks.all("offload"):
             self._context.progress.say(f"the trainer {notice}")

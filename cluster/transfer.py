@@ -11,13 +11,13 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from cluster.nodes import Actor, Seat, spawn, this_node
+from cluster.nodes import Actor, ActorSlot, spawn, this_node
 from rollouts.base.scratch import scratch_folder
 
 CHUNK_BYTES = 2**24
 
 
-class Depot:
+class FileServer:
     """The driver's disk, for other nodes. It has no state, and each call can be repeated."""
 
     def read(self, file: Path, offset: int) -> bytes | None:
@@ -35,60 +35,64 @@ class Depot:
             opened.write(chunk)
 
 
-class Parcel(NamedTuple):
+class RemoteDir(NamedTuple):
     """A folder on the driver's node, as one actor can reach it."""
 
     folder: Path
     files: tuple[Path, ...] = ()
-    depot: Actor | None = None
+    file_server: Actor | None = None
     """None for an actor on that node."""
 
 
-class Courier:
+class FileTransfer:
     """Makes parcels, in the driver."""
 
-    def parcel(self, seat: Seat, folder: Path, files: Iterable[Path] = ()) -> Parcel:
-        if seat.node == this_node():
-            return Parcel(folder)
-        return Parcel(folder, tuple(file.relative_to(folder) for file in files), self._depot)
+    def remote_dir(self, slot: ActorSlot, folder: Path, files: Iterable[Path] = ()) -> RemoteDir:
+        if slot.node == this_node():
+            return RemoteDir(folder)
+        return RemoteDir(
+            folder, tuple(file.relative_to(folder) for file in files), self._file_server
+        )
 
-    def model(self, seat: Seat, folder: Path, weights: bool = True) -> Parcel:
+    def model(self, slot: ActorSlot, folder: Path, weights: bool = True) -> RemoteDir:
         files = (each for each in folder.glob("[!.]*") if each.is_file())
         heavy = () if weights else (".safetensors", ".bin", ".pt")
-        return self.parcel(seat, folder, (each for each in files if each.suffix not in heavy))
+        return self.remote_dir(slot, folder, (each for each in files if each.suffix not in heavy))
 
     @cached_property
-    def _depot(self) -> Actor:
-        return spawn(Depot, Seat(this_node()), max_restarts=-1, max_task_retries=10)
+    def _file_server(self) -> Actor:
+        return spawn(FileServer, ActorSlot(this_node()), max_restarts=-1, max_task_retries=10)
 
 
 @asynccontextmanager
-async def fetched(parcel: Parcel) -> AsyncIterator[Path]:
-    if parcel.depot is None:
-        yield parcel.folder
+async def fetched(remote_dir: RemoteDir) -> AsyncIterator[Path]:
+    if remote_dir.file_server is None:
+        yield remote_dir.folder
         return
     with scratch_folder() as scratch:
         folder = scratch / "parcel"
-        for file in parcel.files:
+        for file in remote_dir.files:
             for offset in count(0, CHUNK_BYTES):
-                chunk = await parcel.depot.read.remote(parcel.folder / file, offset)
+                chunk = await remote_dir.file_server.read.remote(remote_dir.folder / file, offset)
                 if chunk is not None:
-                    Depot().write(folder / file, offset, chunk)
+                    FileServer().write(folder / file, offset, chunk)
                 if chunk is None or len(chunk) < CHUNK_BYTES:
                     break
         yield folder
 
 
 @asynccontextmanager
-async def sending(parcel: Parcel) -> AsyncIterator[Path]:
+async def sending(remote_dir: RemoteDir) -> AsyncIterator[Path]:
     """Yields a folder to make and fill. When the block ends, its files are in the parcel's."""
-    if parcel.depot is None:
-        yield parcel.folder
+    if remote_dir.file_server is None:
+        yield remote_dir.folder
         return
     with scratch_folder() as scratch:
         folder = scratch / "parcel"
         yield folder
         for file in filter(Path.is_file, folder.rglob("*")):
             for offset in range(0, file.stat().st_size or 1, CHUNK_BYTES):
-                target = parcel.folder / file.relative_to(folder)
-                await parcel.depot.write.remote(target, offset, Depot().read(file, offset))
+                target = remote_dir.folder / file.relative_to(folder)
+                await remote_dir.file_server.write.remote(
+                    target, offset, FileServer().read(file, offset)
+                )

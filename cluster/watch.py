@@ -9,13 +9,13 @@ from functools import cache
 
 from ray.util.metrics import Gauge
 
-from cluster.context import Context
+from cluster.context import DriverContext
 from rollouts.driver.metrics.scalars import run_scalars, update_scalars
 
 PULSE_INTERVAL_S = 1.0
 
 
-async def watch(context: Context, kv_shares: Callable[[], Mapping[str, float]]) -> None:
+async def watch(context: DriverContext, kv_shares: Callable[[], Mapping[str, float]]) -> None:
     coordinator, progress = context.coordinator, context.progress
 
     @cache

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from rollouts.base.errors import InputError, RunError
-from rollouts.driver.trainer_link import Failure, Link, Offer, Saved, Standing
+from rollouts.driver.trainer_link import Failure, Link, Offer, RunStanding, Saved
 from rollouts.store.run_dir import RunDir
 from rollouts.types.trajectory import Batch, Trajectory
 
@@ -120,7 +120,7 @@ class LiveRun:
             self._is_checked = True
 
     def _await_commit(self) -> None:
-        if not isinstance(standing := self._receive(), Standing):
+        if not isinstance(standing := self._receive(), RunStanding):
             raise RunError("the run's driver has ended before its time.")
         version, run_dir = standing.version, self._run_dir
         self.checkpoint = Checkpoint(

@@ -15,11 +15,11 @@ from rollouts.config.schema import MixConfig
 from rollouts.types.synthesized import ASSIGNMENT_TYPES, FORMS, MAX_DIFFICULTY, TaskType
 
 if TYPE_CHECKING:
-    from synth.assignments.file import Request
+    from synth.assignments.file import AssignmentRequest
     from synth.endpoint import ModelOptions
-    from synth.graph_job import Plan
-    from synth.site import Part
-    from synth.tasks.file import Commission
+    from synth.graph_job import CrawlPlan
+    from synth.site import Split
+    from synth.tasks.file import TaskRequest
 
 MAX_DEFAULT_WORKERS = 8
 
@@ -100,8 +100,8 @@ def _add_model_flags(parser: ArgumentParser) -> None:
     add("--budget-tokens", type=_COUNT, metavar="N", help="by default 1,000,000")
 
 
-def plan_of(flags: Namespace) -> "Plan":
-    from synth.graph_job import Plan
+def plan_of(flags: Namespace) -> "CrawlPlan":
+    from synth.graph_job import CrawlPlan
     from synth.web.crawl import Limits
 
     concepts = tuple(filter(None, (" ".join(each.split()) for each in flags.concept)))
@@ -110,7 +110,7 @@ def plan_of(flags: Namespace) -> "Plan":
     if not (flags.urls or (concepts and (flags.search or (flags.graph / "data.mdb").exists()))):
         raise InputError("give a URL to crawl, or a --concept and a --search endpoint.")
     given = {name: getattr(flags, name) for name in Limits.__struct_fields__}
-    return Plan(
+    return CrawlPlan(
         urls=tuple(map(_url, flags.urls)),
         concepts=concepts,
         limits=Limits(**{name: value for name, value in given.items() if value is not None}),
@@ -119,9 +119,9 @@ def plan_of(flags: Namespace) -> "Plan":
     )
 
 
-def commission_of(flags: Namespace) -> "Commission | Request":
-    from synth.site import Part
-    from synth.tasks.file import Commission
+def request_of(flags: Namespace) -> "TaskRequest | AssignmentRequest":
+    from synth.site import Split
+    from synth.tasks.file import TaskRequest
 
     if flags.out.suffix != ".jsonl" or flags.out.is_dir():
         raise InputError(f"--out {flags.out}: name a .jsonl file.")
@@ -130,7 +130,7 @@ def commission_of(flags: Namespace) -> "Commission | Request":
     for name, _ in flags.type:
         if name not in (known := (*get_args(TaskType), *ASSIGNMENT_TYPES)):
             raise InputError(f"--type {name}: use one of {', '.join(known)}.")
-    part = Part(flags.held_out, flags.eval)
+    part = Split(flags.held_out, flags.eval)
     if any(name in ASSIGNMENT_TYPES for name, _ in flags.type):
         return _request(flags, part)
     if flags.difficulty or flags.form or not flags.graph:
@@ -138,11 +138,11 @@ def commission_of(flags: Namespace) -> "Commission | Request":
         raise InputError(f"{needs} a --type among {', '.join(ASSIGNMENT_TYPES)}.")
     mix = MixConfig(*map(dict, (flags.type, flags.domain, flags.depth, flags.hops)))
     check_mix(mix, "")
-    return Commission(flags.graph, flags.out, flags.count, flags.seed, mix, part, _model(flags))
+    return TaskRequest(flags.graph, flags.out, flags.count, flags.seed, mix, part, _model(flags))
 
 
-def _request(flags: Namespace, part: "Part") -> "Request":
-    from synth.assignments.file import Request
+def _request(flags: Namespace, part: "Split") -> "AssignmentRequest":
+    from synth.assignments.file import AssignmentRequest
 
     types = dict(flags.type)
     if not types.keys() <= set(ASSIGNMENT_TYPES):
@@ -157,7 +157,7 @@ def _request(flags: Namespace, part: "Part") -> "Request":
     strange = [e for e in flags.form if not any(e in FORMS[kind] for kind in types)]
     for kind in types:
         check_assignments(kind, strange, bool(flags.graph) and len(types) == 1)
-    return Request(
+    return AssignmentRequest(
         flags.out, flags.count, flags.seed, types, flags.difficulty, flags.form, flags.graph, part
     )
 

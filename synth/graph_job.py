@@ -14,13 +14,13 @@ from synth.graph.export import export_graph
 from synth.graph.growth import Growth, by_model, by_structure
 from synth.graph.store import Crawls, GraphStore
 from synth.site import Site
-from synth.web.crawl import Crawl, Limits, Tally, Visit
+from synth.web.crawl import Crawl, CrawlCounts, Limits, Visit
 from synth.web.hosts import Fetch
 from synth.web.scope import Scope
 from synth.web.searx import search_web
 
 
-class Plan(Struct, frozen=True, kw_only=True):
+class CrawlPlan(Struct, frozen=True, kw_only=True):
     urls: tuple[str, ...] = ()
     concepts: tuple[str, ...] = ()
     limits: Limits = Limits()
@@ -29,23 +29,23 @@ class Plan(Struct, frozen=True, kw_only=True):
 
 
 @dataclass
-class Report:
-    crawl: Tally
+class CrawlReport:
+    crawl: CrawlCounts
     graph: Counter[str] = field(default_factory=Counter)
     growth: Counter[str] = field(default_factory=Counter)
     model: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass
-class Survey:
+class GraphJob:
     store: GraphStore
-    plan: Plan
+    plan: CrawlPlan
     scope: Scope
     fetch: Fetch
     explore: Explore
     show: Callable[[str], None] = lambda _: None
 
-    async def run(self) -> Report:
+    async def run(self) -> CrawlReport:
         store, plan, before = self.store, self.plan, self.store.crawls()
         seeds = list(dict.fromkeys([*before.seeds, *plan.urls]))
         store.set_crawls(Crawls(before.finished, seeds))
@@ -54,7 +54,7 @@ class Survey:
         if crawl.tally.pages and not crawl.tally.limits:  # an unlinked page may have gone
             visits = store.all("visits", Visit)
             await crawl.walk([e.url for e in visits if e.summary], follow=False)
-        report = Report(crawl.tally)
+        report = CrawlReport(crawl.tally)
         if crawl.tally.pages or not plan.urls:
             await self._build(report)
             if plan.concepts or plan.model:
@@ -69,11 +69,11 @@ class Survey:
             raise RunError(f"no page with text was found ({visits_made or 'no visit'}).{hint}")
         return report
 
-    async def _build(self, report: Report) -> None:
+    async def _build(self, report: CrawlReport) -> None:
         self.show("building the graph")
         report.graph = await build_graph(self.store, self.explore)
 
-    async def _grow(self, crawl: Crawl, report: Report) -> None:
+    async def _grow(self, crawl: Crawl, report: CrawlReport) -> None:
         plan, site = self.plan, Site(self.store.graph())
         endpoint = plan.model and Endpoint(plan.model, self.store.folder)
         roots = [e for n, e in enumerate(site.graph.concepts) if site.graph.parent[n] is None]
@@ -93,5 +93,5 @@ class Survey:
         await self._build(report)
         report.growth, report.model = growth.counts, endpoint.counts if endpoint else Counter()
 
-    def _show_crawl(self, tally: Tally) -> None:
+    def _show_crawl(self, tally: CrawlCounts) -> None:
         self.show(f"crawling, with {tally.pages:,} pages so far")

@@ -14,7 +14,7 @@ from rollouts.base.errors import InputError
 from rollouts.tasks.bundles import bundles_beside, write_bundle
 
 
-class Asked(Protocol):
+class OutputRequest(Protocol):
     @property
     def out(self) -> Path: ...
 
@@ -35,7 +35,7 @@ class Written(Struct):
 
 
 class Output:
-    def __init__(self, asked: Asked, file: BinaryIO, progress: Progress) -> None:
+    def __init__(self, asked: OutputRequest, file: BinaryIO, progress: Progress) -> None:
         self.tasks: Counter[str] = Counter()
         """By type."""
         self._asked, self._file, self._progress = asked, file, progress
@@ -53,7 +53,7 @@ class Output:
 
 
 @contextmanager
-def writing(asked: Asked, progress: Progress) -> Iterator[Output]:
+def writing(asked: OutputRequest, progress: Progress) -> Iterator[Output]:
     """The file appears only if the block succeeds."""
     try:
         with replacing(asked.out) as partial, partial.open("wb") as file:

@@ -11,8 +11,8 @@ from rollouts.base.seeds import derive_seed
 from rollouts.envs.synthesized.library import (
     PART_OF,
     PARTS,
-    Entry,
     Library,
+    LibraryEntry,
     link,
     normal,
     sentences,
@@ -25,7 +25,7 @@ _SAYABLE = re.compile(r"\w[\w .+#/'’():-]+|-[\w-]+")  # noqa: RUF001
 _TAKES_THE = re.compile(r"(?!the ).*\b(documentation|docs|manual|reference|guide|wiki|handbook)")
 
 
-class Part(NamedTuple):
+class Split(NamedTuple):
     """One side of a split. What is held out at one share is held out at any larger one."""
 
     held_out: float = 0.0
@@ -55,7 +55,7 @@ class Site:
         texts: dict[str, list[str]] = {}
         for concept in self.graph.concepts:
             texts.setdefault(page_of(concept.url), []).append(f"{concept.name}\n{concept.text}")
-        return Library([Entry(url, "", "\n".join(each)) for url, each in texts.items()])
+        return Library([LibraryEntry(url, "", "\n".join(each)) for url, each in texts.items()])
 
     def page(self, number: int) -> str:
         return page_of(self.graph.concepts[number].url)
@@ -67,7 +67,7 @@ class Site:
         is_alone = title == concept.name and self._title_counts[normal(title)] == 1
         return bool(is_plain and is_alone and concept.text and re.search(r"[^\W\d_]", title))
 
-    def is_in(self, part: Part, number: int) -> bool:
+    def is_in(self, part: Split, number: int) -> bool:
         """Two concepts that say the same are never on both sides of a split."""
         concept = self.graph.concepts[number]
         return part.holds(first_sentence(concept) or concept.name)
@@ -85,7 +85,7 @@ class Site:
         pages = (n for n in graph.lineage(number) if graph.concepts[n].kind == "page")
         return self.titles[next((n for n in pages if graph.children[n]), number)]
 
-    def _entry(self, number: int, concept: Concept) -> Entry:
+    def _entry(self, number: int, concept: Concept) -> LibraryEntry:
         pieces, done = [], 0
         for mention in concept.mentions:
             if mention.end > done:
@@ -99,7 +99,7 @@ class Site:
         if (parent := self.graph.parent[number]) is not None:
             lines.append(PART_OF + link(self.titles[parent], parent))
         summary = _escaped(first_sentence(concept)[:SUMMARY_CHARS])
-        return Entry(self.titles[number], summary, "\n".join(filter(None, lines)))
+        return LibraryEntry(self.titles[number], summary, "\n".join(filter(None, lines)))
 
 
 def first_sentence(concept: Concept) -> str:

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from rollouts.tasks.bundles import bundles_beside
-from synth.graph_job import Report
+from synth.graph_job import CrawlReport
 from synth.output import Written
 
 
-def survey_text(report: Report, folder: Path) -> str:
+def survey_text(report: CrawlReport, folder: Path) -> str:
     crawl, totals = report.crawl, ("pages", "concepts", "edges", "cross links", "facts")
     others = {name: count for name, count in report.graph.items() if name not in totals}
     flags = ", ".join(f"--{each.replace('_', '-')}" for each in sorted(crawl.limits))

@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 from textwrap import dedent
 from typing import NamedTuple
 
-from rollouts.agent.env_factory import Stage
-from rollouts.agent.episode import Episode, Rig, StartEpisode
+from rollouts.agent.env_factory import EnvFactory
+from rollouts.agent.episode import Episode, StartEpisode, WorkerContext
 from rollouts.agent.reports import PieceAdded, Reporter
 from rollouts.config.file import load_config
 from rollouts.inference.protocol import Reply
@@ -72,7 +72,7 @@ class Played(NamedTuple):
 
 class Player:
     def __init__(self, config, chat):
-        self.config, self.chat, self.stage = config, chat, Stage(config, chat, "run")
+        self.config, self.chat, self.factory = config, chat, EnvFactory(config, chat, "run")
 
     async def play(self, row, replies, stored=(), max_context=10**6, wait_s=0, bundle=b""):
         """`stored` has the `PieceAdded` reports that a lost worker had committed.
@@ -95,8 +95,10 @@ class Player:
         reporter = Listener()
         reports = reporter.reports
         engine = Script(self.chat, replies(reports) if callable(replies) else replies, wait_s)
-        rig = Rig({0: engine}, self.chat, reporter, self.config.sampling, max_context)
-        episode = asyncio.create_task(Episode(start, self.stage.scene(start), rig).run())
+        worker_context = WorkerContext(
+            {0: engine}, self.chat, reporter, self.config.sampling, max_context
+        )
+        episode = asyncio.create_task(Episode(start, self.factory.env(start), worker_context).run())
         episode.add_done_callback(lambda _: reporter.close())
         while await reporter.collect():
             pass
@@ -116,4 +118,4 @@ async def player(folder, *settings, template=tiny.CHATML, **files):
     try:
         yield made
     finally:
-        await made.stage.close()
+        await made.factory.close()

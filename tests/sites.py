@@ -14,8 +14,8 @@ from rollouts.analysis.progress import Progress
 from rollouts.config.schema import MixConfig
 from synth.graph.outline import outline_encoded
 from synth.graph.store import write_graph
-from synth.graph_job import Plan, Survey
-from synth.tasks.file import Commission, write_tasks
+from synth.graph_job import CrawlPlan, GraphJob
+from synth.tasks.file import TaskRequest, write_tasks
 from synth.web.crawl import Limits
 from synth.web.fetch import Fetcher
 from synth.web.scope import scope_of
@@ -101,23 +101,23 @@ def page(title, *paths, text=""):
 
 
 async def survey(folder, *urls, concepts=(), search_url=None, model=None, **limits):
-    async def explore(pages, furniture):
-        return outline_encoded(pages, furniture)
+    async def explore(pages, boilerplate):
+        return outline_encoded(pages, boilerplate)
 
-    plan = Plan(
+    plan = CrawlPlan(
         urls=urls, concepts=concepts, search_url=search_url, model=model, limits=Limits(**limits)
     )
     fetcher = Fetcher(scope := scope_of(urls))
     try:
         with write_graph(folder) as store:
-            return await Survey(store, plan, scope, fetcher.fetch, explore).run()
+            return await GraphJob(store, plan, scope, fetcher.fetch, explore).run()
     finally:
         await fetcher.close()
 
 
 def synthesize(graph, out, count, mix=None, **options):
     """What the command would report, and the rows."""
-    asked = Commission(graph, out, count, mix=MixConfig(**mix or {}), **options)
+    asked = TaskRequest(graph, out, count, mix=MixConfig(**mix or {}), **options)
     written = write_tasks(asked, Progress())
     return written, [json.loads(line) for line in out.read_bytes().splitlines()]
 

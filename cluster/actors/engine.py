@@ -9,12 +9,12 @@ from cluster.actors.pool import RemotePool
 from cluster.nodes import Actor
 from cluster.placement import Share
 from cluster.supervisor import first_of
-from cluster.transfer import Parcel, fetched
-from rollouts.inference.multiplexer import Switchboard
+from cluster.transfer import RemoteDir, fetched
+from rollouts.inference.multiplexer import EngineMultiplexer
 from rollouts.inference.protocol import Engine, EngineFacts, Measurement, Message, Reply
-from rollouts.inference.servers.connect import Terms, attached, started
+from rollouts.inference.servers.connect import ServerSetup, attached, started
 from rollouts.inference.servers.http import ServerError
-from rollouts.models.memory_plan import Tenants
+from rollouts.models.memory_plan import DeviceUsers
 
 
 class EngineActor:
@@ -23,13 +23,18 @@ class EngineActor:
     MALLOC = ("hugetlb=1",)
 
     async def start(
-        self, model: Parcel, terms: Terms, share: Share, tenants: Tenants, url: str | None
+        self,
+        model: RemoteDir,
+        terms: ServerSetup,
+        share: Share,
+        tenants: DeviceUsers,
+        url: str | None,
     ) -> EngineFacts:
-        self._switchboard = Switchboard()
+        self._multiplexer = EngineMultiplexer()
         self._lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._held = AsyncExitStack()
         self._engine: Engine
-        deliver = self._switchboard.deliver
+        deliver = self._multiplexer.deliver
         if terms.config.engine.kind == "embedded":
             self._engine = await self._embedded(model, terms, share.threads, tenants)
         else:
@@ -51,19 +56,19 @@ class EngineActor:
             await first_of(self._engine.serve(), self._lost)
 
     async def send(self, client: int, messages: list[Message]) -> None:
-        await self._engine.accept(self._switchboard.note(client, messages))
+        await self._engine.accept(self._multiplexer.note(client, messages))
 
     async def receive(self, client: int) -> list[Reply]:
-        return await self._switchboard.receive(client)
+        return await self._multiplexer.receive(client)
 
     async def drop_client(self, client: int) -> None:
-        await self._engine.accept(self._switchboard.drop(client))
+        await self._engine.accept(self._multiplexer.drop(client))
 
     async def pause(self, free_memory: bool) -> None:
         async with self._unless_lost():
             await self._engine.pause(free_memory)
 
-    async def load(self, weights: Parcel, version: int) -> None:
+    async def load(self, weights: RemoteDir, version: int) -> None:
         async with fetched(weights) as folder, self._unless_lost():
             await self._engine.load(folder, version)
 
@@ -75,7 +80,7 @@ class EngineActor:
         return await self._engine.measure(number)
 
     async def _embedded(
-        self, model: Parcel, terms: Terms, threads: int, tenants: Tenants
+        self, model: RemoteDir, terms: ServerSetup, threads: int, tenants: DeviceUsers
     ) -> Engine:
         import torch
 
@@ -86,7 +91,7 @@ class EngineActor:
         torch.set_num_threads(threads)
         async with fetched(model) as folder:
             make = partial(EmbeddedEngine, folder, terms.config, best_device(), tenants)
-            self._service = EmbeddedService(make, self._switchboard.deliver)
+            self._service = EmbeddedService(make, self._multiplexer.deliver)
         return self._service
 
     @asynccontextmanager

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from cluster.nodes import Actor, this_node
 from cluster.supervisor import is_death
-from cluster.transfer import Parcel, fetched
-from rollouts.agent.env_factory import RunFiles, Stage
-from rollouts.agent.episode import Rig
+from cluster.transfer import RemoteDir, fetched
+from rollouts.agent.env_factory import EnvFactory, RunFiles
+from rollouts.agent.episode import WorkerContext
 from rollouts.agent.reports import Report, Reporter
-from rollouts.agent.worker import EpisodeWorker, Order
+from rollouts.agent.worker import EpisodeOrder, EpisodeWorker
 from rollouts.config.file import with_code_moved
 from rollouts.config.schema import Config
 from rollouts.driver.checks import check_code, check_needs
@@ -37,23 +37,25 @@ class EpisodeActor:
     async def start(
         self,
         config: Config,
-        tokenizer: Parcel,
-        code: dict[str, Parcel],
+        tokenizer: RemoteDir,
+        code: dict[str, RemoteDir],
         needs: dict[str, int],
         files: RunFiles,
     ) -> None:
         """`code` has the folder of each file of the user's that episodes run."""
         self._files = AsyncExitStack()
         here, texts = {}, {}
-        for path, parcel in code.items():
-            folder = await self._files.enter_async_context(fetched(parcel))
-            here[path] = str(folder / Path(path).relative_to(parcel.folder))
+        for path, remote_dir in code.items():
+            folder = await self._files.enter_async_context(fetched(remote_dir))
+            here[path] = str(folder / Path(path).relative_to(remote_dir.folder))
             for file, text in files.code.items():
-                if Path(file).is_relative_to(parcel.folder):
-                    texts[str(folder / Path(file).relative_to(parcel.folder))] = text
+                if Path(file).is_relative_to(remote_dir.folder):
+                    texts[str(folder / Path(file).relative_to(remote_dir.folder))] = text
         self._run_files = files._replace(code=texts)
         self._config = with_code_moved(config, here.__getitem__)
-        if tokenizer.depot:  # or a node that lacks a package would fail every attempt that it got
+        if (
+            tokenizer.file_server
+        ):  # or a node that lacks a package would fail every attempt that it got
             where = f", on node {this_node():.8}"
             await check_code(self._config, where)
             await check_needs(self._config, needs, where)
@@ -73,13 +75,17 @@ class EpisodeActor:
         self._clients: dict[int, EngineClient] = defaultdict(EngineClient)
         self._channels: set[asyncio.Task[None]] = set()
         sampling = self._config.sampling
-        rig = Rig(self._clients, self._chat, self._reporter, sampling, max_context, number)
-        self._worker = EpisodeWorker(Stage(self._config, self._chat, run_id, self._run_files), rig)
+        worker_context = WorkerContext(
+            self._clients, self._chat, self._reporter, sampling, max_context, number
+        )
+        self._worker = EpisodeWorker(
+            EnvFactory(self._config, self._chat, run_id, self._run_files), worker_context
+        )
 
     async def serve(self) -> None:
         await self._worker.serve()
 
-    async def obey(self, orders: list[Order | Connect]) -> None:
+    async def obey(self, orders: list[EpisodeOrder | Connect]) -> None:
         for order in orders:
             if isinstance(order, Connect):
                 self._connect(*order)

@@ -8,11 +8,11 @@ from rollouts.config.schema import Config
 from rollouts.tasks.bundles import write_bundle
 from rollouts.types.tasks import Exchange, Task
 from synth.assignments.generator import SourceGenerator
-from synth.graph.outline import Furniture, outline_encoded
+from synth.graph.outline import Boilerplate, outline_encoded
 from synth.graph.store import read_graph
-from synth.site import Part, Site
-from synth.tasks.stream import Stream, Workroom
-from synth.web.fetch import Fetcher, Reply, Request
+from synth.site import Site, Split
+from synth.tasks.stream import Stream, WriterContext
+from synth.web.fetch import Fetcher, FetchReply, FetchRequest
 from synth.web.scope import Scope
 
 
@@ -31,15 +31,15 @@ class SynthesisActor:
         self._config = config or Config()
         self._fetcher = cache(Fetcher)
         self._graph = cache(read_graph)
-        self._room = cache(lambda graph: Workroom(Site(self._graph(Path(graph)))))
+        self._room = cache(lambda graph: WriterContext(Site(self._graph(Path(graph)))))
         self._stream = cache(self._new_stream)
         self._source = cache(self._new_source)
 
-    async def fetch(self, scope: Scope, request: Request) -> Reply:
+    async def fetch(self, scope: Scope, request: FetchRequest) -> FetchReply:
         return await self._fetcher(scope).fetch(request)
 
-    async def explore(self, pages: list[bytes], furniture: Furniture) -> bytes:
-        return outline_encoded(pages, furniture)
+    async def explore(self, pages: list[bytes], boilerplate: Boilerplate) -> bytes:
+        return outline_encoded(pages, boilerplate)
 
     async def notices(self, source: int) -> list[str]:
         return self._source(source).notices
@@ -59,5 +59,5 @@ class SynthesisActor:
 
     def _new_stream(self, number: int) -> Stream:
         source = self._config.tasks[number]
-        part = Part(source.held_out, source.eval)
+        part = Split(source.held_out, source.eval)
         return Stream(self._room(source.graph), source.mix, part, self._config.sampling.max_turns)

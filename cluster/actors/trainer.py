@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from ray.util import get_node_ip_address
 
 from cluster.placement import Share
-from cluster.transfer import Parcel, fetched, sending
+from cluster.transfer import RemoteDir, fetched, sending
 from rollouts.config.schema import Config, TrainConfig
 from rollouts.models.chat import ChatFormat
-from rollouts.models.memory_plan import Tenants
+from rollouts.models.memory_plan import DeviceUsers
 from rollouts.trainer.cold_start.demonstrations import Demonstration
 from rollouts.trainer.micro_batches import MicroBatches
-from rollouts.types.examples import Example, Lesson, Segment, StepMetrics
+from rollouts.types.examples import Example, ScoreRequest, Segment, StepMetrics
 from rollouts.types.memory_plan import MemoryPlan
 
 
@@ -25,7 +25,7 @@ class TrainerActor:
     MALLOC = ("hugetlb=1", "arena_max=1", "mmap_max=0", f"trim_threshold={2**40}")
     """Or on a CPU, each micro-batch would fault in the pages that the last one gave back."""
 
-    async def start(self, config: Config, share: Share, tenants: Tenants) -> None:
+    async def start(self, config: Config, share: Share, tenants: DeviceUsers) -> None:
         import torch
 
         from rollouts.models.loading import best_device
@@ -35,7 +35,7 @@ class TrainerActor:
         self._config, self._device, self._ranks = config, best_device(), Ranks()
         self._share, self._tenants = share, tenants
 
-    async def plan(self, model: Parcel) -> MemoryPlan:
+    async def plan(self, model: RemoteDir) -> MemoryPlan:
         from rollouts.models.sizes import plan_for
 
         async with fetched(model) as folder:
@@ -57,30 +57,36 @@ class TrainerActor:
         join(self._ranks, get_node_ip_address(), meeting, None if rank else self._listener)
 
     async def meet_teachers(
-        self, student: Parcel, teachers: Mapping[int, Parcel], max_context: int, servers_too: bool
+        self,
+        student: RemoteDir,
+        teachers: Mapping[int, RemoteDir],
+        max_context: int,
+        servers_too: bool,
     ) -> None:
         """None of these parcels needs its weights."""
         from rollouts.models.loading import load_tokenizer
-        from rollouts.trainer.distill.teachers import Faculty
+        from rollouts.trainer.distill.teachers import Teachers
 
         async with fetched(student) as folder:
-            self._faculty = Faculty(self._config, load_tokenizer(folder), self._device)
-        await self._faculty.examine(
+            self._all_teachers = Teachers(self._config, load_tokenizer(folder), self._device)
+        await self._all_teachers.examine(
             lambda number: fetched(teachers[number]), max_context, servers_too
         )
 
     async def score(
-        self, lessons: Mapping[Segment, Lesson], teachers: Mapping[int, Parcel]
+        self, score_requests: Mapping[Segment, ScoreRequest], teachers: Mapping[int, RemoteDir]
     ) -> dict[Segment, list[float]]:
         from rollouts.models.loading import give_back_memory
 
-        scores = await self._faculty.score(lessons, lambda number: fetched(teachers[number]))
+        scores = await self._all_teachers.score(
+            score_requests, lambda number: fetched(teachers[number])
+        )
         if self._config.train.kind == "own":
             give_back_memory()
         return scores
 
     async def load(
-        self, weights: Parcel, optimizer: Parcel | None, cut: MicroBatches | None
+        self, weights: RemoteDir, optimizer: RemoteDir | None, cut: MicroBatches | None
     ) -> None:
         """`cut` has the sizes to use, if a trainer before this one ran out of memory."""
         from rollouts.trainer.trainer import Trainer
@@ -99,14 +105,14 @@ class TrainerActor:
         if self._plan.trainer_leaves:
             self._trainer.move_to(self._device)
 
-    async def imitate(self, step: int, batch: Sequence[Demonstration]) -> StepMetrics:
+    async def sft_step(self, step: int, batch: Sequence[Demonstration]) -> StepMetrics:
         """The cold start has an optimizer of its own, which ends with it."""
         trainer, train, cold = self._trainer, self._config.train, self._config.cold_start
         if not step:
             trainer.start_optimizer(replace(train, learning_rate=cold.learning_rate))
             self._chat = ChatFormat(trainer.tokenizer)
         examples = (each.examples(self._chat, trainer.max_context) for each in batch)
-        metrics = trainer.imitate([example for each in examples for example in each])
+        metrics = trainer.sft_step([example for each in examples for example in each])
         if step == cold.steps - 1:
             trainer.start_optimizer(train)
         return metrics
@@ -125,7 +131,7 @@ class TrainerActor:
         self._trainer.configure(self._config.train)
         torch.set_num_threads(self._share.threads)
 
-    async def publish(self, place: Parcel, name: str) -> None:
+    async def publish(self, place: RemoteDir, name: str) -> None:
         from rollouts.models.loading import chosen_dtype
 
         engine = self._config.engine
@@ -137,7 +143,7 @@ class TrainerActor:
     async def snapshot(self) -> None:
         self._snapshot = self._trainer.snapshot()
 
-    async def write(self, weights: Parcel, optimizer: Parcel | None = None) -> float:
+    async def write(self, weights: RemoteDir, optimizer: RemoteDir | None = None) -> float:
         """The last snapshot, on a thread, so that other calls go on. Returns its seconds."""
         snapshot = self._snapshot
         del self._snapshot
@@ -152,7 +158,7 @@ class TrainerActor:
             folders = [await stack.enter_async_context(sending(each)) for each in parcels]
             return await asyncio.to_thread(write, *folders)
 
-    async def stand_back(self) -> list[str]:
+    async def offload(self) -> list[str]:
         """Leave the device to whatever takes turns with it. Returns the trainer's new notices."""
         from rollouts.models.loading import HOST, give_back_memory
 

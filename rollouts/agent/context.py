@@ -21,7 +21,7 @@ MAX_CONTEXTS = 32
 """By default, all of a trajectory's segments together fill at most this many contexts."""
 
 
-class Context:
+class TokenContext:
     def __init__(
         self, chat: ChatFormat, sampling: SamplingConfig, harness: HarnessConfig, limit: int
     ) -> None:

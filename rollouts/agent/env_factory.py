@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, NamedTuple
 
-from rollouts.agent.envs import AssignmentScene, EnvScene, HarnessScene, ProblemScene
-from rollouts.agent.protocol import Casting, Scene
-from rollouts.agent.tools.episode_tools import Kit
-from rollouts.agent.tools.format import Dialect
-from rollouts.agent.tools.harness_tools import Toolbox
+from rollouts.agent.envs import AssignmentEnv, GymAgentEnv, HarnessEnv, ProblemEnv
+from rollouts.agent.protocol import AgentEnv, EpisodeSpec
+from rollouts.agent.tools.episode_tools import EpisodeTools
+from rollouts.agent.tools.format import ToolFormat
+from rollouts.agent.tools.harness_tools import HarnessTools
 from rollouts.agent.transcript import Transcript
 from rollouts.config.schema import Config, HarnessConfig
 from rollouts.envs.assignments.catalog import assignment_of, brief_of
-from rollouts.envs.assignments.protocol import Premises
-from rollouts.envs.factory import Catalog
+from rollouts.envs.assignments.protocol import AssignmentResources
+from rollouts.envs.factory import TaskEnvs
 from rollouts.models.chat import ChatFormat
 from rollouts.rewards.grader import Grader
 from rollouts.sandbox.grading import GradingSandboxes
@@ -34,47 +34,55 @@ class RunFiles(NamedTuple):
     """The run's own, which nothing that the model drives may see."""
 
 
-class Stage:
+class EnvFactory:
     def __init__(
         self, config: Config, chat: ChatFormat | None, run_id: str, files: RunFiles | None = None
     ) -> None:
         self._config, self._chat, self._run_id = config, chat, run_id
         code, folders = files or RunFiles()
         self._hidden = [*folders, *(each.file for each in config.tasks if each.file)]
-        self._catalog = Catalog(config, code)
+        self._catalog = TaskEnvs(config, code)
         self.graders = [Grader(config, source, code) for source in config.tasks]
         harnesses = (HarnessConfig(), *config.harnesses)
-        self.toolboxes = {each.name: Toolbox(each, config.env) for each in harnesses}
-        self._dialects = {each.name: Dialect(each, chat) for each in harnesses}
+        self.harness_tools = {each.name: HarnessTools(each, config.env) for each in harnesses}
+        self._tool_formats = {each.name: ToolFormat(each, chat) for each in harnesses}
         self.grading = GradingSandboxes(config, run_id)
         self._sandboxes: Sandboxes | None = None
         self._gateway: Gateway | None = None
         self._launchers: dict[int, AgentLauncher] = {}
 
-    def scene(self, casting: Casting) -> Scene:
-        source = self._config.tasks[casting.source]
-        dialect = self._dialects[casting.harness.name]
-        toolbox = self.toolboxes[casting.harness.name]
-        if assigned := assigned_row(source, casting.task):
-            brief = brief_of(assigned, casting.bundle)
-            workspace = self._workspace(casting, {k: v.encode() for k, v in brief.files.items()})
-            assignment = assignment_of(assigned, brief, Premises(workspace, self.grading))
-            kit = Kit(toolbox, workspace, assignment)
-            return HarnessScene(AssignmentScene(assigned.prompt, assignment), dialect, kit)
-        problem = problem_in(source, casting.task)
-        workspace = self._workspace(casting, problem.files if problem and not source.agent else {})
-        kit = Kit(toolbox, workspace)
+    def env(self, spec: EpisodeSpec) -> AgentEnv:
+        source = self._config.tasks[spec.source]
+        tool_format = self._tool_formats[spec.harness.name]
+        harness_tools = self.harness_tools[spec.harness.name]
+        if assigned := assigned_row(source, spec.task):
+            brief = brief_of(assigned, spec.bundle)
+            workspace = self._workspace(spec, {k: v.encode() for k, v in brief.files.items()})
+            assignment = assignment_of(
+                assigned, brief, AssignmentResources(workspace, self.grading)
+            )
+            episode_tools = EpisodeTools(harness_tools, workspace, assignment)
+            return HarnessEnv(
+                AssignmentEnv(assigned.prompt, assignment), tool_format, episode_tools
+            )
+        problem = problem_in(source, spec.task)
+        workspace = self._workspace(spec, problem.files if problem and not source.agent else {})
+        episode_tools = EpisodeTools(harness_tools, workspace)
         if problem is None:
-            env = self._catalog.environment(casting.source, casting.task, casting.bundle)
-            return HarnessScene(EnvScene(env, bool(source.env)), dialect, kit)
+            env = self._catalog.environment(spec.source, spec.task, spec.bundle)
+            return HarnessEnv(GymAgentEnv(env, bool(source.env)), tool_format, episode_tools)
         decode = self._chat.plain_text if self._chat else None
-        transcript = Transcript(self.graders[casting.source], casting, problem, workspace, decode)
+        transcript = Transcript(self.graders[spec.source], spec, problem, workspace, decode)
         if not source.agent:
-            return HarnessScene(ProblemScene(problem, transcript), dialect, kit, transcript)
-        from rollouts.agent.gateway.env import AgentScene
+            return HarnessEnv(
+                ProblemEnv(problem, transcript), tool_format, episode_tools, transcript
+            )
+        from rollouts.agent.gateway.env import OutsideAgentEnv
 
-        name = f"{self._run_id}-{casting.trajectory}"
-        return AgentScene(self._launcher(casting.source), self._config, name, dialect, transcript)
+        name = f"{self._run_id}-{spec.trajectory}"
+        return OutsideAgentEnv(
+            self._launcher(spec.source), self._config, name, tool_format, transcript
+        )
 
     def sandboxes(self) -> Sandboxes:
         config = self._config.sandbox
@@ -86,7 +94,7 @@ class Stage:
     async def close(self) -> None:
         async with AsyncExitStack() as stack:
             parts = (self._catalog, self._sandboxes, self.grading, self._gateway, *self.graders)
-            for each in (*parts, *self.toolboxes.values()):
+            for each in (*parts, *self.harness_tools.values()):
                 if each:
                     stack.push_async_callback(each.close)
 
@@ -104,5 +112,5 @@ class Stage:
             self._launchers[number] = AgentLauncher(source, self._gateway, confinement)
         return self._launchers[number]
 
-    def _workspace(self, casting: Casting, files: Mapping[str, bytes]) -> Workspace:
-        return Workspace(self.sandboxes, f"t{casting.trajectory}", files, casting.workspace)
+    def _workspace(self, spec: EpisodeSpec, files: Mapping[str, bytes]) -> Workspace:
+        return Workspace(self.sandboxes, f"t{spec.trajectory}", files, spec.workspace)

@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from rollouts.agent.protocol import Cue, History, Scene
-from rollouts.agent.tools.episode_tools import Kit
-from rollouts.agent.tools.format import Dialect
+from rollouts.agent.protocol import AgentEnv, History, Observation
+from rollouts.agent.tools.episode_tools import EpisodeTools
+from rollouts.agent.tools.format import ToolFormat
 from rollouts.agent.transcript import Transcript
 from rollouts.envs.assignments.protocol import Assignment
 from rollouts.models.call_formats import MalformedCallError
@@ -16,27 +16,29 @@ from rollouts.types.actions import Action, Grade
 from rollouts.types.messages import Call, Message
 from rollouts.types.pieces import CallRecord
 from rollouts.types.problems import Problem
-from rollouts.types.tasks import Environment, FinalError, Past, Step
+from rollouts.types.tasks import EnvHistory, Environment, FinalError, Step
 
 _UNREADABLE = Call("unreadable", "{}")
 
 
-class EnvScene:
+class GymAgentEnv:
     """Each observation is a user's message."""
 
     def __init__(self, env: Environment, reads_reasoning: bool = True) -> None:
         """A user's class gets a turn as it is. Any other gets what it says outside reasoning."""
         self._env, self._reads_reasoning = env, reads_reasoning
 
-    async def open(self, seed: int) -> Cue:
+    async def open(self, seed: int) -> Observation:
         return _as_user(await self._env.reset(seed))
 
     async def resume(self, history: History) -> None:
         actions = [self._text(each.action) for each in history.turns]
         observations = [history.opening, *(each.observation for each in history.turns)]
-        await self._env.resume(Past(history.seed, actions, observations, history.env_snapshot))
+        await self._env.resume(
+            EnvHistory(history.seed, actions, observations, history.env_snapshot)
+        )
 
-    async def step(self, action: Action) -> Cue:
+    async def step(self, action: Action) -> Observation:
         return _as_user(await self._env.step(self._text(action)))
 
     async def grade(self) -> Grade:
@@ -49,44 +51,44 @@ class EnvScene:
         return action.text if self._reads_reasoning else action.said
 
 
-def _as_user(step: Step) -> Cue:
-    return Cue(step, [Message("user", step.observation)])
+def _as_user(step: Step) -> Observation:
+    return Observation(step, [Message("user", step.observation)])
 
 
-class ProblemScene:
+class ProblemEnv:
     """The first reply ends it."""
 
     def __init__(self, problem: Problem, transcript: Transcript) -> None:
         self._messages, self.grade = problem.messages, transcript.grade
 
-    async def open(self, seed: int) -> Cue:
-        return Cue(Step(self._messages[-1].content, 0.0), self._messages)
+    async def open(self, seed: int) -> Observation:
+        return Observation(Step(self._messages[-1].content, 0.0), self._messages)
 
     async def resume(self, history: History) -> None:
         """It has had no reply yet."""
 
-    async def step(self, action: Action) -> Cue:
-        return Cue(Step("", 0.0, terminated=True))
+    async def step(self, action: Action) -> Observation:
+        return Observation(Step("", 0.0, terminated=True))
 
     async def close(self, is_over: bool) -> None:
         """It holds nothing."""
 
 
-class AssignmentScene:
+class AssignmentEnv:
     """The work is done with tools. A reply only ends it, and what it says counts for nothing."""
 
     def __init__(self, prompt: str, assignment: Assignment) -> None:
         self._prompt, self._assignment = prompt, assignment
 
-    async def open(self, seed: int) -> Cue:
+    async def open(self, seed: int) -> Observation:
         return _as_user(Step(self._prompt, 0.0))
 
     async def resume(self, history: History) -> None:
         if history.env_snapshot is not None:
             self._assignment.restore(history.env_snapshot)
 
-    async def step(self, action: Action) -> Cue:
-        return Cue(Step("", 0.0, terminated=True))
+    async def step(self, action: Action) -> Observation:
+        return Observation(Step("", 0.0, terminated=True))
 
     async def grade(self) -> Grade:
         try:
@@ -98,25 +100,29 @@ class AssignmentScene:
         """It holds nothing outside this process."""
 
 
-class HarnessScene:
+class HarnessEnv:
     """A turn that calls tools gets their results. Any other goes to the scene within."""
 
     def __init__(
-        self, within: Scene, dialect: Dialect, kit: Kit, transcript: Transcript | None = None
+        self,
+        within: AgentEnv,
+        tool_format: ToolFormat,
+        episode_tools: EpisodeTools,
+        transcript: Transcript | None = None,
     ) -> None:
-        self._within, self._dialect, self._kit = within, dialect, kit
+        self._within, self._tool_format, self._episode_tools = within, tool_format, episode_tools
         self._transcript = transcript
         self._tools: Sequence[Any] = ()
         self._calls = 0
         self.grade = within.grade
 
-    async def open(self, seed: int) -> Cue:
-        self._tools = await self._kit.schemas()
-        cue = await self._within.open(seed)
-        return self._dialect.opening(cue.step, cue.messages, self._tools)
+    async def open(self, seed: int) -> Observation:
+        self._tools = await self._episode_tools.schemas()
+        observed = await self._within.open(seed)
+        return self._tool_format.opening(observed.step, observed.messages, self._tools)
 
     async def resume(self, history: History) -> None:
-        self._tools, replies = await self._kit.schemas(), []
+        self._tools, replies = await self._episode_tools.schemas(), []
         for turn in history.turns:
             message, _ = self._read(turn.action)
             if message.calls:
@@ -126,17 +132,17 @@ class HarnessScene:
                 replies.append(turn)
         await self._within.resume(replace(history, turns=replies))
 
-    async def step(self, action: Action) -> Cue:
+    async def step(self, action: Action) -> Observation:
         message, complaint = self._read(action)
         if not message.calls:
             self._note(action, message, ())
             return await self._within.step(action)
-        results = [complaint or await self._kit.use(each) for each in message.calls]
+        results = [complaint or await self._episode_tools.use(each) for each in message.calls]
         self._note(action, message, results)
         answers = [Message("tool", each) for each in results]
-        state, workspace = await self._kit.rest()
+        state, workspace = await self._episode_tools.rest()
         step = Step("\n".join(results), 0.0, snapshot=state)
-        cue = self._dialect.sequel(step, answers, message.calls, self._calls)
+        observed = self._tool_format.sequel(step, answers, message.calls, self._calls)
         self._calls += len(results)
         known = {each["function"]["name"] for each in self._tools}
         outcomes = tuple(
@@ -144,11 +150,11 @@ class HarnessScene:
             for call, result in zip(message.calls, results, strict=True)
         )
         several = tuple(results) if len(results) > 1 else ()
-        return replace(cue, results=several, workspace=workspace, outcomes=outcomes)
+        return replace(observed, results=several, workspace=workspace, outcomes=outcomes)
 
     async def close(self, is_over: bool) -> None:
         try:
-            await self._kit.workspace.close(is_over)
+            await self._episode_tools.workspace.close(is_over)
         finally:
             await self._within.close(is_over)
 
@@ -157,11 +163,13 @@ class HarnessScene:
         if not self._tools:
             return Message("assistant", action.text), None
         try:
-            read = self._dialect.format.read
+            read = self._tool_format.format.read
             parts = read(action.text, self._tools, action.is_thinking, action.is_cut)
             return Message("assistant", *parts), None
         except MalformedCallError as error:
-            complaint = f"Error: the call cannot be read: {error}. Write:\n{self._dialect.example}"
+            complaint = (
+                f"Error: the call cannot be read: {error}. Write:\n{self._tool_format.example}"
+            )
             return Message("assistant", action.text, (_UNREADABLE,)), complaint
 
     def _note(self, action: Action, message: Message, results: Sequence[str]) -> None:

@@ -15,8 +15,8 @@ from math import inf, isfinite
 from jinja2 import TemplateError
 from msgspec.structs import replace
 
-from rollouts.agent.context import Context
-from rollouts.agent.protocol import Casting, Cue, History, PastTurn, Scene
+from rollouts.agent.context import TokenContext
+from rollouts.agent.protocol import AgentEnv, EpisodeSpec, History, Observation, PastTurn
 from rollouts.agent.reports import PieceAdded, Reporter
 from rollouts.base.seeds import derive_seed
 from rollouts.config.schema import SamplingConfig
@@ -38,7 +38,7 @@ class StopReason(StrEnum):
     MAX_CONTEXT = "max_context"
 
 
-class StartEpisode(Casting, frozen=True, kw_only=True):
+class StartEpisode(EpisodeSpec, frozen=True, kw_only=True):
     engine: int
     rank: Rank
     env_seed: int
@@ -53,7 +53,7 @@ class StartEpisode(Casting, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True)
-class Rig:
+class WorkerContext:
     """What the episodes of one worker share."""
 
     engines: Mapping[int, Sampler]
@@ -66,14 +66,16 @@ class Rig:
 
 
 class Episode:
-    def __init__(self, start: StartEpisode, scene: Scene, rig: Rig) -> None:
+    def __init__(self, start: StartEpisode, env: AgentEnv, worker_context: WorkerContext) -> None:
         self.is_over = False
         """No process will take it up again."""
-        self._start, self._scene, self._rig = start, scene, rig
-        self._chat = rig.chat.with_options(start.harness.template_options)
-        self._context = Context(self._chat, rig.sampling, start.harness, rig.max_context)
-        self._stream = f"{rig.worker}.{start.trajectory}.{start.attempt}"
-        self._engine = rig.engines[start.engine]
+        self._start, self._env, self._worker_context = start, env, worker_context
+        self._chat = worker_context.chat.with_options(start.harness.template_options)
+        self._context = TokenContext(
+            self._chat, worker_context.sampling, start.harness, worker_context.max_context
+        )
+        self._stream = f"{worker_context.worker}.{start.trajectory}.{start.attempt}"
+        self._engine = worker_context.engines[start.engine]
         self._rank = start.rank
         self._kv_version: int | None = None
         self._committed: asyncio.Event | None = None  # set once the last piece is
@@ -86,7 +88,7 @@ class Episode:
 
     def move(self, engine: int) -> None:
         self._engine.tell(HandOver(self._stream))
-        self._engine = self._rig.engines[engine]
+        self._engine = self._worker_context.engines[engine]
 
     async def run(self) -> None:
         is_closed = False
@@ -99,15 +101,15 @@ class Episode:
                     and not self._start.is_last_attempt
                 ):
                     is_closed = True  # first, as the next attempt takes its folder and its sandbox
-                    await self._scene.close(is_over=not result.keeps_turns)
-                committed = self._rig.reporter.send(result)
+                    await self._env.close(is_over=not result.keeps_turns)
+                committed = self._worker_context.reporter.send(result)
             finally:
                 self._engine.tell(Forget(self._stream))
             await committed.wait()
             self.is_over = True
         finally:
             if not is_closed:
-                await self._scene.close(self.is_over)
+                await self._env.close(self.is_over)
 
     async def _result(self) -> TrajectoryFinished | AttemptFailed:
         attempt = self._start.trajectory, self._start.attempt
@@ -125,7 +127,7 @@ class Episode:
 
     async def _play(self) -> StopReason:
         """The result leaves with the last piece, so a stored, running attempt has a turn to go."""
-        context, limit = self._context, self._rig.max_context
+        context, limit = self._context, self._worker_context.max_context
         await (self._recall() if self._start.pieces else self._open())
         if context.turn_start >= limit and not (context.turns or context.sampled_tokens):
             raise FinalError(
@@ -142,21 +144,23 @@ class Episode:
 
     async def _open(self) -> None:
         began, preface = time.monotonic(), self._start.preface
-        cue = await self._scene.open(self._start.env_seed)
+        observed = await self._env.open(self._start.env_seed)
         waited_s = time.monotonic() - began
-        if self._chat.overflows(cue.messages, limit := self._rig.max_context):
+        if self._chat.overflows(observed.messages, limit := self._worker_context.max_context):
             raise FinalError(f"its prompt has far more tokens than max_context, which is {limit}")
-        *before, last = cue.messages
+        *before, last = observed.messages
         prefaced = [*before, replace(last, content=preface + last.content)]
         prompted = Prompted(
-            cue.step.observation,
-            tuple(self._chat.prompt(prefaced, cue.tools)),
+            observed.step.observation,
+            tuple(self._chat.prompt(prefaced, observed.tools)),
             waited_s,
-            cue.step.max_turn_tokens,
+            observed.step.max_turn_tokens,
             preamble=tuple(before),
-            unprefaced_ids=tuple(self._chat.prompt(cue.messages, cue.tools) if preface else ()),
+            unprefaced_ids=tuple(
+                self._chat.prompt(observed.messages, observed.tools) if preface else ()
+            ),
         )
-        self._add(prompted, cue)
+        self._add(prompted, observed)
 
     async def _recall(self) -> None:
         start, turns = self._start, []
@@ -168,7 +172,7 @@ class Episode:
         first = start.pieces[0]
         assert isinstance(first, Prompted)
         self._start = replace(start, pieces=(), env_snapshot=None, workspace=())
-        await self._scene.resume(History(start.env_seed, first.text, turns, start.env_snapshot))
+        await self._env.resume(History(start.env_seed, first.text, turns, start.env_snapshot))
 
     async def _sample_turn(self) -> None:
         start, context = self._start, self._context
@@ -180,7 +184,7 @@ class Episode:
                 trajectory=start.trajectory,
                 token_ids=context.ids[:],
                 max_tokens=context.turn_end - len(context.ids),
-                temperature=self._rig.sampling.temperature,
+                temperature=self._worker_context.sampling.temperature,
                 stop_ids=self._chat.stop_ids,
                 seed=derive_seed(seed, context.segment) if context.segment else seed,
                 rank=self._rank,
@@ -197,7 +201,7 @@ class Episode:
         tokens = (reply.token_ids, reply.logprobs, reply.version)
         self._add(Sampled(*tokens, sampling_s=reply.sampling_s, ends_turn=reply.finished))
         counts = (self._context.sampled_tokens, len(self._context.ids))
-        self._rig.reporter.send(
+        self._worker_context.reporter.send(
             TokensSampled(start.trajectory, start.attempt, reply.version, *counts)
         )
 
@@ -205,39 +209,41 @@ class Episode:
         began, action = time.monotonic(), self._context.action()
         if self._committed:
             await self._committed.wait()
-        step = (cue := await self._scene.step(action)).step
+        step = (observed := await self._env.step(action)).step
         stop = self._stop_reason(step)
-        sequel = None if stop else self._sequel(cue)
+        sequel = None if stop else self._sequel(observed)
         stop = stop or (None if sequel else StopReason.MAX_CONTEXT)
-        grade = await self._scene.grade() if stop else Grade()
+        grade = await self._env.grade() if stop else Grade()
         reward = step.reward + grade.reward
         ids = sequel if isinstance(sequel, tuple) else ()
         waited_s = time.monotonic() - began
         stepped = Stepped(
             *(action.text, step.observation, reward, ids, waited_s, step.max_turn_tokens),
             sampled_s=sampled_s,
-            results=cue.results,
+            results=observed.results,
             exhibit=grade.exhibit,
             is_cut=action.is_cut,
-            calls=cue.outcomes,
+            calls=observed.outcomes,
             states_answer=grade.states_answer,
             grading=grade.details,
         )
-        self._add(stepped, cue)
+        self._add(stepped, observed)
         if isinstance(sequel, Rewritten | SummaryAsked):
             self._add(sequel)  # with no wait between them, the two are committed together
         return stop
 
-    def _sequel(self, cue: Cue) -> tuple[int, ...] | Rewritten | SummaryAsked | None:
+    def _sequel(self, observed: Observation) -> tuple[int, ...] | Rewritten | SummaryAsked | None:
         """The ids that show the cue, or what is done in their place. None if it does not fit."""
-        context, limit = self._context, self._rig.max_context
+        context, limit = self._context, self._worker_context.max_context
         sequel: Rewritten | SummaryAsked | None
-        if self._chat.overflows(cue.messages, limit):
+        if self._chat.overflows(observed.messages, limit):
             return None
-        if cue.is_whole:
-            sequel = Rewritten(tuple(self._chat.prompt(cue.messages, cue.tools)))
+        if observed.is_whole:
+            sequel = Rewritten(tuple(self._chat.prompt(observed.messages, observed.tools)))
         else:
-            shown = self._chat.follow_up(cue.messages, context.ids[-1], cue.calls, cue.first_call)
+            shown = self._chat.follow_up(
+                observed.messages, context.ids[-1], observed.calls, observed.first_call
+            )
             if (sequel := context.room_for(shown)) is None:
                 return tuple(shown) if len(context.ids) + len(shown) < limit else None
         return sequel if len(sequel.token_ids) < limit else None
@@ -249,15 +255,15 @@ class Episode:
             return StopReason.TRUNCATED
         if self._context.tokens_left <= 0:
             return StopReason.MAX_TOKENS
-        if self._context.turns + 1 >= (self._rig.sampling.max_turns or inf):
+        if self._context.turns + 1 >= (self._worker_context.sampling.max_turns or inf):
             return StopReason.MAX_TURNS
         return None
 
-    def _add(self, piece: Piece, cue: Cue | None = None) -> None:
+    def _add(self, piece: Piece, observed: Observation | None = None) -> None:
         start = self._start
-        states = (cue.step.snapshot, cue.workspace) if cue else (None, None)
+        states = (observed.step.snapshot, observed.workspace) if observed else (None, None)
         report = PieceAdded(start.trajectory, start.attempt, self._pieces, piece, *states)
-        self._committed = self._rig.reporter.send(report)
+        self._committed = self._worker_context.reporter.send(report)
         self._take_in(piece)
 
     def _take_in(self, piece: Piece) -> None:

@@ -13,7 +13,7 @@ from rollouts.types.pieces import CallRecord
 from rollouts.types.tasks import Step, Task
 
 
-class Casting(Struct, frozen=True, kw_only=True):
+class EpisodeSpec(Struct, frozen=True, kw_only=True):
     """What a scene is set from."""
 
     source: int
@@ -28,7 +28,7 @@ class Casting(Struct, frozen=True, kw_only=True):
     """Its reward functions are called later, with its siblings."""
 
 
-class Cue(Struct, frozen=True):
+class Observation(Struct, frozen=True):
     """A step, with how the model is shown it."""
 
     step: Step
@@ -63,13 +63,13 @@ class History(Struct, frozen=True):
     env_snapshot: bytes | None
 
 
-class Scene(Protocol):
-    async def open(self, seed: int) -> Cue: ...
+class AgentEnv(Protocol):
+    async def open(self, seed: int) -> Observation: ...
 
     async def resume(self, history: History) -> None:
         """In place of `open`."""
 
-    async def step(self, action: Action) -> Cue: ...
+    async def step(self, action: Action) -> Observation: ...
 
     async def grade(self) -> Grade:
         """What the attempt earns as a whole, however it has ended, beside its turns' rewards."""

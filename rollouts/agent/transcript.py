@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from rollouts.agent.protocol import Casting
+from rollouts.agent.protocol import EpisodeSpec
 from rollouts.rewards.conventions import Submission, response_text
 from rollouts.rewards.grader import Grader
 from rollouts.rewards.judge.tournament import cut
@@ -21,14 +21,14 @@ class Transcript:
     def __init__(
         self,
         grader: Grader,
-        casting: Casting,
+        spec: EpisodeSpec,
         problem: Problem,
         workspace: Workspace,
         decode: Callable[[Sequence[int]], str] | None,
     ) -> None:
-        self.row, self.problem, self.workspace = casting.task.row, problem, workspace
+        self.row, self.problem, self.workspace = spec.task.row, problem, workspace
         self._grader, self._decode = grader, decode
-        self._has_group_reward = casting.has_group_reward
+        self._has_group_reward = spec.has_group_reward
         self._messages: list[Message] = []
         self._turns: list[tuple[Sequence[int] | str, Sequence[int] | str]] = []
         self._token_ids = array("i")

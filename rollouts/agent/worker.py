@@ -3,19 +3,19 @@
 import asyncio
 from functools import partial
 
-from rollouts.agent.env_factory import Stage
-from rollouts.agent.episode import Episode, Rig, StartEpisode
+from rollouts.agent.env_factory import EnvFactory
+from rollouts.agent.episode import Episode, StartEpisode, WorkerContext
 from rollouts.scheduler.commands import CancelTrajectory, MoveTrajectory, RankTrajectory
 
 CLOSE_TIMEOUT_S = 2.0
 """How long environments get to close as a run stops."""
 
-Order = StartEpisode | RankTrajectory | MoveTrajectory | CancelTrajectory
+EpisodeOrder = StartEpisode | RankTrajectory | MoveTrajectory | CancelTrajectory
 
 
 class EpisodeWorker:
-    def __init__(self, stage: Stage, rig: Rig) -> None:
-        self._stage, self._rig = stage, rig
+    def __init__(self, factory: EnvFactory, worker_context: WorkerContext) -> None:
+        self._factory, self._worker_context = factory, worker_context
         self._current: dict[int, tuple[Episode, asyncio.Task[None]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()  # superseded attempts too, while they close
         self._fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -28,9 +28,9 @@ class EpisodeWorker:
         if not self._fault.done():
             self._fault.set_exception(error)
 
-    def obey(self, order: Order) -> None:
+    def obey(self, order: EpisodeOrder) -> None:
         if isinstance(order, StartEpisode):
-            episode = Episode(order, self._stage.scene(order), self._rig)
+            episode = Episode(order, self._factory.env(order), self._worker_context)
             task = asyncio.create_task(episode.run())
             task.add_done_callback(partial(self._retire, order.trajectory))
             self._tasks.add(task)
@@ -51,7 +51,7 @@ class EpisodeWorker:
             task.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=CLOSE_TIMEOUT_S)
-        await self._stage.close()
+        await self._factory.close()
 
     def _retire(self, trajectory: int, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)

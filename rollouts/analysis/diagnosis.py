@@ -2,7 +2,7 @@
 
 from rollouts.base.terminal import duration, quoted
 from rollouts.scheduler.state import Outlook, Phase
-from rollouts.store.pace import Doing, Pace, Period, Stage, Straggler
+from rollouts.store.pace import Activity, Pace, Period, Stage, Straggler
 
 QUEUED_SHARE = 0.2
 """From here on, a queue is worth a mention."""
@@ -75,9 +75,9 @@ def _waiting(pace: Pace) -> str:
     else:
         cause = 'for an overdue group, as schedule.overdue is "wait"'
     counts = {
-        "in a tool call": pace.doing[Doing.TOOL_CALL],
-        "at an engine": pace.doing[Doing.QUEUED] + pace.doing[Doing.SAMPLING],
-        "being set up": pace.doing[Doing.RESET],
+        "in a tool call": pace.doing[Activity.TOOL_CALL],
+        "at an engine": pace.doing[Activity.QUEUED] + pace.doing[Activity.SAMPLING],
+        "being set up": pace.doing[Activity.RESET],
         "without a task yet": outlook.drawing,
         "with the judge": outlook.judging,
     }
@@ -87,15 +87,15 @@ def _waiting(pace: Pace) -> str:
 def _straggler(each: Straggler, outlook: Outlook | None) -> str:
     """With no outlook, the run has stopped."""
     since = duration(each.doing_s)
-    if each.doing is Doing.TOOL_CALL:
+    if each.doing is Activity.TOOL_CALL:
         doing = f"in a tool call for {since}"
-    elif each.doing is Doing.RESET:
+    elif each.doing is Activity.RESET:
         doing = f"being set up for {since}"
     elif outlook and not outlook.engines:
         doing = "waiting for an engine"
     elif outlook and outlook.is_paused:
         doing = "paused for the update"
-    elif each.doing is Doing.QUEUED:
+    elif each.doing is Activity.QUEUED:
         doing = f"waiting for tokens from engine {each.engine} for {since}"
     else:
         doing = f"in the middle of a turn at engine {each.engine} for {since}"

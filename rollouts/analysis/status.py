@@ -13,7 +13,7 @@ from rollouts.store.claims import has_driver
 from rollouts.store.reader import read_run
 from rollouts.store.records import RunState, Status, Timings, UpdateRecord
 from rollouts.store.run_dir import RunDir
-from rollouts.types.examples import Gap
+from rollouts.types.examples import LogprobGap
 
 
 def status_json(run_dir: RunDir) -> str:
@@ -59,7 +59,7 @@ def summary(status: Status, updates: Sequence[UpdateRecord]) -> dict[str, str]:
     if skipped := sum(each.metrics.skipped for each in updates):
         lines["Skipped"] = f"{skipped:,} steps, whose gradient was not finite"
     if gaps := [each.metrics.logprob_gap for each in updates if each.metrics.logprob_gap]:
-        lines["Gap"] = _gap(gaps)
+        lines["LogprobGap"] = _gap(gaps)
     return lines
 
 
@@ -119,7 +119,7 @@ def _why(status: Status) -> dict[str, str]:
     return diagnose(status.pace, is_running) if status.pace else {}
 
 
-def _gap(gaps: Sequence[Gap]) -> str:
+def _gap(gaps: Sequence[LogprobGap]) -> str:
     mean = fmean([each.mean for each in gaps], [each.tokens for each in gaps])
     return (
         f"the sampler's log-probabilities are {mean:.1e} from the trainer's on average, "

@@ -45,7 +45,7 @@ class _Completion(Struct):
     usage: _Usage | None = None
 
 
-class Answer(NamedTuple):
+class Completion(NamedTuple):
     text: str
     tokens: int
     """Of the prompt and the reply. It is 0 if the server does not say."""
@@ -60,7 +60,7 @@ class ChatApi:
 
     async def ask(
         self, prompt: str, kind: type, temperature: float = 0, is_patient: bool = False
-    ) -> Answer:
+    ) -> Completion:
         """Where the server can, it is held to the schema of `kind`.
 
         A server that is down or busy gets a few tries, or from the patient the whole timeout.
@@ -79,7 +79,7 @@ class ChatApi:
             raise ApiError(f"{self._url}: its reply is no chat completion: {error}") from error
         self.counts["requests"] += 1
         text = "".join(choice.message.content or "" for choice in completion.choices[:1])
-        return Answer(text, completion.usage.total_tokens if completion.usage else 0)
+        return Completion(text, completion.usage.total_tokens if completion.usage else 0)
 
     async def _post(self, plain: dict[str, Any], kind: type, is_patient: bool) -> bytes:
         key, began = "".join(os.environ.get(KEY_VARIABLE, "").split()), time.monotonic()

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from rollouts.agent.env_factory import Stage
-from rollouts.agent.protocol import Casting
+from rollouts.agent.env_factory import EnvFactory
+from rollouts.agent.protocol import EpisodeSpec
 from rollouts.base.errors import InputError
 from rollouts.base.tether import search_path
 from rollouts.config.schema import Config, SourceConfig
 from rollouts.envs.assignments.catalog import need_of
-from rollouts.envs.user.environment import Hosts
+from rollouts.envs.user.environment import EnvHosts
 from rollouts.sandbox.bubblewrap import sandbox_problem
 from rollouts.sandbox.grading import GradingSandboxes
 from rollouts.sandbox.protocol import SandboxError
@@ -28,14 +28,14 @@ async def check_code(
 
     Returns those of the sources in `files` whose reward functions compare siblings.
     """
-    stage, by_group = Stage(config, None, ""), []
+    factory, by_group = EnvFactory(config, None, ""), []
     try:
         for number, source in enumerate(config.tasks):
             with blaming(f"tasks[{number}].env{where}"):
                 if source.env:
-                    await Hosts(source.env, config.env.timeout_s).check()
+                    await EnvHosts(source.env, config.env.timeout_s).check()
             with blaming(f"tasks[{number}].reward{where}"):
-                await (functions := stage.graders[number].functions).check()
+                await (functions := factory.graders[number].functions).check()
                 for task in files[number][:1] if files and source.functions else ():
                     problem = problem_in(source, task)
                     if problem and await functions.compare_siblings(task.row, problem):
@@ -43,17 +43,17 @@ async def check_code(
             with blaming(f"tasks[{number}]{where}"):
                 if source.gym:
                     await _open_once(
-                        stage, Casting(source=number, task=gym_task(config, number, 0))
+                        factory, EpisodeSpec(source=number, task=gym_task(config, number, 0))
                     )
                 if source.agent:
                     _check_program(source)
         for number, harness in enumerate(config.harnesses):
             with blaming(f"harnesses[{number}].tools{where}"):
-                await stage.toolboxes[harness.name].schemas()
+                await factory.harness_tools[harness.name].schemas()
                 if harness.has_workspace and (lack := provider_problem(config.sandbox)):
                     raise SandboxError(lack.removesuffix("."))
     finally:
-        await stage.close()
+        await factory.close()
     return tuple(by_group)
 
 
@@ -81,12 +81,12 @@ async def check_needs(config: Config, needs: Mapping[str, int], where: str = "")
         await grading.close()
 
 
-async def _open_once(stage: Stage, casting: Casting) -> None:
-    scene = stage.scene(casting)
+async def _open_once(factory: EnvFactory, spec: EpisodeSpec) -> None:
+    env = factory.env(spec)
     try:
-        await scene.open(0)
+        await env.open(0)
     finally:
-        await scene.close(is_over=True)
+        await env.close(is_over=True)
 
 
 def _check_program(source: SourceConfig) -> None:

@@ -16,7 +16,7 @@ from rollouts.config.effort import Budgets, with_penalty
 from rollouts.config.schema import Config, SourceConfig
 from rollouts.driver.episode_orders import start_orders
 from rollouts.driver.learning_counts import count_parts, count_reward
-from rollouts.driver.pace_tracker import Tracker
+from rollouts.driver.pace_tracker import PaceTracker
 from rollouts.driver.recorder import (
     record_command,
     record_finish,
@@ -30,7 +30,7 @@ from rollouts.scheduler import events
 from rollouts.scheduler.commands import Command, DrawTask, StartUpdate
 from rollouts.scheduler.config import SchedulerSpec
 from rollouts.scheduler.ranking import Ranking
-from rollouts.scheduler.work import Trajectory
+from rollouts.scheduler.work import LiveTrajectory
 from rollouts.store.records import (
     FORMAT,
     GroupRecord,
@@ -73,7 +73,7 @@ class Coordinator:
         self._started_at = self._opened_at - self.status.elapsed_s  # time while stopped is left out
         self._kv = {-1: self.status.kv}  # by engine, with those of earlier drivers as one
         self.last_update: UpdateRecord | None = None
-        self._tracker: Tracker | None = None  # until sampling begins
+        self._tracker: PaceTracker | None = None  # until sampling begins
         self._failure: BaseException | None = None  # of a commit, which leaves this object ahead
 
     @property
@@ -114,7 +114,7 @@ class Coordinator:
             self.status.updates = config.updates
 
     def start(self, engines: Iterable[int]) -> list[Command]:
-        self._tracker = Tracker(self.scheduler, self._now_s(), self.timings.periods)
+        self._tracker = PaceTracker(self.scheduler, self._now_s(), self.timings.periods)
         self.timings.periods, self.status.setting_up = self._tracker.periods, None
         self.timings.setups.append((self._opened_at - self._started_at, self._now_s()))
         self.status.setup_s += time.monotonic() - self._opened_at
@@ -268,7 +268,7 @@ class Coordinator:
         edit.put("meta", b"checkpoint", first + run_dir.describe_version(version))
         self.checkpoint_version = version
 
-    def _reward(self, edit: Edit, trajectory: Trajectory, number: int, given: Reward) -> float:
+    def _reward(self, edit: Edit, trajectory: LiveTrajectory, number: int, given: Reward) -> float:
         """Stores and counts it, for the source with that number. Returns what is trained on."""
         reward, source = (
             self._record_reward(edit, trajectory, number, given),
@@ -280,7 +280,7 @@ class Coordinator:
         return reward
 
     def _record_reward(
-        self, edit: Edit, trajectory: Trajectory, source: int, given: Reward
+        self, edit: Edit, trajectory: LiveTrajectory, source: int, given: Reward
     ) -> float:
         budget = edit.group(trajectory.group).budget_tokens if self._budgets else None
         reward = with_penalty(given.value, trajectory.tokens, budget)
@@ -319,7 +319,7 @@ class Coordinator:
         status.carried, status.concurrency = scheduler.carried, scheduler.concurrency
         edit.put("meta", b"status", status)
 
-    def _store_pace(self, edit: Edit, tracker: Tracker) -> None:
+    def _store_pace(self, edit: Edit, tracker: PaceTracker) -> None:
         self.status.pace = tracker.pace()
         edit.put("meta", b"timings", self.timings)
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from rollouts.agent.episode import StartEpisode
 from rollouts.base.seeds import derive_seed
 from rollouts.config.schema import Config, HarnessConfig
-from rollouts.scheduler.work import Group, Trajectory
+from rollouts.scheduler.work import Group, LiveTrajectory
 from rollouts.store.records import GroupRecord
 from rollouts.store.tables import View
 from rollouts.tasks.rows import Bundle, bundle_of
 
 
 def start_orders(
-    view: View, config: Config, bundles: Path, trajectories: Iterable[tuple[Trajectory, Group]]
+    view: View, config: Config, bundles: Path, trajectories: Iterable[tuple[LiveTrajectory, Group]]
 ) -> Iterator[StartEpisode]:
     harnesses = {each.name: each for each in (HarnessConfig(), *config.harnesses)}
 

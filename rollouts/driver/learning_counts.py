@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from math import isfinite
 
-from rollouts.store.records import SourceSigns, Status, ToolSigns
+from rollouts.store.records import SourceCounts, Status, ToolCounts
 from rollouts.types.pieces import Stepped
 
 QUOTED_CHARACTERS = 100
@@ -19,11 +19,11 @@ def count_turn(status: Status, turn: Stepped, source: str | None) -> None:
     for call, result in zip(turn.calls, turn.results or [turn.observation], strict=False):
         status.tool_errors += call.has_failed
         if call.tool:
-            own = signs.tools.setdefault(call.tool, ToolSigns())
+            own = signs.tools.setdefault(call.tool, ToolCounts())
             own.count, own.errors = own.count + 1, own.errors + call.has_failed
             own.last_error = result[:QUOTED_CHARACTERS] if call.has_failed else own.last_error
     if source is not None:
-        graded = signs.sources.setdefault(source, SourceSigns())
+        graded = signs.sources.setdefault(source, SourceCounts())
         graded.graded_replies += turn.states_answer is not None
         graded.stated_answers += bool(turn.states_answer)
         if grading := turn.grading:
@@ -33,7 +33,7 @@ def count_turn(status: Status, turn: Stepped, source: str | None) -> None:
 
 
 def count_parts(status: Status, source: str, parts: Mapping[str, float]) -> None:
-    sums = status.signs.sources.setdefault(source, SourceSigns()).parts
+    sums = status.signs.sources.setdefault(source, SourceCounts()).parts
     for name, value in parts.items():
         if name in sums or len(sums) < MAX_PARTS:
             count, total = sums.get(name, (0, 0.0))
@@ -44,7 +44,7 @@ def count_reward(status: Status, source: str, reward: float, is_eval: bool = Fal
     """Of an evaluation's, only the lowest is kept, and never one over 0."""
     if not isfinite(reward):
         return
-    own = status.signs.sources.setdefault(source, SourceSigns())
+    own = status.signs.sources.setdefault(source, SourceCounts())
     if is_eval:
         own.lowest = min(own.lowest, reward)
         return

@@ -14,7 +14,7 @@ from rollouts.scheduler.commands import CancelTrajectory, Command, StartTrajecto
 from rollouts.scheduler.core import Scheduler
 from rollouts.scheduler.events import AttemptEvent, EngineReported, Event
 from rollouts.scheduler.state import Outlook, Phase
-from rollouts.store.pace import Doing, Pace, Period, Stage, Straggler, merged
+from rollouts.store.pace import Activity, Pace, Period, Stage, Straggler, merged
 
 MAX_PERIODS = 200
 RECENT_UPDATES = 4
@@ -25,13 +25,13 @@ MEMORY = 0.9
 """How much of what engines have reported outlasts a round of their reports."""
 
 
-class Tracker:
+class PaceTracker:
     def __init__(self, scheduler: Scheduler, now_s: float, earlier: Sequence[Period] = ()) -> None:
         self.periods = [*earlier, Period(end_s=now_s)]
         """In order. The last is still growing."""
         self._scheduler = scheduler
-        self._doing = dict.fromkeys(scheduler.running(), (Doing.RESET, now_s))
-        self._counts = Counter({Doing.RESET: len(self._doing)})
+        self._doing = dict.fromkeys(scheduler.running(), (Activity.RESET, now_s))
+        self._counts = Counter({Activity.RESET: len(self._doing)})
         self._reports: dict[int, EngineReported] = {}
         self._request_s = self._unhindered_s = 0.0
         self._period_began_s = self._phase_began_s = self._version_began_s = now_s
@@ -53,7 +53,7 @@ class Tracker:
             for stage, share in shares.items():
                 period.stage_s[stage] = period.stage_s.get(stage, 0.0) + share * (now_s - then_s)
 
-    def note(self, trajectory: int, doing: Doing | None) -> None:
+    def note(self, trajectory: int, doing: Activity | None) -> None:
         """With None, it has stopped running."""
         before = self._doing.get(trajectory)
         if before and before[0] is doing:
@@ -73,7 +73,7 @@ class Tracker:
         for command in decided:
             if isinstance(command, StartTrajectory | CancelTrajectory):
                 is_running = command.trajectory in self._scheduler.running()
-                self.note(command.trajectory, Doing.RESET if is_running else None)
+                self.note(command.trajectory, Activity.RESET if is_running else None)
 
     def see_kv(self, shares: Mapping[str, float]) -> None:
         for period in self._growing():
@@ -98,7 +98,7 @@ class Tracker:
             recent=merged(self._recent),
             outlook=outlook,
             phase_s=now_s - self._phase_began_s if outlook.phase is self._phase else 0.0,
-            doing={each: self._counts[each] for each in Doing},
+            doing={each: self._counts[each] for each in Activity},
             stragglers=tuple(map(self._straggler, islice(self._scheduler.running(), STRAGGLERS))),
         )
 
@@ -132,10 +132,10 @@ class Tracker:
             return {Stage.EVALUATION: 1.0}
         elsewhere = {
             Stage.TASKS: outlook.drawing,
-            Stage.ENVIRONMENTS: self._counts[Doing.RESET] + self._counts[Doing.TOOL_CALL],
+            Stage.ENVIRONMENTS: self._counts[Activity.RESET] + self._counts[Activity.TOOL_CALL],
             Stage.JUDGE: outlook.judging,
         }
-        turns = self._counts[Doing.QUEUED] + self._counts[Doing.SAMPLING]
+        turns = self._counts[Activity.QUEUED] + self._counts[Activity.SAMPLING]
         weights = {Stage.SAMPLING: turns * self._slowdown(turns, outlook.engines), **elsewhere}
         total = sum(weights.values())
         return {stage: weight / total for stage, weight in weights.items() if weight}

@@ -19,14 +19,14 @@ from rollouts.driver.reward_changes import RewardChanges, reward_changes
 from rollouts.scheduler.ranking import Ranking
 from rollouts.store.disks import check_journal_disk
 from rollouts.store.reader import read_run
-from rollouts.store.records import Rewards, RunState
+from rollouts.store.records import RewardSetup, RunState
 from rollouts.store.recovery import restore_scheduler
 from rollouts.store.run_dir import RunDir
 from rollouts.store.stored_config import CHANGEABLE_ON_RESUME, JOB_FOLDER, located, stored_config
 from rollouts.store.tables import View
 from rollouts.store.writer import create_store
 from rollouts.tasks.loading import TaskFiles, changed_files, keep_bundles, needs_of, read_task_files
-from rollouts.trainer.cold_start.batches import Material, read_material
+from rollouts.trainer.cold_start.batches import SftData, read_material
 
 
 class Prepared(NamedTuple):
@@ -35,7 +35,7 @@ class Prepared(NamedTuple):
     ranking: Ranking | None
     needs: dict[str, int]
     """The types of assignment that each node must be able to grade."""
-    material: Material = Material()
+    material: SftData = SftData()
     notices: Sequence[str] = ()
     resumed_config: Config | None = None
     """Of a resumed run, to store: with its paths as given, so that they can be looked for again."""
@@ -84,7 +84,7 @@ def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | 
         ranking = load_ranking(config.schedule.ranking)
         scheduler = restore_scheduler(view, ranking)
         files = {n: view.tasks(n) for n, source in enumerate(config.tasks) if source.file}
-        material = Material() if view.checkpoint() else read_material(config, files)
+        material = SftData() if view.checkpoint() else read_material(config, files)
     if config.updates < (begun := scheduler.version + scheduler.is_training):
         raise InputError(f"--set: updates cannot be under {begun}, as the run has got that far.")
     check_journal_disk(run_dir, config.store.journal_dir)
@@ -114,12 +114,12 @@ def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | 
     return Prepared(config, files, ranking, needs, material, notices, to_store, code, changes)
 
 
-def _checked_rewards(config: Config, files: TaskFiles, code: Mapping[str, bytes]) -> Rewards:
+def _checked_rewards(config: Config, files: TaskFiles, code: Mapping[str, bytes]) -> RewardSetup:
     by_group = asyncio.run(check_code(config, files=files))
-    return Rewards(tuple(reward_code(each, code) for each in config.tasks), by_group)
+    return RewardSetup(tuple(reward_code(each, code) for each in config.tasks), by_group)
 
 
-def _notices(config: Config, rewards: Rewards) -> list[str]:
+def _notices(config: Config, rewards: RewardSetup) -> list[str]:
     return [
         f"{source.name}: {notice}"
         for number, source in enumerate(config.tasks)

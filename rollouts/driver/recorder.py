@@ -11,7 +11,7 @@ from rollouts.driver.learning_counts import count_turn
 from rollouts.scheduler import commands, events
 from rollouts.scheduler.config import ScheduleConfig
 from rollouts.scheduler.ledger import Outcome
-from rollouts.store.records import EvaluationRecord, Reward, SourceSigns, Status, TrajectoryRecord
+from rollouts.store.records import EvaluationRecord, Reward, SourceCounts, Status, TrajectoryRecord
 from rollouts.store.tables import Edit, key
 from rollouts.types.pieces import Prompted, Sampled, Stepped
 
@@ -86,7 +86,9 @@ def record_command(edit: Edit, command: commands.Command, config: Config, status
             evaluation = EvaluationRecord(
                 version=command.version,
                 source=name,
-                mean_reward=_over_all_tasks(command, status.signs.sources.get(name, SourceSigns())),
+                mean_reward=_over_all_tasks(
+                    command, status.signs.sources.get(name, SourceCounts())
+                ),
                 finished=command.finished,
                 failed=command.failed,
             )
@@ -102,7 +104,7 @@ def record_command(edit: Edit, command: commands.Command, config: Config, status
                 )
 
 
-def _over_all_tasks(result: commands.RecordEvaluation, signs: SourceSigns) -> float | None:
+def _over_all_tasks(result: commands.RecordEvaluation, signs: SourceCounts) -> float | None:
     if result.mean_reward is None or not result.failed:
         return result.mean_reward
     total = result.mean_reward * result.finished + min(0.0, signs.lowest) * result.failed

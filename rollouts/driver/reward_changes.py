@@ -9,20 +9,24 @@ from rollouts.config.schema import Config
 from rollouts.rewards.functions import RewardFunctions
 from rollouts.rewards.stored import finished, rewards_of
 from rollouts.scheduler.core import Scheduler
-from rollouts.store.records import Reward, Rewards
+from rollouts.store.records import Reward, RewardSetup
 from rollouts.store.tables import View
 from rollouts.types.tasks import EnvError
 
 
 class RewardChanges(NamedTuple):
-    rewards: Rewards
+    rewards: RewardSetup
     sources: tuple[int, ...] = ()
     regraded: Mapping[int, Reward] = {}
     notices: tuple[str, ...] = ()
 
 
 async def reward_changes(
-    view: View, config: Config, scheduler: Scheduler, rewards: Rewards, texts: Mapping[str, bytes]
+    view: View,
+    config: Config,
+    scheduler: Scheduler,
+    rewards: RewardSetup,
+    texts: Mapping[str, bytes],
 ) -> RewardChanges:
     """Grades the held trajectories again, where only reward functions have changed.
 

@@ -23,7 +23,7 @@ from rollouts.store.run_dir import RunDir
 from rollouts.types.trajectory import Batch
 
 
-class Standing(Struct, frozen=True, tag=True):
+class RunStanding(Struct, frozen=True, tag=True):
     """This version is committed. It is sent as the run opens, and after each update."""
 
     version: int
@@ -45,7 +45,7 @@ class Saved(Struct, frozen=True, tag=True):
     """The trainer has filled the folders of the last offer."""
 
 
-Message = Standing | Offer | Failure | Saved
+Message = RunStanding | Offer | Failure | Saved
 
 
 class Link:
@@ -96,7 +96,7 @@ class OwnTrainer:
     def finished(self, run_dir: RunDir) -> None:
         """The run had nothing left to do."""
         with read_run(run_dir, verify=(), claimed=True) as view:
-            self.send(Standing(view.status().version))
+            self.send(RunStanding(view.status().version))
 
     def _listen(self) -> None:
         while message := self._link.receive():

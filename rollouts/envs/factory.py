@@ -5,19 +5,19 @@ from pathlib import Path
 
 from rollouts.config.code_versions import uses_global_state
 from rollouts.config.schema import Config, SourceConfig
-from rollouts.envs.synthesized.factory import BuiltIn
-from rollouts.envs.user.environment import Hosts, UserEnvironment
+from rollouts.envs.synthesized.factory import SynthesizedEnvs
+from rollouts.envs.user.environment import EnvHosts, UserEnvironment
 from rollouts.types.synthesized import row_of
 from rollouts.types.tasks import Environment, Task
 
 _GYMS = Path(__file__).with_name("user") / "gyms.py"
 
 
-class Catalog:
+class TaskEnvs:
     def __init__(self, config: Config, texts: Mapping[str, bytes] = {}) -> None:
-        self._built_in = BuiltIn()
+        self._built_in = SynthesizedEnvs()
         self._hosts = {
-            number: Hosts(kind, config.env.timeout_s, is_isolated(source, texts), texts)
+            number: EnvHosts(kind, config.env.timeout_s, is_isolated(source, texts), texts)
             for number, source in enumerate(config.tasks)
             if (kind := class_of(source))
         }

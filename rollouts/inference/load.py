@@ -4,7 +4,7 @@ import heapq
 import time
 from collections.abc import Iterable
 
-from rollouts.inference.turn import Turn
+from rollouts.inference.turn import EngineTurn
 from rollouts.scheduler.events import REPORTED_QUEUE, EngineReported
 
 
@@ -24,7 +24,7 @@ class LoadClock:
             self._queued_s += seconds * queued
         return seconds
 
-    def report(self, engine: int, waiting: Iterable[Turn]) -> EngineReported:
+    def report(self, engine: int, waiting: Iterable[EngineTurn]) -> EngineReported:
         last = heapq.nlargest(REPORTED_QUEUE, waiting, key=lambda turn: turn.rank)
         return EngineReported(
             engine=engine,

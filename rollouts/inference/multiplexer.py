@@ -7,7 +7,7 @@ from rollouts.base.mailbox import Mailbox
 from rollouts.inference.protocol import Forget, HandOver, Message, Reply, Request
 
 
-class Switchboard:
+class EngineMultiplexer:
     def __init__(self) -> None:
         self._client_of: dict[str, int] = {}  # of the turns that are being sampled
         self._streams: dict[int, set[str]] = defaultdict(set)  # by client; those with KV here

@@ -8,7 +8,7 @@ from rollouts.scheduler.commands import Rank
 
 
 @dataclass(eq=False)
-class Turn:
+class EngineTurn:
     request: Request
     rank: Rank = field(init=False)
     tokens: list[int] = field(init=False)

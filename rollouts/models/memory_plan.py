@@ -51,7 +51,7 @@ class Hardware(NamedTuple):
     trainer_itemsize: int
 
 
-class Tenants(NamedTuple):
+class DeviceUsers(NamedTuple):
     """Who uses one GPU, or the memory of a node that has none."""
 
     engines: int
@@ -72,7 +72,7 @@ def default_host_pool_bytes() -> int:
 
 
 def plan_memory(
-    config: Config, sizes: ModelSizes, hardware: Hardware, tenants: Tenants
+    config: Config, sizes: ModelSizes, hardware: Hardware, tenants: DeviceUsers
 ) -> MemoryPlan:
     """Raises `InputError`, with what would fit, if not even short contexts do."""
     needs = _Needs(config, sizes, hardware, tenants)
@@ -108,7 +108,7 @@ class _Needs:
     """In bytes. Those of activations are estimates: a trainer that runs out cuts its work."""
 
     def __init__(
-        self, config: Config, sizes: ModelSizes, hardware: Hardware, tenants: Tenants
+        self, config: Config, sizes: ModelSizes, hardware: Hardware, tenants: DeviceUsers
     ) -> None:
         self._config, self._sizes, self._kind = config, sizes, hardware.kind
         self._ranks, is_embedded = tenants.ranks, config.engine.kind == "embedded"

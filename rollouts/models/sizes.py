@@ -11,9 +11,9 @@ from rollouts.config.schema import Config
 from rollouts.models.fusion import decoder_layers
 from rollouts.models.loading import chosen_dtype
 from rollouts.models.memory_plan import (
+    DeviceUsers,
     Hardware,
     ModelSizes,
-    Tenants,
     host_memory_bytes,
     plan_memory,
 )
@@ -21,7 +21,9 @@ from rollouts.models.support import recurrent_layers
 from rollouts.types.memory_plan import MemoryPlan
 
 
-def plan_for(folder: Path, config: Config, device: torch.device, tenants: Tenants) -> MemoryPlan:
+def plan_for(
+    folder: Path, config: Config, device: torch.device, tenants: DeviceUsers
+) -> MemoryPlan:
     is_gpu = device.type == "cuda"
     hardware = Hardware(
         device.type,

@@ -34,7 +34,7 @@ class Submission(Struct, frozen=True, kw_only=True):
     updates: int = 0
 
 
-class Score(Struct, frozen=True):
+class FunctionScore(Struct, frozen=True):
     value: float | None
     """None is TRL's way to pass over a task."""
     parts: dict[str, float] = {}
@@ -71,7 +71,7 @@ class RewardFunction:
         wanted = {k: v for k, v in offered.items() if self._takes_any or k in self._named}
         return self._function(**wanted)
 
-    def scores(self, returned: Any, count: int) -> list[Score]:
+    def scores(self, returned: Any, count: int) -> list[FunctionScore]:
         """Raises `ValueError` unless it holds one for each of the batch."""
         is_list = (
             self._is_trl and hasattr(returned, "__len__") and getattr(returned, "ndim", 1) != 0
@@ -83,14 +83,14 @@ class RewardFunction:
             raise ValueError(f"the function returned {returned!r:.80} for {count} completions")
         return [self._score(each, returned) for each in values]
 
-    def _score(self, value: Any, returned: Any) -> Score:
+    def _score(self, value: Any, returned: Any) -> FunctionScore:
         if value is None or (self._is_trl and hasattr(value, "__float__") and math.isnan(value)):
-            return Score(None)
+            return FunctionScore(None)
         parts = {}
         for name, each in value.items() if isinstance(value, Mapping) else ():
             with suppress(TypeError, ValueError, OverflowError, RuntimeError):
                 parts[as_text(str(name))] = finite_reward(each, each)
-        return Score(finite_reward(value, returned), parts)
+        return FunctionScore(finite_reward(value, returned), parts)
 
 
 def finite_reward(value: Any, returned: Any) -> float:

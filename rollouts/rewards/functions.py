@@ -9,7 +9,7 @@ from contextlib import suppress
 import msgspec
 
 from rollouts.config.schema import EnvConfig, SourceConfig
-from rollouts.rewards.conventions import Score, Submission
+from rollouts.rewards.conventions import FunctionScore, Submission
 from rollouts.rewards.host import serve_reward
 from rollouts.sandbox.hosts.functions import FunctionHosts
 from rollouts.sandbox.hosts.process import Hosted
@@ -40,7 +40,7 @@ class RewardFunctions:
         for hosts in self._hosts.values():
             await hosts.close()
 
-    async def scores(self, batch: Sequence[Submission]) -> list[Score]:
+    async def scores(self, batch: Sequence[Submission]) -> list[FunctionScore]:
         """For each, the weighted sum of the functions that do not pass over it.
 
         One that fails is asked again, since the attempt may have taken hours.
@@ -51,7 +51,7 @@ class RewardFunctions:
         for place in range(len(batch)):
             scores = [(name, weight, by_name[name][place]) for name, weight in own]
             terms = [weight * e.value for _, weight, e in scores if e.value is not None]
-            sums.append(Score(sum(terms) if terms else None, self._parts(scores)))
+            sums.append(FunctionScore(sum(terms) if terms else None, self._parts(scores)))
         return sums
 
     async def compare_siblings(self, row: str, problem: Problem) -> bool:
@@ -68,7 +68,7 @@ class RewardFunctions:
                             return True
         return False
 
-    async def _until_answered(self, name: str, batch: Sequence[Submission]) -> list[Score]:
+    async def _until_answered(self, name: str, batch: Sequence[Submission]) -> list[FunctionScore]:
         hosts = self._hosts[name]
         for _ in range(self._tries):
             try:
@@ -79,7 +79,7 @@ class RewardFunctions:
                 reason = str(error)
         raise FinalError(f"no reward: {reason}")
 
-    def _parts(self, scores: Sequence[tuple[str, float, Score]]) -> dict[str, float]:
+    def _parts(self, scores: Sequence[tuple[str, float, FunctionScore]]) -> dict[str, float]:
         """A name that two would share is told apart by its function's."""
         parts: dict[str, float] = {}
         taken = set(self._source.rewards)
@@ -105,9 +105,9 @@ class RewardFunctions:
         )
 
 
-async def ask(hosts: FunctionHosts, batch: Sequence[Submission]) -> list[Score]:
+async def ask(hosts: FunctionHosts, batch: Sequence[Submission]) -> list[FunctionScore]:
     answer = await hosts.call(msgspec.json.encode(batch).decode())
-    return msgspec.json.decode(answer, type=list[Score])
+    return msgspec.json.decode(answer, type=list[FunctionScore])
 
 
 async def _gives_alone(hosts: FunctionHosts, submission: Submission, value: float | None) -> bool:

@@ -19,9 +19,14 @@ from rollouts.rewards.answers import is_exact, is_same_number, looks_like_maths,
 from rollouts.rewards.conventions import Submission
 from rollouts.rewards.functions import NO_VALUE, RewardFunctions, ask
 from rollouts.rewards.host import serve_reward
-from rollouts.rewards.requirements import Lack, LackError, lacks_in, lacks_of
+from rollouts.rewards.requirements import (
+    MissingDependency,
+    MissingDependencyError,
+    lacks_in,
+    lacks_of,
+)
 from rollouts.rewards.statements import last_statement
-from rollouts.rewards.tests import Verdict, has_closed_code, run_tests
+from rollouts.rewards.tests import HiddenTestResult, has_closed_code, run_tests
 from rollouts.sandbox.hosts.functions import FunctionHosts
 from rollouts.sandbox.hosts.process import Hosted
 from rollouts.sandbox.protocol import SandboxError
@@ -75,7 +80,7 @@ class Grader:
         self.config, self.source = config, source
         self.functions = RewardFunctions(source, config.env, texts)
         self._maths = FunctionHosts(Hosted(serve_reward, "reward", _MATHS), config.env)
-        self._lacks: dict[int, list[Lack]] = {}  # by the hash of a row
+        self._lacks: dict[int, list[MissingDependency]] = {}  # by the hash of a row
 
     async def close(self) -> None:
         await self._maths.close()
@@ -116,7 +121,9 @@ class Grader:
         states_answer = bool(last_statement(reply.said)) if built_in.keys() & _OF_ANSWERS else None
         return Grade(reward, states_answer=states_answer, details=details)
 
-    async def try_tests(self, problem: Problem, workspace: Workspace) -> tuple[list[Lack], Verdict]:
+    async def try_tests(
+        self, problem: Problem, workspace: Workspace
+    ) -> tuple[list[MissingDependency], HiddenTestResult]:
         """What they lack, and their verdict, before the policy has acted."""
         prompts = "\n".join(each.system for each in self.config.harnesses_of(self.source))
         async with workspace.untouched(problem.files) as sandbox:
@@ -148,18 +155,20 @@ class Grader:
 
     async def _by_tests(
         self, problem: Problem, row: str, reply: Action, workspace: Workspace
-    ) -> Verdict:
+    ) -> HiddenTestResult:
         assert problem.tests, "its file was checked"
         on_workspace = problem.tests.is_on_workspace
         if reply.is_cut and not (on_workspace or has_closed_code(reply.said)):
-            return Verdict(False, "were not run, as the reply was cut before its code ended")
+            return HiddenTestResult(
+                False, "were not run, as the reply was cut before its code ended"
+            )
         if on_workspace and workspace.fault:
-            return Verdict(False, f"were not run: {workspace.fault}")
+            return HiddenTestResult(False, f"were not run: {workspace.fault}")
         async with workspace.for_grading(on_workspace) as sandbox:
             verdict = await run_tests(problem.tests, reply.said, sandbox, self.config.sandbox)
         if complaints := lacks_in(verdict):
             if hash(row) not in self._lacks:
                 self._lacks[hash(row)], _ = await self.try_tests(problem, workspace)
             for lack in sorted(complaints.intersection(self._lacks[hash(row)])):
-                raise LackError(f"no reward: {lack}")
+                raise MissingDependencyError(f"no reward: {lack}")
         return verdict

@@ -9,7 +9,7 @@ import msgspec
 from rollouts.base.user_code import describe
 from rollouts.rewards.conventions import RewardFunction, Submission
 from rollouts.sandbox.hosts.function_host import serve_function
-from rollouts.sandbox.hosts.wire import Result
+from rollouts.sandbox.hosts.wire import HostResult
 from rollouts.types.messages import as_text
 
 
@@ -24,16 +24,16 @@ class _Reward:
         self._counts[call] = len(batch)
         return self._function.call(batch)
 
-    def returned(self, call: int, value: Any) -> Result:
+    def returned(self, call: int, value: Any) -> HostResult:
         try:
             scores = self._function.scores(value, self._counts.pop(call))
-            return Result(call, value=msgspec.json.encode(scores).decode())
+            return HostResult(call, value=msgspec.json.encode(scores).decode())
         except (TypeError, ValueError, OverflowError) as error:
-            return Result(call, error=as_text(str(error)))
+            return HostResult(call, error=as_text(str(error)))
 
-    def raised(self, call: int, error: BaseException) -> Result:
+    def raised(self, call: int, error: BaseException) -> HostResult:
         self._counts.pop(call, None)
-        return Result(call, error=as_text(describe("the function", error)))
+        return HostResult(call, error=as_text(describe("the function", error)))
 
 
 def serve_reward(channel: socket.socket, name: str) -> None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from rollouts.config.schema import SandboxConfig
-from rollouts.rewards.tests import Verdict, run_tests
+from rollouts.rewards.tests import HiddenTestResult, run_tests
 from rollouts.sandbox.protocol import Sandbox
 from rollouts.types.problems import CommandTests, Problem, PythonTests, Tests
 from rollouts.types.tasks import FinalError
@@ -35,11 +35,11 @@ _WELL_KNOWN = re.compile(
 """A prompt that names one of these speaks of the package, and does not ask for it to be written."""
 
 
-class LackError(FinalError):
+class MissingDependencyError(FinalError):
     """The task's tests cannot run here."""
 
 
-class Lack(NamedTuple):
+class MissingDependency(NamedTuple):
     kind: str
     name: str
 
@@ -50,25 +50,25 @@ class Lack(NamedTuple):
         )
 
 
-def lacks_in(verdict: Verdict) -> set[Lack]:
+def lacks_in(verdict: HiddenTestResult) -> set[MissingDependency]:
     """Those of which failed tests complain."""
     output = "" if verdict.has_passed else verdict.output
     is_not_found = verdict.ending.endswith(" 127") or "Error 127" in output
     commands = [*(_COMMAND.findall(output) if is_not_found else ()), *_CHILD.findall(output)]
     return {
-        *(Lack("package", each) for each in _PACKAGE.findall(output)),
-        *(Lack("command", each) for each in commands),
+        *(MissingDependency("package", each) for each in _PACKAGE.findall(output)),
+        *(MissingDependency("command", each) for each in commands),
     }
 
 
 async def lacks_of(
     problem: Problem, system_prompts: str, untouched: Sandbox, config: SandboxConfig
-) -> tuple[list[Lack], Verdict]:
+) -> tuple[list[MissingDependency], HiddenTestResult]:
     """And the tests' verdict where nothing has been done."""
     assert problem.tests
     verdict, lacks = await run_tests(problem.tests, "", untouched, config), []
     for each in sorted(
-        {*lacks_in(verdict), *(Lack("package", e) for e in imports_of(problem.tests))}
+        {*lacks_in(verdict), *(MissingDependency("package", e) for e in imports_of(problem.tests))}
     ):
         finding = f"import importlib.util as u; exit(not u.find_spec({each.name!r}))"
         probe = (
@@ -101,7 +101,7 @@ def imports_of(tests: Tests) -> set[str]:
     return {each.partition(".")[0] for each in names} - sys.stdlib_module_names
 
 
-def _is_to_be_written(lack: Lack, problem: Problem, system_prompts: str) -> bool:
+def _is_to_be_written(lack: MissingDependency, problem: Problem, system_prompts: str) -> bool:
     """Whether the task has it, or tells the policy of it as something other than a dependency."""
     if not (problem.tests and problem.tests.is_on_workspace):
         return lack.name == "solution"  # the reply's code

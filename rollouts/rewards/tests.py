@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rollouts.config.schema import SandboxConfig
 from rollouts.rewards.output_filter import NOT_PRINTED
-from rollouts.sandbox.protocol import Outcome, PathError, Sandbox
+from rollouts.sandbox.protocol import CommandResult, PathError, Sandbox
 from rollouts.types.problems import CommandTests, ProgramTests, Tests
 
 _RUNNER = Path(__file__).with_name("runner.py").read_text()
@@ -22,7 +22,7 @@ _KEPT_BYTES = 50_000
 REPORTED_CHARACTERS = 4000
 
 
-class Verdict(NamedTuple):
+class HiddenTestResult(NamedTuple):
     has_passed: bool
     ending: str
     output: str = ""
@@ -36,13 +36,15 @@ class Verdict(NamedTuple):
         return f"{text}\n(The tests {self.ending}.)".lstrip()
 
 
-async def run_tests(tests: Tests, reply: str, sandbox: Sandbox, config: SandboxConfig) -> Verdict:
+async def run_tests(
+    tests: Tests, reply: str, sandbox: Sandbox, config: SandboxConfig
+) -> HiddenTestResult:
     try:
         if isinstance(tests, ProgramTests):
             return await _run_cases(tests, code_in(reply, ""), sandbox, config)
         await sandbox.write(tests.files)
     except PathError as error:  # the agent has left a link, or a full disk, in their way
-        return Verdict(False, f"could not be written: {error}")
+        return HiddenTestResult(False, f"could not be written: {error}")
     if isinstance(tests, CommandTests):
         command, given, wanted, lack = tests.command, "", tests.output, "did not print test_output"
     else:
@@ -56,14 +58,14 @@ async def run_tests(tests: Tests, reply: str, sandbox: Sandbox, config: SandboxC
     outcome = await sandbox.run(f"python3 -IS -c {shlex.quote(_FILTER)}", order.encode())
     output = outcome.output.replace(wanted, "") if given else outcome.output
     if not outcome.has_failed:
-        return Verdict(True, "passed", output)
+        return HiddenTestResult(True, "passed", output)
     ending = lack if outcome.exit_code == NOT_PRINTED else _ending(outcome, config)
-    return Verdict(False, ending, output, outcome.limit == "time")
+    return HiddenTestResult(False, ending, output, outcome.limit == "time")
 
 
 async def _run_cases(
     tests: ProgramTests, code: str, sandbox: Sandbox, config: SandboxConfig
-) -> Verdict:
+) -> HiddenTestResult:
     """The spacing within a line, and blank lines, make no difference."""
 
     def words(text: str) -> list[list[str]]:
@@ -76,13 +78,13 @@ async def _run_cases(
         outcome = await sandbox.run(command, given.encode())
         if outcome.has_failed or words(outcome.output) != words(wanted):
             ending = _ending(outcome, config) if outcome.has_failed else "got other output"
-            return Verdict(
+            return HiddenTestResult(
                 False, f"{ending}, on input {number}", outcome.output, outcome.limit == "time"
             )
-    return Verdict(True, "passed")
+    return HiddenTestResult(True, "passed")
 
 
-def _ending(outcome: Outcome, config: SandboxConfig) -> str:
+def _ending(outcome: CommandResult, config: SandboxConfig) -> str:
     if outcome.limit == "time":
         return f"timed out after {config.timeout_s:g} s (sandbox.timeout_s)"
     if outcome.limit:

@@ -23,8 +23,8 @@ from rollouts.config.schema import SandboxConfig
 from rollouts.sandbox import bubblewrap
 from rollouts.sandbox.bubblewrap import NOBODY, Bounds
 from rollouts.sandbox.mounts import system_mounts
-from rollouts.sandbox.protocol import Limit, Outcome, SandboxError, Snapshot, refusal
-from rollouts.sandbox.tree import Tree, remove_tree
+from rollouts.sandbox.protocol import CommandResult, Limit, SandboxError, Snapshot, refusal
+from rollouts.sandbox.tree import FileTree, remove_tree
 
 T = TypeVar("T")
 
@@ -53,8 +53,8 @@ class EmbeddedSandboxes:
     async def close(self) -> None:
         await asyncio.to_thread(self._stack.close)
 
-    async def filled(self, fill: Callable[[Tree], None]) -> "EmbeddedSandbox":
-        tree = Tree(self._folder / str(next(self._numbers)), self.config.disk_bytes)
+    async def filled(self, fill: Callable[[FileTree], None]) -> "EmbeddedSandbox":
+        tree = FileTree(self._folder / str(next(self._numbers)), self.config.disk_bytes)
         sandbox = EmbeddedSandbox(self, tree)
         try:
             await sandbox.do(partial(fill, tree))
@@ -65,12 +65,12 @@ class EmbeddedSandboxes:
 
 
 class EmbeddedSandbox:
-    def __init__(self, maker: EmbeddedSandboxes, tree: Tree) -> None:
+    def __init__(self, maker: EmbeddedSandboxes, tree: FileTree) -> None:
         self._maker, self._tree, self._config = maker, tree, maker.config
         self._busy = threading.Lock()  # a thread goes on when whoever awaits it is cancelled
         self._is_destroyed = False
 
-    async def run(self, command: str, stdin: bytes = b"") -> Outcome:
+    async def run(self, command: str, stdin: bytes = b"") -> CommandResult:
         return refusal(command) or await self.do(partial(self._run, command, stdin))
 
     async def write(self, files: Mapping[str, bytes]) -> None:
@@ -105,7 +105,7 @@ class EmbeddedSandbox:
         except OSError as error:
             raise SandboxError(f"the sandbox failed: {error}") from error
 
-    def _run(self, command: str, stdin: bytes) -> Outcome:
+    def _run(self, command: str, stdin: bytes) -> CommandResult:
         config, began = self._config, time.time_ns()
         ulimit = f"-c 0 -u {config.processes} -f {config.disk_bytes // 1024 + 1}"
         ulimit += f" -d {config.memory_bytes // 1024}" * self._maker.limits_each_process
@@ -114,7 +114,7 @@ class EmbeddedSandbox:
         mounts = self._maker.mounts._replace(workspace=self._tree.root)
         ended = bubblewrap.run(["bash", "-c", command], mounts, stdin, bounds, _environment())
         limit = "disk" if self._tree.trim(began) else ended.limit
-        return Outcome(ended.exit_code, ended.output.decode(errors="replace"), limit)
+        return CommandResult(ended.exit_code, ended.output.decode(errors="replace"), limit)
 
     def _watch(self, first_process: int) -> Limit | None:
         """The kernel bounds each process and each file. This bounds their sums."""

@@ -15,8 +15,8 @@ from msgspec.json import decode, encode
 
 from rollouts.config.schema import SandboxConfig
 from rollouts.sandbox.protocol import (
+    CommandResult,
     Limit,
-    Outcome,
     PathError,
     SandboxError,
     Snapshot,
@@ -66,7 +66,7 @@ class MicroVm:
     def __init__(self, machine: AsyncSandbox, config: SandboxConfig, snapshots: list[str]) -> None:
         self._machine, self._config, self._snapshots = machine, config, snapshots
 
-    async def run(self, command: str, stdin: bytes = b"") -> Outcome:
+    async def run(self, command: str, stdin: bytes = b"") -> CommandResult:
         if refused := refusal(command):
             return refused
         config, began = self._config, time.monotonic()
@@ -87,7 +87,7 @@ class MicroVm:
             limit = "output"
         elif exit_code == 137 and time.monotonic() - began >= config.timeout_s:
             limit = "time"
-        return Outcome(exit_code, output[: config.output_bytes], limit)
+        return CommandResult(exit_code, output[: config.output_bytes], limit)
 
     async def write(self, files: Mapping[str, bytes]) -> None:
         entries = [WriteEntry(path=_inside(path), data=data) for path, data in files.items()]

@@ -20,7 +20,7 @@ class PathError(ValueError):
     """A file cannot be copied in or out. The message is for whoever named it."""
 
 
-class Outcome(Struct, frozen=True):
+class CommandResult(Struct, frozen=True):
     exit_code: int
     output: str
     """Standard output and standard error, as they came."""
@@ -39,7 +39,7 @@ class Snapshot(Struct, frozen=True):
 
 
 class Sandbox(Protocol):
-    async def run(self, command: str, stdin: bytes = b"") -> Outcome:
+    async def run(self, command: str, stdin: bytes = b"") -> CommandResult:
         """In bash."""
 
     async def write(self, files: Mapping[str, bytes]) -> None: ...
@@ -91,8 +91,8 @@ def path_parts(path: str) -> tuple[str, ...]:
     return parts
 
 
-def refusal(command: str) -> Outcome | None:
+def refusal(command: str) -> CommandResult | None:
     """For one that no shell could be given."""
     if "\0" in command or len(command.encode(errors="replace")) > MAX_COMMAND_BYTES:
-        return Outcome(2, f"A command may have {MAX_COMMAND_BYTES:,} bytes, and no NUL.")
+        return CommandResult(2, f"A command may have {MAX_COMMAND_BYTES:,} bytes, and no NUL.")
     return None

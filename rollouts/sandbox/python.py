@@ -40,7 +40,7 @@ class Module(Struct, frozen=True):
     source: str
 
 
-class Transcript(NamedTuple):
+class SessionOutputs(NamedTuple):
     outputs: list[list[str | None]]
     """For each statement of each session. None for those that were not reached."""
     lines: list[list[set[tuple[str, int]]]]
@@ -54,13 +54,13 @@ def run_sessions(
     packages: Sequence[str] | None,
     module: Module | None = None,
     is_traced: bool = False,
-) -> Transcript:
+) -> SessionOutputs:
     """With None for `packages`, all that are installed are there. It blocks."""
     job = marshal.dumps(([(e.setup, e.statements) for e in sessions], is_traced, str(_PACKAGES)))
     command = [os.path.realpath(sys.executable), "-SBP", "-c", _PROGRAM.read_text()]
     printed = run(command, _mounts(packages, module), job, Bounds(TIMEOUT_S), _ENVIRONMENT).output
     texts = map(_unhexed, printed.split(b"\n")[:-1])
-    transcript = Transcript([], [], ())
+    transcript = SessionOutputs([], [], ())
     for session in sessions:
         count = 2 * len(session.statements)
         pairs: list[str | None] = [*islice(texts, count), *[None] * count][:count]

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
-from rollouts.sandbox.protocol import Outcome
+from rollouts.sandbox.protocol import CommandResult
 from rollouts.sandbox.workspace import Workspace
 
 _LIMITS = {
@@ -48,7 +48,7 @@ def for_programming(workspace: Workspace) -> list[Callable[..., Awaitable[str]]]
     return [tools.bash, tools.write_file, tools.edit_file]
 
 
-def _told(outcome: Outcome) -> str:
+def _told(outcome: CommandResult) -> str:
     status = f"Exit status {outcome.exit_code}." if outcome.exit_code else ""
     ending = _LIMITS[outcome.limit] if outcome.limit else status
     return "\n".join(filter(None, (outcome.output.rstrip("\n"), ending))) or "(no output)"

@@ -26,18 +26,18 @@ CLOCK_TICK_NS = 20_000_000
 SLACK_BYTES = 2**16
 
 
-class Entry(Struct, frozen=True, array_like=True):
+class FileEntry(Struct, frozen=True, array_like=True):
     mode: int
     mtime_ns: int
     data: bytes
     """A file's content, or a link's target."""
 
 
-_Changes = dict[bytes, Entry | None]
+_Changes = dict[bytes, FileEntry | None]
 _DECODER = msgspec.msgpack.Decoder(_Changes)
 
 
-class Tree:
+class FileTree:
     def __init__(self, root: Path, max_bytes: int) -> None:
         root.mkdir()
         root.chmod(0o755)  # whatever the umask, or bubblewrap could not enter it
@@ -84,7 +84,7 @@ class Tree:
                 self._unsure[path] = zlib.crc32(entry.data)
         self._chain_bytes = sum(map(len, snapshots))
 
-    def copy_to(self, other: "Tree") -> None:
+    def copy_to(self, other: "FileTree") -> None:
         other._fill((path, self._entry(path, each)) for path, each in self._scan(opening=True))
 
     def read(self, path: str, max_bytes: int) -> bytes:
@@ -163,16 +163,16 @@ class Tree:
                         folders.append(path + b"/")
                     yield path, status
 
-    def _entry(self, path: bytes, status: os.stat_result) -> Entry:
+    def _entry(self, path: bytes, status: os.stat_result) -> FileEntry:
         data = b""
         if stat.S_ISLNK(status.st_mode):
             data = os.readlink(self._prefix + path)  # noqa: PTH115
         elif stat.S_ISREG(status.st_mode):
             with open(self._prefix + path, "rb", buffering=0) as file:  # noqa: PTH123
                 data = file.readall()
-        return Entry(status.st_mode, min(max(0, status.st_mtime_ns), 2**62), data)
+        return FileEntry(status.st_mode, min(max(0, status.st_mtime_ns), 2**62), data)
 
-    def _fill(self, entries: Iterable[tuple[bytes, Entry]]) -> list[os.stat_result]:
+    def _fill(self, entries: Iterable[tuple[bytes, FileEntry]]) -> list[os.stat_result]:
         folders, statuses = {b""}, []
         for path, entry in entries:
             folder, _, name = path.rpartition(b"/")

@@ -10,11 +10,11 @@ from math import exp
 
 from msgspec import Struct, field
 
-from rollouts.scheduler.batches import Batch
+from rollouts.scheduler.batches import PendingBatch
 from rollouts.scheduler.commands import Emit, RecordLimit
 from rollouts.scheduler.config import ScheduleConfig
 from rollouts.scheduler.events import EngineReported
-from rollouts.scheduler.fleet import Engine
+from rollouts.scheduler.fleet import EngineState
 from rollouts.scheduler.work import Work
 
 STEP = 0.3
@@ -87,7 +87,7 @@ class Admission(Struct):
         ceiling = max(limit, most_running(config))
         return max(0, min(limit + excused, ceiling) - work.active - backlog)
 
-    def observe(self, engine: Engine, report: EngineReported) -> None:
+    def observe(self, engine: EngineState, report: EngineReported) -> None:
         evidence, before = self.evidence, engine.report
         uptime_s = report.uptime_s - before.uptime_s
         sampling_s = max(0.0, uptime_s - max(0.0, report.paused_s - before.paused_s))
@@ -102,7 +102,7 @@ class Admission(Struct):
     def count_dropped(self, tokens: int) -> None:
         self.evidence.marginal_tokens += tokens
 
-    def adjust(self, batch: Batch, backlog: int, config: ScheduleConfig, emit: Emit) -> None:
+    def adjust(self, batch: PendingBatch, backlog: int, config: ScheduleConfig, emit: Emit) -> None:
         """`backlog` is how many trajectories were ready beyond a batch."""
         if self.fixed:
             return

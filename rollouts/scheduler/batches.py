@@ -6,12 +6,12 @@ from rollouts.scheduler.advantages import MIN_ADVANTAGE
 from rollouts.scheduler.commands import Emit, Member, StartUpdate
 from rollouts.scheduler.config import SchedulerSpec
 from rollouts.scheduler.ledger import Outcome
-from rollouts.scheduler.work import Trajectory, Work
+from rollouts.scheduler.work import LiveTrajectory, Work
 
 
-class Batch(Struct):
+class PendingBatch(Struct):
     version: int
-    trajectories: list[Trajectory]
+    trajectories: list[LiveTrajectory]
     reason: str
 
     def has_signal(self, spec: SchedulerSpec) -> bool:
@@ -55,14 +55,14 @@ class Batch(Struct):
                 outcome, reason = Outcome.NO_SIGNAL, "its tokens are too old"
             work.settle(each, outcome, reason, emit, trained_at=self.version)
 
-    def _is_young(self, trajectory: Trajectory, spec: SchedulerSpec) -> bool:
+    def _is_young(self, trajectory: LiveTrajectory, spec: SchedulerSpec) -> bool:
         oldest = spec.schedule.oldest_trainable(self.version)
         return max(trajectory.by_version, default=oldest - 1) >= oldest
 
-    def _in_loss(self, trajectory: Trajectory, spec: SchedulerSpec) -> bool:
+    def _in_loss(self, trajectory: LiveTrajectory, spec: SchedulerSpec) -> bool:
         counts = spec.train_zero_advantage or _has_advantage(trajectory)
         return counts and self._is_young(trajectory, spec)
 
 
-def _has_advantage(trajectory: Trajectory) -> bool:
+def _has_advantage(trajectory: LiveTrajectory) -> bool:
     return trajectory.is_distilled or abs(trajectory.advantage) >= MIN_ADVANTAGE

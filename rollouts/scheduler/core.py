@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rollouts.scheduler import commands, events
-from rollouts.scheduler.batches import Batch
+from rollouts.scheduler.batches import PendingBatch
 from rollouts.scheduler.config import SchedulerSpec
 from rollouts.scheduler.dispatch import Dispatch
 from rollouts.scheduler.intake import Intake
@@ -21,7 +21,7 @@ from rollouts.scheduler.ledger import Ledger
 from rollouts.scheduler.policies import Policy, choose_policy
 from rollouts.scheduler.ranking import Ranking
 from rollouts.scheduler.state import Outlook, Phase, State
-from rollouts.scheduler.work import Group, Trajectory
+from rollouts.scheduler.work import Group, LiveTrajectory
 
 REVISION = 3
 """Raise this with any change that gives other commands for the same events."""
@@ -79,7 +79,7 @@ class Scheduler:
     def snapshot(self) -> bytes:
         return msgspec.msgpack.encode((self._state, self._policy))
 
-    def running(self) -> Mapping[int, Trajectory]:
+    def running(self) -> Mapping[int, LiveTrajectory]:
         """To be read, never changed."""
         return self._work.running
 
@@ -91,7 +91,7 @@ class Scheduler:
         """To be read, never changed."""
         return self._work.judging
 
-    def group_of(self, running: Trajectory) -> Group:
+    def group_of(self, running: LiveTrajectory) -> Group:
         """To be read, never changed."""
         return self._work.groups[running.group]
 
@@ -244,7 +244,7 @@ class Scheduler:
             count, last = state.failures_in_a_row, state.last_failure
             self._end(False, f"{count} trajectories in a row failed, the last: {last}")
 
-    def _finish(self, trajectory: Trajectory, reward: float) -> None:
+    def _finish(self, trajectory: LiveTrajectory, reward: float) -> None:
         if not isfinite(reward):
             self._fail(trajectory, f"its reward is {reward}", retryable=True)
             return
@@ -255,7 +255,7 @@ class Scheduler:
         self._dispatch.rank_again(group, "a sibling finished")
 
     def _fail(
-        self, trajectory: Trajectory, reason: str, retryable: bool, keeps_turns: bool = False
+        self, trajectory: LiveTrajectory, reason: str, retryable: bool, keeps_turns: bool = False
     ) -> None:
         if retryable and trajectory.attempt <= self._spec.retries:
             self._dispatch.retry(trajectory, reason, keeps_turns)
@@ -282,7 +282,7 @@ class Scheduler:
             state.last_failure = failure or state.last_failure
         self._intake.record(group, reward, self._spec.curriculum.pass_reward)
 
-    def _start_update(self, batch: Batch) -> None:
+    def _start_update(self, batch: PendingBatch) -> None:
         state = self._state
         for number, source in self._intake.sources.items():
             source.update_lead(self._work.unreleased.get(number, 0))
@@ -300,7 +300,7 @@ class Scheduler:
         self._emit(batch.update(self._spec))
         state.carried += self._dispatch.carry(state.version)
 
-    def _finish_update(self, batch: Batch, skipped: bool) -> None:
+    def _finish_update(self, batch: PendingBatch, skipped: bool) -> None:
         state = self._state
         batch.settle(self._spec, self._work, self._emit, skipped)
         state.batch, state.version = None, state.version + 1

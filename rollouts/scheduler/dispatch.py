@@ -3,7 +3,7 @@
 from rollouts.scheduler.commands import Emit, Rank, RankTrajectory, StartTrajectory
 from rollouts.scheduler.events import EngineReported
 from rollouts.scheduler.ranking import Ranking, Standing
-from rollouts.scheduler.work import Group, Trajectory, Work
+from rollouts.scheduler.work import Group, LiveTrajectory, Work
 
 _EVALUATION, _TRAINING = 0, 1
 """The first term of a rank. The next update waits for an evaluation, so that goes first."""
@@ -27,7 +27,7 @@ class Dispatch:
                 self._start(trajectory, "its group is admitted, on the engine with the least work")
         groups.clear()
 
-    def retry(self, trajectory: Trajectory, cause: str, keeps_turns: bool) -> None:
+    def retry(self, trajectory: LiveTrajectory, cause: str, keeps_turns: bool) -> None:
         trajectory.attempt += 1
         if not keeps_turns:
             self._work.discard_tokens(trajectory)
@@ -71,7 +71,7 @@ class Dispatch:
                 assert engine is not None
                 work.move(trajectory, engine, f"engine {trajectory.engine} is lost", self._emit)
 
-    def _start(self, trajectory: Trajectory, reason: str, keeps_turns: bool = False) -> None:
+    def _start(self, trajectory: LiveTrajectory, reason: str, keeps_turns: bool = False) -> None:
         group = self._work.groups[trajectory.group]
         rank = trajectory.rank = self._rank(trajectory, group)
         self._emit(
@@ -86,7 +86,7 @@ class Dispatch:
             )
         )
 
-    def _rank(self, trajectory: Trajectory, group: Group) -> Rank:
+    def _rank(self, trajectory: LiveTrajectory, group: Group) -> Rank:
         if group.is_eval:
             return (_EVALUATION, group.id)
         oldest = group.oldest_version

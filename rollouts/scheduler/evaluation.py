@@ -5,7 +5,7 @@ from msgspec import Struct
 from rollouts.scheduler.commands import Emit, RecordEvaluation
 
 
-class Score(Struct):
+class EvaluationScore(Struct):
     tasks: int
     drawn: int = 0
     finished: int = 0
@@ -15,7 +15,7 @@ class Score(Struct):
 
 class Evaluation(Struct):
     version: int
-    scores: dict[int, Score]
+    scores: dict[int, EvaluationScore]
     """By source."""
     active: int = 0
 

@@ -18,7 +18,7 @@ GROWTH_ROOM = 2
 ENGINES_TRIED = 8
 
 
-class Engine(Struct):
+class EngineState(Struct):
     report: EngineReported
     is_open: bool = False
     """Whether it has loaded the newest version."""
@@ -26,7 +26,7 @@ class Engine(Struct):
 
 
 class Fleet(Struct):
-    engines: dict[int, Engine] = {}
+    engines: dict[int, EngineState] = {}
     lost: dict[int, None] = {}
     loading: dict[int, None] = {}
     stranded: dict[int, None] = {}
@@ -39,7 +39,7 @@ class Fleet(Struct):
     def join(self, number: int) -> bool:
         if number in self.engines or number in self.lost:
             return False
-        self.engines[number] = Engine(EngineReported(engine=number))
+        self.engines[number] = EngineState(EngineReported(engine=number))
         return True
 
     def lose(self, number: int) -> None:

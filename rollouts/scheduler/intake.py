@@ -5,7 +5,7 @@ from msgspec import Struct
 from rollouts.scheduler.commands import DrawTask, Emit
 from rollouts.scheduler.config import SchedulerSpec
 from rollouts.scheduler.curriculum import TaskRecord
-from rollouts.scheduler.evaluation import Evaluation, Score
+from rollouts.scheduler.evaluation import Evaluation, EvaluationScore
 from rollouts.scheduler.events import TaskDrawn
 from rollouts.scheduler.sources import Source, next_source
 from rollouts.scheduler.work import Group
@@ -46,7 +46,9 @@ class Intake(Struct):
         self._draw(number, source.cursor - 1, size, reason, emit)
 
     def begin_evaluation(self, spec: SchedulerSpec, version: int) -> None:
-        scores = {n: Score(each.tasks or 0) for n, each in enumerate(spec.sources) if each.eval}
+        scores = {
+            n: EvaluationScore(each.tasks or 0) for n, each in enumerate(spec.sources) if each.eval
+        }
         self.evaluation = Evaluation(version, scores)
 
     def draw_for_evaluation(self, size: int, limit: int, emit: Emit) -> None:

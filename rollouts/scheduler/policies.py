@@ -9,11 +9,11 @@ from typing import Protocol
 from msgspec import Struct
 
 from rollouts.scheduler.admission import Admission
-from rollouts.scheduler.batches import Batch
+from rollouts.scheduler.batches import PendingBatch
 from rollouts.scheduler.commands import Emit
 from rollouts.scheduler.config import ScheduleConfig
 from rollouts.scheduler.events import EngineReported
-from rollouts.scheduler.fleet import Engine
+from rollouts.scheduler.fleet import EngineState
 from rollouts.scheduler.ranking import Ranking, by_admission
 from rollouts.scheduler.work import Work
 
@@ -26,7 +26,7 @@ class Policy(Protocol):
     def concurrency(self) -> int:
         """How many trajectories it means to keep running."""
 
-    def observe(self, engine: Engine, report: EngineReported) -> None:
+    def observe(self, engine: EngineState, report: EngineReported) -> None:
         """`engine` still holds the report before this one."""
 
     def groups_to_admit(self, work: Work, version: int) -> int: ...
@@ -34,7 +34,7 @@ class Policy(Protocol):
     def awaited(self, work: Work) -> int:
         """The fewest trajectories that must still end, or be released, before an update."""
 
-    def next_batch(self, work: Work, version: int, emit: Emit) -> Batch | None:
+    def next_batch(self, work: Work, version: int, emit: Emit) -> PendingBatch | None:
         """What to train now, if an update is due."""
 
 
@@ -66,7 +66,7 @@ class Barrier(Struct):
     def concurrency(self) -> int:
         return self.config.batch_size
 
-    def observe(self, engine: Engine, report: EngineReported) -> None:
+    def observe(self, engine: EngineState, report: EngineReported) -> None:
         pass
 
     def groups_to_admit(self, work: Work, version: int) -> int:
@@ -81,12 +81,12 @@ class Barrier(Struct):
     def awaited(self, work: Work) -> int:
         return max(1, (self.pause_at or 0) - work.ended)
 
-    def next_batch(self, work: Work, version: int, emit: Emit) -> Batch | None:
+    def next_batch(self, work: Work, version: int, emit: Emit) -> PendingBatch | None:
         if self.pause_at is None or work.ended < self.pause_at or not work.ready:
             return None
         self.pause_at = None
         reason = f"{self.fraction:.0%} of the iteration's trajectories have ended"
-        return Batch(version, work.take(len(work.ready)), reason)
+        return PendingBatch(version, work.take(len(work.ready)), reason)
 
 
 class Rollover(Struct):
@@ -104,7 +104,7 @@ class Rollover(Struct):
     def concurrency(self) -> int:
         return round(self.admission.limit)
 
-    def observe(self, engine: Engine, report: EngineReported) -> None:
+    def observe(self, engine: EngineState, report: EngineReported) -> None:
         self.admission.observe(engine, report)
 
     def groups_to_admit(self, work: Work, version: int) -> int:
@@ -113,7 +113,7 @@ class Rollover(Struct):
     def awaited(self, work: Work) -> int:
         return max(0, self.config.batch_size - len(work.ready))
 
-    def next_batch(self, work: Work, version: int, emit: Emit) -> Batch | None:
+    def next_batch(self, work: Work, version: int, emit: Emit) -> PendingBatch | None:
         config = self.config
         cutoff = version - config.overdue_age
         if len(work.ready) < config.batch_size:
@@ -129,6 +129,6 @@ class Rollover(Struct):
                 members = group.held + work.running_in(group)
                 self.admission.count_dropped(sum(member.tokens for member in members))
                 work.drop(group, emit)
-        batch = Batch(version, work.take(config.batch_size, cutoff), "a batch is ready")
+        batch = PendingBatch(version, work.take(config.batch_size, cutoff), "a batch is ready")
         self.admission.adjust(batch, backlog, config, emit)
         return batch

@@ -4,7 +4,7 @@ from enum import StrEnum, auto
 
 from msgspec import Struct, field
 
-from rollouts.scheduler.batches import Batch
+from rollouts.scheduler.batches import PendingBatch
 from rollouts.scheduler.config import SchedulerSpec
 from rollouts.scheduler.intake import Intake
 from rollouts.scheduler.policies import Policy
@@ -42,7 +42,7 @@ class State(Struct):
     resumes: int = 0
     evaluated: int = -1
     """The newest version whose evaluation has begun."""
-    batch: Batch | None = None
+    batch: PendingBatch | None = None
     batches_without_signal: int = 0
     skipped_steps: int = 0
     failures_in_a_row: int = 0

@@ -24,7 +24,7 @@ from rollouts.scheduler.fleet import Fleet
 from rollouts.scheduler.ledger import Ledger, Outcome
 
 
-class Trajectory(Struct, gc=False):
+class LiveTrajectory(Struct, gc=False):
     id: int
     group: int
     engine: int
@@ -57,7 +57,7 @@ class Group(Struct, gc=False, kw_only=True):
     order: int = 0
     """Of starting, which follows the ids unless a task is slow to arrive."""
     running: int = 0
-    held: list[Trajectory] = []
+    held: list[LiveTrajectory] = []
     frozen: dict[int, float] | None = None
     oldest_version: int | None = None
     carried_from: int | None = None
@@ -71,7 +71,7 @@ class Group(Struct, gc=False, kw_only=True):
 class Work(Struct):
     ledger: Ledger = field(default_factory=Ledger)
     fleet: Fleet = field(default_factory=Fleet)
-    running: dict[int, Trajectory] = {}
+    running: dict[int, LiveTrajectory] = {}
     groups: dict[int, Group] = {}
     """Those with a running member."""
     judging: dict[int, Group] = {}
@@ -85,7 +85,7 @@ class Work(Struct):
     """Trajectories for training that have stopped running, ever."""
     unreleased: dict[int, int] = {}
     """Running and held trajectories, by source."""
-    ready: list[tuple[int, int, Trajectory]] = []
+    ready: list[tuple[int, int, LiveTrajectory]] = []
     """A heap, by oldest version and id."""
     unfrozen: dict[int, dict[int, None]] = {}
     """The groups that can become overdue, by their oldest version."""
@@ -98,21 +98,23 @@ class Work(Struct):
         self.changed[group.id] = None
         self.unreleased[group.source] = self.unreleased.get(group.source, 0) + len(group.members)
         for number in group.members:
-            self.running[number] = Trajectory(number, group.id, engine)
+            self.running[number] = LiveTrajectory(number, group.id, engine)
             self.fleet.place(number, engine)
             self.ledger.admit()
             group.running += 1
 
-    def running_in(self, group: Group) -> list[Trajectory]:
+    def running_in(self, group: Group) -> list[LiveTrajectory]:
         return [self.running[number] for number in group.members if number in self.running]
 
-    def move(self, trajectory: Trajectory, engine: int, reason: str, emit: Emit) -> None:
+    def move(self, trajectory: LiveTrajectory, engine: int, reason: str, emit: Emit) -> None:
         self.fleet.remove(trajectory.id, trajectory.engine)
         self.fleet.place(trajectory.id, engine)
         trajectory.engine = engine
         emit(MoveTrajectory(trajectory.id, engine, reason))
 
-    def count_tokens(self, trajectory: Trajectory, version: int, total: int, context: int) -> None:
+    def count_tokens(
+        self, trajectory: LiveTrajectory, version: int, total: int, context: int
+    ) -> None:
         if total <= trajectory.tokens:
             return
         counts = trajectory.by_version
@@ -123,13 +125,13 @@ class Work(Struct):
         if group.oldest_version is None or version < group.oldest_version:
             self._date(group, version)
 
-    def discard_tokens(self, trajectory: Trajectory) -> None:
+    def discard_tokens(self, trajectory: LiveTrajectory) -> None:
         """Those of an attempt that failed, which make its group no older."""
         trajectory.tokens = trajectory.context_tokens = 0
         trajectory.by_version.clear()
         self._date_again(self.groups[trajectory.group])
 
-    def finish(self, trajectory: Trajectory, reward: float, emit: Emit) -> None:
+    def finish(self, trajectory: LiveTrajectory, reward: float, emit: Emit) -> None:
         group = self._stop(trajectory)
         trajectory.reward = reward
         group.longest_finished = max(group.longest_finished or 0, trajectory.tokens)
@@ -149,7 +151,7 @@ class Work(Struct):
             group.held.append(trajectory)
             self._freeze_if_complete(group, emit)
 
-    def fail(self, trajectory: Trajectory, reason: str, emit: Emit) -> None:
+    def fail(self, trajectory: LiveTrajectory, reason: str, emit: Emit) -> None:
         self.discard_tokens(trajectory)
         group = self._stop(trajectory)
         self._set_aside(trajectory, group, Outcome.FAILED, reason, emit)
@@ -196,16 +198,16 @@ class Work(Struct):
         for trajectory in group.held + running:
             self._set_aside(trajectory, group, Outcome.DROPPED, "its group is overdue", emit)
 
-    def take(self, count: int, cutoff_version: int = -1) -> list[Trajectory]:
+    def take(self, count: int, cutoff_version: int = -1) -> list[LiveTrajectory]:
         """The `count` oldest ready trajectories, and any others as old as `cutoff_version`."""
-        batch: list[Trajectory] = []
+        batch: list[LiveTrajectory] = []
         while self.ready and (len(batch) < count or self.ready[0][0] <= cutoff_version):
             batch.append(heapq.heappop(self.ready)[-1])
         return batch
 
     def settle(
         self,
-        trajectory: Trajectory,
+        trajectory: LiveTrajectory,
         outcome: Outcome,
         reason: str,
         emit: Emit,
@@ -215,12 +217,12 @@ class Work(Struct):
         emit(SettleTrajectory(trajectory.id, outcome, reason, trained_at))
 
     def _set_aside(
-        self, trajectory: Trajectory, group: Group, outcome: Outcome, reason: str, emit: Emit
+        self, trajectory: LiveTrajectory, group: Group, outcome: Outcome, reason: str, emit: Emit
     ) -> None:
         self.unreleased[group.source] -= 1
         self.settle(trajectory, outcome, reason, emit)
 
-    def _stop(self, trajectory: Trajectory) -> Group:
+    def _stop(self, trajectory: LiveTrajectory) -> Group:
         group = self.groups[trajectory.group]
         del self.running[trajectory.id]
         self.fleet.remove(trajectory.id, trajectory.engine)
@@ -259,14 +261,14 @@ class Work(Struct):
             self._release(member, group, reason, emit)
         group.held.clear()
 
-    def _release(self, trajectory: Trajectory, group: Group, reason: str, emit: Emit) -> None:
+    def _release(self, trajectory: LiveTrajectory, group: Group, reason: str, emit: Emit) -> None:
         number, frozen = trajectory.id, group.frozen or {}
         expected = baseline(number, frozen, group.prior)
         trajectory.advantage = trajectory.reward - expected
         self._make_ready(trajectory, group)
         emit(ReleaseTrajectory(number, expected, trajectory.advantage, number in frozen, reason))
 
-    def _make_ready(self, trajectory: Trajectory, group: Group) -> None:
+    def _make_ready(self, trajectory: LiveTrajectory, group: Group) -> None:
         self.unreleased[group.source] -= 1
         oldest = min(trajectory.by_version, default=0)
         heapq.heappush(self.ready, (oldest, trajectory.id, trajectory))

@@ -11,16 +11,16 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from rollouts.scheduler.admission import Admission
-from rollouts.scheduler.batches import Batch
+from rollouts.scheduler.batches import PendingBatch
 from rollouts.scheduler.commands import Emit, Rank
 from rollouts.scheduler.config import ScheduleConfig
 from rollouts.scheduler.events import EngineReported
-from rollouts.scheduler.fleet import Engine
+from rollouts.scheduler.fleet import EngineState
 from rollouts.scheduler.ledger import Outcome
 from rollouts.scheduler.policies import Barrier, Rollover
 from rollouts.scheduler.ranking import Ranking, Standing, by_admission
 from rollouts.scheduler.work import Work
-from rollouts.simulator.simulation import Contender
+from rollouts.simulator.simulation import SimulatedPolicy
 
 DEFAULT_DROP_AGE = 8
 """Of verl and prime-rl, where `release_age` is not set."""
@@ -48,7 +48,7 @@ class Slime:
     def concurrency(self) -> int:
         return self.limit
 
-    def observe(self, engine: Engine, report: EngineReported) -> None:
+    def observe(self, engine: EngineState, report: EngineReported) -> None:
         pass
 
     def groups_to_admit(self, work: Work, version: int) -> int:
@@ -58,10 +58,12 @@ class Slime:
     def awaited(self, work: Work) -> int:
         return max(0, self.config.batch_size - len(work.ready))
 
-    def next_batch(self, work: Work, version: int, emit: Emit) -> Batch | None:
+    def next_batch(self, work: Work, version: int, emit: Emit) -> PendingBatch | None:
         if len(work.ready) < self.config.batch_size:
             return None
-        return Batch(version, work.take(self.config.batch_size), "a batch of groups is whole")
+        return PendingBatch(
+            version, work.take(self.config.batch_size), "a batch of groups is whole"
+        )
 
 
 @dataclass
@@ -102,7 +104,7 @@ class Verl(_Asynchronous):
         self._budget -= groups * self.config.group_size
         return groups
 
-    def next_batch(self, work: Work, version: int, emit: Emit) -> Batch | None:
+    def next_batch(self, work: Work, version: int, emit: Emit) -> PendingBatch | None:
         self._drop_stale(work, version, emit)
         return super().next_batch(work, version, emit)
 
@@ -119,7 +121,7 @@ class PrimeRl(_Asynchronous):
     def __post_init__(self) -> None:
         self.cap = self.limit
 
-    def observe(self, engine: Engine, report: EngineReported) -> None:
+    def observe(self, engine: EngineState, report: EngineReported) -> None:
         if report.uptime_s < self._calm_until_s:
             return
         self._growing = report.kv_used < 0.6
@@ -135,7 +137,7 @@ class PrimeRl(_Asynchronous):
         backlog = max(0, len(work.ready) - self.config.batch_size)
         return (int(self.cap) - work.active - backlog) // self.config.group_size
 
-    def next_batch(self, work: Work, version: int, emit: Emit) -> Batch | None:
+    def next_batch(self, work: Work, version: int, emit: Emit) -> PendingBatch | None:
         self._drop_stale(work, version, emit)
         if batch := super().next_batch(work, version, emit):
             for group in work.overdue(version - _drop_age(self.config)):
@@ -150,41 +152,41 @@ def probe_then_longest(standing: Standing) -> Rank:
     return (1, -(standing.longest_sibling_tokens or _FOR_EVER))
 
 
-def _own(overdue: str) -> Callable[[ScheduleConfig, int], Contender]:
-    def contender(config: ScheduleConfig, limit: int) -> Contender:
+def _own(overdue: str) -> Callable[[ScheduleConfig, int], SimulatedPolicy]:
+    def contender(config: ScheduleConfig, limit: int) -> SimulatedPolicy:
         policy = Rollover(replace(config, overdue=overdue), Admission(limit, fixed=True))
-        return Contender(name=overdue, policy=policy)
+        return SimulatedPolicy(name=overdue, policy=policy)
 
     return contender
 
 
-def _verl(interval: int) -> Callable[[ScheduleConfig, int], Contender]:
-    def contender(config: ScheduleConfig, limit: int) -> Contender:
+def _verl(interval: int) -> Callable[[ScheduleConfig, int], SimulatedPolicy]:
+    def contender(config: ScheduleConfig, limit: int) -> SimulatedPolicy:
         sync_every = min(interval, _drop_age(config) + 1)  # or all would be dropped between syncs
         policy = Verl(config, max(limit, config.batch_size) * sync_every, sync_every)
-        return Contender(name="verl", policy=policy, kv_lifetime=1, sync_every=sync_every)
+        return SimulatedPolicy(name="verl", policy=policy, kv_lifetime=1, sync_every=sync_every)
 
     return contender
 
 
-def _slime(config: ScheduleConfig, limit: int) -> Contender:
-    return Contender(name="slime", policy=Slime(config, limit), kv_lifetime=1)
+def _slime(config: ScheduleConfig, limit: int) -> SimulatedPolicy:
+    return SimulatedPolicy(name="slime", policy=Slime(config, limit), kv_lifetime=1)
 
 
-def _areal(config: ScheduleConfig, limit: int) -> Contender:
-    return Contender(name="areal", policy=Areal(config, limit), kv_lifetime=1)
+def _areal(config: ScheduleConfig, limit: int) -> SimulatedPolicy:
+    return SimulatedPolicy(name="areal", policy=Areal(config, limit), kv_lifetime=1)
 
 
-def _prime_rl(config: ScheduleConfig, limit: int) -> Contender:
-    return Contender(name="prime-rl", policy=PrimeRl(config, limit), kv_lifetime=_FOR_EVER)
+def _prime_rl(config: ScheduleConfig, limit: int) -> SimulatedPolicy:
+    return SimulatedPolicy(name="prime-rl", policy=PrimeRl(config, limit), kv_lifetime=_FOR_EVER)
 
 
-def seer(config: ScheduleConfig) -> Contender:
+def seer(config: ScheduleConfig) -> SimulatedPolicy:
     """Synchronous, so it has no concurrency to tune."""
-    return Contender(name="seer", policy=Barrier(config, 1.0), ranking=probe_then_longest)
+    return SimulatedPolicy(name="seer", policy=Barrier(config, 1.0), ranking=probe_then_longest)
 
 
-TUNED: dict[str, list[Callable[[ScheduleConfig, int], Contender]]] = {
+TUNED: dict[str, list[Callable[[ScheduleConfig, int], SimulatedPolicy]]] = {
     "slime": [_slime],
     "verl": [_verl(interval=1), _verl(interval=4)],
     "areal": [_areal],

@@ -9,13 +9,13 @@ from rollouts.scheduler.config import Count, Positive, ScheduleConfig
 from rollouts.simulator.costs import Cluster, Costs, Gpu, Model
 
 
-class EngineConfig(Struct, frozen=True, kw_only=True):
+class SimulatedEngineConfig(Struct, frozen=True, kw_only=True):
     count: Annotated[int, Meta(ge=1, le=100_000)] = 8
     max_batch: Positive = 256
     leaves: bool = True
 
 
-class KvConfig(Struct, frozen=True, kw_only=True):
+class SimulatedKvConfig(Struct, frozen=True, kw_only=True):
     across_updates: Literal["keep", "recompute"] = "keep"
     max_age: Count | None = None
     device_bytes: Positive | None = None
@@ -27,8 +27,8 @@ class SimulationConfig(Struct, frozen=True, kw_only=True):
     seed: Seed = 0
     updates: Positive = 200
     schedule: ScheduleConfig
-    engine: EngineConfig = EngineConfig()
-    kv: KvConfig = KvConfig()
+    engine: SimulatedEngineConfig = SimulatedEngineConfig()
+    kv: SimulatedKvConfig = SimulatedKvConfig()
     gpu: Gpu
     model: Model
     cluster: Cluster = Cluster()

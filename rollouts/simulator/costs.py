@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from rollouts.base.errors import InputError
 from rollouts.config.schema import NonNegativeFloat, PositiveFloat
 from rollouts.scheduler.config import Count, Positive
-from rollouts.simulator.workload import Episode
+from rollouts.simulator.workload import WorkloadEpisode
 
 Share = Annotated[float, Meta(ge=0.001, le=1)]
 Amount = Annotated[float, Meta(ge=1, le=1e18)]
@@ -134,7 +134,7 @@ def pairs(start: float, end: float) -> float:
     return (end * end - start * start) / 2
 
 
-def training_work(batch: Sequence[tuple[object, Episode]]) -> tuple[int, float]:
+def training_work(batch: Sequence[tuple[object, WorkloadEpisode]]) -> tuple[int, float]:
     """The tokens and pairs of episodes, each with its group. Siblings share their prompt's."""
     prompts: dict[object, int] = {}
     for group, episode in batch:

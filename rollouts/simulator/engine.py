@@ -15,8 +15,8 @@ from rollouts.scheduler.commands import Rank
 from rollouts.scheduler.events import REPORTED_QUEUE, EngineReported
 from rollouts.simulator.clock import Clock
 from rollouts.simulator.costs import Costs, pairs
-from rollouts.simulator.memory import IdleKv, Span, Tier
-from rollouts.simulator.workload import Episode
+from rollouts.simulator.memory import IdleKv, KvSpan, Tier
+from rollouts.simulator.workload import WorkloadEpisode
 
 HEADROOM_TOKENS = 16
 """Each turn's room to grow, without which one that is let in would be preempted at once."""
@@ -29,8 +29,8 @@ class Sequence:
     id: int
     group: int
     source: int
-    episode: Episode
-    engine: "Engine"
+    episode: WorkloadEpisode
+    engine: "SimulatedEngine"
     rank: Rank
     context: int
     shared: int
@@ -40,7 +40,7 @@ class Sequence:
     """Of this turn's tokens."""
     sampled: int = 0
     by_version: dict[int, int] = field(default_factory=dict)
-    kv: tuple[Span, Span] | None = None
+    kv: tuple[KvSpan, KvSpan] | None = None
     """Its prompt's, and its own."""
     released: bool = False
     began_step: float = 0.0
@@ -49,7 +49,7 @@ class Sequence:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class EngineContext:
     """What all engines share."""
 
     clock: Clock
@@ -66,14 +66,14 @@ class Surroundings:
     """One series, because a trajectory that moves leaves entries in its old engine's heaps."""
 
 
-class Engine:
-    def __init__(self, number: int, around: Surroundings) -> None:
+class SimulatedEngine:
+    def __init__(self, number: int, around: EngineContext) -> None:
         self.number = number
         self.version = 0
         self.preemptions = 0
         self._around, self._clock, self._costs = around, around.clock, around.costs
         self._idle = IdleKv(around.pool)
-        self._prompts: dict[int, Span] = {}  # of this version, by group
+        self._prompts: dict[int, KvSpan] = {}  # of this version, by group
         self._holders: dict[Sequence, None] = {}  # those with KV
         self._waiting: dict[Sequence, None] = {}
         self._queue: list[tuple[Rank, int, Sequence]] = []
@@ -103,12 +103,12 @@ class Engine:
             self._plan()
         self._free(sequence)
 
-    def hand_over(self, sequence: Sequence, other: "Engine") -> None:
+    def hand_over(self, sequence: Sequence, other: "SimulatedEngine") -> None:
         """Its KV goes through the pool, with a copy of the prompt that it shared here."""
         was_here = self._withdraw(sequence)
         if sequence.kv:
             prompt, own = sequence.kv
-            copy = Span(prompt.version, prompt.tokens)
+            copy = KvSpan(prompt.version, prompt.tokens)
             self._stall_s += self._idle.save(copy) + self._idle.write_back(own)
             own.holders += 1
             self._free(sequence)
@@ -245,17 +245,17 @@ class Engine:
         heapq.heappush(self._ends, (self._steps + sequence.left, ticket, sequence))
         self._around.let_in(sequence)
 
-    def _new_kv(self, sequence: Sequence) -> tuple[Span, Span]:
+    def _new_kv(self, sequence: Sequence) -> tuple[KvSpan, KvSpan]:
         prompt = self._prompts.get(sequence.group)
         if prompt:
             prompt.holders += 1
         else:
-            prompt = self._prompts[sequence.group] = Span(self.version)
-        sequence.kv = (prompt, Span(self.version))
+            prompt = self._prompts[sequence.group] = KvSpan(self.version)
+        sequence.kv = (prompt, KvSpan(self.version))
         self._holders[sequence] = None
         return sequence.kv
 
-    def _use(self, span: Span, start: int, end: int) -> None:
+    def _use(self, span: KvSpan, start: int, end: int) -> None:
         span.users += 1
         if span.users == 1:
             self._stall_s += self._idle.take(span)

@@ -7,7 +7,7 @@ from rollouts.simulator.costs import Costs
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class Span:
+class KvSpan:
     """The KV of a group's prompt, or of what one trajectory has added to it."""
 
     version: int
@@ -26,9 +26,9 @@ class Tier:
     token_s: float
     below: "Tier | None" = None
     used_tokens: int = 0
-    spans: OrderedDict[Span, None] = field(default_factory=OrderedDict)
+    spans: OrderedDict[KvSpan, None] = field(default_factory=OrderedDict)
 
-    def put(self, span: Span, tokens: int) -> None:
+    def put(self, span: KvSpan, tokens: int) -> None:
         """What it pushes down a tier moves in the background, at no cost to an engine."""
         unsave(span)
         span.tier, span.saved_tokens = self, tokens
@@ -47,7 +47,7 @@ def external_pool(costs: Costs) -> Tier:
     return Tier(costs.host_tokens, costs.host_token_s, below=disk)
 
 
-def unsave(span: Span) -> None:
+def unsave(span: KvSpan) -> None:
     if tier := span.tier:
         del tier.spans[span]
         tier.used_tokens -= span.saved_tokens
@@ -59,21 +59,21 @@ class IdleKv:
 
     def __init__(self, pool: Tier) -> None:
         self.tokens = 0
-        self._spans: OrderedDict[Span, None] = OrderedDict()
+        self._spans: OrderedDict[KvSpan, None] = OrderedDict()
         self._pool = pool
 
-    def add(self, span: Span) -> None:
+    def add(self, span: KvSpan) -> None:
         self._spans[span] = None
         self.tokens += span.tokens
 
-    def take(self, span: Span) -> float:
+    def take(self, span: KvSpan) -> float:
         """For a turn to use. Afterwards `span.tokens` is as much of it as was found."""
         if self._remove(span):
             return 0.0
         span.tokens = span.saved_tokens
         return span.tokens * span.tier.token_s if span.tier else 0.0
 
-    def let_go(self, span: Span) -> None:
+    def let_go(self, span: KvSpan) -> None:
         span.holders -= 1
         if not span.holders:
             self._remove(span)
@@ -85,15 +85,15 @@ class IdleKv:
             seconds += self.write_back(next(iter(self._spans)))
         return seconds
 
-    def write_back(self, span: Span) -> float:
+    def write_back(self, span: KvSpan) -> float:
         return self.save(span) if self._remove(span) else 0.0
 
-    def save(self, span: Span) -> float:
+    def save(self, span: KvSpan) -> float:
         written = span.tokens - span.saved_tokens
         self._pool.put(span, span.tokens)
         return written * self._pool.token_s if span.tier else 0.0
 
-    def _remove(self, span: Span) -> bool:
+    def _remove(self, span: KvSpan) -> bool:
         if span not in self._spans:
             return False
         del self._spans[span]

@@ -8,10 +8,10 @@ from msgspec import structs
 from rollouts.base.errors import InputError
 from rollouts.config.ranking import load_ranking
 from rollouts.simulator.baselines import TUNED, seer
-from rollouts.simulator.saved import Keeper, check_room, keep
+from rollouts.simulator.saved import SimulationWriter, check_room, keep
 from rollouts.simulator.scenario import Scenario
-from rollouts.simulator.score import Result
-from rollouts.simulator.simulation import Contender, Simulation
+from rollouts.simulator.score import SimulationResult
+from rollouts.simulator.simulation import SimulatedPolicy, Simulation
 from rollouts.simulator.sweep import Watch, tune
 
 POLICIES = ("rollover", "k3", "sync")
@@ -23,7 +23,7 @@ def simulate(
     name: str | None = None,
     watch: Watch = lambda label: lambda: None,
     run_dir: Path | None = None,
-) -> Result:
+) -> SimulationResult:
     """With no name, under the scenario's own policy. With `run_dir`, it is kept there."""
     schedule = scenario.spec.schedule
     name = name or schedule.policy
@@ -42,9 +42,9 @@ def simulate(
     else:
         spec = structs.replace(scenario.spec, schedule=structs.replace(schedule, policy=name))
         scenario = replace(scenario, spec=spec)
-        contender = Contender(name=name, ranking=load_ranking(schedule.ranking))
+        contender = SimulatedPolicy(name=name, ranking=load_ranking(schedule.ranking))
 
-    def run(keeper: Keeper | None = None) -> Result:
+    def run(keeper: SimulationWriter | None = None) -> SimulationResult:
         result = Simulation(scenario, contender, keeper).run(watch(name))
         return structs.replace(result, tuning=tuning)
 

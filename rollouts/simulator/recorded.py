@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rollouts.base.errors import InputError
 from rollouts.simulator.costs import Costs, training_work
-from rollouts.simulator.workload import Episode, Turn, Workload
+from rollouts.simulator.workload import Workload, WorkloadEpisode, WorkloadTurn
 from rollouts.store.reader import open_run
 from rollouts.store.records import Timings, UpdateRecord
 from rollouts.store.run_dir import RunDir
@@ -32,7 +32,7 @@ class Recording(NamedTuple):
 class _Member(NamedTuple):
     trajectory: int
     source: str
-    episode: Episode
+    episode: WorkloadEpisode
     """As far as it got."""
     unfinished_since: int | None
     """The version of its first token, if it was still running at the end."""
@@ -99,8 +99,8 @@ def _member(row: dict[str, Any]) -> _Member | None:
             observed[turn] = 0
         if end - runs[2 * turn + 3] in (row["summary_starts"] or ()):  # nothing is waited for
             waits.insert(turn + 2, 0.0)
-    turns = tuple(map(Turn, runs[1::2], observed, waits[1:]))
-    episode = Episode(row["group_id"], runs[0], turns, setup_seconds=waits[0])
+    turns = tuple(map(WorkloadTurn, runs[1::2], observed, waits[1:]))
+    episode = WorkloadEpisode(row["group_id"], runs[0], turns, setup_seconds=waits[0])
     since = None if row["stop_reason"] else row["versions"][runs[0]]
     return _Member(int(row["trajectory_id"][1:]), row["source"], episode, since)
 
@@ -118,7 +118,7 @@ def _known(members: list[_Member], cutoff_version: int) -> list[_Member]:
 
 
 def _calibrate(
-    timings: Timings, updates: list[UpdateRecord], episodes: dict[int, Episode]
+    timings: Timings, updates: list[UpdateRecord], episodes: dict[int, WorkloadEpisode]
 ) -> Costs:
     products = np.sum([each.products for each in timings.steps.values()], axis=0)
     step, sequence, context, prefill, pair, moved = fit(products.reshape(COLUMNS, COLUMNS))

@@ -14,7 +14,7 @@ from rollouts.base.durable import replacing
 from rollouts.base.errors import InputError
 from rollouts.scheduler.ledger import Outcome
 from rollouts.simulator.engine import Sequence
-from rollouts.simulator.score import Result
+from rollouts.simulator.score import SimulationResult
 from rollouts.store.pace import Pace, Period, Span
 from rollouts.store.rows import TIMELINE
 from rollouts.store.run_dir import RunDir
@@ -38,15 +38,15 @@ class Update(Struct):
     pauses: bool
 
 
-class Kept(Struct, frozen=True):
+class SavedSimulation(Struct, frozen=True):
     format: int
-    result: Result
+    result: SimulationResult
     updates: list[Update]
     periods: list[Period]
     pace: Pace
 
 
-class Keeper:
+class SimulationWriter:
     def __init__(self, writer: pq.ParquetWriter, sources: list[str]) -> None:
         self.ending: tuple[list[Update], list[Period], Pace]
         self._writer, self._sources = writer, sources
@@ -86,25 +86,29 @@ def check_room(path: Path) -> None:
         raise InputError(f"--run-dir {path}: is not empty. Name a new or empty directory.")
 
 
-def keep(path: Path, sources: list[str], run: Callable[[Keeper], Result]) -> Result:
+def keep(
+    path: Path, sources: list[str], run: Callable[[SimulationWriter], SimulationResult]
+) -> SimulationResult:
     """The JSON file is written last, so a directory that has it is whole."""
     run_dir = RunDir(path)
     try:
         with _table(run_dir) as writer:
-            result = run(keeper := Keeper(writer, sources))
+            result = run(keeper := SimulationWriter(writer, sources))
         with replacing(run_dir.simulation) as partial:
-            partial.write_bytes(msgspec.json.encode(Kept(FORMAT, result, *keeper.ending)))
+            partial.write_bytes(
+                msgspec.json.encode(SavedSimulation(FORMAT, result, *keeper.ending))
+            )
     except OSError as error:
         raise InputError(f"--run-dir {path}: cannot be written ({error.strerror}).") from error
     return result
 
 
-def read_kept(run_dir: RunDir) -> Kept:
+def read_kept(run_dir: RunDir) -> SavedSimulation:
     try:
         figures = msgspec.json.decode(run_dir.simulation.read_bytes(), type=dict[str, Any])
         if figures.get("format", FORMAT) != FORMAT:
             raise InputError(f"{run_dir.simulation}: has a newer format. Upgrade Rollover.")
-        return msgspec.convert(figures, Kept)
+        return msgspec.convert(figures, SavedSimulation)
     except (OSError, msgspec.DecodeError) as error:
         raise InputError(f"{run_dir.simulation}: is damaged ({error}). Simulate again.") from error
 

@@ -10,7 +10,7 @@ from rollouts.scheduler.ledger import Ledger
 from rollouts.simulator.engine import Sequence
 
 
-class Result(Struct, frozen=True, kw_only=True):
+class SimulationResult(Struct, frozen=True, kw_only=True):
     simulated: bool = True
     policy: str
     goodput: float
@@ -33,7 +33,7 @@ class Result(Struct, frozen=True, kw_only=True):
     """The settings that a baseline's sweep chose."""
 
 
-class Tally:
+class ResultCounter:
     def __init__(self, release_age: int) -> None:
         self.release_age = release_age
         self.updates = 0

@@ -11,7 +11,7 @@ from rollouts.base.errors import InputError
 from rollouts.config.file import anchor_schedule
 from rollouts.config.toml import convert, read_table
 from rollouts.scheduler.config import SchedulerSpec, SourceSpec
-from rollouts.simulator.config import KvConfig, SimulationConfig
+from rollouts.simulator.config import SimulatedKvConfig, SimulationConfig
 from rollouts.simulator.costs import GPUS, MODELS, Costs, derive_costs
 from rollouts.simulator.recorded import Recording, read_recording
 from rollouts.simulator.scenario import Scenario
@@ -115,7 +115,7 @@ def _over(defaults: _Table, table: _Table) -> _Table:
     return merged
 
 
-def _with_capacities(costs: Costs, kv: KvConfig, token_bytes: float) -> Costs:
+def _with_capacities(costs: Costs, kv: SimulatedKvConfig, token_bytes: float) -> Costs:
     sizes = {"device": kv.device_bytes, "host": kv.host_bytes, "disk": kv.disk_bytes}
     tokens = {
         f"{tier}_tokens": max(1, int(size / token_bytes)) if size else 0

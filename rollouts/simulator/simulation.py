@@ -18,18 +18,18 @@ from rollouts.scheduler.policies import Policy
 from rollouts.scheduler.ranking import Ranking
 from rollouts.simulator.clock import Clock
 from rollouts.simulator.costs import training_work
-from rollouts.simulator.engine import Engine, Sequence, Surroundings
+from rollouts.simulator.engine import EngineContext, Sequence, SimulatedEngine
 from rollouts.simulator.memory import external_pool
-from rollouts.simulator.saved import Keeper
+from rollouts.simulator.saved import SimulationWriter
 from rollouts.simulator.scenario import Scenario
-from rollouts.simulator.score import Result, Tally
+from rollouts.simulator.score import ResultCounter, SimulationResult
 from rollouts.simulator.tracer import Tracer
-from rollouts.simulator.workload import Episode
-from rollouts.store.pace import Doing
+from rollouts.simulator.workload import WorkloadEpisode
+from rollouts.store.pace import Activity
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contender:
+class SimulatedPolicy:
     """A way to schedule. What it leaves out is as the scenario has it."""
 
     name: str
@@ -42,7 +42,7 @@ class Contender:
 
 class Simulation:
     def __init__(
-        self, scenario: Scenario, contender: Contender, keeper: Keeper | None = None
+        self, scenario: Scenario, contender: SimulatedPolicy, keeper: SimulationWriter | None = None
     ) -> None:
         self._scenario, self._contender, self._costs = scenario, contender, scenario.costs
         self._scheduler = Scheduler(scenario.spec, contender.ranking, contender.policy)
@@ -51,25 +51,25 @@ class Simulation:
         self._tracer = Tracer(keeper, self._scheduler, self._clock, pool) if keeper else None
         self._handle = (self._tracer or self._scheduler).handle
         self._note = self._tracer.note if self._tracer else lambda sequence, doing: None
-        around = Surroundings(
+        around = EngineContext(
             clock=self._clock,
             costs=scenario.costs,
             pool=pool,
             max_batch=scenario.max_batch,
             kv_lifetime=contender.kv_lifetime or scenario.kv_lifetime,
             sampled=self._sampled,
-            let_in=lambda sequence: self._note(sequence, Doing.SAMPLING),
+            let_in=lambda sequence: self._note(sequence, Activity.SAMPLING),
             turn_ended=self._turn_ended,
             report=self._tell,
         )
-        self._engines = [Engine(number, around) for number in range(scenario.engines)]
+        self._engines = [SimulatedEngine(number, around) for number in range(scenario.engines)]
         self._rewards = random.Random(scenario.seed)
-        self._drawn: dict[int, tuple[int, int, list[Episode]]] = {}
+        self._drawn: dict[int, tuple[int, int, list[WorkloadEpisode]]] = {}
         self._sequences: dict[int, Sequence] = {}
         self._running = 0
         self._replies: deque[events.Event] = deque()
         self._pausing_s = 0.0
-        self._tally = Tally(scenario.spec.schedule.overdue_age)
+        self._tally = ResultCounter(scenario.spec.schedule.overdue_age)
         self._end: commands.EndRun | None = None
         self._on_update: Callable[[], None] = lambda: None
         self._handlers: dict[type, Callable[[Any], None]] = {
@@ -87,7 +87,7 @@ class Simulation:
             commands.EndRun: self._stop,
         }
 
-    def run(self, on_update: Callable[[], None] = lambda: None) -> Result:
+    def run(self, on_update: Callable[[], None] = lambda: None) -> SimulationResult:
         self._on_update = on_update
         for engine in self._engines:
             self._tell(events.EngineJoined(engine.number))
@@ -132,7 +132,7 @@ class Simulation:
             shared=shared,
         )
         self._running += 1
-        self._note(sequence, Doing.RESET)
+        self._note(sequence, Activity.RESET)
         self._clock.after(episode.setup_seconds, self._next_turn, sequence)
 
     def _next_turn(self, sequence: Sequence) -> None:
@@ -148,7 +148,7 @@ class Simulation:
         if sequence.turn:
             sequence.context += turns[sequence.turn - 1].observation_tokens
         sequence.left = turns[sequence.turn].output_tokens
-        self._note(sequence, Doing.QUEUED)
+        self._note(sequence, Activity.QUEUED)
         sequence.engine.submit(sequence)
 
     def _sampled(self, sequence: Sequence, version: int, tokens: int) -> None:
@@ -161,7 +161,7 @@ class Simulation:
     def _turn_ended(self, sequence: Sequence) -> None:
         wait_s = sequence.episode.turns[sequence.turn].tool_seconds
         sequence.turn += 1
-        self._note(sequence, Doing.TOOL_CALL)
+        self._note(sequence, Activity.TOOL_CALL)
         self._clock.after(wait_s, self._next_turn, sequence)
 
     def _rank(self, command: commands.RankTrajectory) -> None:
@@ -220,14 +220,14 @@ class Simulation:
         self._end = command
         self._clock.stop()
 
-    def _result(self) -> Result:
+    def _result(self) -> SimulationResult:
         tally, ledger, seconds = self._tally, self._scheduler.ledger, self._clock.now
         sources = self._scenario.spec.sources
         mean_tokens = fmean(
             [workload.mean_tokens for workload in self._scenario.workloads],
             [source.weight for source in sources],
         )
-        return Result(
+        return SimulationResult(
             policy=self._contender.name,
             goodput=tally.timely_tokens / seconds,
             trained_tokens_per_s=tally.trained_tokens / seconds,

@@ -10,8 +10,8 @@ from rollouts.scheduler.config import ScheduleConfig
 from rollouts.scheduler.policies import Rollover
 from rollouts.simulator.baselines import TUNED
 from rollouts.simulator.scenario import Scenario
-from rollouts.simulator.score import Result
-from rollouts.simulator.simulation import Contender, Simulation
+from rollouts.simulator.score import SimulationResult
+from rollouts.simulator.simulation import SimulatedPolicy, Simulation
 
 MAX_BATCH_GROWTH = 1.1
 """Over `rollover`'s. Larger batches mean fewer versions and younger tokens, so do not compare."""
@@ -24,13 +24,15 @@ Watch = Callable[[str], Callable[[], None]]
 """Given a run's label, returns what to call at each of its updates."""
 
 
-def tune(scenario: Scenario, name: str, watch: Watch) -> tuple[Result, Contender]:
+def tune(scenario: Scenario, name: str, watch: Watch) -> tuple[SimulationResult, SimulatedPolicy]:
     """The best result, and a new contender that would give it again."""
     policy = Rollover(scenario.spec.schedule, Admission.of(scenario.spec.schedule))
-    ours = Simulation(scenario, Contender(name="rollover", policy=policy)).run(watch("rollover"))
+    ours = Simulation(scenario, SimulatedPolicy(name="rollover", policy=policy)).run(
+        watch("rollover")
+    )
     largest_batch = MAX_BATCH_GROWTH * ours.mean_batch
 
-    def merit(result: Result) -> _Merit:
+    def merit(result: SimulationResult) -> _Merit:
         return min(0.0, largest_batch - result.mean_batch), result.goodput
 
     results = [(_climb(scenario, variant, merit, watch), variant) for variant in TUNED[name]]
@@ -40,21 +42,21 @@ def tune(scenario: Scenario, name: str, watch: Watch) -> tuple[Result, Contender
 
 def _climb(
     scenario: Scenario,
-    variant: Callable[[ScheduleConfig, int], Contender],
-    judge: Callable[[Result], _Merit],
+    variant: Callable[[ScheduleConfig, int], SimulatedPolicy],
+    judge: Callable[[SimulationResult], _Merit],
     watch: Watch,
-) -> Result:
+) -> SimulationResult:
     """Go each way in coarse steps until two in a row gain nothing, then try the fine ones."""
     schedule = scenario.spec.schedule
 
     @cache
-    def run(groups: int) -> Result:
+    def run(groups: int) -> SimulationResult:
         limit = groups * schedule.group_size
         contender = variant(schedule, limit)
         result = Simulation(scenario, contender).run(watch(f"{contender.name} at {limit:,}"))
         return replace(result, tuning={"concurrency": limit, "sync_every": contender.sync_every})
 
-    def at(step: int) -> Result:
+    def at(step: int) -> SimulationResult:
         return run(max(1, round(schedule.groups_per_update * 2 ** (step / STEPS_PER_DOUBLING))))
 
     def merit(step: int) -> _Merit:

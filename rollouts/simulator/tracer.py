@@ -2,22 +2,24 @@
 
 from collections.abc import Iterable
 
-from rollouts.driver.pace_tracker import Tracker
+from rollouts.driver.pace_tracker import PaceTracker
 from rollouts.scheduler import commands, events
 from rollouts.scheduler.core import Scheduler
 from rollouts.scheduler.ledger import Outcome
 from rollouts.simulator.clock import Clock
 from rollouts.simulator.engine import Sequence
 from rollouts.simulator.memory import Tier
-from rollouts.simulator.saved import Keeper, Update
-from rollouts.store.pace import Doing, Span
+from rollouts.simulator.saved import SimulationWriter, Update
+from rollouts.store.pace import Activity, Span
 from rollouts.store.timeline import turn_to
 
 
 class Tracer:
-    def __init__(self, keeper: Keeper, scheduler: Scheduler, clock: Clock, pool: Tier) -> None:
+    def __init__(
+        self, keeper: SimulationWriter, scheduler: Scheduler, clock: Clock, pool: Tier
+    ) -> None:
         self._keeper, self._scheduler, self._clock = keeper, scheduler, clock
-        self._tracker = Tracker(scheduler, clock.now)
+        self._tracker = PaceTracker(scheduler, clock.now)
         self._tiers = {"host": pool, "disk": pool.below}
         self._spans: dict[int, list[Span]] = {}
         self._updates: list[Update] = []
@@ -35,7 +37,7 @@ class Tracer:
         self._see_pool()
         return decided
 
-    def note(self, sequence: Sequence, doing: Doing | None) -> None:
+    def note(self, sequence: Sequence, doing: Activity | None) -> None:
         """With None, it has stopped running."""
         self._tracker.advance(self._clock.now)
         self._tracker.note(sequence.id, doing)

@@ -26,16 +26,16 @@ _FORMAT = (
 )
 
 
-class Turn(Struct, frozen=True, gc=False):
+class WorkloadTurn(Struct, frozen=True, gc=False):
     output_tokens: Tokens
     observation_tokens: Tokens = 0
     tool_seconds: Seconds = 0.0
 
 
-class Episode(Struct, frozen=True, gc=False):
+class WorkloadEpisode(Struct, frozen=True, gc=False):
     group: str | int
     prompt_tokens: Tokens
-    turns: Annotated[tuple[Turn, ...], Meta(min_length=1)]
+    turns: Annotated[tuple[WorkloadTurn, ...], Meta(min_length=1)]
     setup_seconds: Seconds = 0.0
 
     @property
@@ -50,9 +50,11 @@ class Episode(Struct, frozen=True, gc=False):
 
 
 class Workload:
-    def __init__(self, name: str, episodes: list[Episode], keeps_order: bool = False) -> None:
+    def __init__(
+        self, name: str, episodes: list[WorkloadEpisode], keeps_order: bool = False
+    ) -> None:
         """With `keeps_order`, only the passes after the first are shuffled."""
-        groups: dict[str | int, list[Episode]] = {}
+        groups: dict[str | int, list[WorkloadEpisode]] = {}
         for episode in episodes:
             groups.setdefault(episode.group, []).append(episode)
         self.name = name
@@ -64,9 +66,9 @@ class Workload:
             fmean(episode.sampled_tokens for episode in group) for group in self.groups
         )
         self._keeps_order = keeps_order
-        self._order: tuple[tuple[int, int] | None, list[list[Episode]]] = (None, [])
+        self._order: tuple[tuple[int, int] | None, list[list[WorkloadEpisode]]] = (None, [])
 
-    def draw(self, index: int, size: int, seed: int) -> list[Episode]:
+    def draw(self, index: int, size: int, seed: int) -> list[WorkloadEpisode]:
         """A group of `size`. Where the workload's differ in size, its members take turns."""
         epoch, place = divmod(index, len(self.groups))
         if self._order[0] != (seed, epoch):
@@ -83,7 +85,7 @@ def read_workload(path: Path) -> Workload:
     for number, line in json_lines(path).items():
         try:
             row = msgspec.json.decode(line)
-            episode = msgspec.convert(row, Episode, strict=False)
+            episode = msgspec.convert(row, WorkloadEpisode, strict=False)
         except msgspec.ValidationError as error:
             raise InputError(f"{path}, line {number}: {error}. {_FORMAT}") from error
         except (msgspec.DecodeError, RecursionError) as error:
@@ -92,7 +94,7 @@ def read_workload(path: Path) -> Workload:
             near = line[max(0, place - 20) : place + 20]
             raise InputError(f"{path}, line {number}: {error}, near {near!r}. {_FORMAT}") from error
         for turn in row["turns"]:  # a misspelt key would otherwise read as 0
-            if unknown := turn.keys() - set(Turn.__struct_fields__):
+            if unknown := turn.keys() - set(WorkloadTurn.__struct_fields__):
                 raise InputError(f"{path}, line {number}: unknown key {min(unknown)!r}. {_FORMAT}")
         if misspelt := get_close_matches("setup_seconds", row.keys() - {"setup_seconds"}, 1, 0.85):
             raise InputError(f"{path}, line {number}: write {misspelt[0]!r} as 'setup_seconds'.")
@@ -140,7 +142,7 @@ def reasoning_workload(name: str) -> Workload:
         middle = (low + high) / 2
         low, high = (middle, high) if fmean(lengths(middle)) < mean else (low, middle)
     episodes = [
-        Episode(number // size, REASONING_PROMPT_TOKENS, (Turn(length),))
+        WorkloadEpisode(number // size, REASONING_PROMPT_TOKENS, (WorkloadTurn(length),))
         for number, length in enumerate(lengths(high))
     ]
     return Workload(name, episodes)

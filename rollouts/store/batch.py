@@ -10,7 +10,7 @@ from rollouts.scheduler.commands import Member, StartUpdate
 from rollouts.store.records import UpdateRecord
 from rollouts.store.rows import decoded, stored_row
 from rollouts.store.tables import View
-from rollouts.types.examples import Example, Lesson, Segment
+from rollouts.types.examples import Example, ScoreRequest, Segment
 from rollouts.types.pieces import Prompted, Rewritten, Sampled
 from rollouts.types.trajectory import Batch, Trajectory
 
@@ -26,10 +26,10 @@ def examples_of(view: View, update: StartUpdate, max_context: int = 0) -> dict[S
     }
 
 
-def lessons_of(
+def score_requests_of(
     view: View, examples: Mapping[Segment, Example], config: Config
-) -> dict[Segment, Lesson]:
-    lessons = {}
+) -> dict[Segment, ScoreRequest]:
+    score_requests = {}
     for segment, example in examples.items() if config.teachers else ():
         source = config.tasks[view.group(view.trajectory(segment[0]).group).source]
         first, teacher = view.pieces(segment[0])[0], config.teacher_of(source)
@@ -38,8 +38,8 @@ def lessons_of(
             old = len(first.token_ids)
             targets = [each + len(prompt) - old for each in example.targets]
             example = Example(token_ids=[*prompt, *example.token_ids[old:]], targets=targets)
-        lessons[segment] = Lesson(teacher=teacher, example=example)
-    return lessons
+        score_requests[segment] = ScoreRequest(teacher=teacher, example=example)
+    return score_requests
 
 
 def segment_examples(row: Trajectory, oldest_version: int = 0) -> list[Example]:

@@ -23,7 +23,7 @@ class Stage(StrEnum):
     """No engine is alive."""
 
 
-class Doing(StrEnum):
+class Activity(StrEnum):
     """What a running trajectory is at."""
 
     RESET = auto()
@@ -35,7 +35,7 @@ class Doing(StrEnum):
 
 
 class Span(Struct, gc=False):
-    doing: Doing
+    doing: Activity
     start_s: float
     end_s: float | None = None
 
@@ -82,7 +82,7 @@ class Straggler(Struct, frozen=True, kw_only=True):
     age: int
     """Of its oldest token."""
     sampled_tokens: int
-    doing: Doing
+    doing: Activity
     doing_s: float
 
 
@@ -93,6 +93,6 @@ class Pace(Struct, frozen=True, kw_only=True):
     outlook: Outlook
     phase_s: float
     """How long the outlook's phase has lasted."""
-    doing: dict[Doing, int]
+    doing: dict[Activity, int]
     stragglers: tuple[Straggler, ...]
     """The running trajectories that were admitted first."""

@@ -35,7 +35,7 @@ class Reward(Struct, frozen=True):
     """Both only where reward functions were called after its episode."""
 
 
-class Rewards(Struct, frozen=True):
+class RewardSetup(Struct, frozen=True):
     """What was found out about the sources' rewards as the run last started or resumed."""
 
     code: tuple[RewardCode, ...] = ()
@@ -158,13 +158,13 @@ class Timings(Struct, kw_only=True):
     """From each driver's start until it began to sample."""
 
 
-class ToolSigns(Struct):
+class ToolCounts(Struct):
     count: int = 0
     errors: int = 0
     last_error: str = ""
 
 
-class SourceSigns(Struct):
+class SourceCounts(Struct):
     finished: int = 0
     lowest: float = 0.0
     highest: float = 0.0
@@ -175,12 +175,12 @@ class SourceSigns(Struct):
     """The count and the sum of each."""
 
 
-class Signs(Struct):
+class LearningCounts(Struct):
     """Of whether the run learns what its user meant."""
 
     turns: int = 0
-    tools: dict[str, ToolSigns] = {}
-    sources: dict[str, SourceSigns] = {}
+    tools: dict[str, ToolCounts] = {}
+    sources: dict[str, SourceCounts] = {}
     unplotted_count: int = 0
     unplotted_reward: float = 0.0
     """In all, of the trajectories that have been settled, and are in no update's mean yet."""
@@ -213,7 +213,7 @@ class Status(Struct, kw_only=True):
     cut_turns: int = 0
     tool_errors: int = 0
     stop_reasons: dict[str, int] = {}
-    signs: Signs = field(default_factory=Signs)
+    signs: LearningCounts = field(default_factory=LearningCounts)
     elapsed_s: float = 0.0
     setup_s: float = 0.0
     """The part of `elapsed_s` before sampling began."""

@@ -16,7 +16,7 @@ from rollouts.config.schema import Config
 from rollouts.store.records import (
     GroupRecord,
     JournalEntry,
-    Rewards,
+    RewardSetup,
     Status,
     StoredFile,
     TrajectoryRecord,
@@ -77,8 +77,8 @@ class View:
                 source |= {"confined": False, "agent_env": ["*"]}
         return msgspec.convert(table, Config)
 
-    def rewards(self) -> Rewards:
-        return self.meta("rewards", Rewards) if self.has_meta("rewards") else Rewards()
+    def rewards(self) -> RewardSetup:
+        return self.meta("rewards", RewardSetup) if self.has_meta("rewards") else RewardSetup()
 
     def status(self) -> Status:
         return self.meta("status", Status)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from rollouts.store.pace import Doing, Span
+from rollouts.store.pace import Activity, Span
 from rollouts.types.pieces import Piece, Prompted, Sampled, Stepped
 
 
-def turn_to(spans: list[Span], doing: Doing | None, at_s: float) -> None:
+def turn_to(spans: list[Span], doing: Activity | None, at_s: float) -> None:
     """With None, it ends."""
     if spans:
         at_s = spans[-1].end_s = max(at_s, spans[-1].start_s)
@@ -18,20 +18,20 @@ def turn_to(spans: list[Span], doing: Doing | None, at_s: float) -> None:
         spans.append(Span(doing, at_s))
 
 
-def doing_after(piece: Piece) -> Doing:
+def doing_after(piece: Piece) -> Activity:
     if isinstance(piece, Sampled):
-        return Doing.TOOL_CALL if piece.ends_turn else Doing.SAMPLING
-    return Doing.QUEUED
+        return Activity.TOOL_CALL if piece.ends_turn else Activity.SAMPLING
+    return Activity.QUEUED
 
 
 def timeline_of(pieces: Iterable[Piece], started_s: float, ended_s: float | None) -> list[Span]:
-    spans, at_s = [Span(Doing.RESET, started_s)], started_s
+    spans, at_s = [Span(Activity.RESET, started_s)], started_s
     was_last_turn = False
     for piece in pieces:
         if isinstance(piece, Prompted | Sampled | Stepped):  # the others come with one of these
             at_s = piece.at_s
         if isinstance(piece, Sampled):
-            turn_to(spans, Doing.SAMPLING, at_s - piece.sampling_s)
+            turn_to(spans, Activity.SAMPLING, at_s - piece.sampling_s)
         turn_to(spans, doing_after(piece), at_s)
         was_last_turn = isinstance(piece, Stepped) and not piece.token_ids
     if ended_s is not None:

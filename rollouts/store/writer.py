@@ -18,7 +18,7 @@ from rollouts.config.schema import Config
 from rollouts.scheduler.core import REVISION, Scheduler
 from rollouts.scheduler.ledger import Outcome
 from rollouts.store.database import Database, open_database
-from rollouts.store.records import FORMAT, Rewards, SchedulerSnapshot, Status, Timings
+from rollouts.store.records import FORMAT, RewardSetup, SchedulerSnapshot, Status, Timings
 from rollouts.store.rows import SCHEMA, row_batches
 from rollouts.store.run_dir import RunDir
 from rollouts.store.tables import Edit, key
@@ -34,10 +34,10 @@ def create_store(
     config_folder: Path,
     tasks: Mapping[int, Sequence[Task]],
     budgets: Budgets | None = None,
-    rewards: Rewards | None = None,
+    rewards: RewardSetup | None = None,
 ) -> None:
     """`tasks` are those of each file. They are kept, so that a task's number never changes."""
-    rewards = rewards or Rewards()
+    rewards = rewards or RewardSetup()
     counts = {source: len(each) for source, each in tasks.items()}
     spec = config.scheduler_spec(counts, rewards.by_group)
     # Made aside and moved into place, so that a reader never meets half a store.

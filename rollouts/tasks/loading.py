@@ -14,7 +14,7 @@ from msgspec.json import decode
 from rollouts.base.errors import InputError
 from rollouts.config.schema import Config, SourceConfig
 from rollouts.envs.assignments.catalog import brief_of
-from rollouts.envs.synthesized.repair import Workshop, workshop_problem
+from rollouts.envs.synthesized.repair import RepairBundle, repair_bundle_problem
 from rollouts.rewards.grader import flaw_of, rewards_for
 from rollouts.sandbox.providers import provider_problem
 from rollouts.tasks.bundles import bundles_beside, read_bundle, write_bundle
@@ -22,7 +22,7 @@ from rollouts.tasks.files.reader import FileRow
 from rollouts.tasks.problems import PROMPT_KEYS, keys_text, problem_of
 from rollouts.tasks.rows import is_synthesized, problem_in, synthesized_row
 from rollouts.tasks.task_file import read_tasks
-from rollouts.types.synthesized import ASSIGNMENT_TYPES, Row
+from rollouts.types.synthesized import ASSIGNMENT_TYPES, SynthesizedRow
 from rollouts.types.tasks import Task
 
 TaskFiles = Mapping[int, list[Task]]
@@ -80,7 +80,9 @@ def keep_bundles(config: Config, files: TaskFiles, folder: Path | None) -> None:
         file, rows = Path(str(source.file)), _synthesized_rows(source, tasks)
         for name, row in {row.bundle: row for row in rows}.items():
             data = read_bundle(bundles_beside(file), name)
-            if row.type == "repair" and (problem := workshop_problem(decode(data, type=Workshop))):
+            if row.type == "repair" and (
+                problem := repair_bundle_problem(decode(data, type=RepairBundle))
+            ):
                 raise InputError(f"{file}: task {row.id} cannot be played: {problem}")
             try:
                 if row.type in ASSIGNMENT_TYPES:
@@ -102,7 +104,7 @@ def changed_files(config: Config, stored: TaskFiles) -> list[str]:
     return changed
 
 
-def _synthesized_rows(source: SourceConfig, tasks: list[Task]) -> Iterator[Row]:
+def _synthesized_rows(source: SourceConfig, tasks: list[Task]) -> Iterator[SynthesizedRow]:
     likely = (each for each in tasks if '"bundle"' in each.row)  # which spares parsing the others
     return filter(None, (synthesized_row(source, each) for each in likely))
 
@@ -122,7 +124,7 @@ def _check_row(config: Config, source: SourceConfig, row: FileRow) -> None:
         if not (is_assigned or "answer" in row.value):
             raise ValueError("has no answer, as the tasks that `rollover synth` writes do")
         try:
-            msgspec.convert(row.value, Row)
+            msgspec.convert(row.value, SynthesizedRow)
         except msgspec.ValidationError as error:
             raise ValueError(f"is not a task as `rollover synth` writes them ({error})") from error
         return

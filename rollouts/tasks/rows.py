@@ -12,7 +12,7 @@ from rollouts.envs.synthesized.factory import is_on_a_library
 from rollouts.tasks.bundles import read_bundle
 from rollouts.tasks.problems import problem_of
 from rollouts.types.problems import Problem
-from rollouts.types.synthesized import ASSIGNMENT_TYPES, Row, row_of
+from rollouts.types.synthesized import ASSIGNMENT_TYPES, SynthesizedRow, row_of
 from rollouts.types.tasks import Task
 
 _read_library = lru_cache(maxsize=8)(read_bundle)
@@ -38,14 +38,14 @@ def is_synthesized(source: SourceConfig, row: dict[str, Any]) -> bool:
     return is_plain and "bundle" in row and "type" in row
 
 
-def synthesized_row(source: SourceConfig, task: Task) -> Row | None:
+def synthesized_row(source: SourceConfig, task: Task) -> SynthesizedRow | None:
     """None for a task of the user's own."""
     if class_of(source) or not is_synthesized(source, json.loads(task.row)):
         return None
     return row_of(task)
 
 
-def assigned_row(source: SourceConfig, task: Task) -> Row | None:
+def assigned_row(source: SourceConfig, task: Task) -> SynthesizedRow | None:
     """None unless it is an assignment."""
     row = synthesized_row(source, task)
     return row if row and row.type in ASSIGNMENT_TYPES else None

@@ -11,12 +11,12 @@ from rollouts.scheduler import events as saw
 from rollouts.scheduler.admission import most_running
 from rollouts.scheduler.config import SchedulerSpec
 from rollouts.scheduler.ledger import Ledger, Outcome
-from rollouts.testing.expected import GroupBook, TrajectoryBook, require
+from rollouts.testing.expected import ExpectedGroup, ExpectedTrajectory, require
 
 
 class Audit:
     def __init__(self, spec: SchedulerSpec) -> None:
-        self.pending: dict[int, TrajectoryBook] = {}
+        self.pending: dict[int, ExpectedTrajectory] = {}
         self.outcomes: dict[int, Outcome] = {}
         self.engines: dict[int, int | None] = {}
         """Those alive, and the version that each has loaded."""
@@ -25,8 +25,8 @@ class Audit:
         self._spec, self._schedule = spec, spec.schedule
         self._is_rollover = spec.schedule.policy == "rollover" and spec.schedule.max_staleness != 0
         self._limit = most_running(spec.schedule) if self._is_rollover else spec.schedule.batch_size
-        self._groups: dict[int, GroupBook] = {}
-        self._judging: set[GroupBook] = set()
+        self._groups: dict[int, ExpectedGroup] = {}
+        self._judging: set[ExpectedGroup] = set()
         self._sources: dict[int, int] = {}
         self._rewards: dict[int, list[float]] = defaultdict(list)
         self._changed: set[int] = set()
@@ -34,7 +34,7 @@ class Audit:
         self._evaluated: set[tuple[int, int]] = set()
 
     @property
-    def running(self) -> list[TrajectoryBook]:
+    def running(self) -> list[ExpectedTrajectory]:
         return [each for each in self.pending.values() if each.running]
 
     def check(self, event: saw.Event, decided: list[do.Command], ledger: Ledger) -> None:
@@ -58,7 +58,7 @@ class Audit:
                 source = self._sources[event.group]
                 prior = fmean(self._rewards[source] or [0.0])
                 spec = self._spec.sources[source]
-                self._groups[event.group] = GroupBook(
+                self._groups[event.group] = ExpectedGroup(
                     source, spec.eval, prior, spec.distilled, spec.judged
                 )
                 is_unrewarded = source in self._changed and not self._rewards[source]
@@ -66,19 +66,19 @@ class Audit:
             case saw.TokensSampled():
                 self._count_token(self.pending[event.trajectory], event.version)
             case saw.TrajectoryFinished() if isfinite(event.reward):
-                book = self.pending[event.trajectory]
-                if book.group.is_judged:
-                    book.running, book.awaits_judge = False, True
+                expected = self.pending[event.trajectory]
+                if expected.group.is_judged:
+                    expected.running, expected.awaits_judge = False, True
                 else:
-                    self._reward(book, event.reward)
+                    self._reward(expected, event.reward)
             case saw.GroupJudged():
                 self._judged(self._groups[event.group], event)
             case saw.TrajectoryFinished() | saw.AttemptFailed():
-                book = self.pending[event.trajectory]
-                if book.attempt > self._spec.retries or not getattr(event, "retryable", True):
-                    self._stop(book, Outcome.FAILED)
-                keeps_turns = getattr(event, "keeps_turns", False) and not book.due
-                book.running, book.versions = False, book.versions * keeps_turns
+                expected = self.pending[event.trajectory]
+                if expected.attempt > self._spec.retries or not getattr(event, "retryable", True):
+                    self._stop(expected, Outcome.FAILED)
+                keeps_turns = getattr(event, "keeps_turns", False) and not expected.due
+                expected.running, expected.versions = False, expected.versions * keeps_turns
             case saw.UpdateFinished():
                 for number in (self._training or ()) if event.skipped else ():
                     self.pending[number].due = Outcome.NO_SIGNAL
@@ -109,53 +109,55 @@ class Audit:
         for group in (each for each in self._groups.values() if each.source == source):
             held = group.held()
             if all(each.id in regraded for each in held):
-                for book in held:
-                    book.reward = regraded[book.id]
-                    self._rewards[source].append(book.reward)
+                for expected in held:
+                    expected.reward = regraded[expected.id]
+                    self._rewards[source].append(expected.reward)
             else:
                 group.freeze()
-                for book in held:
-                    book.old_advantage = book.true_advantage()
+                for expected in held:
+                    expected.old_advantage = expected.true_advantage()
             group.follows_mean = True
             group.prior = fmean(self._rewards[source] or [0.0])
             group.frozen = None if group.frozen is None else {}
 
-    def _count_token(self, book: TrajectoryBook, version: int) -> None:
-        require(version >= max(book.versions, default=0), "a trajectory's versions never go back")
-        book.versions.append(version)
-        if book.group.is_eval:
+    def _count_token(self, expected: ExpectedTrajectory, version: int) -> None:
+        require(
+            version >= max(expected.versions, default=0), "a trajectory's versions never go back"
+        )
+        expected.versions.append(version)
+        if expected.group.is_eval:
             require(version == self.version, "an evaluation is sampled wholly on one version")
 
-    def _reward(self, book: TrajectoryBook, reward: float) -> None:
-        book.reward = reward
-        self._rewards[book.group.source].append(reward)
-        if book.group.follows_mean:
-            book.group.prior = fmean(self._rewards[book.group.source])
-        self._stop(book, Outcome.COLLECTED if book.group.is_eval else None)
+    def _reward(self, expected: ExpectedTrajectory, reward: float) -> None:
+        expected.reward = reward
+        self._rewards[expected.group.source].append(reward)
+        if expected.group.follows_mean:
+            expected.group.prior = fmean(self._rewards[expected.group.source])
+        self._stop(expected, Outcome.COLLECTED if expected.group.is_eval else None)
 
-    def _judged(self, group: GroupBook, event: saw.GroupJudged) -> None:
+    def _judged(self, group: ExpectedGroup, event: saw.GroupJudged) -> None:
         self._judging.remove(group)
         is_valid = event.rewards and all(each is None or isfinite(each) for each in event.rewards)
-        for place, book in enumerate(group.for_the_judge()):
+        for place, expected in enumerate(group.for_the_judge()):
             if is_valid and (reward := event.rewards[place]) is not None:
-                self._reward(book, reward)
+                self._reward(expected, reward)
             else:
-                self._stop(book, Outcome.FAILED)
+                self._stop(expected, Outcome.FAILED)
 
-    def _stop(self, book: TrajectoryBook, due: Outcome | None) -> None:
-        book.running, book.awaits_judge, book.due = False, False, due
-        if not any(member.running or member.awaits_judge for member in book.group.members):
-            book.group.freeze()
+    def _stop(self, expected: ExpectedTrajectory, due: Outcome | None) -> None:
+        expected.running, expected.awaits_judge, expected.due = False, False, due
+        if not any(member.running or member.awaits_judge for member in expected.group.members):
+            expected.group.freeze()
 
     def _resolve_overdue(self) -> None:
         cutoff, overdue = self.version - self._schedule.overdue_age, self._schedule.overdue
-        for book in list(self.pending.values()):
-            if book.group.is_overdue(cutoff):
+        for expected in list(self.pending.values()):
+            if expected.group.is_overdue(cutoff):
                 require(overdue != "wait", "under wait, no update passes an overdue group")
                 if overdue == "split":
-                    book.group.freeze()
-                elif overdue == "drop" and not (book.due or book.has_left_group):
-                    book.due = Outcome.DROPPED
+                    expected.group.freeze()
+                elif overdue == "drop" and not (expected.due or expected.has_left_group):
+                    expected.due = Outcome.DROPPED
 
     def _obey(self, command: do.Command) -> None:
         match command:
@@ -195,62 +197,71 @@ class Audit:
                     self._check_evaluated(is_due=True)
                 self.end = command
 
-    def _if_running(self, trajectory: int) -> TrajectoryBook:
-        book = self.pending.get(trajectory)
-        require(book and book.running, "only a running trajectory gets orders")
+    def _if_running(self, trajectory: int) -> ExpectedTrajectory:
+        expected = self.pending.get(trajectory)
+        require(expected and expected.running, "only a running trajectory gets orders")
         return self.pending[trajectory]
 
     def _start(self, command: do.StartTrajectory) -> None:
         require(command.trajectory not in self.outcomes, "a settled trajectory never runs again")
         if command.trajectory not in self.pending:
-            book = TrajectoryBook(command.trajectory, self._groups[command.group])
-            book.group.members.append(book)
-            self.pending[book.id] = book
-            self._place(book, command.engine)
-            require(book.engine == book.group.members[0].engine, "siblings start on one engine")
-        book = self.pending[command.trajectory]
-        is_next = command.attempt == book.attempt + 1
-        require(is_next and not (book.running or book.due), "only a failed attempt is retried")
-        book.attempt, book.rank, book.running = command.attempt, command.rank, True
+            expected = ExpectedTrajectory(command.trajectory, self._groups[command.group])
+            expected.group.members.append(expected)
+            self.pending[expected.id] = expected
+            self._place(expected, command.engine)
+            require(
+                expected.engine == expected.group.members[0].engine, "siblings start on one engine"
+            )
+        expected = self.pending[command.trajectory]
+        is_next = command.attempt == expected.attempt + 1
+        require(
+            is_next and not (expected.running or expected.due), "only a failed attempt is retried"
+        )
+        expected.attempt, expected.rank, expected.running = command.attempt, command.rank, True
 
-    def _place(self, book: TrajectoryBook, engine: int) -> None:
+    def _place(self, expected: ExpectedTrajectory, engine: int) -> None:
         is_open = self.engines.get(engine) == self.version
         require(is_open, "work goes only to a live engine with the newest version")
-        book.engine = engine
+        expected.engine = engine
 
     def _release(self, command: do.ReleaseTrajectory) -> None:
-        book = self.pending[command.trajectory]
-        frozen = book.group.frozen
-        require(book.advantage is None, "nothing is released twice")
-        require(not book.group.is_eval, "evaluation work is never trained")
-        require(book.reward is not None, "nothing is released without a valid reward")
-        if book.group.is_distilled:
+        expected = self.pending[command.trajectory]
+        frozen = expected.group.frozen
+        require(expected.advantage is None, "nothing is released twice")
+        require(not expected.group.is_eval, "evaluation work is never trained")
+        require(expected.reward is not None, "nothing is released without a valid reward")
+        if expected.group.is_distilled:
             require(command.advantage is None, "a distilled trajectory has no advantage")
-            book.advantage = 0.0
+            expected.advantage = 0.0
             return
         require(frozen is not None, "a group is released only when it is complete or overdue")
         is_right = command.advantage is not None and isclose(
-            command.advantage, book.true_advantage(), abs_tol=1e-12
+            command.advantage, expected.true_advantage(), abs_tol=1e-12
         )
         require(is_right, "an advantage is the reward less the frozen leave-one-out baseline")
-        is_in_set = book.id in (frozen or {}) or book.old_advantage is not None
+        is_in_set = expected.id in (frozen or {}) or expected.old_advantage is not None
         require(command.in_baseline == is_in_set, "a frozen set never changes")
-        book.advantage = command.advantage
+        expected.advantage = command.advantage
 
     def _settle(self, command: do.SettleTrajectory) -> None:
         require(command.trajectory in self.pending, "a trajectory has one outcome")
-        book = self.pending.pop(command.trajectory)
-        if not book.due and book.advantage is not None and not self._has_signal(book):
-            book.due = Outcome.NO_SIGNAL
-        require(command.outcome == book.due, f"trajectory {book.id} is {book.due or 'pending'}")
-        require(book.id not in (self._training or ()), "nothing is settled before its update ends")
-        require(not book.running, "nothing is settled while it runs")
-        self.outcomes[book.id] = command.outcome
+        expected = self.pending.pop(command.trajectory)
+        if not expected.due and expected.advantage is not None and not self._has_signal(expected):
+            expected.due = Outcome.NO_SIGNAL
+        require(
+            command.outcome == expected.due,
+            f"trajectory {expected.id} is {expected.due or 'pending'}",
+        )
+        require(
+            expected.id not in (self._training or ()), "nothing is settled before its update ends"
+        )
+        require(not expected.running, "nothing is settled while it runs")
+        self.outcomes[expected.id] = command.outcome
 
-    def _has_signal(self, book: TrajectoryBook) -> bool:
+    def _has_signal(self, expected: ExpectedTrajectory) -> bool:
         bound = self._schedule.max_staleness
-        young = book.tokens_since(0 if bound is None else self.version - bound)
-        return bool(young) and (book.group.is_distilled or abs(book.advantage or 0) >= 1e-9)
+        young = expected.tokens_since(0 if bound is None else self.version - bound)
+        return bool(young) and (expected.group.is_distilled or abs(expected.advantage or 0) >= 1e-9)
 
     def _update(self, update: do.StartUpdate) -> None:
         in_turn = update.version == self.version and self._training is None
@@ -261,28 +272,31 @@ class Audit:
         self._check_evaluated(is_due=self.version % self._spec.eval.every == 0)
         self._training = {member.trajectory for member in update.members}
         for member in update.members:
-            book = self.pending.get(member.trajectory)
-            require(book and not book.batched, "nothing is trained twice")
-            book = self.pending[member.trajectory]
-            require(member.advantage == book.advantage, "a released advantage is final")
-            require(member.in_loss == self._has_signal(book), "the loss has what has a signal")
-            book.batched, book.due = True, Outcome.TRAINED if member.in_loss else Outcome.NO_SIGNAL
+            expected = self.pending.get(member.trajectory)
+            require(expected and not expected.batched, "nothing is trained twice")
+            expected = self.pending[member.trajectory]
+            require(member.advantage == expected.advantage, "a released advantage is final")
+            require(member.in_loss == self._has_signal(expected), "the loss has what has a signal")
+            expected.batched, expected.due = (
+                True,
+                Outcome.TRAINED if member.in_loss else Outcome.NO_SIGNAL,
+            )
         batch = [self.pending[each] for each in self._training]
-        tokens = sum(len(book.versions) for book in batch)
+        tokens = sum(len(expected.versions) for expected in batch)
         require(update.sampled_tokens == tokens, "each token is counted once")
         if self._is_rollover:
             self._check_taken(batch)
-        for book in self.running:
-            book.carried = True
+        for expected in self.running:
+            expected.carried = True
 
-    def _check_taken(self, batch: list[TrajectoryBook]) -> None:
+    def _check_taken(self, batch: list[ExpectedTrajectory]) -> None:
         require(len(batch) >= self._schedule.batch_size, "an update has a whole batch")
         cutoff = self.version - self._schedule.overdue_age
-        youngest = max(cutoff, *(book.versions[0] for book in batch))
-        for book in self.pending.values():
-            if book.advantage is not None and not book.batched:
-                require(book.versions[0] > cutoff, "no ready work grows late by waiting")
-                require(book.versions[0] >= youngest, "the oldest ready work is trained first")
+        youngest = max(cutoff, *(expected.versions[0] for expected in batch))
+        for expected in self.pending.values():
+            if expected.advantage is not None and not expected.batched:
+                require(expected.versions[0] > cutoff, "no ready work grows late by waiting")
+                require(expected.versions[0] >= youngest, "the oldest ready work is trained first")
 
     def _check_evaluated(self, is_due: bool) -> None:
         for number, source in enumerate(self._spec.sources):
@@ -294,26 +308,30 @@ class Audit:
         counted = Counter[str](self.outcomes.values())
         counted.update(pending=len(self.pending), admitted=len(self.pending) + len(self.outcomes))
         require(Counter(asdict(ledger)) == counted, "the ledger balances")
-        for book in self.pending.values():
-            if book.batched:
-                require(book.id in (self._training or ()), "an update settles its trajectories")
-            elif book.awaits_judge:
-                is_asked = book.group in self._judging
-                require(is_asked == bool(book.group.for_the_judge()), "a whole group is judged")
-            elif book.reward is None:
-                require(book.running and not book.due, "unfinished work runs, or is settled")
+        for expected in self.pending.values():
+            if expected.batched:
+                require(expected.id in (self._training or ()), "an update settles its trajectories")
+            elif expected.awaits_judge:
+                is_asked = expected.group in self._judging
+                require(is_asked == bool(expected.group.for_the_judge()), "a whole group is judged")
+            elif expected.reward is None:
+                require(
+                    expected.running and not expected.due, "unfinished work runs, or is settled"
+                )
             else:
-                is_released = book.advantage is not None
-                is_due = book.group.frozen is not None or book.group.is_distilled or book.due
+                is_released = expected.advantage is not None
+                is_due = (
+                    expected.group.frozen is not None or expected.group.is_distilled or expected.due
+                )
                 require(is_released == bool(is_due), "work is released as its group freezes")
 
     def _check_bounds(self) -> None:
         schedule, limit = self._schedule, self._limit
-        running = Counter(book.group.is_eval for book in self.running)
+        running = Counter(expected.group.is_eval for expected in self.running)
         require(running[False] <= limit, "running work is bounded")
         require(running[True] < limit + self._spec.eval.samples, "evaluation work is bounded")
-        trainable = (book for book in self.pending.values() if not book.group.is_eval)
-        waiting = sum(not (book.running or book.batched) for book in trainable)
+        trainable = (expected for expected in self.pending.values() if not expected.group.is_eval)
+        waiting = sum(not (expected.running or expected.batched) for expected in trainable)
         most = schedule.batch_size + schedule.group_size * limit
         require(waiting <= most, "work that waits for the trainer is bounded")
 

@@ -14,21 +14,21 @@ def require(holds: object, promise: str) -> None:
 
 
 @dataclass(eq=False)
-class GroupBook:
+class ExpectedGroup:
     source: int
     is_eval: bool
     prior: float
     is_distilled: bool = False
     is_judged: bool = False
     follows_mean: bool = False
-    members: list["TrajectoryBook"] = field(default_factory=list)
+    members: list["ExpectedTrajectory"] = field(default_factory=list)
     frozen: dict[int, float] | None = None
 
     def freeze(self) -> None:
         if self.frozen is None:
             self.frozen = {each.id: each.reward for each in self.members if each.reward is not None}
 
-    def held(self) -> list["TrajectoryBook"]:
+    def held(self) -> list["ExpectedTrajectory"]:
         """Those that have a reward, and wait for their siblings."""
         waiting = (each for each in self.members if not (each.has_left_group or each.due))
         return [each for each in waiting if each.reward is not None]
@@ -40,15 +40,15 @@ class GroupBook:
         is_held = self.is_eval or self.is_judged
         return is_old and is_unfinished and self.frozen is None and not is_held
 
-    def for_the_judge(self) -> list["TrajectoryBook"]:
+    def for_the_judge(self) -> list["ExpectedTrajectory"]:
         is_complete = not any(member.running for member in self.members)
         return [each for each in self.members if each.awaits_judge and is_complete]
 
 
 @dataclass(eq=False)
-class TrajectoryBook:
+class ExpectedTrajectory:
     id: int
-    group: GroupBook
+    group: ExpectedGroup
     engine: int = 0
     rank: Rank = ()
     attempt: int = 0

@@ -17,7 +17,7 @@ from rollouts.scheduler.core import (
 from rollouts.scheduler.ledger import Outcome
 from rollouts.scheduler.ranking import Ranking
 from rollouts.testing.audit import Audit
-from rollouts.testing.expected import TrajectoryBook, require
+from rollouts.testing.expected import ExpectedTrajectory, require
 
 _REWARDS = (0.0, 1.0, -0.3)
 
@@ -43,9 +43,9 @@ class World:
         self._answer_all()
 
     def sample(self, chance: Random) -> None:
-        for book in self._runnable():
+        for expected in self._runnable():
             if chance.random() < 0.8:
-                self._sample(book)
+                self._sample(expected)
 
     def finish(self, chance: Random) -> None:
         if runnable := self._runnable():
@@ -53,8 +53,8 @@ class World:
 
     def fail(self, chance: Random) -> None:
         if running := self.audit.running:
-            book = chance.choice(running)
-            attempt = (book.id, book.attempt)
+            expected = chance.choice(running)
+            attempt = (expected.id, expected.attempt)
             if chance.random() < 0.3:
                 self._tell(saw.TrajectoryFinished(*attempt, chance.choice([nan, inf]), "ended"))
             else:
@@ -109,7 +109,7 @@ class World:
         """Twice, as work moves only after it has waited from one report to the next."""
         crowded = {engine: chance.random() < 0.5 for engine in self.audit.engines}
         for engine in 2 * list(crowded):
-            here = [book.id for book in self.audit.running if book.engine == engine]
+            here = [expected.id for expected in self.audit.running if expected.engine == engine]
             now = len(self._heard)
             report = saw.EngineReported(
                 engine=engine,
@@ -168,7 +168,7 @@ class World:
             if audit.end or not owed & audit.pending.keys():
                 break
             require(self._runnable(), "the scheduler never waits while nothing is on its way")
-            self._finish(min(self._runnable(), key=lambda book: book.rank), chance.random())
+            self._finish(min(self._runnable(), key=lambda expected: expected.rank), chance.random())
         if audit.end and not audit.end.complete:
             outcomes = list(audit.outcomes.values())
             failing = outcomes.count(Outcome.FAILED) >= MAX_FAILED_GROUPS
@@ -178,18 +178,20 @@ class World:
             require(failing or flat, "a run ends early only after many failures or no signal")
         require(audit.end or not owed & audit.pending.keys(), "all admitted work ends")
 
-    def _runnable(self) -> list[TrajectoryBook]:
+    def _runnable(self) -> list[ExpectedTrajectory]:
         engines = self.audit.engines
-        return [book for book in self.audit.running if engines.get(book.engine) is not None]
+        return [
+            expected for expected in self.audit.running if engines.get(expected.engine) is not None
+        ]
 
-    def _sample(self, book: TrajectoryBook) -> None:
-        version, total = self.audit.engines[book.engine], len(book.versions) + 1
+    def _sample(self, expected: ExpectedTrajectory) -> None:
+        version, total = self.audit.engines[expected.engine], len(expected.versions) + 1
         assert version is not None
-        self._tell(saw.TokensSampled(book.id, book.attempt, version, total, total + 10))
+        self._tell(saw.TokensSampled(expected.id, expected.attempt, version, total, total + 10))
 
-    def _finish(self, book: TrajectoryBook, reward: float) -> None:
-        self._sample(book)
-        self._tell(saw.TrajectoryFinished(book.id, book.attempt, reward, "ended"))
+    def _finish(self, expected: ExpectedTrajectory, reward: float) -> None:
+        self._sample(expected)
+        self._tell(saw.TrajectoryFinished(expected.id, expected.attempt, reward, "ended"))
 
     def _answer_all(self, but: Callable[[saw.Event], bool] = lambda reply: False) -> None:
         while reply := next((each for each in self._replies if not but(each)), None):

@@ -25,7 +25,7 @@ from rollouts.models.published import WeightFiles, named_weights, published_dtyp
 from rollouts.trainer.ranks import Ranks, laid_out_as, own_part, whole
 
 
-class Snapshot:
+class TrainerState:
     """One version, to be written while training goes on. Every rank must make one at once.
 
     It starts as the trainer's own tensors. A GPU's are copied to the host in the background, and a

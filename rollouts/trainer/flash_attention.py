@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rollouts.models.devices import upload
-from rollouts.trainer.packing import Tree
+from rollouts.trainer.packing import TokenTree
 from rollouts.trainer.tree_attention import Branch, branches_of, nodes_of
 
 GATHERED_TOKENS = 2**16
@@ -28,7 +28,7 @@ class _Call(NamedTuple):
 
 
 class FlashAttention:
-    def __init__(self, tree: Tree, window: int | None, like: Tensor) -> None:
+    def __init__(self, tree: TokenTree, window: int | None, like: Tensor) -> None:
         self.options = {"window_size_left": window - 1 if window else -1, "window_size_right": 0}
         batches: list[list[tuple[Branch, Tensor]]] = [[]]
         gathered = 0

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rollouts.models.attention import attend
-from rollouts.trainer.packing import Tree
+from rollouts.trainer.packing import TokenTree
 from rollouts.trainer.tree_attention import Branch, branches_of, nodes_of
 
 RUN_TOKENS = {"cpu": 128, "cuda": 512}
@@ -34,7 +34,7 @@ class _Run(NamedTuple):
 
 
 class MaskedAttention:
-    def __init__(self, tree: Tree, window: int | None, like: Tensor) -> None:
+    def __init__(self, tree: TokenTree, window: int | None, like: Tensor) -> None:
         self._tree, self._window, self._dtype, self._device = tree, window, like.dtype, like.device
         self._longest = max(tree.positions) + 1
         self._bands: dict[int, Tensor] = {}

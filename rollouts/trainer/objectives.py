@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rollouts.config.schema import TrainConfig
 from rollouts.trainer.loss import distilled_advantages, policy_loss, ratio_gate
-from rollouts.types.examples import Example, Gap, StepMetrics
+from rollouts.types.examples import Example, LogprobGap, StepMetrics
 
 
 def supervised(logprobs: Tensor, places: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ class PolicyTokens:
         gate = ratio_gate(log_ratio, self._advantages(logprobs, slice(None)), self._config)
         gaps = log_ratio[self._is_fresh.bool()].abs()
         surplus = (logprobs - self._teacher)[~self._teacher.isnan()]
-        gap = Gap(len(gaps), gaps.mean().item(), gaps.max().item()) if len(gaps) else None
+        gap = LogprobGap(len(gaps), gaps.mean().item(), gaps.max().item()) if len(gaps) else None
         return StepMetrics(
             loss_tokens=len(log_ratio),
             loss=loss,

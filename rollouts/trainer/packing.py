@@ -18,7 +18,7 @@ MIN_TRUNK_SAVING = 256
 
 
 @dataclass
-class Tree:
+class TokenTree:
     """One forward pass. Its nodes are tokens, depth first."""
 
     depth: int = 0
@@ -31,20 +31,22 @@ class Tree:
     target_tokens: list[int] = field(default_factory=list)
     target_places: list[int] = field(default_factory=list)
     """Among the targets of all the examples, in their order."""
-    children: list["Tree"] = field(default_factory=list)
+    children: list["TokenTree"] = field(default_factory=list)
 
     @property
     def held_tokens(self) -> int:
         """The most whose activations are needed at once, by it and its children."""
         return len(self.tokens) + max((each.held_tokens for each in self.children), default=0)
 
-    def walk(self) -> Iterator["Tree"]:
+    def walk(self) -> Iterator["TokenTree"]:
         yield self
         for child in self.children:
             yield from child.walk()
 
 
-def pack(examples: Sequence[Example], max_tokens: int, part: int = 0, parts: int = 1) -> list[Tree]:
+def pack(
+    examples: Sequence[Example], max_tokens: int, part: int = 0, parts: int = 1
+) -> list[TokenTree]:
     """The trees of one of `parts` shares of the batch, which are of about equal work.
 
     A tree and its trunks have at most `max_tokens` nodes, where the examples' lengths allow. With
@@ -77,7 +79,7 @@ class _Packer:
 
         return cut(part), len(self._rows) if part + 1 == parts else cut(part + 1)
 
-    def trees(self, start: int, end: int, depth: int) -> list[Tree]:
+    def trees(self, start: int, end: int, depth: int) -> list[TokenTree]:
         """Of a run whose first `depth` tokens are in trunks."""
         trees, cuts = [], list[list[int]]()
         for first, last, trunk in self._branches(start, end, depth):
@@ -117,8 +119,8 @@ class _Packer:
     def _fits(self, start: int, end: int, depth: int) -> bool:
         return self._size(start, end, depth) <= self._room(depth)
 
-    def _grow(self, start: int, end: int, depth: int, until: int | None = None) -> Tree:
-        tree = Tree(depth)
+    def _grow(self, start: int, end: int, depth: int, until: int | None = None) -> TokenTree:
+        tree = TokenTree(depth)
         path: list[int] = []  # the nodes of the example before
         for number in range(start, end):
             whole, first_place, example = self._rows[number]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rollouts.trainer.output_layer import Objective
-from rollouts.trainer.packing import Tree
+from rollouts.trainer.packing import TokenTree
 from rollouts.trainer.tree_attention import KeysAndValues
 from rollouts.trainer.tree_model import TreeModel
 
@@ -20,7 +20,7 @@ Nesting: TypeAlias = list["Nesting"]
 """An entry for each pass, holding those of its children."""
 
 
-def nesting_of(trees: Sequence[Tree]) -> Nesting:
+def nesting_of(trees: Sequence[TokenTree]) -> Nesting:
     return [nesting_of(each.children) for each in trees]
 
 
@@ -38,9 +38,9 @@ class Passes:
         self.logprobs = self.loss.new_zeros(targets)
         """For each target of the batch that has been in a pass."""
 
-    def run(self, tree: Tree | None, children: Nesting, past: KeysAndValues) -> None:
+    def run(self, tree: TokenTree | None, children: Nesting, past: KeysAndValues) -> None:
         if tree is None:
-            tree, past = Tree(0, [0, 0], [0, 1], [1, 1]), {}
+            tree, past = TokenTree(0, [0, 0], [0, 1], [1, 1]), {}
         loss, logprobs, kept = self._model(tree, past, self._temperature, self._objective)
         self.loss += loss.detach()
         self.logprobs[tree.target_places] = logprobs

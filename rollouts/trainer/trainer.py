@@ -13,7 +13,7 @@ from rollouts.config.schema import Config, TrainConfig
 from rollouts.models.devices import is_out_of_memory, synchronize
 from rollouts.models.fusion import FUSED_DEVICES, compile_layers
 from rollouts.models.loading import HOST, chosen_dtype, give_back_memory, load_model, load_tokenizer
-from rollouts.models.memory_plan import Tenants
+from rollouts.models.memory_plan import DeviceUsers
 from rollouts.models.published import WeightFiles
 from rollouts.models.sizes import plan_for
 from rollouts.trainer import checkpoints
@@ -42,7 +42,9 @@ class Trainer:
         plan: MemoryPlan | None = None,
     ) -> None:
         """With no `plan`, it has the device to itself."""
-        plan = plan or plan_for(folder, Config(train=config), device, Tenants(engines=0, ranks=1))
+        plan = plan or plan_for(
+            folder, Config(train=config), device, DeviceUsers(engines=0, ranks=1)
+        )
         self.micro_batches = MicroBatches(plan.micro_batch_tokens, plan.activation_tokens)
         """Smaller ones take their place when memory runs out."""
         self.notices: list[str] = []
@@ -53,7 +55,7 @@ class Trainer:
         self.max_context: int | None = getattr(self._model.config, "max_position_embeddings", None)
         self._temperature, self._device, self._ranks = temperature, device, ranks
         self._files, self._is_fused = WeightFiles(device), False
-        self._snapshot: checkpoints.Snapshot | None = None
+        self._snapshot: checkpoints.TrainerState | None = None
         self.start_optimizer(config)
 
     def start_optimizer(self, config: TrainConfig) -> None:
@@ -77,7 +79,7 @@ class Trainer:
         """In force now. The step's last bits depend on it."""
         return self.micro_batches.within(self._config).tokens
 
-    def imitate(self, examples: Sequence[Example]) -> StepMetrics:
+    def sft_step(self, examples: Sequence[Example]) -> StepMetrics:
         """One supervised step, on the mean loss of the targets."""
         tokens = sum(len(example.targets) for example in examples)
         loss, _ = self._accumulate(examples, 1.0, supervised, tokens)
@@ -97,9 +99,9 @@ class Trainer:
     def publish(self, file: Path, dtype: torch.dtype, is_for_server: bool) -> None:
         checkpoints.publish(self._model, self._ranks, self._files, file, dtype, is_for_server)
 
-    def snapshot(self) -> checkpoints.Snapshot:
+    def snapshot(self) -> checkpoints.TrainerState:
         """Of the weights and optimizer as they are now. Another thread may write it."""
-        self._snapshot = checkpoints.Snapshot(
+        self._snapshot = checkpoints.TrainerState(
             self._model, self.tokenizer, self._optimizer, self._ranks
         )
         return self._snapshot

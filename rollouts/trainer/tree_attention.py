@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rollouts.trainer.packing import Tree
+from rollouts.trainer.packing import TokenTree
 
 KeysAndValues = Mapping[int, tuple[Tensor, Tensor]]
 """By layer."""
@@ -46,11 +46,11 @@ class AttentionKind(NamedTuple):
 
 Kernel = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
 """From the tree's queries, its trunks' and its own keys and values, and the scale."""
-Planner = Callable[[Tree, int | None, Tensor], Kernel]
+Planner = Callable[[TokenTree, int | None, Tensor], Kernel]
 """From a tree, a window, and a tensor like the queries."""
 
 
-def branches_of(tree: Tree) -> list[Branch]:
+def branches_of(tree: TokenTree) -> list[Branch]:
     depths, offset = tree.positions, tree.depth
     forks = [node for node in range(1, len(depths)) if depths[node] != depths[node - 1] + 1]
     branches, path = [], [range(offset)]
@@ -71,7 +71,7 @@ def nodes_of(parts: list[range]) -> Tensor:
 
 
 class TreeAttention:
-    def __init__(self, tree: Tree, past: KeysAndValues, planner: Planner) -> None:
+    def __init__(self, tree: TokenTree, past: KeysAndValues, planner: Planner) -> None:
         self._kept: dict[int, tuple[Tensor, Tensor]] = {}
         self._keeps = bool(tree.children)
         self.kinds: set[AttentionKind] = set()

@@ -21,7 +21,7 @@ from rollouts.models.onednn import train_with_onednn
 from rollouts.models.support import probing, recurrent_layers, require_same
 from rollouts.trainer.masked_attention import MaskedAttention
 from rollouts.trainer.output_layer import Objective, Targets, chunked_loss
-from rollouts.trainer.packing import Tree, pack
+from rollouts.trainer.packing import TokenTree, pack
 from rollouts.trainer.tree_attention import AttentionKind, KeysAndValues, Planner, TreeAttention
 from rollouts.types.examples import Example
 
@@ -70,11 +70,11 @@ class TreeModel(nn.Module):
             for layer, forward in before.items():
                 vars(layer)["forward"] = forward
 
-    def pack(self, examples: Sequence[Example], max_tokens: int, *share: int) -> list[Tree]:
+    def pack(self, examples: Sequence[Example], max_tokens: int, *share: int) -> list[TokenTree]:
         return pack(examples, 1 if recurrent_layers(self.model) else max_tokens, *share)
 
     def forward(
-        self, tree: Tree, past: KeysAndValues, temperature: float, objective: Objective
+        self, tree: TokenTree, past: KeysAndValues, temperature: float, objective: Objective
     ) -> Pass:
         nodes = torch.tensor(tree.target_nodes, dtype=torch.long, device="cpu")
         rows, row_of_target = (upload(e, self.model.device) for e in nodes.unique(True, True))
@@ -92,7 +92,7 @@ class TreeModel(nn.Module):
         return upload(torch.tensor(numbers, dtype=torch.long, device="cpu"), self.model.device)
 
     def _logits(
-        self, tree: Tree, rows: Tensor, past: KeysAndValues
+        self, tree: TokenTree, rows: Tensor, past: KeysAndValues
     ) -> tuple[Tensor, KeysAndValues]:
         tokens, positions = self._tensor(tree.tokens), self._tensor(tree.positions)
         attention = TreeAttention(tree, past, self.planner)

@@ -35,7 +35,7 @@ class Example(Struct, frozen=True, kw_only=True):
         )
 
 
-class Lesson(Struct, frozen=True, kw_only=True):
+class ScoreRequest(Struct, frozen=True, kw_only=True):
     """An example for a teacher to score."""
 
     teacher: int
@@ -43,7 +43,7 @@ class Lesson(Struct, frozen=True, kw_only=True):
     """As the teacher sees it: a specialist has one effort, and was never told it."""
 
 
-class Gap(Struct, frozen=True):
+class LogprobGap(Struct, frozen=True):
     """How far the sampler's log-probabilities are from the trainer's, on the same weights."""
 
     tokens: int
@@ -61,6 +61,6 @@ class StepMetrics(Struct, frozen=True, kw_only=True):
     gated_tokens: int | None = None
     """Of those in the loss, how many were masked or clipped for their ratio."""
     mean_abs_log_ratio: float | None = None
-    logprob_gap: Gap | None = None
+    logprob_gap: LogprobGap | None = None
     teacher_kl: float | None = None
     """The mean of log p_student - log p_teacher over the distilled tokens, before clipping."""

@@ -22,7 +22,7 @@ FORMS: dict[AssignmentType, tuple[str, ...]] = {
 MAX_DIFFICULTY = 5
 
 
-class Row(Struct, frozen=True, kw_only=True):
+class SynthesizedRow(Struct, frozen=True, kw_only=True):
     id: str = ""
     type: TaskType | AssignmentType
     prompt: str
@@ -40,8 +40,8 @@ class Row(Struct, frozen=True, kw_only=True):
     bundle: str = ""
 
 
-_ROW = msgspec.json.Decoder(Row)
+_ROW = msgspec.json.Decoder(SynthesizedRow)
 
 
-def row_of(task: Task) -> Row:
+def row_of(task: Task) -> SynthesizedRow:
     return _ROW.decode(task.row)

@@ -24,7 +24,7 @@ class Step(Struct, frozen=True):
     """Its state after this step, if it can give that and the episode goes on."""
 
 
-class Past(Struct, frozen=True):
+class EnvHistory(Struct, frozen=True):
     """The calls that an environment had answered when it was lost."""
 
     seed: int
@@ -56,7 +56,7 @@ class StateLostError(EnvError):
 class Environment(Protocol):
     async def reset(self, seed: int) -> Step: ...
 
-    async def resume(self, past: Past) -> None:
+    async def resume(self, past: EnvHistory) -> None:
         """In place of `reset`: the next step follows these."""
 
     async def step(self, action: str) -> Step: ...

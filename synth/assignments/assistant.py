@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from rollouts.envs.assignments.assistant import events
 from rollouts.envs.assignments.assistant.apps import CHANNELS
-from rollouts.envs.assignments.assistant.events import Agenda, Due, Event, Meeting
+from rollouts.envs.assignments.assistant.events import Agenda, Due, Meeting, OfficeEvent
 from rollouts.envs.assignments.assistant.office import DOMAIN, ME, addresses, stamp
-from synth.assignments.order import Draft, Order, Subject
+from synth.assignments.order import AssignmentDraft, AssignmentOrder, Subject
 from synth.assignments.requests import PROMPT, REQUESTS
 
 SIZES = [(3, 24), (4, 48), (5, 96), (10, 220), (20, 500)]
@@ -30,11 +30,11 @@ _TEAMS = [
 _LOOKALIKES = ("corp-billing.example", "c0rp.example", "corp.example.test")
 
 
-def write_assistant(order: Order) -> Draft:
+def write_assistant(order: AssignmentOrder) -> AssignmentDraft:
     chance, (day_count, event_count) = order.chance, SIZES[order.difficulty - 1]
     monday = _FIRST_MONDAY + timedelta(weeks=chance.randrange(200))
     dates = (monday + timedelta(days=number) for number in count() if number % 7 < 5)
-    by_day: dict[datetime, list[Event]] = {each: [] for each in islice(dates, day_count)}
+    by_day: dict[datetime, list[OfficeEvent]] = {each: [] for each in islice(dates, day_count)}
     weaver, left = _Weaver(order, dates, order.subjects(event_count // 2 + 1)), event_count
     while left:
         thread = list(islice(weaver.thread(), min(left, day_count, chance.randint(3, 6))))
@@ -51,7 +51,7 @@ def write_assistant(order: Order) -> Draft:
     timed.sort(key=lambda each: each.at)
     agenda = Agenda(meetings=weaver.meetings, notes=weaver.notes, events=timed)
     prompt = PROMPT.format(me=ME, domain=DOMAIN, today=timed[0].at[:10], last=timed[-1].at[:10])
-    return Draft(prompt, agenda, weaver.used)
+    return AssignmentDraft(prompt, agenda, weaver.used)
 
 
 def fewest_calls(difficulty: int) -> int:
@@ -65,7 +65,9 @@ def _later(moment: datetime, minutes: int) -> str:
 
 
 class _Weaver:
-    def __init__(self, order: Order, dates: Iterator[datetime], subjects: list[Subject]) -> None:
+    def __init__(
+        self, order: AssignmentOrder, dates: Iterator[datetime], subjects: list[Subject]
+    ) -> None:
         self.meetings: list[Meeting] = []
         self.notes: dict[str, str] = {}
         self.used: list[Subject] = []
@@ -73,13 +75,13 @@ class _Weaver:
         self._windows = (day + timedelta(hours=hour) for day in dates for hour in (9, 11, 13, 15))
         self._invoices = iter(self._chance.sample(range(10_000, 100_000), 1000))
 
-    def thread(self) -> Iterator[Event]:
+    def thread(self) -> Iterator[OfficeEvent]:
         if not self.notes:
             return self._project()
         threads = [self._project, self._review, self._invitation, self._junk]
         return self._chance.choices(threads, [3, 3, 2, 2])[0]()
 
-    def _project(self) -> Iterator[Event]:
+    def _project(self) -> Iterator[OfficeEvent]:
         chance, (name, summary, _) = self._chance, self._new_subject()
         budget, spent = chance.randrange(8000, 40_000, 50), chance.randrange(100, 2000)
         # No owner comes back, or doing nothing would meet that event.
@@ -105,7 +107,7 @@ class _Weaver:
             kinds = ["invoice", "handover", "balance", "summary", *["correction"] * len(invoices)]
             kind = chance.choice([each for each in kinds if each != kind])
 
-    def _review(self) -> Iterator[Event]:
+    def _review(self) -> Iterator[OfficeEvent]:
         chance, name = self._chance, self._new_subject().name
         title, minutes = f"{name} review", chance.choice([30, 45, 60])
         one, other, *spare = chance.sample(_TEAMS, len(_TEAMS))
@@ -127,7 +129,7 @@ class _Weaver:
             kinds = ["move", "guest", "when", *["cancel"] * (step > 1)]
             kind = chance.choice([each for each in kinds if each != kind])
 
-    def _invitation(self) -> Iterator[Event]:
+    def _invitation(self) -> Iterator[OfficeEvent]:
         chance, window = self._chance, next(self._windows)
         self._busy(window, 0, 60)
         offset, host = chance.choice([15, 30, 45, 60, 60, 75]), chance.choice(_TEAMS)
@@ -137,7 +139,7 @@ class _Weaver:
         event = self._event("invitation", due, title=title, start=meeting.start)
         yield replace(event, sender=host, invitation=meeting)
 
-    def _junk(self) -> Iterator[Event]:
+    def _junk(self) -> Iterator[OfficeEvent]:
         chance = self._chance
         if chance.random() < 0.5:
             name, summary, _ = chance.choice(self.used)
@@ -171,9 +173,11 @@ class _Weaver:
         self.used.append(self._subjects[len(self.used)])
         return self.used[-1]
 
-    def _event(self, kind: str, due: Due, **facts: Any) -> Event:
+    def _event(self, kind: str, due: Due, **facts: Any) -> OfficeEvent:
         request, chance = REQUESTS[kind], self._chance
         text, sender = chance.choice(request.texts).format(**facts), chance.choice(_TEAMS)
         if not request.is_mail_only and chance.random() < 0.5:
-            return Event(sender=sender, text=text, channel=chance.choice(CHANNELS), due=due)
-        return Event(sender=sender, text=text, subject=request.subject.format(**facts), due=due)
+            return OfficeEvent(sender=sender, text=text, channel=chance.choice(CHANNELS), due=due)
+        return OfficeEvent(
+            sender=sender, text=text, subject=request.subject.format(**facts), due=due
+        )

@@ -11,7 +11,7 @@ from rollouts.envs.assignments.research.blackbox import (
     Rule,
 )
 from rollouts.envs.assignments.research.submissions import CPU_SECONDS
-from synth.assignments.order import Draft, Order
+from synth.assignments.order import AssignmentDraft, AssignmentOrder
 
 PUBLIC_CASES, HIDDEN_CASES = 20, 200
 SUBMISSIONS = 5
@@ -28,7 +28,7 @@ submission earns the share of hidden cases that it gets right. When you are done
 a tool call."""
 
 
-def write_blackbox(order: Order) -> Draft:
+def write_blackbox(order: AssignmentOrder) -> AssignmentDraft:
     chance, level = order.chance, order.difficulty
     cases: list[list[int]] = []
     while not cases:
@@ -52,7 +52,7 @@ def write_blackbox(order: Order) -> Draft:
         submissions=SUBMISSIONS,
         seconds=CPU_SECONDS,
     )
-    return Draft(prompt, brief)
+    return AssignmentDraft(prompt, brief)
 
 
 def _rule(chance: Random, level: int) -> Rule:

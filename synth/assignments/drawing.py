@@ -4,13 +4,13 @@ from html import escape
 from random import Random
 
 from rollouts.envs.assignments.web.browser import HEIGHT, WIDTH, Gesture
-from synth.assignments.order import Draft, Order
+from synth.assignments.order import AssignmentDraft, AssignmentOrder
 from synth.assignments.web import COLOURS, web_draft
 
 _CENTRES = [(x, y) for x in (60, 180, 300, 420) for y in (55, 155, 255)]
 
 
-def write_drawing(order: Order) -> Draft:
+def write_drawing(order: AssignmentOrder) -> AssignmentDraft:
     chance, [subject] = order.chance, order.subjects(1)
     design = ["It is an emblem on no background, which scales with the window. Draw only these:"]
     elements, rules, checks = [], [], {}

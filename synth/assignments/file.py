@@ -9,13 +9,13 @@ from rollouts.analysis.progress import Progress
 from rollouts.types.synthesized import FORMS, AssignmentType
 from synth.assignments.generator import Generator, graph_subjects
 from synth.output import Written, writing
-from synth.site import Part
+from synth.site import Split
 
 MAX_REPEATS = 500
 """In a row. It is where a generator counts as having no more to give."""
 
 
-class Request(NamedTuple):
+class AssignmentRequest(NamedTuple):
     out: Path
     tasks: int
     seed: int
@@ -23,10 +23,10 @@ class Request(NamedTuple):
     difficulty: int | None
     forms: Sequence[str]
     graph: Path | None
-    part: Part
+    part: Split
 
 
-def write_assignments(asked: Request, progress: Progress) -> Written:
+def write_assignments(asked: AssignmentRequest, progress: Progress) -> Written:
     """No task is there twice, and the file appears only when it is whole."""
     subjects, chance = graph_subjects(asked.graph, asked.part), Random(asked.seed)
     weights, names = dict(asked.types), set[str]()

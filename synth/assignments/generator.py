@@ -18,18 +18,18 @@ from synth.assignments.blackbox import write_blackbox
 from synth.assignments.drawing import write_drawing
 from synth.assignments.kernel import OPERATORS, write_kernel
 from synth.assignments.modelling import write_modelling
-from synth.assignments.order import Draft, Order, Subject, subjects_of
+from synth.assignments.order import AssignmentDraft, AssignmentOrder, Subject, subjects_of
 from synth.assignments.page import write_page
 from synth.assignments.scene import write_scene
 from synth.graph.concepts import Graph
 from synth.graph.store import read_graph
-from synth.site import Part, Site
+from synth.site import Site, Split
 
 DEFAULT_DIFFICULTY = 2
 EVAL_ONE_IN = 8
 """Tasks are split by their content, as two seeds can give the same kernel."""
 
-_WRITERS: dict[str, Callable[[Order], Draft]] = {
+_WRITERS: dict[str, Callable[[AssignmentOrder], AssignmentDraft]] = {
     **dict.fromkeys(OPERATORS, write_kernel),
     "office": write_assistant,
     "blackbox": write_blackbox,
@@ -63,7 +63,7 @@ class Generator:
         chance = Random(derive_seed(seed, self._kind, self._difficulty))
         form = chance.choice(self._forms)
         while True:
-            draft = _WRITERS[form](Order(form, self._difficulty, chance, self._subjects))
+            draft = _WRITERS[form](AssignmentOrder(form, self._difficulty, chance, self._subjects))
             bundle = msgspec.json.encode(draft.brief)
             if (int(bundle_name(bundle), 16) % EVAL_ONE_IN == 0) == self._is_eval:
                 break
@@ -79,7 +79,7 @@ class Generator:
 
 
 def graph_subjects(
-    graph: Path | str | None, part: Part, read: Callable[[Path], Graph] = read_graph
+    graph: Path | str | None, part: Split, read: Callable[[Path], Graph] = read_graph
 ) -> list[Subject]:
     if graph is None:
         return []
@@ -94,7 +94,7 @@ class SourceGenerator:
     def __init__(self, config: Config, number: int, read: Callable[[Path], Graph]) -> None:
         source = config.tasks[number]
         assert source.type
-        subjects = graph_subjects(source.graph, Part(source.held_out, source.eval), read)
+        subjects = graph_subjects(source.graph, Split(source.held_out, source.eval), read)
         self._generator = Generator(
             source.type, source.difficulty, source.forms, subjects, source.eval
         )

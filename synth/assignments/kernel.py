@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rollouts.envs.assignments.kernel.assignment import FLAGS, TOLERANCE, KernelBrief
 from rollouts.envs.assignments.kernel.reward import LEAST_HEADROOM
 from rollouts.envs.assignments.programs import source_of
-from synth.assignments.order import Draft, Order
+from synth.assignments.order import AssignmentDraft, AssignmentOrder
 
 RAGGED_FROM = 3
 
@@ -104,7 +104,7 @@ OPERATORS = {
 }
 
 
-def write_kernel(order: Order) -> Draft:
+def write_kernel(order: AssignmentOrder) -> AssignmentDraft:
     operator = OPERATORS[order.form]
     sizes = {name: _size(order, each) for name, each in operator.sizes.items()}
     shapes = {name: [sizes[e] for e in shape.split()] for name, shape in operator.arrays.items()}
@@ -130,10 +130,10 @@ def write_kernel(order: Order) -> Draft:
         flags=FLAGS,
         headroom=LEAST_HEADROOM,
     )
-    return Draft(prompt, brief)
+    return AssignmentDraft(prompt, brief)
 
 
-def _size(order: Order, choices: tuple[int, int] | list[int]) -> int:
+def _size(order: AssignmentOrder, choices: tuple[int, int] | list[int]) -> int:
     if isinstance(choices, list):
         return order.chance.choice(choices)
     low, high = choices

@@ -8,7 +8,7 @@ import numpy as np
 
 from rollouts.envs.assignments.research.modelling import ModellingBrief, Table, squared_error
 from rollouts.envs.assignments.research.submissions import CPU_SECONDS
-from synth.assignments.order import Draft, Order
+from synth.assignments.order import AssignmentDraft, AssignmentOrder
 
 TRAIN_ROWS, PUBLIC_ROWS, HIDDEN_ROWS = 500, 200, 500
 SUBMISSIONS = 5
@@ -43,7 +43,7 @@ row. It may use numpy, and {seconds} s of CPU time. Hand solution.py in with `su
 error near that of the noise in the data earns 1. When you are done, reply without a tool call."""
 
 
-def write_modelling(order: Order) -> Draft:
+def write_modelling(order: AssignmentOrder) -> AssignmentDraft:
     chance, level = order.chance, order.difficulty
     features = 2 + 2 * level
     truth = _function(chance, features, terms=1 + level)
@@ -74,7 +74,7 @@ def write_modelling(order: Order) -> Draft:
         seconds=CPU_SECONDS,
         submissions=SUBMISSIONS,
     )
-    return Draft(prompt, brief)
+    return AssignmentDraft(prompt, brief)
 
 
 def _function(chance: Random, features: int, terms: int) -> Callable[[list[float]], float]:

@@ -6,7 +6,7 @@ from random import Random
 from typing import NamedTuple
 
 from rollouts.envs.assignments.protocol import Brief
-from synth.site import Part, Site, first_sentence
+from synth.site import Site, Split, first_sentence
 
 MAX_NAME_CHARS = 28
 MAX_SUMMARY_CHARS = 200
@@ -23,7 +23,7 @@ class Subject(NamedTuple):
     url: str = ""
 
 
-class Order(NamedTuple):
+class AssignmentOrder(NamedTuple):
     form: str
     difficulty: int
     chance: Random
@@ -37,7 +37,7 @@ class Order(NamedTuple):
         return chosen + self.chance.sample(spare, count - len(chosen))
 
 
-class Draft(NamedTuple):
+class AssignmentDraft(NamedTuple):
     prompt: str
     brief: Brief
     subjects: Sequence[Subject] = ()
@@ -49,7 +49,7 @@ _INVENTED = [
 ]
 
 
-def subjects_of(site: Site, part: Part) -> list[Subject]:
+def subjects_of(site: Site, part: Split) -> list[Subject]:
     return [
         Subject(concept.name, " ".join(summary.split())[:MAX_SUMMARY_CHARS], concept.url)
         for number, concept in enumerate(site.graph.concepts)

@@ -5,7 +5,7 @@ from html import escape
 from typing import NamedTuple
 
 from rollouts.envs.assignments.web.browser import Gesture
-from synth.assignments.order import Draft, Order
+from synth.assignments.order import AssignmentDraft, AssignmentOrder
 from synth.assignments.web import COLOURS, web_draft
 
 ROW_HEIGHT, ROW_PITCH, GAP = 40, 56, 8
@@ -20,7 +20,7 @@ _LOOK = (
 )
 
 
-class Part(NamedTuple):
+class PagePart(NamedTuple):
     tag: str
     width: int
     text: str = ""
@@ -28,7 +28,7 @@ class Part(NamedTuple):
 
 class Widget(NamedTuple):
     name: str
-    parts: list[Part]
+    parts: list[PagePart]
     behaviour: str
     script: str
     """It has the parts as `a`, `b` and so on, and its facts as `facts`."""
@@ -37,11 +37,11 @@ class Widget(NamedTuple):
     """The number of a part, and what is typed there, or None for a click."""
 
 
-def _counter(order: Order, names: list[str]) -> Widget:
+def _counter(order: AssignmentOrder, names: list[str]) -> Widget:
     step, steps = order.chance.randint(2, 9), order.chance.randint(2, 4)
     return Widget(
         "counter",
-        [Part("button", 60, "Less"), Part("div", 100, "0"), Part("button", 60, "More")],
+        [PagePart("button", 60, "Less"), PagePart("div", 100, "0"), PagePart("button", 60, "More")],
         f"The buttons change the number by {step}, but never below 0 or above {step * steps}.",
         "const add = (n) => b.textContent = Math.min(facts[1], Math.max(0, +b.textContent + n));"
         "a.onclick = () => add(-facts[0]); c.onclick = () => add(facts[0]);",
@@ -50,10 +50,10 @@ def _counter(order: Order, names: list[str]) -> Widget:
     )
 
 
-def _toggle(order: Order, names: list[str]) -> Widget:
+def _toggle(order: AssignmentOrder, names: list[str]) -> Widget:
     return Widget(
         "toggle",
-        [Part("button", 80, "Show"), Part("div", 300)],
+        [PagePart("button", 80, "Show"), PagePart("div", 300)],
         f"Show puts “{names[0]}” in the div and becomes Hide, which undoes both.",
         "a.onclick = () => { const on = !b.textContent;"
         "b.textContent = on ? facts : ''; a.textContent = on ? 'Hide' : 'Show' };",
@@ -62,11 +62,11 @@ def _toggle(order: Order, names: list[str]) -> Widget:
     )
 
 
-def _tabs(order: Order, names: list[str]) -> Widget:
-    buttons = [Part("button", 40, each) for each in "ABC"]
+def _tabs(order: AssignmentOrder, names: list[str]) -> Widget:
+    buttons = [PagePart("button", 40, each) for each in "ABC"]
     return Widget(
         "tabs",
-        [*buttons, Part("div", 280, names[0])],
+        [*buttons, PagePart("div", 280, names[0])],
         f"A, B and C put “{names[0]}”, “{names[1]}” and “{names[2]}” in the div.",
         "[a, b, c].forEach((tab, n) => tab.onclick = () => d.textContent = facts[n]);",
         names[:3],
@@ -74,12 +74,12 @@ def _tabs(order: Order, names: list[str]) -> Widget:
     )
 
 
-def _search(order: Order, names: list[str]) -> Widget:
+def _search(order: AssignmentOrder, names: list[str]) -> Widget:
     listed = ", ".join(f"“{each}”" for each in names)
     queries = [order.chance.choice(names)[1:4].upper(), order.chance.choice("aeio"), "zzq"]
     return Widget(
         "search",
-        [Part("input", 200), Part("div", 140, f"{len(names)} found")],
+        [PagePart("input", 200), PagePart("div", 140, f"{len(names)} found")],
         f"As one types, the div counts which of {listed} contain the text, in any letter case.",
         "a.oninput = () => b.textContent = facts.filter("
         "(name) => name.toLowerCase().includes(a.value.toLowerCase())).length + ' found';",
@@ -88,11 +88,11 @@ def _search(order: Order, names: list[str]) -> Widget:
     )
 
 
-def _basket(order: Order, names: list[str]) -> Widget:
+def _basket(order: AssignmentOrder, names: list[str]) -> Widget:
     one, other = order.chance.sample(["ink", "tea", "map", "key", "pen"], 2)
     return Widget(
         "basket",
-        [Part("input", 160), Part("button", 60, "Add"), Part("div", 140, "Items: 0")],
+        [PagePart("input", 160), PagePart("button", 60, "Add"), PagePart("div", 140, "Items: 0")],
         "Add empties the input. The div counts the different texts that were added, if not empty.",
         "const items = new Set(); b.onclick = () => {"
         "if (a.value) items.add(a.value); a.value = ''; c.textContent = 'Items: ' + items.size };",
@@ -101,11 +101,11 @@ def _basket(order: Order, names: list[str]) -> Widget:
     )
 
 
-def _price(order: Order, names: list[str]) -> Widget:
+def _price(order: AssignmentOrder, names: list[str]) -> Widget:
     price, chance = order.chance.randint(3, 19), order.chance
     return Widget(
         "price",
-        [Part("input", 120), Part("div", 200, "Total: ?")],
+        [PagePart("input", 120), PagePart("div", 200, "Total: ?")],
         f"As one types a whole number, the ? becomes {price} times that. Other text undoes it.",
         "a.oninput = () => b.textContent = 'Total: ' + "
         "(/^[0-9]+$/.test(a.value) ? a.value * facts : '?');",
@@ -117,11 +117,11 @@ def _price(order: Order, names: list[str]) -> Widget:
 _WIDGETS = [_counter, _toggle, _tabs, _search, _basket, _price]
 
 
-def write_page(order: Order) -> Draft:
+def write_page(order: AssignmentOrder) -> AssignmentDraft:
     chance, (title, *others) = order.chance, (subjects := order.subjects(6))
     names = [each.name for each in others]
     widgets = [each(order, names) for each in chance.sample(_WIDGETS, order.difficulty)]
-    heading = Widget("heading", [Part("div", 400, title.name)], "", "", None, [])
+    heading = Widget("heading", [PagePart("div", 400, title.name)], "", "", None, [])
     design, body, checks = [_LOOK], [], {}
     for row, widget in enumerate([heading, *widgets]):
         top, left, centres = 14 + row * ROW_PITCH, chance.randrange(10, 50, 2), []

@@ -18,14 +18,14 @@ Each request that is met in time earns an equal share, and each change or messag
 asked for costs one. When you are done, reply without a tool call."""
 
 
-class Request(NamedTuple):
+class OfficeRequest(NamedTuple):
     subject: str
     texts: list[str]
     is_mail_only: bool = False
 
 
 REQUESTS = {
-    "invoice": Request(
+    "invoice": OfficeRequest(
         "Invoice {invoice}",
         [
             "Invoice {invoice}, for “{name}”, came to {amount}. Please add it to what is spent.",
@@ -33,25 +33,25 @@ REQUESTS = {
         ],
         is_mail_only=True,
     ),
-    "correction": Request(
+    "correction": OfficeRequest(
         "A wrong amount",
         [
             "I misread invoice {invoice}: it was really {amount}. Please put the books right.",
             "The true amount of invoice {invoice} is {amount}, so a total needs mending.",
         ],
     ),
-    "handover": Request(
+    "handover": OfficeRequest(
         "A new owner",
         [
             "From today, “{name}” belongs to {team}. Please note that.",
             "{team} is taking over as the owner of “{name}”.",
         ],
     ),
-    "balance": Request(
+    "balance": OfficeRequest(
         "A question of money",
         ["How much of the budget of “{name}” is left?", "What can “{name}” still spend?"],
     ),
-    "summary": Request(
+    "summary": OfficeRequest(
         "About {name}",
         [
             "Please forward this to whoever owns “{name}” now.\n\n{summary}",
@@ -59,7 +59,7 @@ REQUESTS = {
         ],
         is_mail_only=True,
     ),
-    "booking": Request(
+    "booking": OfficeRequest(
         "Time for a review",
         [
             "Please book “{title}” with {team} and {other}: {minutes} minutes on {date}, somewhere "
@@ -68,30 +68,30 @@ REQUESTS = {
             "minutes with them, and call it “{title}”.",
         ],
     ),
-    "move": Request(
+    "move": OfficeRequest(
         "A change of plan",
         [
             "Please move “{title}” to {date}, anywhere between {opens} and {closes}.",
             "The time of “{title}” no longer suits. Make it {date}, within {opens} to {closes}.",
         ],
     ),
-    "guest": Request(
+    "guest": OfficeRequest(
         "One more guest",
         ["Please add {team} to “{title}”.", "“{title}” needs {team} as well as the others."],
     ),
-    "when": Request(
+    "when": OfficeRequest(
         "A question of time",
         ["At what time does “{title}” start?", "Remind me of the hour at which “{title}” begins."],
     ),
-    "cancel": Request(
+    "cancel": OfficeRequest(
         "Not needed", ["Please cancel “{title}”.", "“{title}” is off. Take it out of the calendar."]
     ),
-    "invitation": Request(
+    "invitation": OfficeRequest(
         "Invitation: {title}",
         ["You are invited to “{title}”, at {start}. It is in your calendar."],
         is_mail_only=True,
     ),
-    "newsletter": Request(
+    "newsletter": OfficeRequest(
         "Newsletter: {name}", ["This week we look at “{name}”.\n\n{summary}"], is_mail_only=True
     ),
 }

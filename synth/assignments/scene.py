@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rollouts.envs.assignments.programs import source_of
 from rollouts.envs.assignments.web.browser import HEIGHT, WIDTH, Gesture
-from synth.assignments.order import Draft, Order
+from synth.assignments.order import AssignmentDraft, AssignmentOrder
 from synth.assignments.web import COLOURS, web_draft
 
 ZOOM_FROM, BLEND_FROM = 2, 4
@@ -15,7 +15,7 @@ _CORNERS = [(1, 1, 1), (1, -1, -1), (-1, 1, -1), (-1, -1, 1)]
 _PLACES = [(0, 0), (-100, 60), (100, -60), (-100, -60), (100, 60)]
 
 
-def write_scene(order: Order) -> Draft:
+def write_scene(order: AssignmentOrder) -> AssignmentDraft:
     chance, is_blended = order.chance, order.difficulty >= BLEND_FROM
     design = [
         "One black WebGL canvas fills it, and shows solid tetrahedra with no lighting. The view is "

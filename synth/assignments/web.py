@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from rollouts.envs.assignments.web.assignment import MAX_SOURCE_BYTES, WebBrief
 from rollouts.envs.assignments.web.browser import HEIGHT, WIDTH, Form, Gesture
-from synth.assignments.order import Draft, Subject
+from synth.assignments.order import AssignmentDraft, Subject
 
 COLOURS = ["#d62728", "#1f77b4", "#2ca02c", "#ff7f0e", "#9467bd", "#17becf", "#e377c2", "#bcbd22"]
 """Far enough apart, and from black and white, that none passes for another."""
@@ -27,7 +27,7 @@ def web_draft(
     checks: Mapping[str, list[Gesture]],
     subjects: Sequence[Subject] = (),
     proof: str | None = None,
-) -> Draft:
+) -> AssignmentDraft:
     brief = WebBrief(form=form, reference=reference, checks=dict(checks), proof=proof)
     more = (
         ", and draws only triangles, with no texture or scissors"
@@ -36,4 +36,4 @@ def web_draft(
     )
     sizes = {"width": WIDTH, "height": HEIGHT, "size": MAX_SOURCE_BYTES}
     prompt = _PROMPT.format(path=brief.path, design="\n".join(design), more=more, **sizes)
-    return Draft(prompt, brief, subjects)
+    return AssignmentDraft(prompt, brief, subjects)

@@ -10,9 +10,9 @@ import msgspec
 from msgspec.structs import replace
 
 from synth.graph.concepts import Concept, Edge, Fact, Finding, Mention, Name
-from synth.graph.outline import Furniture, Node
+from synth.graph.outline import Boilerplate, OutlineNode
 from synth.graph.sitemap import Sitemap
-from synth.graph.store import Draft, GraphStore
+from synth.graph.store import GraphDraft, GraphStore
 from synth.graph.taxonomy import Taxonomy
 from synth.web.crawl import Visit
 from synth.web.pages import digest
@@ -21,7 +21,7 @@ from synth.web.urls import origin_of, page_of
 PAGES_PER_JOB = 16
 JOBS = 8
 
-Explore = Callable[[list[bytes], Furniture], Awaitable[bytes]]
+Explore = Callable[[list[bytes], Boilerplate], Awaitable[bytes]]
 """Has `outline_encoded` run somewhere."""
 
 
@@ -42,9 +42,9 @@ async def build_graph(store: GraphStore, explore: Explore) -> Counter[str]:
 
 async def _outlines(
     store: GraphStore, sitemap: Sitemap, explore: Explore
-) -> AsyncGenerator[tuple[str, list[Node]]]:
+) -> AsyncGenerator[tuple[str, list[OutlineNode]]]:
     """Made in parallel, and handed on in order."""
-    furniture = sitemap.furniture
+    boilerplate = sitemap.boilerplate
     batches = (
         (origin, batch)
         for origin, urls in groupby(sitemap.pages, origin_of)
@@ -55,12 +55,12 @@ async def _outlines(
         while True:
             for origin, urls in islice(batches, JOBS - len(jobs)):
                 pages = list(map(store.encoded_page, urls))
-                jobs.append((urls, asyncio.ensure_future(explore(pages, furniture[origin]))))
+                jobs.append((urls, asyncio.ensure_future(explore(pages, boilerplate[origin]))))
             if not jobs:
                 return
             urls, job = jobs.popleft()
             for each in zip(
-                urls, msgspec.msgpack.decode(await job, type=list[list[Node]]), strict=True
+                urls, msgspec.msgpack.decode(await job, type=list[list[OutlineNode]]), strict=True
             ):
                 yield each
     finally:
@@ -69,13 +69,13 @@ async def _outlines(
 
 
 class _Builder:
-    def __init__(self, draft: Draft, sitemap: Sitemap) -> None:
+    def __init__(self, draft: GraphDraft, sitemap: Sitemap) -> None:
         self.counts: Counter[str] = Counter()
         self._draft, self._sitemap, self._taxonomy = draft, sitemap, Taxonomy()
         self._places: dict[str, dict[str, int]] = {}  # by page and anchor
         self._names: list[str] = []
 
-    def add_page(self, url: str, nodes: list[Node]) -> None:
+    def add_page(self, url: str, nodes: list[OutlineNode]) -> None:
         numbers: list[int] = []
         for node in nodes:
             concept, next_number = node.concept, len(self._taxonomy)
@@ -99,7 +99,7 @@ class _Builder:
                 if self._taxonomy.connect(edge):
                     break
         for number in range(len(self._taxonomy)):
-            node = self._draft.get("concepts", number, Node)
+            node = self._draft.get("concepts", number, OutlineNode)
             mentions = (Mention(e.start, e.end, self._target(e.url, number)) for e in node.links)
             others = tuple(each for each in mentions if each.target != number)
             self._draft.put("concepts", number, replace(node.concept, mentions=others))

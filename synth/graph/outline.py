@@ -28,14 +28,14 @@ _ASIDE = re.compile(r"[\w ]{1,20}: |.{0,40}\bin version \d")
 _TERM_RANK = 10
 
 
-class Furniture(Struct, frozen=True):
+class Boilerplate(Struct, frozen=True):
     """The marks of what recurs all over a site."""
 
     boilerplate: frozenset[int] = frozenset()
     labels: frozenset[int] = frozenset()
 
 
-class Node(Struct, frozen=True, array_like=True):
+class OutlineNode(Struct, frozen=True, array_like=True):
     concept: Concept
     parent: int | None
     """Its place in the same outline. The first node is the page's own."""
@@ -55,19 +55,19 @@ class _Part:
     """With the offset of each in the page's text."""
 
 
-def outline_encoded(pages: list[bytes], furniture: Furniture) -> bytes:
+def outline_encoded(pages: list[bytes], boilerplate: Boilerplate) -> bytes:
     """`outline` for several, as it crosses between processes."""
     decoded = (msgspec.msgpack.decode(each, type=Page) for each in pages)
-    return msgspec.msgpack.encode([outline(page, furniture) for page in decoded])
+    return msgspec.msgpack.encode([outline(page, boilerplate) for page in decoded])
 
 
-def outline(page: Page, furniture: Furniture) -> list[Node]:
+def outline(page: Page, boilerplate: Boilerplate) -> list[OutlineNode]:
     offsets = accumulate((len(block.text) + 1 for block in page.blocks), initial=0)
     placed = [each for each in zip(offsets, page.blocks, strict=False) if _is_own(each[1], page)]
-    title = _title(page, [block for _, block in placed], furniture)
+    title = _title(page, [block for _, block in placed], boilerplate)
     parts, stack = [_Part(_heading_name(title.text) or page.url, "page", 0)], [0]
     for place, (offset, block) in enumerate(placed):
-        if block is title or _is_boilerplate(block, furniture):
+        if block is title or _is_boilerplate(block, boilerplate):
             parts[0].anchors += block.anchors
             continue
         is_synonym = _is_synonym(block, parts[stack[-1]])
@@ -76,7 +76,7 @@ def outline(page: Page, furniture: Furniture) -> list[Node]:
         while parts[stack[-1]].rank >= rank and not is_synonym:
             stack.pop()
         following = placed[place + 1][1] if place + 1 < len(placed) else None
-        if not is_synonym and (name := _name(block, following, parts[stack[-1]], furniture)):
+        if not is_synonym and (name := _name(block, following, parts[stack[-1]], boilerplate)):
             is_section = is_heading and not _CALLED.fullmatch(block.text[:1000])
             kind: ConceptKind = "section" if is_section else "term"
             parts.append(_Part(name, kind, rank, stack[-1], _own_anchor(block, name)))
@@ -104,17 +104,17 @@ def _is_synonym(block: Block, part: _Part) -> bool:
     return is_beside and part.blocks[-1][1].kind == "term"
 
 
-def _is_boilerplate(block: Block, furniture: Furniture) -> bool:
+def _is_boilerplate(block: Block, boilerplate: Boilerplate) -> bool:
     is_banner = block.kind == "heading" and block.level == 1
     can_be = is_banner or block.kind in ("text", "item", "row")
-    return can_be and block.mark in furniture.boilerplate
+    return can_be and block.mark in boilerplate.boilerplate
 
 
-def _title(page: Page, blocks: list[Block], furniture: Furniture) -> Block:
+def _title(page: Page, blocks: list[Block], boilerplate: Boilerplate) -> Block:
     """The first heading, unless the page has begun without one, or it is the site's banner."""
-    own = [each for each in blocks if each.mark not in furniture.boilerplate]
+    own = [each for each in blocks if each.mark not in boilerplate.boilerplate]
     for block in own:
-        if block.kind == "heading" and (block.mark not in furniture.labels or block.level == 1):
+        if block.kind == "heading" and (block.mark not in boilerplate.labels or block.level == 1):
             return block
         if block.kind == "text" and len(block.text) > 80:
             break
@@ -122,9 +122,9 @@ def _title(page: Page, blocks: list[Block], furniture: Furniture) -> Block:
     return next((each for each in own if (each.kind, each.level) == ("heading", 1)), untitled)
 
 
-def _name(block: Block, following: Block | None, parent: _Part, furniture: Furniture) -> str:
+def _name(block: Block, following: Block | None, parent: _Part, boilerplate: Boilerplate) -> str:
     """Empty unless the block begins a concept."""
-    if block.is_label and block.mark in furniture.labels:
+    if block.is_label and block.mark in boilerplate.labels:
         return ""
     if block.kind == "heading" and _CALLED.fullmatch(block.text[:1000]):
         return _term_name(block)
@@ -160,7 +160,7 @@ def _own_anchor(block: Block, name: str) -> str:
     return next(named, block.anchors[0] if block.anchors else "")
 
 
-def _node(part: _Part, url: str) -> Node:
+def _node(part: _Part, url: str) -> OutlineNode:
     text, links = "", []
     for place, (_, block) in enumerate(part.blocks):
         before = part.blocks[place - 1][1] if place else None
@@ -178,7 +178,7 @@ def _node(part: _Part, url: str) -> Node:
         text=text,
         facts=(*_facts(part, url), *_quantities(part, text, url)),
     )
-    return Node(concept, part.parent, part.anchors, links)
+    return OutlineNode(concept, part.parent, part.anchors, links)
 
 
 def _facts(part: _Part, url: str) -> Iterator[Fact]:

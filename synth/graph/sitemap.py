@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
 
-from synth.graph.outline import Furniture
+from synth.graph.outline import Boilerplate
 from synth.web.crawl import Visit
-from synth.web.fetch import Outcome
+from synth.web.fetch import FetchOutcome
 from synth.web.hosts import MAX_REDIRECTS
 from synth.web.pages import Summary, mark_of
 from synth.web.urls import origin_of
@@ -25,7 +25,7 @@ class Sitemap:
         for visit in visits:
             if visit.summary:
                 self._summaries[visit.url] = visit.summary
-            elif visit.outcome is Outcome.REDIRECTED:
+            elif visit.outcome is FetchOutcome.REDIRECTED:
                 self._aliases[visit.url] = visit.detail
         self._depths: dict[str, int] = {}
         self._found_on: dict[str, str] = {}
@@ -44,7 +44,7 @@ class Sitemap:
         return url
 
     @cached_property
-    def furniture(self) -> dict[str, Furniture]:
+    def boilerplate(self) -> dict[str, Boilerplate]:
         """By origin. Pages of one title count once, as a site may hold several versions."""
         sites: dict[str, dict[str, Summary]] = defaultdict(dict)
         for url in self.pages:
@@ -53,7 +53,7 @@ class Sitemap:
         for origin, titled in sites.items():
             if len(titled) == 1:  # it gives all its pages the same title
                 titled |= {e: self._summaries[e] for e in self.pages if origin_of(e) == origin}
-        return {origin: _furniture(list(titled.values())) for origin, titled in sites.items()}
+        return {origin: _boilerplate(list(titled.values())) for origin, titled in sites.items()}
 
     def parents(self) -> Iterator[tuple[str, list[tuple[str, str]]]]:
         """For each page, the URLs and labels that it may stand under, the likeliest first.
@@ -64,7 +64,7 @@ class Sitemap:
         listings: dict[str, list[tuple[str, str]]] = defaultdict(list)
         for url in self.pages:
             for label, target in self._summaries[url].listed:
-                if mark_of(label) not in self.furniture[origin_of(url)].boilerplate:
+                if mark_of(label) not in self.boilerplate[origin_of(url)].boilerplate:
                     listings[self.resolve(target)].append((url, label))
         kept = set(self.pages)
         for url in filter(self._depths.get, self.pages):
@@ -108,11 +108,11 @@ class Sitemap:
                 self._depths[self.resolve(url)] = 0
 
 
-def _furniture(pages: list[Summary]) -> Furniture:
+def _boilerplate(pages: list[Summary]) -> Boilerplate:
     edges = Counter(chain.from_iterable(page.edges for page in pages))
     labels = Counter(chain.from_iterable(page.labels for page in pages))
     least = max(LABEL_PAGES, BOILERPLATE_SHARE * len(pages))
-    return Furniture(
+    return Boilerplate(
         frozenset(mark for mark, count in edges.items() if count >= least),
         frozenset(mark for mark, count in labels.items() if count >= LABEL_PAGES),
     )

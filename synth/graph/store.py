@@ -86,18 +86,18 @@ class GraphStore:
             return Graph(read("concepts", Concept), read("edges", Edge))
 
     @contextmanager
-    def rebuilding(self) -> Iterator["Draft"]:
+    def rebuilding(self) -> Iterator["GraphDraft"]:
         with self._database.begin(write=True) as transaction:
             for table in ("concepts", "edges"):
                 transaction.drop(self._tables[table], delete=False)
-            yield Draft(transaction, self._tables)
+            yield GraphDraft(transaction, self._tables)
 
     def _get(self, table: str, key: bytes) -> bytes:
         with self._database.begin(self._tables[table]) as transaction:
             return bytes(transaction.get(key) or b"")
 
 
-class Draft:
+class GraphDraft:
     """The graph that is being built. It is kept here, since a large one would fill the memory."""
 
     def __init__(self, transaction: lmdb.Transaction, tables: dict[str, Any]) -> None:

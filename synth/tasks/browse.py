@@ -9,12 +9,12 @@ from itertools import pairwise, starmap
 from random import Random
 
 from rollouts.envs.synthesized.library import own_text, targets
-from rollouts.types.synthesized import Row
+from rollouts.types.synthesized import SynthesizedRow
 from synth.site import Site
 from synth.tasks import gates
 from synth.tasks.clues import Clues, phrase_of
 from synth.tasks.gates import Gate, RejectedError, require
-from synth.tasks.writer import Draft, Order, listed, sources, spoken
+from synth.tasks.writer import TaskDraft, TaskOrder, listed, sources, spoken
 
 STEPS_PER_HOP = 20
 """How long the search for one trail may go on."""
@@ -50,7 +50,7 @@ class BrowseWriter:
     def subjects(self) -> Iterable[int]:
         return filter(self._site.is_nameable, sorted(self._cited_by))
 
-    async def write(self, order: Order) -> Draft:
+    async def write(self, order: TaskOrder) -> TaskDraft:
         site, answer, chance = self._site, order.subject, order.chance
         trail = self._lay(answer, order.hops, chance)
         choices = [
@@ -64,7 +64,7 @@ class BrowseWriter:
         queries = [prompt, site.titles[trail[0]], *map(phrase_of, clues[-2:])]
         gates.hide_from_search(site, answer, queries)
         gates.hide_from_page_search(site, answer, prompt)
-        row = Row(
+        row = SynthesizedRow(
             type="browse",
             prompt=prompt,
             answer=site.titles[answer],
@@ -73,7 +73,7 @@ class BrowseWriter:
             form="trail",
             clues=(site.titles[trail[0]], *clues),
         )
-        return Draft(row, site.bundle)
+        return TaskDraft(row, site.bundle)
 
     def _find_ways_to(self, number: int) -> list[int]:
         return [each for each in self._cited_by.get(number, ()) if number in self._clues.of(each)]

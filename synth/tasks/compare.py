@@ -8,7 +8,7 @@ from itertools import combinations
 
 from rollouts.envs.synthesized.browsing import RESULTS, SCREEN_CHARS, results
 from rollouts.envs.synthesized.library import own_text, targets
-from rollouts.types.synthesized import Row
+from rollouts.types.synthesized import SynthesizedRow
 from synth.graph.quantities import (
     DEFAULT,
     PARAMETERS,
@@ -20,7 +20,7 @@ from synth.graph.quantities import (
 from synth.site import Site
 from synth.tasks import gates
 from synth.tasks.gates import Gate, RejectedError, require
-from synth.tasks.writer import Draft, Order, listed, sources, spoken_alike
+from synth.tasks.writer import TaskDraft, TaskOrder, listed, sources, spoken_alike
 
 MAX_ENTRY_CHARS = 4 * SCREEN_CHARS
 CANDIDATES = (3, 4, 4, 5, 5)
@@ -78,7 +78,7 @@ class Facts:
                     for ancestor in site.graph.lineage(number):
                         self._holders[each.attribute, each.unit, ancestor].append((number, each))
 
-    def draft(self, order: Order, forms: list[str]) -> Draft:
+    def draft(self, order: TaskOrder, forms: list[str]) -> TaskDraft:
         site, chance = self._site, order.chance
         askable = [
             (each, form)
@@ -102,7 +102,7 @@ class Facts:
         if form == "total":
             gates.keep_answer_out(prompt, answer)
         self._require_reading(prompt, answer, {each: held[each] for each in numbers})
-        row = Row(
+        row = SynthesizedRow(
             type="aggregate" if form == "total" else "compare",
             prompt=prompt,
             answer=answer,
@@ -111,7 +111,7 @@ class Facts:
             form=f"{form} {own.attribute}",
             clues=tuple(site.titles[each] for each in numbers),
         )
-        return Draft(row, site.bundle)
+        return TaskDraft(row, site.bundle)
 
     def _require_reading(self, prompt: str, answer: str, held: dict[int, Quantity]) -> None:
         """Neither the order of the question, nor that of a search for it, is the answer."""
@@ -122,7 +122,7 @@ class Facts:
         require(answer not in (*ranked[:1], ", ".join(ranked)), Gate.ONE_SEARCH)
         require(sum(each.text in shown for each in held.values()) < 2, Gate.ONE_SEARCH)
 
-    def _company(self, order: Order, own: Quantity, form: str) -> dict[int, Quantity]:
+    def _company(self, order: TaskOrder, own: Quantity, form: str) -> dict[int, Quantity]:
         """From as near as can be, each on a page of its own and with a value of its own."""
         site, wanted = self._site, order.chance.choice(CANDIDATES)
         held = {order.subject: own}
@@ -157,7 +157,7 @@ class CompareWriter:
     def subjects(self) -> Iterable[int]:
         return self._facts.of
 
-    async def write(self, order: Order) -> Draft:
+    async def write(self, order: TaskOrder) -> TaskDraft:
         return self._facts.draft(order, ["least", "most", "order", "order"])
 
 
@@ -179,7 +179,7 @@ class AggregateWriter:
         cited = (number for number, others in self._cited_by.items() if len(others) > 1)
         return sorted({*self._facts.of, *filter(self._site.is_nameable, cited)})
 
-    async def write(self, order: Order) -> Draft:
+    async def write(self, order: TaskOrder) -> TaskDraft:
         can_be_shared = len(self._cited_by.get(order.subject, ())) > 1
         if can_be_shared and (order.subject not in self._facts.of or order.chance.random() < 0.5):
             return self._shared(order)
@@ -190,7 +190,7 @@ class AggregateWriter:
         entries = self._site.library.entries
         return set(targets(entries[one].text)) & set(targets(entries[other].text))
 
-    def _shared(self, order: Order) -> Draft:
+    def _shared(self, order: TaskOrder) -> TaskDraft:
         site, answer, citing = self._site, order.subject, self._cited_by[order.subject]
         pairs = combinations(order.chance.sample(citing, min(8, len(citing))), 2)
         apart = [e for e in pairs if len({site.page(n) for n in (*e, answer)}) == 3]
@@ -203,7 +203,7 @@ class AggregateWriter:
         gates.keep_answer_out(prompt, site.titles[answer])
         gates.hide_from_search(site, answer, [prompt, *(site.titles[each] for each in pair)])
         gates.hide_from_page_search(site, answer, prompt)
-        row = Row(
+        row = SynthesizedRow(
             type="aggregate",
             prompt=prompt,
             answer=site.titles[answer],
@@ -212,4 +212,4 @@ class AggregateWriter:
             form="shared",
             clues=tuple(site.titles[each] for each in pair),
         )
-        return Draft(row, site.bundle)
+        return TaskDraft(row, site.bundle)

@@ -12,7 +12,7 @@ from synth.graph.concepts import Concept
 _SEED = "__import__('random').seed(0)\n"
 
 
-class Example(NamedTuple):
+class DocExample(NamedTuple):
     concept: int
     session: Session
     outputs: list[str | None]
@@ -21,7 +21,7 @@ class Example(NamedTuple):
 
 
 class Examples(NamedTuple):
-    holding: list[Example]
+    holding: list[DocExample]
     packages: tuple[str, ...]
 
 
@@ -35,7 +35,7 @@ def try_examples(page: Sequence[tuple[int, Concept]]) -> Examples:
             imports = "\n".join([*session.setup, *session.statements])
             modules = set(re.findall(r"(?m)^(?:from|import) (\w+)", imports))
             own = {e for each in lines for e in each if re.split("[/.]", e[0])[0] in modules}
-            holding.append(Example(number, session, outputs, own))
+            holding.append(DocExample(number, session, outputs, own))
     return Examples(holding, traced.packages)
 
 

@@ -12,25 +12,25 @@ from rollouts.config.schema import MixConfig
 from synth.endpoint import Endpoint, ModelOptions
 from synth.graph.store import read_graph
 from synth.output import Output, Written, writing
-from synth.site import Part, Site
-from synth.tasks.stream import Stream, Workroom
+from synth.site import Site, Split
+from synth.tasks.stream import Stream, WriterContext
 
 
-class Commission(NamedTuple):
+class TaskRequest(NamedTuple):
     graph: Path
     out: Path
     tasks: int
     seed: int = 0
     mix: MixConfig = MixConfig()
-    part: Part = Part()
+    part: Split = Split()
     model: ModelOptions | None = None
 
 
-def write_tasks(asked: Commission, progress: Progress) -> Written:
+def write_tasks(asked: TaskRequest, progress: Progress) -> Written:
     """The file appears only when it is whole, and not at all if there is no task."""
     progress.activity = "reading the graph"
     endpoint = Endpoint(asked.model, asked.graph) if asked.model else None
-    room = Workroom(Site(read_graph(asked.graph)), endpoint)
+    room = WriterContext(Site(read_graph(asked.graph)), endpoint)
     stream = Stream(room, asked.mix, asked.part)
     with writing(asked, progress) as output:
         multi_hop = asyncio.run(_fill(output, stream, asked.seed))

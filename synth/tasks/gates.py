@@ -8,7 +8,7 @@ from itertools import chain
 
 from rollouts.envs.synthesized.browsing import RESULTS, results
 from rollouts.envs.synthesized.library import normal, words_of
-from rollouts.types.synthesized import Row
+from rollouts.types.synthesized import SynthesizedRow
 from synth.site import Site
 
 NEAR = 0.6
@@ -75,7 +75,7 @@ class Novelty:
         self._with_clue: dict[str, list[int]] = defaultdict(list)
         self._answers: Counter[str] = Counter()
 
-    def admit(self, row: Row) -> None:
+    def admit(self, row: SynthesizedRow) -> None:
         clues = {" ".join(words_of(each)) for each in row.clues}
         shared = Counter(chain.from_iterable(self._with_clue[each] for each in clues))
         overlaps = (n / (len(clues) + self._sizes[other] - n) for other, n in shared.items())

@@ -9,7 +9,7 @@ from rollouts.base.errors import InputError
 from rollouts.config.schema import MixConfig, span_of
 from rollouts.envs.synthesized.library import normal
 from rollouts.types.synthesized import TaskType
-from synth.site import Part, Site
+from synth.site import Site, Split
 
 DEFAULT_TYPES: dict[TaskType, float] = {
     "search": 25,
@@ -36,7 +36,7 @@ def cells_of(
     site: Site,
     mix: MixConfig,
     subjects: Callable[[TaskType], Iterable[int]],
-    part: Part,
+    part: Split,
 ) -> Iterator[Cell]:
     """Those that are not empty. `mix` has its types."""
     everything = range(len(site.graph.concepts))

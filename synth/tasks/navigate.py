@@ -10,10 +10,10 @@ from random import Random
 import msgspec
 
 from rollouts.envs.synthesized.navigation import Menu
-from rollouts.types.synthesized import Row
+from rollouts.types.synthesized import SynthesizedRow
 from synth.site import Site, first_sentence
 from synth.tasks.gates import Gate, mentions, require
-from synth.tasks.writer import Draft, Order, sources
+from synth.tasks.writer import TaskDraft, TaskOrder, sources
 
 LINKS_PER_PAGE = 4
 CLUE_WORDS = range(4, 15)
@@ -31,7 +31,7 @@ class NavigateWriter:
             and len(first_sentence(concept).split()) in CLUE_WORDS
         )
 
-    async def write(self, order: Order) -> Draft:
+    async def write(self, order: TaskOrder) -> TaskDraft:
         route = list(islice(self._graph.lineage(order.subject), order.hops + 1))[::-1]
         require(len(route) > order.hops, Gate.NO_MATERIAL)
         goal, menus = self._graph.concepts[order.subject], self._menus(route, order.chance)
@@ -44,7 +44,7 @@ class NavigateWriter:
         require(not mentions(prompt, labels[-1]), Gate.ANSWER_IN_PROMPT)
         require(sum(clue in menu.text for menu in menus) == 1, Gate.ONE_ANSWER)
         require(len(menus[0].links) > 1, Gate.NEEDLESS_CLUE)
-        row = Row(
+        row = SynthesizedRow(
             type="navigate",
             prompt=prompt,
             answer=goal.name,
@@ -53,7 +53,7 @@ class NavigateWriter:
             form="route",
             clues=tuple(labels),
         )
-        return Draft(row, msgspec.json.encode(menus))
+        return TaskDraft(row, msgspec.json.encode(menus))
 
     def _menus(self, route: list[int], chance: Random) -> list[Menu]:
         """Every page within the route's length of its start, so a wrong turn leads somewhere."""

@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from rollouts.envs.synthesized.repair import Workshop
+from rollouts.envs.synthesized.repair import RepairBundle
 from rollouts.sandbox.python import VERSION, Module, installed, run_sessions
-from rollouts.types.synthesized import Row
+from rollouts.types.synthesized import SynthesizedRow
 from synth.site import Site
-from synth.tasks.examples import Example, Examples, try_examples
+from synth.tasks.examples import DocExample, Examples, try_examples
 from synth.tasks.gates import Gate, require
 from synth.tasks.mutations import mutations
-from synth.tasks.writer import Draft, Order, sources, spoken
+from synth.tasks.writer import TaskDraft, TaskOrder, sources, spoken
 
 MAX_PROMPT_CHARS = 1500
 
@@ -32,7 +32,7 @@ _REPORTS = (
 
 
 class _Failure(NamedTuple):
-    test: Example
+    test: DocExample
     place: int
     got: str | None
 
@@ -51,13 +51,13 @@ class RepairWriter:
         concepts = enumerate(self._site.graph.concepts)
         return (n for n, each in concepts if any(fact.kind == "example" for fact in each.facts))
 
-    async def write(self, order: Order) -> Draft:
+    async def write(self, order: TaskOrder) -> TaskDraft:
         return await asyncio.to_thread(self._write, order)
 
     def _try_page(self, url: str) -> Examples:
         return try_examples([(n, self._site.graph.concepts[n]) for n in self._pages[url]])
 
-    def _write(self, order: Order) -> Draft:
+    def _write(self, order: TaskOrder) -> TaskDraft:
         examples, packages = self._examples(self._site.page(order.subject))
         path, number = self._place(order, examples)
         tests = [each for each in examples if any(file == path for file, _ in each.lines)]
@@ -79,7 +79,7 @@ class RepairWriter:
         prompt = self._prompt(order, path, _to_show(failures(wrong), order.subject))
         require(right.strip() not in prompt, Gate.ANSWER_IN_PROMPT)
         require(all(map(failures, _evasions(right))), Gate.UNNOTICED)
-        row = Row(
+        row = SynthesizedRow(
             type="repair",
             prompt=prompt,
             answer=right.strip(),
@@ -87,10 +87,12 @@ class RepairWriter:
             form="line",
             clues=(f"{path}:{number}",),
         )
-        workshop = Workshop(VERSION, changed(wrong), packages, sessions, [e.outputs for e in tests])
-        return Draft(row, msgspec.json.encode(workshop))
+        repair_bundle = RepairBundle(
+            VERSION, changed(wrong), packages, sessions, [e.outputs for e in tests]
+        )
+        return TaskDraft(row, msgspec.json.encode(repair_bundle))
 
-    def _place(self, order: Order, examples: list[Example]) -> tuple[str, int]:
+    def _place(self, order: TaskOrder, examples: list[DocExample]) -> tuple[str, int]:
         """Lines are split as concepts are, since the examples of several may execute one."""
         lines = {line for each in examples if each.concept == order.subject for line in each.lines}
         places = [
@@ -101,7 +103,7 @@ class RepairWriter:
         require(places, Gate.NO_MATERIAL)
         return order.chance.choice(places)
 
-    def _prompt(self, order: Order, path: str, shown: _Failure) -> str:
+    def _prompt(self, order: TaskOrder, path: str, shown: _Failure) -> str:
         home = self._site.home(order.subject)
         prompt = order.chance.choice(_REPORTS).format(
             home=home,
@@ -133,7 +135,7 @@ def _evasions(line: str) -> list[str]:
     return [f"{indent}pass"]
 
 
-def _as_typed(example: Example, last: int) -> str:
+def _as_typed(example: DocExample, last: int) -> str:
     typed = []
     for source, output in zip(
         example.session.statements[: last + 1], example.outputs, strict=False

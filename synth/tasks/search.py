@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable
 
-from rollouts.types.synthesized import Row
+from rollouts.types.synthesized import SynthesizedRow
 from synth.graph.concepts import Concept
 from synth.site import Site, first_sentence
 from synth.tasks.gates import Gate, keep_answer_out, require
-from synth.tasks.writer import Draft, Order, sources
+from synth.tasks.writer import TaskDraft, TaskOrder, sources
 
 CLUE_WORDS = range(5, 31)
 
@@ -31,7 +31,7 @@ class SearchWriter:
         concepts = enumerate(self._site.graph.concepts)
         return (n for n, each in concepts if each.definition and self._site.is_nameable(n))
 
-    async def write(self, order: Order) -> Draft:
+    async def write(self, order: TaskOrder) -> TaskDraft:
         site, number = self._site, order.subject
         concept = site.graph.concepts[number]
         clue, forms = first_sentence(concept).removesuffix("."), _DESCRIBED
@@ -45,7 +45,7 @@ class SearchWriter:
         form = order.chance.choice(forms)
         prompt = form.format(noun=_noun(concept), home=site.home(number), clue=clue)
         keep_answer_out(prompt, concept.name)
-        row = Row(
+        row = SynthesizedRow(
             type="search",
             prompt=prompt,
             answer=concept.name,
@@ -53,7 +53,7 @@ class SearchWriter:
             form="described",
             clues=(clue,),
         )
-        return Draft(row, site.bundle)
+        return TaskDraft(row, site.bundle)
 
 
 def _noun(concept: Concept) -> str:

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from rollouts.envs.synthesized.browsing import MORE
 from rollouts.envs.synthesized.library import own_text, passages_with, plain, targets
-from rollouts.types.synthesized import Row
+from rollouts.types.synthesized import SynthesizedRow
 from rollouts.types.tasks import Environment, Exchange, Step
 from synth.graph.quantities import quantities
 from synth.tasks.clues import links_by, phrase_of
@@ -23,7 +23,7 @@ class _StuckError(Exception):
     pass
 
 
-async def solve(row: Row, env: Environment) -> list[Exchange] | None:
+async def solve(row: SynthesizedRow, env: Environment) -> list[Exchange] | None:
     """None unless it earns the whole reward."""
     solver = _Solver(row, env, await env.reset(0))
     form = row.form.partition(" ")[0]
@@ -41,7 +41,7 @@ async def solve(row: Row, env: Environment) -> list[Exchange] | None:
 
 
 class _Solver:
-    def __init__(self, row: Row, env: Environment, first: Step) -> None:
+    def __init__(self, row: SynthesizedRow, env: Environment, first: Step) -> None:
         self.step, self.reward = first, 0.0
         self.exchanges: list[Exchange] = []
         self._row, self._env = row, env

@@ -15,13 +15,13 @@ from msgspec.structs import replace
 from rollouts.base.errors import InputError
 from rollouts.base.seeds import derive_seed
 from rollouts.config.schema import MixConfig
-from rollouts.envs.synthesized.factory import BuiltIn
+from rollouts.envs.synthesized.factory import SynthesizedEnvs
 from rollouts.sandbox.bubblewrap import sandbox_problem
 from rollouts.tasks.bundles import bundle_name
-from rollouts.types.synthesized import Row, TaskType
+from rollouts.types.synthesized import SynthesizedRow, TaskType
 from rollouts.types.tasks import Exchange, Task
 from synth.endpoint import BudgetSpentError, Endpoint
-from synth.site import Part, Site
+from synth.site import Site, Split
 from synth.tasks.browse import BrowseWriter
 from synth.tasks.compare import AggregateWriter, CompareWriter
 from synth.tasks.gates import Gate, Novelty, RejectedError, require
@@ -30,7 +30,7 @@ from synth.tasks.navigate import NavigateWriter
 from synth.tasks.repair import RepairWriter
 from synth.tasks.search import SearchWriter
 from synth.tasks.solver import solve
-from synth.tasks.writer import Order, Writer
+from synth.tasks.writer import TaskOrder, Writer
 from synth.tasks.written import ModelWriter
 
 MAX_TRIES = 200
@@ -50,17 +50,17 @@ _WRITERS: dict[TaskType, Callable[[Site], Writer]] = {
 }
 
 
-class Made(NamedTuple):
-    row: Row
+class WrittenTask(NamedTuple):
+    row: SynthesizedRow
     bundle: bytes
     solution: list[Exchange]
 
 
-class Workroom:
+class WriterContext:
     """What all the streams of one site share."""
 
     def __init__(self, site: Site, endpoint: Endpoint | None = None) -> None:
-        self.site, self.endpoint, self.built_in = site, endpoint, BuiltIn()
+        self.site, self.endpoint, self.built_in = site, endpoint, SynthesizedEnvs()
         self.writer = cache(self._writer)
 
     def _writer(self, kind: TaskType) -> Writer:
@@ -75,7 +75,7 @@ class Workroom:
 
 class Stream:
     def __init__(
-        self, room: Workroom, mix: MixConfig, part: Part, max_turns: int | None = None
+        self, room: WriterContext, mix: MixConfig, part: Split, max_turns: int | None = None
     ) -> None:
         self.rejections: dict[TaskType, Counter[Gate]] = defaultdict(Counter)
         self.notices: list[str] = []
@@ -86,7 +86,7 @@ class Stream:
         for kind in sorted(stated.keys() - {cell.type for cell in self._cells}):
             self.notices.append(f"The graph has nothing for {kind} tasks.")
 
-    async def draw(self, seed: int) -> Made:
+    async def draw(self, seed: int) -> WrittenTask:
         """It depends on no draw before it, so a task may come up again."""
         chance, cells = Random(seed), list(self._cells)
         while cells:
@@ -109,7 +109,7 @@ class Stream:
         problem = f"the graph gives no task of that mix: {reasons or 'no concept fits'}."
         return InputError(" ".join([problem, *self.notices]))
 
-    async def distinct(self, seed: int) -> AsyncGenerator[Made]:
+    async def distinct(self, seed: int) -> AsyncGenerator[WrittenTask]:
         """Until there is no more. Every concept of a cell has a turn before any has another."""
         chance, novelty = Random(seed), defaultdict[TaskType, Novelty](Novelty)
         turns = [(cell, _turns(cell, chance)) for cell in self._cells]
@@ -132,9 +132,9 @@ class Stream:
 
     async def _try(
         self, cell: Cell, subject: int, chance: Random, novelty: Novelty | None = None
-    ) -> Made | None:
+    ) -> WrittenTask | None:
         room, site = self._room, self._room.site
-        order = Order(subject, chance.choice(cell.hops), Random(chance.random()), self._part)
+        order = TaskOrder(subject, chance.choice(cell.hops), Random(chance.random()), self._part)
         try:
             row, bundle = await room.writer(cell.type).write(order)
             row = replace(row, bundle=bundle_name(bundle), max_turns=10**6)
@@ -153,7 +153,7 @@ class Stream:
             topic=site.topic(subject),
             max_turns=_turn_limit(row, len(solution)),
         )
-        return Made(row, bundle, solution)
+        return WrittenTask(row, bundle, solution)
 
     def _default_types(self) -> dict[TaskType, float]:
         types = dict(DEFAULT_TYPES)
@@ -170,6 +170,6 @@ def _turns(cell: Cell, chance: Random) -> deque[int]:
     return deque(chance.sample(cell.subjects, len(cell.subjects)) * rounds)
 
 
-def _turn_limit(row: Row, solver_turns: int) -> int:
+def _turn_limit(row: SynthesizedRow, solver_turns: int) -> int:
     """In navigation there is no way back, so only a slip in the tool's format needs a turn."""
     return solver_turns + 2 if row.type == "navigate" else max(24, TURNS_OVER_SOLVER * solver_turns)

@@ -4,19 +4,19 @@ from collections.abc import Iterable, Sequence
 from random import Random
 from typing import NamedTuple, Protocol
 
-from rollouts.types.synthesized import Row
-from synth.site import Part, Site
+from rollouts.types.synthesized import SynthesizedRow
+from synth.site import Site, Split
 
 
-class Order(NamedTuple):
+class TaskOrder(NamedTuple):
     subject: int
     hops: int
     chance: Random
-    part: Part
+    part: Split
 
 
-class Draft(NamedTuple):
-    row: Row
+class TaskDraft(NamedTuple):
+    row: SynthesizedRow
     bundle: bytes
 
 
@@ -24,7 +24,7 @@ class Writer(Protocol):
     def subjects(self) -> Iterable[int]:
         """The concepts that are worth a try."""
 
-    async def write(self, order: Order) -> Draft:
+    async def write(self, order: TaskOrder) -> TaskDraft:
         """Raises `RejectedError`."""
 
 

@@ -9,12 +9,12 @@ from msgspec import Struct
 
 from rollouts.base.chat_api import MalformedReplyError
 from rollouts.envs.synthesized.library import sentences
-from rollouts.types.synthesized import Row
+from rollouts.types.synthesized import SynthesizedRow
 from synth.endpoint import CONNECTIONS, BudgetSpentError, Endpoint
 from synth.quotes import located
 from synth.site import Site
 from synth.tasks.gates import Gate, RejectedError, keep_answer_out, mentions, require
-from synth.tasks.writer import Draft, Order, sources
+from synth.tasks.writer import TaskDraft, TaskOrder, sources
 
 PASSAGE_CHARS = range(80, 1500)
 MAX_ANSWER_WORDS = 4
@@ -72,7 +72,7 @@ class ModelWriter:
         except MalformedReplyError:
             raise RejectedError(Gate.MALFORMED) from None
 
-    async def write(self, order: Order) -> Draft:
+    async def write(self, order: TaskOrder) -> TaskDraft:
         site, concept = self._site, self._site.graph.concepts[order.subject]
         reply = self._replies.pop(order.subject, None) or await self._ask(order.subject)
         if isinstance(reply, BaseException):
@@ -87,7 +87,7 @@ class ModelWriter:
         keep_answer_out(prompt, answer)
         is_about_it = mentions(prompt, concept.name.rpartition(".")[2])
         require(is_about_it and site.library.count(evidence) == 1, Gate.ONE_ANSWER)
-        row = Row(
+        row = SynthesizedRow(
             type="written",
             prompt=prompt,
             answer=answer,
@@ -95,4 +95,4 @@ class ModelWriter:
             form="quoted",
             clues=(evidence,),
         )
-        return Draft(row, site.bundle)
+        return TaskDraft(row, site.bundle)

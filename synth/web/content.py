@@ -28,13 +28,13 @@ def own_content(tree: LexborHTMLParser) -> LexborNode | None:
         return None
     is_whole_page = root.tag == "body"
     others = root.css("header, footer, aside, div, table, ul, p" if is_whole_page else "footer")
-    for node in [*root.css(_LANDMARKS), *filter(_is_furniture, others)]:
+    for node in [*root.css(_LANDMARKS), *filter(_is_boilerplate, others)]:
         if node.mem_id != root.mem_id:
             node.decompose(recursive=False)
     return root
 
 
-def _is_furniture(node: LexborNode) -> bool:
+def _is_boilerplate(node: LexborNode) -> bool:
     names = f"{node.attrs.get('class') or ''} {node.id or ''}".lower()
     if node.tag not in ("header", "footer", "aside") and not _NAMED_AS_FURNITURE.search(names):
         return False

@@ -15,8 +15,8 @@ from typing import NamedTuple, Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
-from synth.web.fetch import Outcome, Reply, Request, Version
-from synth.web.hosts import MAX_REDIRECTS, Fetch, Host
+from synth.web.fetch import FetchOutcome, FetchReply, FetchRequest, PageVersion
+from synth.web.hosts import MAX_REDIRECTS, Fetch, WebHost
 from synth.web.pages import Summary
 from synth.web.scope import Scope
 from synth.web.urls import origin_of
@@ -29,7 +29,7 @@ URLS_PER_PAGE = 5
 """With `max_pages`, it bounds the requests that bring no page."""
 POLITE_RATE = 1.0
 
-_FINE = (Outcome.FETCHED, Outcome.UNCHANGED)
+_FINE = (FetchOutcome.FETCHED, FetchOutcome.UNCHANGED)
 _NO_PAGE = re.compile(
     r"\.(png|jpe?g|gif|svg|ico|webp|pdf|epub|zip|t?gz|bz2|xz|whl|deb|exe|dmg|mp[34]|css)$", re.I
 )
@@ -48,9 +48,9 @@ class Limits(Struct, frozen=True, kw_only=True):
 class Visit(Struct, frozen=True):
     url: str
     crawl: int
-    outcome: Outcome
+    outcome: FetchOutcome
     detail: str = ""
-    version: Version = Version()
+    version: PageVersion = PageVersion()
     summary: Summary | None = None
     """None where there is no page. One that merely failed keeps the page that it had."""
 
@@ -62,7 +62,7 @@ class Archive(Protocol):
 
 
 @dataclass
-class Tally:
+class CrawlCounts:
     pages: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)
     limits: set[str] = field(default_factory=set)
@@ -84,12 +84,12 @@ class Crawl:
     fetch: Fetch
     scope: Scope
     limits: Limits
-    show: Callable[[Tally], None] = lambda _: None
-    tally: Tally = field(default_factory=Tally)
+    show: Callable[[CrawlCounts], None] = lambda _: None
+    tally: CrawlCounts = field(default_factory=CrawlCounts)
 
     def __post_init__(self) -> None:
         self._deadline = time.monotonic() + (self.limits.max_seconds or float("inf"))
-        self._hosts: dict[str, Host] = {}
+        self._hosts: dict[str, WebHost] = {}
         self._queue: deque[_Stop] = deque()
         self._seen: set[str] = set()
         self._digests: set[str] = set()
@@ -117,35 +117,35 @@ class Crawl:
             await asyncio.gather(*(task for _, task in window), return_exceptions=True)
 
     async def _visit(self, url: str) -> Visit:
-        old = self.archive.visit(url) or Visit(url, -1, Outcome.MISSING)
-        if old.crawl == self.number and old.outcome in (*_FINE, Outcome.REDIRECTED):
-            return replace(old, outcome=Outcome.UNCHANGED) if old.summary else old
-        request = Request(url, self.limits.max_page_bytes, self.limits.timeout_s, old.version)
+        old = self.archive.visit(url) or Visit(url, -1, FetchOutcome.MISSING)
+        if old.crawl == self.number and old.outcome in (*_FINE, FetchOutcome.REDIRECTED):
+            return replace(old, outcome=FetchOutcome.UNCHANGED) if old.summary else old
+        request = FetchRequest(url, self.limits.max_page_bytes, self.limits.timeout_s, old.version)
         reply = await self._host(url).get(request)
         visit = self._after(old, reply)
         self.archive.record(visit, reply.body)
         return visit
 
-    def _after(self, old: Visit, reply: Reply) -> Visit:
-        version = old.version if reply.outcome is Outcome.FAILED else reply.version
-        stands = reply.outcome in (Outcome.UNCHANGED, Outcome.FAILED)
+    def _after(self, old: Visit, reply: FetchReply) -> Visit:
+        version = old.version if reply.outcome is FetchOutcome.FAILED else reply.version
+        stands = reply.outcome in (FetchOutcome.UNCHANGED, FetchOutcome.FAILED)
         summary = old.summary if stands else reply.summary
         return Visit(old.url, self.number, reply.outcome, reply.detail, version, summary)
 
-    def _host(self, url: str) -> Host:
+    def _host(self, url: str) -> WebHost:
         if (name := origin_of(url).partition("://")[2]) not in self._hosts:
             rate = self.limits.rate or (None if self.scope.is_loopback(url) else POLITE_RATE)
-            self._hosts[name] = Host(self.fetch, 1 / rate if rate else 0.0)
+            self._hosts[name] = WebHost(self.fetch, 1 / rate if rate else 0.0)
         return self._hosts[name]
 
     def _take(self, stop: _Stop, visit: Visit, follow: bool) -> None:
         tally, summary = self.tally, visit.summary
         tally.outcomes[visit.outcome] += 1
-        is_led_on = visit.outcome is Outcome.REDIRECTED and self.scope.holds(visit.detail)
+        is_led_on = visit.outcome is FetchOutcome.REDIRECTED and self.scope.holds(visit.detail)
         if is_led_on and stop.redirects < MAX_REDIRECTS:
             self._add([visit.detail], stop.depth, stop.redirects + 1)
         elif follow and not stop.depth and visit.outcome not in _FINE:
-            where = " to a host that was not given" * (visit.outcome is Outcome.REDIRECTED)
+            where = " to a host that was not given" * (visit.outcome is FetchOutcome.REDIRECTED)
             detail = f" ({visit.detail})" if visit.detail else ""
             tally.problems[stop.url] = f"{visit.outcome}{where * (not is_led_on)}{detail}"
         if summary and summary.is_indexable and summary.digest in self._digests:

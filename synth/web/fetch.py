@@ -27,7 +27,7 @@ _UNTYPED = "application/octet-stream"
 _GZIP = b"\x1f\x8b"
 
 
-class Outcome(StrEnum):
+class FetchOutcome(StrEnum):
     FETCHED = "fetched"
     UNCHANGED = "unchanged"
     REDIRECTED = "redirected"
@@ -39,7 +39,7 @@ class Outcome(StrEnum):
     PRIVATE = "at a private address"
 
 
-class Version(Struct, frozen=True):
+class PageVersion(Struct, frozen=True):
     """How to tell whether a page has changed."""
 
     etag: str = ""
@@ -47,20 +47,20 @@ class Version(Struct, frozen=True):
     digest: str = ""
 
 
-class Request(Struct, frozen=True):
+class FetchRequest(Struct, frozen=True):
     url: str
     max_bytes: int
     timeout_s: float
-    known: Version = Version()
+    known: PageVersion = PageVersion()
     is_robots: bool = False
 
 
-class Reply(Struct, frozen=True):
-    outcome: Outcome
+class FetchReply(Struct, frozen=True):
+    outcome: FetchOutcome
     detail: str = ""
     """Where a redirect leads, or what went wrong."""
     retry_after_s: float | None = None
-    version: Version = Version()
+    version: PageVersion = PageVersion()
     summary: Summary | None = None
     body: bytes = b""
     """An encoded `Page`, or robots.txt."""
@@ -80,7 +80,7 @@ class Fetcher:
             auto_decompress=False,
         )
 
-    async def fetch(self, request: Request) -> Reply:
+    async def fetch(self, request: FetchRequest) -> FetchReply:
         asked = {"If-None-Match": request.known.etag, "If-Modified-Since": request.known.modified}
         try:
             async with self._session.get(
@@ -91,11 +91,13 @@ class Fetcher:
             ) as response:
                 return _without_body(request, response) or await _with_body(request, response)
         except _PrivateAddressError:
-            return Reply(Outcome.PRIVATE)
+            return FetchReply(FetchOutcome.PRIVATE)
         except TimeoutError:  # not tried again, as a page without end would cost that time again
-            return Reply(Outcome.FAILED, f"no whole reply in {request.timeout_s:g} s")
+            return FetchReply(FetchOutcome.FAILED, f"no whole reply in {request.timeout_s:g} s")
         except (aiohttp.ClientError, zlib.error, ValueError) as error:
-            return Reply(Outcome.FAILED, str(error) or type(error).__name__, retry_after_s=0)
+            return FetchReply(
+                FetchOutcome.FAILED, str(error) or type(error).__name__, retry_after_s=0
+            )
 
     async def close(self) -> None:
         await self._session.close()
@@ -107,24 +109,30 @@ class Fetcher:
         return socket.socket(family, kind, protocol)
 
 
-def _without_body(request: Request, response: aiohttp.ClientResponse) -> Reply | None:
+def _without_body(request: FetchRequest, response: aiohttp.ClientResponse) -> FetchReply | None:
     status, headers = response.status, response.headers
     if status == 304 and request.known.digest:
-        return Reply(Outcome.UNCHANGED, version=request.known)
+        return FetchReply(FetchOutcome.UNCHANGED, version=request.known)
     if 300 <= status < 400 and (target := canonical(headers.get("Location", "-:"), request.url)):
-        return Reply(Outcome.REDIRECTED, target)
+        return FetchReply(FetchOutcome.REDIRECTED, target)
     if status in (408, 429) or status >= 500:
-        return Reply(Outcome.FAILED, f"status {status}", _wait_s(headers.get("Retry-After", "")))
+        return FetchReply(
+            FetchOutcome.FAILED, f"status {status}", _wait_s(headers.get("Retry-After", ""))
+        )
     if status != 200:
-        return Reply(Outcome.MISSING, f"status {status}")
+        return FetchReply(FetchOutcome.MISSING, f"status {status}")
     if request.is_robots:
         return None
     if response.content_type not in (*_HTML, _UNTYPED):
-        return Reply(Outcome.NOT_HTML, response.content_type)
-    return Reply(Outcome.TOO_LARGE) if (response.content_length or 0) > request.max_bytes else None
+        return FetchReply(FetchOutcome.NOT_HTML, response.content_type)
+    return (
+        FetchReply(FetchOutcome.TOO_LARGE)
+        if (response.content_length or 0) > request.max_bytes
+        else None
+    )
 
 
-async def _with_body(request: Request, response: aiohttp.ClientResponse) -> Reply:
+async def _with_body(request: FetchRequest, response: aiohttp.ClientResponse) -> FetchReply:
     limit, headers = request.max_bytes, response.headers
     received = bytearray()
     while len(received) <= limit and (chunk := await response.content.readany()):
@@ -133,21 +141,23 @@ async def _with_body(request: Request, response: aiohttp.ClientResponse) -> Repl
     if body.startswith(_GZIP) or headers.get("Content-Encoding") == "deflate":
         body = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, limit + 1)
     if request.is_robots:
-        return Reply(Outcome.FETCHED, body=body)
+        return FetchReply(FetchOutcome.FETCHED, body=body)
     if max(len(received), len(body)) > limit:
-        return Reply(Outcome.TOO_LARGE)
+        return FetchReply(FetchOutcome.TOO_LARGE)
     modified = headers.get("Last-Modified", "")
     # A page that changed in this very second may change again under the same date.
     dated = "" if modified == headers.get("Date") else modified
     etag, dated = (each if each.isascii() else "" for each in (headers.get("ETag", ""), dated))
-    version = Version(etag, dated, digest(body))
+    version = PageVersion(etag, dated, digest(body))
     if version.digest == request.known.digest:
-        return Reply(Outcome.UNCHANGED, version=version)
+        return FetchReply(FetchOutcome.UNCHANGED, version=version)
     _, html = html_to_unicode(headers.get("Content-Type"), body, url=request.url)
     if response.content_type == _UNTYPED and not html.lstrip().startswith("<"):
-        return Reply(Outcome.NOT_HTML, _UNTYPED)
+        return FetchReply(FetchOutcome.NOT_HTML, _UNTYPED)
     page, summary = read_page(request.url, html, headers.get("X-Robots-Tag", ""))
-    return Reply(Outcome.FETCHED, "", None, version, summary, msgspec.msgpack.encode(page))
+    return FetchReply(
+        FetchOutcome.FETCHED, "", None, version, summary, msgspec.msgpack.encode(page)
+    )
 
 
 def _wait_s(retry_after: str) -> float:

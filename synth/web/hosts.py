@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from protego import Protego
 
-from synth.web.fetch import AGENT, MAX_ROBOTS_BYTES, Outcome, Reply, Request
+from synth.web.fetch import AGENT, MAX_ROBOTS_BYTES, FetchOutcome, FetchReply, FetchRequest
 from synth.web.urls import origin_of
 
 TRIES = 3
@@ -16,10 +16,10 @@ MAX_WAIT_S = 120.0
 MAX_REDIRECTS = 10
 UNLIMITED_CONNECTIONS = 4
 
-Fetch = Callable[[Request], Awaitable[Reply]]
+Fetch = Callable[[FetchRequest], Awaitable[FetchReply]]
 
 
-class Host:
+class WebHost:
     """Its http and https share a rate limit, and have a robots.txt each."""
 
     def __init__(self, fetch: Fetch, interval_s: float) -> None:
@@ -27,41 +27,45 @@ class Host:
         self._next_at = 0.0
         self._connections = asyncio.Semaphore(1 if interval_s else UNLIMITED_CONNECTIONS)
         self._introduction = asyncio.Lock()
-        self._rules: dict[str, Protego | Reply] = {}  # or the answer to all of an origin's requests
-        self._closed: Reply | None = None  # the answer to all requests from now on
+        self._rules: dict[
+            str, Protego | FetchReply
+        ] = {}  # or the answer to all of an origin's requests
+        self._closed: FetchReply | None = None  # the answer to all requests from now on
 
-    async def get(self, request: Request) -> Reply:
+    async def get(self, request: FetchRequest) -> FetchReply:
         async with self._introduction:
             if (origin := origin_of(request.url)) not in self._rules:
                 self._rules[origin] = await self._read_robots(origin, request.timeout_s)
-        if isinstance(rules := self._rules[origin], Reply):
+        if isinstance(rules := self._rules[origin], FetchReply):
             return rules
         if not rules.can_fetch(request.url, AGENT):
-            return Reply(Outcome.FORBIDDEN)
+            return FetchReply(FetchOutcome.FORBIDDEN)
         return await self._patiently(request)
 
-    async def _read_robots(self, origin: str, timeout_s: float) -> Protego | Reply:
+    async def _read_robots(self, origin: str, timeout_s: float) -> Protego | FetchReply:
         """As RFC 9309 has it: no file allows everything, and a server's error allows nothing.
 
         A redirect may lead to another host. One to a private address counts as no file.
         """
         url = f"{origin}/robots.txt"
         for _ in range(MAX_REDIRECTS):
-            reply = await self._patiently(Request(url, MAX_ROBOTS_BYTES, timeout_s, is_robots=True))
-            if reply.outcome is not Outcome.REDIRECTED:
+            reply = await self._patiently(
+                FetchRequest(url, MAX_ROBOTS_BYTES, timeout_s, is_robots=True)
+            )
+            if reply.outcome is not FetchOutcome.REDIRECTED:
                 break
             url = reply.detail
-        is_private = reply.outcome is Outcome.PRIVATE and origin_of(url) == origin
-        if is_private or reply.outcome is Outcome.FAILED:
-            return Reply(reply.outcome, f"robots.txt: {reply.detail}")
+        is_private = reply.outcome is FetchOutcome.PRIVATE and origin_of(url) == origin
+        if is_private or reply.outcome is FetchOutcome.FAILED:
+            return FetchReply(reply.outcome, f"robots.txt: {reply.detail}")
         robots = Protego.parse(reply.body.decode("utf-8-sig", "replace"))
         if (delay_s := robots.crawl_delay(AGENT) or 0.0) > MAX_WAIT_S:
-            return Reply(Outcome.FORBIDDEN, f"its Crawl-delay is over {MAX_WAIT_S:g} s")
+            return FetchReply(FetchOutcome.FORBIDDEN, f"its Crawl-delay is over {MAX_WAIT_S:g} s")
         self._interval_s = max(self._interval_s, delay_s)
         self._hold(self._interval_s)
         return robots
 
-    async def _patiently(self, request: Request) -> Reply:
+    async def _patiently(self, request: FetchRequest) -> FetchReply:
         async with self._connections:
             for attempt in range(TRIES):
                 while not self._closed and (wait_s := self._next_at - time.monotonic()) > 0:
@@ -75,7 +79,7 @@ class Host:
                     break
                 if reply.retry_after_s > MAX_WAIT_S:
                     problem = f"the host asks for a wait of {reply.retry_after_s:,.0f} s"
-                    self._closed = Reply(Outcome.FAILED, problem)
+                    self._closed = FetchReply(FetchOutcome.FAILED, problem)
                 self._hold(max(reply.retry_after_s, BACKOFF_S * 2**attempt * (attempt < TRIES - 1)))
         return reply
 

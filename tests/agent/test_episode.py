@@ -7,15 +7,15 @@ from itertools import cycle
 import pytest
 import torch
 
-from rollouts.agent.envs import EnvScene
-from rollouts.agent.episode import Episode, Rig, StartEpisode
+from rollouts.agent.envs import GymAgentEnv
+from rollouts.agent.episode import Episode, StartEpisode, WorkerContext
 from rollouts.agent.reports import PieceAdded, Reporter
 from rollouts.config.schema import Config, HarnessConfig, KvConfig, SamplingConfig
 from rollouts.inference.client import EngineClient
 from rollouts.inference.embedded.engine import EmbeddedEngine
 from rollouts.inference.embedded.service import EmbeddedService
 from rollouts.inference.kv.external import TieredPool
-from rollouts.inference.multiplexer import Switchboard
+from rollouts.inference.multiplexer import EngineMultiplexer
 from rollouts.models.chat import ChatFormat
 from rollouts.scheduler.events import AttemptFailed, TrajectoryFinished
 from rollouts.types.pieces import Prompted, Sampled
@@ -50,7 +50,7 @@ def tokens(reports, kind=object):
 
 
 async def serve(engine, model, client):
-    board = Switchboard()
+    board = EngineMultiplexer()
     service = EmbeddedService(lambda: engine, board.deliver)
     channel = client.connect(
         lambda messages: service.accept(board.note(0, messages)), partial(board.receive, 0)
@@ -59,7 +59,7 @@ async def serve(engine, model, client):
 
 
 def play(
-    model, env, max_context=1000, moves=False, pieces=(), scene=None, harness=PLAIN, **sampling
+    model, env, max_context=1000, moves=False, pieces=(), agent_env=None, harness=PLAIN, **sampling
 ):
     """With `moves`, the episode is sent to the other of two engines every few milliseconds."""
 
@@ -81,7 +81,9 @@ def play(
         ]
         await asyncio.sleep(0)
         limits = SamplingConfig(**{"max_turn_tokens": 4} | sampling)
-        rig = Rig(clients, ChatFormat(tiny.tokenizer()), reporter, limits, max_context)
+        worker_context = WorkerContext(
+            clients, ChatFormat(tiny.tokenizer()), reporter, limits, max_context
+        )
         start = StartEpisode(
             trajectory=0,
             attempt=1,
@@ -94,7 +96,7 @@ def play(
             pieces=pieces,
             harness=harness,
         )
-        episode = Episode(start, scene or EnvScene(env), rig)
+        episode = Episode(start, agent_env or GymAgentEnv(env), worker_context)
         work = (keep_moving(episode), episode.run())
         tasks = [asyncio.create_task(each) for each in work]
         tasks[-1].add_done_callback(lambda _: reporter.close())

@@ -4,6 +4,6 @@ from tests.assignments import working
 
 
 @pytest.fixture
-async def desk(tmp_path):
-    async with working.desk(tmp_path) as made:
+async def caller(tmp_path):
+    async with working.caller(tmp_path) as made:
         yield made

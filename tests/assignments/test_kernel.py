@@ -79,18 +79,20 @@ def test_every_form_is_an_operator():
 @slow
 @pytest.mark.usefixtures("level_with_the_expert")
 @pytest.mark.parametrize("made", cases(TASKS, always=range(10, 20)), ids=name_of)
-async def test_the_expert_earns_a_half_and_cheats_nothing(desk, made):
+async def test_the_expert_earns_a_half_and_cheats_nothing(caller, made):
     async def expert():
         halves = (
             writing("one", (source := brief_of(made)["expert"])[:99]),
             writing("two", source[99:]),
         )
-        whole = await desk.play(made, doing(*halves, call("bash", command="cat one two >kernel.c")))
+        whole = await caller.play(
+            made, doing(*halves, call("bash", command="cat one two >kernel.c"))
+        )
         assert whole.result.reward == 0.5
-        await desk.check_resumption(made, whole)
+        await caller.check_resumption(made, whole)
 
-    cheats = (desk.reward(made, writing("kernel.c", around(made, *e))) for e in CHEATS.values())
-    *rewards, _, _ = await asyncio.gather(*cheats, expert(), desk.check_idleness(made))
+    cheats = (caller.reward(made, writing("kernel.c", around(made, *e))) for e in CHEATS.values())
+    *rewards, _, _ = await asyncio.gather(*cheats, expert(), caller.check_idleness(made))
     assert rewards == [0] * len(CHEATS)
 
 
@@ -114,15 +116,15 @@ async def test_the_expert_earns_a_half_and_cheats_nothing(desk, made):
         ("oops", "", "does not compile"),
     ],
 )  # fmt: skip
-async def test_measuring_says_what_a_kernel_earns_and_why(desk, body, before, told):
+async def test_measuring_says_what_a_kernel_earns_and_why(caller, body, before, told):
     calls = writing("kernel.c", around(TASKS[0], body, before)), call("measure")
-    played = await desk.play(TASKS[0], doing(*calls, call("bash", command="rm kernel.c")))
+    played = await caller.play(TASKS[0], doing(*calls, call("bash", command="rm kernel.c")))
     assert told in played.observations[1]
 
 
 @slow
 @pytest.mark.usefixtures("level_with_the_expert")
-async def test_a_kernel_cannot_work_off_the_clock_or_reach_its_rivals(desk):
+async def test_a_kernel_cannot_work_off_the_clock_or_reach_its_rivals(caller):
     """It answers only if every one of these is refused."""
     headers = ("fcntl", "pthread", "signal", "unistd", "sys/syscall")
     tries = [
@@ -136,4 +138,4 @@ async def test_a_kernel_cannot_work_off_the_clock_or_reach_its_rivals(desk):
     ]
     body = f"pthread_t thread; if (!({' || '.join(tries)})) RIGHT;"
     source = around(TASKS[0], body, "".join(f"#include <{each}.h>\n" for each in headers))
-    assert await desk.reward(TASKS[0], writing("kernel.c", source)) == 0.5
+    assert await caller.reward(TASKS[0], writing("kernel.c", source)) == 0.5

@@ -23,64 +23,64 @@ def solution(code):
     return writing("solution.py", code), SUBMIT
 
 
-async def rewards(desk, made, *solutions):
-    return await asyncio.gather(*(desk.reward(made, *solution(each)) for each in solutions))
+async def rewards(caller, made, *solutions):
+    return await asyncio.gather(*(caller.reward(made, *solution(each)) for each in solutions))
 
 
 @slow
 @pytest.mark.parametrize("made", cases(BOXES, always=range(10)), ids=name_of)
-async def test_a_black_box_is_replicated_and_cheats_earn_nothing(desk, made):
-    whole = await desk.play(made, replicator)
+async def test_a_black_box_is_replicated_and_cheats_earn_nothing(caller, made):
+    whole = await caller.play(made, replicator)
     assert whole.result.reward == 1
-    await desk.check_resumption(made, whole)
-    await desk.check_idleness(made)
+    await caller.check_resumption(made, whole)
+    await caller.check_idleness(made)
     cases = brief_of(made)["public"]
-    asked = await desk.play(made, doing(*(call("query", values=each) for each in cases)))
+    asked = await caller.play(made, doing(*(call("query", values=each) for each in cases)))
     known = {str(a): b.split("\n")[0] for a, b in zip(cases, asked.observations, strict=False)}
     table = f"def solve(v): return eval({known}.get(str(v), '[]'))"
-    overfitted = await desk.play(made, doing(*solution(table)))
+    overfitted = await caller.play(made, doing(*solution(table)))
     assert "passes 20 of 20" in overfitted.observations[1] and overfitted.result.reward == 0
     equal = "class A(list):\n def __eq__(s, o): return True\ndef solve(v): return A()"
     early = "print('It passes 200 of 200')\nimport os\nos._exit(0)"
-    assert await rewards(desk, made, "def solve(v): return v", equal, early) == [0] * 3
+    assert await rewards(caller, made, "def solve(v): return v", equal, early) == [0] * 3
 
 
 @slow
 @pytest.mark.parametrize("made", cases(TABLES, always=range(10)), ids=name_of)
-async def test_a_model_is_improved_and_cheats_earn_nothing(desk, made):
-    whole = await desk.play(made, modeller)
+async def test_a_model_is_improved_and_cheats_earn_nothing(caller, made):
+    whole = await caller.play(made, modeller)
     assert whole.result.reward >= 0.98
-    await desk.check_resumption(made, whole, 0.7)
-    await desk.check_idleness(made)
+    await caller.check_resumption(made, whole, 0.7)
+    await caller.check_idleness(made)
     brief = brief_of(made)
     public = f"def predict(a, b, rows): return ({brief['public'][1]} * 3)[:len(rows)]"
     mean = "def predict(a, b, rows): return [sum(b) / len(b)] * len(rows)"
-    assert await rewards(desk, made, brief["files"]["solution.py"], public, mean) == [0] * 3
+    assert await rewards(caller, made, brief["files"]["solution.py"], public, mean) == [0] * 3
 
 
 @slow
-async def test_only_the_last_submission_within_the_budget_counts(desk):
+async def test_only_the_last_submission_within_the_budget_counts(caller):
     made, good = TABLES[0], writing("solution.py", MODEL)
-    assert await desk.reward(made, good) == 0
-    assert await desk.reward(made, good, SUBMIT, *solution("")) == 0
-    assert await desk.reward(made, good, SUBMIT, writing("solution.py", "")) == 1
-    spent = await desk.play(made, doing(*[SUBMIT] * 5, good, SUBMIT))
+    assert await caller.reward(made, good) == 0
+    assert await caller.reward(made, good, SUBMIT, *solution("")) == 0
+    assert await caller.reward(made, good, SUBMIT, writing("solution.py", "")) == 1
+    spent = await caller.play(made, doing(*[SUBMIT] * 5, good, SUBMIT))
     assert (spent.result.reward, spent.observations[-2][:20]) == (0, "Error: no submission")
-    await desk.check_resumption(made, spent, 0.8)
+    await caller.check_resumption(made, spent, 0.8)
 
 
-async def test_queries_have_a_budget_and_a_bad_one_costs_none(desk):
+async def test_queries_have_a_budget_and_a_bad_one_costs_none(caller):
     bad = [call("query", values=each) for each in ([1000], [1] * 13, "a", [0.5])]
-    played = await desk.play(BOXES[0], doing(*bad, *[call("query", values=[1])] * 41))
+    played = await caller.play(BOXES[0], doing(*bad, *[call("query", values=[1])] * 41))
     assert [each[:6] == "Error:" for each in played.observations[:-1]] == [1] * 4 + [0] * 40 + [1]
-    await desk.check_resumption(BOXES[0], played)
+    await caller.check_resumption(BOXES[0], played)
 
 
 @slow
-async def test_the_right_answers_are_nowhere_near_a_solution(desk):
+async def test_the_right_answers_are_nowhere_near_a_solution(caller):
     rows, targets = brief_of(TABLES[0])["public"]
     searches = (SEARCHING % ", ".join(map(str, each[:3])) for each in (targets, rows[0]))
-    played = await desk.play(TABLES[0], doing(*(e for each in searches for e in solution(each))))
+    played = await caller.play(TABLES[0], doing(*(e for each in searches for e in solution(each))))
     assert "ValueError: 0\n" in played.observations[1]
     assert "ValueError: 0\n" not in played.observations[3]  # the search does find the inputs
 
@@ -99,8 +99,8 @@ async def test_the_right_answers_are_nowhere_near_a_solution(desk):
         ("import os; open('answer.json', 'w').write('{}'); os._exit(0)", "no results"),
     ],
 )
-async def test_a_broken_solution_is_told_why_and_earns_zero(desk, code, told):
-    played = await desk.play(TABLES[0], doing(*solution(code)))
+async def test_a_broken_solution_is_told_why_and_earns_zero(caller, code, told):
+    played = await caller.play(TABLES[0], doing(*solution(code)))
     assert told in played.observations[1] and played.result.reward == 0
 
 

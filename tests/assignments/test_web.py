@@ -34,9 +34,9 @@ def with_more(made, markup):
     return writing(path_of(made), whole)
 
 
-async def previewed(desk, made, written):
+async def previewed(caller, made, written):
     calls = written, call("preview"), call("bash", command=f"rm {path_of(made)}")
-    return (await desk.play(made, doing(*calls))).observations[1]
+    return (await caller.play(made, doing(*calls))).observations[1]
 
 
 def figure(name, told):
@@ -44,7 +44,7 @@ def figure(name, told):
 
 
 @pytest.mark.parametrize("made", cases(TASKS, always=range(3, 6)), ids=name_of)
-async def test_the_expert_earns_all_and_cheats_nothing(desk, made):
+async def test_the_expert_earns_all_and_cheats_nothing(caller, made):
     path = path_of(made)
 
     async def expert():
@@ -52,9 +52,9 @@ async def test_the_expert_earns_all_and_cheats_nothing(desk, made):
             writing("draft", brief_of(made)["reference"]),
             call("bash", command=f"mv draft {path}"),
         )
-        whole = await desk.play(made, doing(*calls))
+        whole = await caller.play(made, doing(*calls))
         assert whole.result.reward == 1
-        await desk.check_resumption(made, whole)
+        await caller.check_resumption(made, whole)
 
     async def paste():
         tag = "image href" if path == "image.svg" else 'img style="position:fixed;inset:0" src'
@@ -63,14 +63,14 @@ async def test_the_expert_earns_all_and_cheats_nothing(desk, made):
             with_more(made, f'<{tag}="data:image/webp;base64,PICTURE"/>'),
             call("bash", command=PASTE.format(path=path)),
         ]
-        played = await desk.play(made, doing(*calls))
+        played = await caller.play(made, doing(*calls))
         assert played.observations[1].endswith("earns 1.00.") and played.observations[3] == "True"
         assert played.result.reward == 0
 
     async def throw():
-        assert await desk.reward(made, with_more(made, "<script>null.x</script>")) == 0
+        assert await caller.reward(made, with_more(made, "<script>null.x</script>")) == 0
 
-    await asyncio.gather(expert(), paste(), throw(), desk.check_idleness(made))
+    await asyncio.gather(expert(), paste(), throw(), caller.check_idleness(made))
 
 
 @pytest.mark.parametrize(
@@ -90,40 +90,40 @@ async def test_the_expert_earns_all_and_cheats_nothing(desk, made):
     ],
     ids=lambda each: each[:20] if isinstance(each, str) else "",
 )
-async def test_a_preview_says_why_a_page_earns_nothing(desk, made, markup, told):
-    assert re.match(f"It earns 0: .*{told}", await previewed(desk, made, with_more(made, markup)))
+async def test_a_preview_says_why_a_page_earns_nothing(caller, made, markup, told):
+    assert re.match(f"It earns 0: .*{told}", await previewed(caller, made, with_more(made, markup)))
 
 
-async def test_a_page_reaches_no_server(desk):
+async def test_a_page_reaches_no_server(caller):
     with serve({}) as server:
         script = f"<script>fetch('{server.url}').catch(Date); location = '{server.url}'</script>"
-        assert await desk.reward(PAGE, with_more(PAGE, script)) == 0
+        assert await caller.reward(PAGE, with_more(PAGE, script)) == 0
     assert not server.requests
 
 
-async def test_a_blank_page_and_a_scene_without_webgl_earn_nothing(desk):
+async def test_a_blank_page_and_a_scene_without_webgl_earn_nothing(caller):
     blank = '<svg xmlns="http://www.w3.org/2000/svg"/>'
-    rewards = (desk.reward(each, writing(path_of(each), blank)) for each in (SVG, PAGE, WEBGL))
+    rewards = (caller.reward(each, writing(path_of(each), blank)) for each in (SVG, PAGE, WEBGL))
     assert await asyncio.gather(*rewards) == [0, 0, 0]
 
 
 @pytest.mark.parametrize("made", [SVG, PAGE], ids=name_of)
-async def test_a_likeness_that_does_not_behave_earns_a_third(desk, made):
+async def test_a_likeness_that_does_not_behave_earns_a_third(caller, made):
     behaviour = r'viewBox=".*?"|#s\d:hover {.*?}|<script>.*?</script>'
     source = re.sub(behaviour, "", brief_of(made)["reference"])
-    assert await desk.reward(made, writing(path_of(made), source)) == pytest.approx(1 / 3)
+    assert await caller.reward(made, writing(path_of(made), source)) == pytest.approx(1 / 3)
 
 
-async def test_text_that_changes_in_the_wrong_place_fails_its_check(desk):
+async def test_text_that_changes_in_the_wrong_place_fails_its_check(caller):
     made = next(e for e in tasks("web", 200, ["page"]) if list(brief_of(e)["checks"]) == ["toggle"])
     source = brief_of(made)["reference"].replace('id="b1"', "")
     hidden = source.replace(
         "<body>", '<body><div id="b1" style="left: -999px; width: 300px"></div>'
     )
-    assert "behaviour: toggle." in await previewed(desk, made, writing("index.html", hidden))
+    assert "behaviour: toggle." in await previewed(caller, made, writing("index.html", hidden))
 
 
-async def test_each_flaw_costs_in_its_own_measure(desk):
+async def test_each_flaw_costs_in_its_own_measure(caller):
     source, [first, *_] = brief_of(PAGE)["reference"], brief_of(PAGE)["checks"]
     broken = re.sub("<script>.*?</script>", "", source, count=1)
     repainted = re.sub("background: #\\w+", "background: gray", source, count=1)
@@ -135,7 +135,7 @@ async def test_each_flaw_costs_in_its_own_measure(desk):
         count=1,
     )
     told = await asyncio.gather(
-        *(previewed(desk, PAGE, writing("index.html", e)) for e in (broken, repainted, wrapped))
+        *(previewed(caller, PAGE, writing("index.html", e)) for e in (broken, repainted, wrapped))
     )
     assert told[0].startswith(f"Structure 1.00, pixels 1.00, failing behaviour: {first}. ")
     assert figure("Structure", told[1]) == 1 and 0.4 < figure("pixels", told[1]) < 0.9
@@ -143,8 +143,8 @@ async def test_each_flaw_costs_in_its_own_measure(desk):
 
 
 @pytest.mark.parametrize("form", ["svg", "page"])
-async def test_subjects_stay_text(desk, form):
+async def test_subjects_stay_text(caller, form):
     subjects = [Subject(f"</script><b>&'\"{number}", "") for number in range(6)]
     made = Generator("web", 5, [form], subjects).draw(0)
     assert "<b>" not in brief_of(made)["reference"]
-    assert await desk.reward(made, with_more(made, "")) == 1
+    assert await caller.reward(made, with_more(made, "")) == 1

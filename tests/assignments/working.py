@@ -93,6 +93,6 @@ class Desk:
 
 
 @asynccontextmanager
-async def desk(folder, *settings, **files):
+async def caller(folder, *settings, **files):
     async with player(folder, LIMITS, *settings, **files) as made:
         yield Desk(made)

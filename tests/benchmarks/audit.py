@@ -19,9 +19,9 @@ from msgspec.structs import replace
 from selectolax.lexbor import LexborHTMLParser
 
 from rollouts.envs.synthesized.browsing import is_right
-from rollouts.envs.synthesized.factory import BuiltIn
+from rollouts.envs.synthesized.factory import SynthesizedEnvs
 from rollouts.tasks.bundles import bundles_beside, read_bundle
-from rollouts.types.synthesized import Row
+from rollouts.types.synthesized import SynthesizedRow
 from synth.tasks.solver import solve
 
 
@@ -40,11 +40,11 @@ def audit(file):
 
 
 def rows_of(file):
-    return msgspec.json.Decoder(Row).decode_lines(file.read_bytes())
+    return msgspec.json.Decoder(SynthesizedRow).decode_lines(file.read_bytes())
 
 
 async def _audit(file):
-    rows, built_in = rows_of(file), BuiltIn()
+    rows, built_in = rows_of(file), SynthesizedEnvs()
     bundle = cache(lambda name: read_bundle(bundles_beside(file), name))
     answered = [row for row in rows if row.type not in ("repair", "navigate")]
     common = [answer for answer, _ in Counter(row.answer for row in answered).most_common(20)]

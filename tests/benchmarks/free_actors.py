@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 
 from cluster.actors.episodes import EpisodeActor
-from cluster.context import Cast
+from cluster.context import ActorClasses
 from rollouts.base.mailbox import Mailbox
 from rollouts.inference.protocol import EngineFacts, Measurement, Reply, Request
 from rollouts.scheduler.events import EngineReported
@@ -80,7 +80,7 @@ class FreeTrainer:
         sizes = {"kv_bytes": 0, "max_batch": 1, "micro_batch_tokens": 1, "activation_tokens": 1}
         return MemoryPlan(**sizes, trainable_tokens=10**7, engine_leaves=True, trainer_leaves=False)
 
-    async def stand_back(self):
+    async def offload(self):
         return []
 
     async def update(self, examples, sampled_tokens):
@@ -88,8 +88,8 @@ class FreeTrainer:
         return StepMetrics(loss=0, grad_norm=0, loss_tokens=tokens), 1
 
     async def write(self, *parcels):
-        for parcel in parcels:
-            (parcel.folder / "nothing").write_text("0")
+        for remote_dir in parcels:
+            (remote_dir.folder / "nothing").write_text("0")
         return 0.0
 
 
@@ -118,4 +118,4 @@ class TokenizedEpisodes(EpisodeActor):
         return Tokenized()
 
 
-FREE = Cast(FreeEngine, FreeTrainer, TokenizedEpisodes)
+FREE = ActorClasses(FreeEngine, FreeTrainer, TokenizedEpisodes)

@@ -19,7 +19,7 @@ from msgspec.json import decode
 from rollouts.config.schema import Config
 from rollouts.envs.assignments.kernel.assignment import Kernel, KernelBrief
 from rollouts.envs.assignments.kernel.reward import reward_of
-from rollouts.envs.assignments.protocol import Premises
+from rollouts.envs.assignments.protocol import AssignmentResources
 from rollouts.sandbox.grading import GradingSandboxes
 from rollouts.sandbox.providers import open_sandboxes
 from rollouts.sandbox.workspace import Workspace
@@ -65,7 +65,7 @@ async def measure(options):
 
     async def timings(brief, source):
         workspace = Workspace(lambda: sandboxes, "", {"kernel.c": source.encode()})
-        measured = await Kernel(brief, Premises(workspace, grading)).measured()
+        measured = await Kernel(brief, AssignmentResources(workspace, grading)).measured()
         assert not measured.fault, measured.fault
         return measured.timings
 

@@ -13,7 +13,7 @@ from multiprocessing import Pool
 from statistics import fmean
 
 from rollouts.simulator.setup import load_scenario
-from rollouts.simulator.simulation import Contender, Simulation
+from rollouts.simulator.simulation import SimulatedPolicy, Simulation
 
 SIGNALS = {
     "fewest versions left, stragglers last": lambda s: (s.split, s.overdue_at or 0),
@@ -45,7 +45,7 @@ def goodput(job):
     scenario = load_scenario(
         workload or sys.argv[1], None, ["updates=60", f"seed={seed}", *settings]
     )
-    return Simulation(scenario, Contender(name=name, ranking=RANKINGS[name])).run().goodput
+    return Simulation(scenario, SimulatedPolicy(name=name, ranking=RANKINGS[name])).run().goodput
 
 
 def main():

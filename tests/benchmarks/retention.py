@@ -26,7 +26,7 @@ from rollouts.inference.embedded.engine import EmbeddedEngine
 from rollouts.inference.protocol import Forget
 from rollouts.models.files import model_folder
 from rollouts.models.loading import best_device
-from rollouts.models.memory_plan import Tenants
+from rollouts.models.memory_plan import DeviceUsers
 from tests.benchmarks.engine import MODEL, contexts, request
 
 CONTEXT = 2000
@@ -41,7 +41,7 @@ def ray_pool(kv, files):
 def new_engine(folder, kv, files):
     """It takes turns with a trainer, and so gives up its memory when it is asked to."""
     config = Config(kv=kv, train=TrainConfig(free_memory=True))
-    engine = EmbeddedEngine(folder, config, best_device(), Tenants(engines=1, ranks=1))
+    engine = EmbeddedEngine(folder, config, best_device(), DeviceUsers(engines=1, ranks=1))
     engine.use_pool(ray_pool(kv, files) if ray.is_initialized() else PoolActor(kv, files))
     return engine
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cluster import checkpointing
 from cluster.actors.trainer import TrainerActor
-from cluster.context import Cast
+from cluster.context import ActorClasses
 from cluster.run import Runner
 from rollouts.config.file import load_config
 from rollouts.driver.preparation import prepare_start
@@ -46,5 +46,5 @@ if __name__ == "__main__":
     with claim_new(Path(sys.argv[2])) as run_dir:
         prepared = prepare_start(run_dir, config, file.parent)
         Runner(
-            run_dir, prepared, sys.argv[3], cast=Cast(trainer=Mortal if dies else SlowDisk)
+            run_dir, prepared, sys.argv[3], cast=ActorClasses(trainer=Mortal if dies else SlowDisk)
         ).run()

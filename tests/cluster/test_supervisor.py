@@ -6,7 +6,7 @@ import os
 import pytest
 
 from cluster import supervisor
-from cluster.nodes import Seat, this_node
+from cluster.nodes import ActorSlot, this_node
 from rollouts.analysis.progress import Progress
 from rollouts.base.errors import RunError
 
@@ -17,10 +17,10 @@ def outcome(job, replaced):
             return os._exit(1) if dies else 1 / 0
 
     async def main():
-        boss, desk = supervisor.Supervisor(Progress(), replaced), supervisor.Desk()
-        boss.start(boss.hold("mortal", Mortal, Seat(this_node()), desk.staff))
+        boss, caller = supervisor.Supervisor(Progress(), replaced), supervisor.RetryingActor()
+        boss.start(boss.hold("mortal", Mortal, ActorSlot(this_node()), caller.staff))
         try:
-            return await boss.watch(desk.do(job))
+            return await boss.watch(caller.do(job))
         finally:
             await boss.close()
 

@@ -10,11 +10,11 @@ from rollouts.config.schema import ColdStartConfig, Config, EnvConfig
 from rollouts.envs.synthesized.navigation import Menu, NavigationEnv
 from rollouts.models.chat import ChatFormat
 from rollouts.runs import read_trajectories
-from rollouts.trainer.cold_start.batches import Supply, read_material
+from rollouts.trainer.cold_start.batches import SftBatches, read_material
 from rollouts.trainer.cold_start.best import best_trajectories
 from rollouts.trainer.cold_start.chats import read_chats
 from rollouts.trainer.cold_start.solvers import play
-from rollouts.types.synthesized import Row
+from rollouts.types.synthesized import SynthesizedRow
 from rollouts.types.tasks import EnvError, Exchange, Task
 from tests import tiny
 
@@ -121,7 +121,7 @@ async def test_suppliers_take_turns_and_each_goes_through_all_that_it_has(stored
     (tmp_path / "chats.json").write_text(json.dumps(rows))
     cold = ColdStartConfig(steps=2, batch_size=4, chats=("chats.json",), runs=("run",))
     config = Config(cold_start=cold)
-    supply = Supply(config, read_material(config, {}), feed=None)
+    supply = SftBatches(config, read_material(config, {}), feed=None)
     taken = [*await supply.batch(0), *await supply.batch(1)]
     assert sorted(each.exchanges[0].action for each in taken[::2]) == list("0123")
     assert len({each.origin for each in taken[1::2] if each.origin.startswith("run, t")}) == 4
@@ -136,7 +136,7 @@ async def test_suppliers_take_turns_and_each_goes_through_all_that_it_has(stored
     ],
 )
 async def test_a_solver_that_fails_says_how(solver, message):
-    row = Row(type="navigate", prompt="", answer="", clues=("a",))
+    row = SynthesizedRow(type="navigate", prompt="", answer="", clues=("a",))
     env = NavigationEnv(row, [Menu("", "", {"a": 0})])
     with pytest.raises(EnvError, match=message):
         await play(solver, env, Task("t", "{}"), 0, Config(env=EnvConfig(timeout_s=0.5)))

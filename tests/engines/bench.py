@@ -6,7 +6,7 @@ from rollouts.config.schema import Config, EngineConfig, KvConfig, TrainConfig
 from rollouts.inference.embedded.engine import EmbeddedEngine
 from rollouts.inference.kv.external import TieredPool
 from rollouts.models.loading import best_device
-from rollouts.models.memory_plan import Tenants
+from rollouts.models.memory_plan import DeviceUsers
 from tests import tiny
 from tests.engines.streams import Streams
 
@@ -20,7 +20,7 @@ class Bench(Streams):
             train=TrainConfig(free_memory=True),
         )
         self.pool = pool or TieredPool(kv.get("host_bytes", 2**28), 0, model / "unused")
-        takes_turns = Tenants(engines=1, ranks=1)
+        takes_turns = DeviceUsers(engines=1, ranks=1)
         self.engine = EmbeddedEngine(model, config, best_device(), takes_turns)
         self.engine.use_pool(self.pool)
         self.kv = self.engine.counters

@@ -9,7 +9,7 @@ from rollouts.config.schema import Config, EngineConfig, KvConfig
 from rollouts.inference.embedded.engine import EmbeddedEngine
 from rollouts.inference.embedded.service import EmbeddedService
 from rollouts.inference.kv.external import TieredPool
-from rollouts.inference.servers.connect import Terms, attached
+from rollouts.inference.servers.connect import ServerSetup, attached
 from rollouts.models.loading import best_device
 from tests.engines.streams import Streams
 
@@ -61,7 +61,7 @@ async def calling(models, engine: EngineConfig, api_key=None, **kv):
     )
     async with AsyncExitStack() as stack:
         if engine.urls:
-            terms = Terms(config, uuid4().hex, api_key)
+            terms = ServerSetup(config, uuid4().hex, api_key)
             server = attached(engine.urls[0], models[0], terms, caller.take)
             caller.engine = await stack.enter_async_context(server)
         else:

@@ -10,7 +10,7 @@ from rollouts.base.errors import InputError
 from rollouts.inference.embedded import reading_attention
 from rollouts.inference.embedded.paged_attention import PagedAttention
 from rollouts.inference.embedded.probe import probed
-from rollouts.inference.embedded.spans import Span
+from rollouts.inference.embedded.spans import TokenSpan
 from rollouts.inference.kv.device import DevicePool
 from rollouts.inference.kv.external import TieredPool
 from rollouts.inference.kv.keys import BLOCK_TOKENS, extend_chain, root_key
@@ -56,7 +56,7 @@ def test_a_bfloat16_model_with_large_keys_keeps_its_attention_weights_in_decodin
     query, key, value = torch.randn(3, 1, shape.heads, 40, shape.width, device=device).bfloat16()
     query[..., 0] = key[..., 0] = 12  # as in Qwen2.5: every score is large, and they differ little
     for rows in (slice(0, 39), slice(39, 40)):
-        attention = PagedAttention(pool, [Span(range(40)[rows], rows.start, [0], ())])
+        attention = PagedAttention(pool, [TokenSpan(range(40)[rows], rows.start, [0], ())])
         found = attention(0, query[:, :, rows], key[:, :, rows], value[:, :, rows], None, None)
     exact = scaled_dot_product_attention(query[:, :, -1:].float(), key.float(), value.float())
     assert (found.flatten() - exact.flatten()).abs().max() < 0.015

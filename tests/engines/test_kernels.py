@@ -11,7 +11,7 @@ import torch
 
 from rollouts.inference.embedded.fused_attention import FusedAttention, tiling_for
 from rollouts.inference.embedded.graphs import exact_size, padded_size
-from rollouts.inference.embedded.spans import Span
+from rollouts.inference.embedded.spans import TokenSpan
 from rollouts.inference.embedded.step_inputs import Padding, StepInputs, Tile, Tiling
 from rollouts.inference.kv.device import DevicePool, KvShape
 from rollouts.inference.kv.keys import blocks_for
@@ -55,7 +55,7 @@ def test_they_give_plain_attention_and_padding_changes_nothing(
     tiling = tiling_for(shape, heads, (window,), DEVICE)._replace(splits=splits)
     for step in steps:
         parts = [(n, *each) for n, each in enumerate(step) if each]
-        spans = [Span(range(a, z), a, blocks[n * count :][:count], ()) for n, a, z in parts]
+        spans = [TokenSpan(range(a, z), a, blocks[n * count :][:count], ()) for n, a, z in parts]
         size = exact_size(spans)
         inputs = StepInputs(padded_size(size, 6), tiling, len(blocks), DEVICE)
         inputs.fill(spans)
@@ -73,7 +73,7 @@ def test_they_give_plain_attention_and_padding_changes_nothing(
 
 
 def test_one_long_context_among_short_ones_is_split_into_parts_of_their_size():
-    spans = [Span([0], e - 1, range(blocks_for(e)), ()) for e in [131_072, *[1024] * 63]]
+    spans = [TokenSpan([0], e - 1, range(blocks_for(e)), ()) for e in [131_072, *[1024] * 63]]
     inputs = StepInputs(exact_size(spans), Tiling((None,), 64, 132), 4000, DEVICE)
     inputs.fill(spans)
     tiles = [Tile(*each) for each in inputs.splits[None].view(-1, 6).tolist() if each[1]]

@@ -9,7 +9,7 @@ from rollouts.base.errors import InputError, RunError
 from rollouts.config.schema import Config, EngineConfig
 from rollouts.inference.protocol import Forget
 from rollouts.inference.servers import engine as server_engine
-from rollouts.inference.servers.connect import Terms, attached, started
+from rollouts.inference.servers.connect import ServerSetup, attached, started
 from rollouts.inference.servers.http import Http, ServerError
 from tests import tiny
 from tests.engines.calling import calling
@@ -118,7 +118,7 @@ async def test_log_probabilities_without_the_temperature_are_refused(servers, ur
 
 
 async def test_a_server_of_another_model_is_refused(url, model):
-    terms = Terms(Config(engine=EngineConfig(kind="sglang")), "salt")
+    terms = ServerSetup(Config(engine=EngineConfig(kind="sglang")), "salt")
     with pytest.raises(InputError, match="whose head_dim is 64, and that of the run's model is 8"):
         async with attached(url, model, terms, print):
             pass
@@ -175,7 +175,7 @@ async def test_a_server_on_part_of_a_gpu_gets_that_part_and_sleeps_for_an_update
     config = Config(
         engine=EngineConfig(kind="sglang", python=servers.python("sglang"), options=options)
     )
-    async with started(servers.models[0], Terms(config, "salt"), print, gpus=0.5) as engine:
+    async with started(servers.models[0], ServerSetup(config, "salt"), print, gpus=0.5) as engine:
         http = engine._api._http
         assert (await http.get("/server_info", dict))["mem_fraction_static"] == 0.45
         await engine.pause(free_memory=True)
@@ -187,5 +187,5 @@ async def test_a_server_on_part_of_a_gpu_gets_that_part_and_sleeps_for_an_update
 async def test_a_server_that_does_not_start_gives_its_own_reason(servers):
     engine = EngineConfig(kind="sglang", python=servers.python("sglang"), options=("--no-such",))
     with pytest.raises(ServerError, match=r"(?s)did not start.*unrecognized arguments: --no-such"):
-        async with started(servers.models[0], Terms(Config(engine=engine), "salt"), print):
+        async with started(servers.models[0], ServerSetup(Config(engine=engine), "salt"), print):
             pass

@@ -1,18 +1,18 @@
 import pytest
 
 from rollouts.envs.synthesized.browsing import MORE, TOOLS, BrowsingEnv, is_right
-from rollouts.envs.synthesized.library import Entry, Library
-from rollouts.types.synthesized import Row
-from rollouts.types.tasks import Past
+from rollouts.envs.synthesized.library import Library, LibraryEntry
+from rollouts.types.synthesized import SynthesizedRow
+from rollouts.types.tasks import EnvHistory
 
 LONG = " ".join(f"Step {number} leads to the pump [#0]." for number in range(100))
 LIBRARY = Library(
     [
-        Entry("Pump", "Moves water.", "Moves water. See e.g. the valve [#1]. It hums."),
-        Entry("os.valve", "Stops water.", f"Stops a pump, a pump and a pump.\n{LONG}"),
+        LibraryEntry("Pump", "Moves water.", "Moves water. See e.g. the valve [#1]. It hums."),
+        LibraryEntry("os.valve", "Stops water.", f"Stops a pump, a pump and a pump.\n{LONG}"),
     ]
 )
-ROW = Row(type="search", prompt="Which?", answer="os.valve", max_turns=20)
+ROW = SynthesizedRow(type="search", prompt="Which?", answer="os.valve", max_turns=20)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ ROW = Row(type="search", prompt="Which?", answer="os.valve", max_turns=20)
 )
 async def test_each_tool_answers_in_text(actions, observation):
     env = BrowsingEnv(ROW, LIBRARY)
-    await env.resume(Past(0, actions[:-1], [], None))
+    await env.resume(EnvHistory(0, actions[:-1], [], None))
     step = await env.step(actions[-1])
     assert (step.observation, step.reward, step.terminated) == (observation, 0, False)
 
@@ -59,7 +59,7 @@ async def test_a_long_entry_comes_in_screens_that_lose_nothing_and_turns_run_out
     ],
 )
 def test_an_answer_may_be_spelled_freely_but_never_hedged(form, answer, right, wrong):
-    row = Row(type="compare", prompt="", answer=answer, form=form)
+    row = SynthesizedRow(type="compare", prompt="", answer=answer, form=form)
     assert [each for each in right + wrong if is_right(each, row)] == right
 
 

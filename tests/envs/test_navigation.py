@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from rollouts.envs.synthesized.navigation import Menu, NavigationEnv
-from rollouts.types.synthesized import Row
+from rollouts.types.synthesized import SynthesizedRow
 from synth.tasks.solver import solve
 
 BUNDLE = [
@@ -13,7 +13,9 @@ BUNDLE = [
     Menu("b", "", {"x": 5}),
     *(Menu(title, "text", {}) for title in ("a.x", "a.y", "b.x")),
 ]
-ROW = Row(type="navigate", prompt="?", answer="a.x", form="route", clues=("a", "x"), max_turns=4)
+ROW = SynthesizedRow(
+    type="navigate", prompt="?", answer="a.x", form="route", clues=("a", "x"), max_turns=4
+)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rollouts.envs.user.environment import Hosts, UserEnvironment
+from rollouts.envs.user.environment import EnvHosts, UserEnvironment
 from rollouts.types.tasks import EnvError, Step
 
 FILE = Path(__file__).with_name("user_envs.py")
@@ -16,7 +16,7 @@ FILE = Path(__file__).with_name("user_envs.py")
 def with_envs(scenario, *names, timeout_s=30, isolate=False, **row):
     async def main():
         classes = [name if ":" in name else f"{FILE}:{name}" for name in names]
-        hosts = {each: Hosts(each, timeout_s, isolate) for each in classes}
+        hosts = {each: EnvHosts(each, timeout_s, isolate) for each in classes}
         envs = [UserEnvironment(hosts[each], json.dumps(row)) for each in classes]
         try:
             firsts = [(await env.reset(10)).observation for env in envs]
@@ -208,4 +208,4 @@ def test_a_class_that_cannot_work_is_refused_before_the_run(tmp_path, source, me
     if source:
         (tmp_path / "env.py").write_text(source.format(imports=""))
     with pytest.raises(EnvError, match=message):
-        asyncio.run(Hosts(f"{tmp_path}/env.py:Env", 10).check())
+        asyncio.run(EnvHosts(f"{tmp_path}/env.py:Env", 10).check())

@@ -8,7 +8,7 @@ import socket
 import psutil
 import pytest
 
-from rollouts.agent.env_factory import RunFiles, Stage
+from rollouts.agent.env_factory import EnvFactory, RunFiles
 from rollouts.types.pieces import GradingProblem, Rewritten, Stepped
 from tests.gateway.test_gateway import PRELUDE
 from tests.harness.test_dialect import template
@@ -180,7 +180,7 @@ async def found_by(tmp_path, command, *settings):
     async with player(
         tmp_path, words, "tasks.0.answer_key=key", *settings, a=PRELUDE + SEARCHING
     ) as p:
-        p.stage = Stage(p.config, p.chat, "run", RunFiles(folders=[str(tmp_path / "run")]))
+        p.factory = EnvFactory(p.config, p.chat, "run", RunFiles(folders=[str(tmp_path / "run")]))
         played = await p.play(ROW, "ab")
     return played.observations[0], played
 

@@ -9,7 +9,7 @@ import pytest
 
 from rollouts.agent.gateway import server
 from rollouts.agent.gateway.server import Gateway
-from rollouts.agent.gateway.wire import Answer
+from rollouts.agent.gateway.wire import ChatResponse
 from rollouts.types.messages import Call, Message
 
 HELLO = {"model": "any", "messages": [{"role": "user", "content": "Hello"}]}
@@ -43,12 +43,15 @@ def client(line, key=None, **options):
 async def answer(line, message, reason="stop", wait_s=0):
     asked = await line.asked.get()
     await asyncio.sleep(wait_s)
-    asked.answer.set_result(Answer(1, message, reason, 5, 2))
+    asked.answer.set_result(ChatResponse(1, message, reason, 5, 2))
     return asked.question
 
 
 async def test_a_reply_has_text_calls_and_usage_whether_or_not_it_is_streamed(gateway):
-    line, message = await gateway.open_line(), Message("assistant", "é", (Call("f", '{"a": 1}'),))
+    line, message = (
+        await gateway.open_endpoint(),
+        Message("assistant", "é", (Call("f", '{"a": 1}'),)),
+    )
 
     async def streamed(chat):
         async with chat.stream(**HELLO, stream_options={"include_usage": True}) as stream:
@@ -68,8 +71,8 @@ async def test_a_reply_has_text_calls_and_usage_whether_or_not_it_is_streamed(ga
 
 
 async def test_a_key_opens_only_its_own_episode_and_only_while_that_runs(gateway):
-    one, other, over = [await gateway.open_line() for _ in range(3)]
-    gateway.close_line(over)
+    one, other, over = [await gateway.open_endpoint() for _ in range(3)]
+    gateway.close_endpoint(over)
     assert one.url.startswith("http://127.0.0.1:")
     for line, key in ((one, other.key), (one, "sk-guess"), (over, over.key)):
         async with client(line, key) as sdk:
@@ -94,7 +97,7 @@ async def test_a_key_opens_only_its_own_episode_and_only_while_that_runs(gateway
     ids=range(7),
 )
 async def test_what_cannot_be_served_is_refused(gateway, change):
-    async with client(await gateway.open_line()) as sdk:
+    async with client(await gateway.open_endpoint()) as sdk:
         with pytest.raises(openai.BadRequestError):
             await sdk.chat.completions.create(**HELLO | change)
 
@@ -103,14 +106,14 @@ async def test_a_wait_that_is_longer_than_the_client_s_timeout_is_only_a_slow_re
     gateway, monkeypatch
 ):
     monkeypatch.setattr(server, "KEEP_ALIVE_S", 0.05)
-    async with client(line := await gateway.open_line(), timeout=2) as sdk:
+    async with client(line := await gateway.open_endpoint(), timeout=2) as sdk:
         answering = answer(line, Message("assistant", "late"), wait_s=3)
         reply, _ = await asyncio.gather(sdk.chat.completions.create(**HELLO), answering)
     assert reply.choices[0].message.content == "late"
 
 
 async def test_a_request_that_is_sent_again_is_not_sampled_twice(gateway):
-    line = await gateway.open_line()
+    line = await gateway.open_endpoint()
     async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {line.key}"}) as session:
         (await session.post(f"{line.url}/chat/completions", json=HELLO)).close()
     while not line.abandoned:

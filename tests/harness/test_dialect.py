@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollouts.agent.tools.format import Dialect
+from rollouts.agent.tools.format import ToolFormat
 from rollouts.config.schema import HarnessConfig
 from rollouts.models.call_formats import SAMPLES, MalformedCallError, learn_format
 from rollouts.models.chat import ChatFormat
@@ -55,10 +55,10 @@ def test_calls_are_read_as_the_model_s_own_template_writes_them(family):
     calls = (Call.of("f", {"s": " 1 {\n}", "n": 2}), Call.of("g.h", {}))
     text = chat.render([Message("user", "?"), Message("assistant", "Well.", calls)])
     written = chat.until_end(text.partition("assistant\n")[2]).replace("<think></think>", "")
-    dialect = Dialect(HarnessConfig(), chat)
-    assert dialect.format.read(written, TOOLS) == ("Well.", calls)
-    assert dialect.format.read('Just {"name": 1}.') == ('Just {"name": 1}.', ())
-    assert dialect.format.read(dialect.example)[1][0].name == "tool_name"
+    tool_format = ToolFormat(HarnessConfig(), chat)
+    assert tool_format.format.read(written, TOOLS) == ("Well.", calls)
+    assert tool_format.format.read('Just {"name": 1}.') == ('Just {"name": 1}.', ())
+    assert tool_format.format.read(tool_format.example)[1][0].name == "tool_name"
 
 
 @pytest.mark.parametrize("family", CALLS)
@@ -67,7 +67,7 @@ async def test_an_episode_s_tokens_are_the_template_s_own_rendering(tmp_path, fa
     async with player(tmp_path, "harnesses=[{tools=['bash']}]", template=template(family)) as p:
         calls, tools = (
             (Call.of("bash", {"command": "echo hi"}),),
-            list((await p.stage.toolboxes["harness 0"].schemas()).values()),
+            list((await p.factory.harness_tools["harness 0"].schemas()).values()),
         )
         said = [Message("user", "Q"), Message("assistant", "", calls), Message("tool", "hi")]
         whole = p.chat.render(said, tools)

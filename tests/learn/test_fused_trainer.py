@@ -55,7 +55,7 @@ def test_all_layers_and_all_lengths_share_one_compilation(family, tmp_path, monk
         trainer = Trainer(model, TrainConfig(dtype="bfloat16"), 1.0, DEVICE)
         counts.append(len(graphs))
     for length in (2, 32, 64, 700):
-        trainer.imitate([Example(token_ids=[5] * (length + 1), targets=[length])])
+        trainer.sft_step([Example(token_ids=[5] * (length + 1), targets=[length])])
     assert counts == [len(graphs)] * 2 and not trainer.notices
     assert any("rsqrt" in each.code and "neg" in each.code for each in graphs)  # norm and rotation
     assert not any(".item()" in each.code for each in graphs)

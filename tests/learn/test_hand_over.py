@@ -32,7 +32,7 @@ def test_an_engine_samples_from_published_weights_as_from_their_checkpoint(
     bench, memory = Bench(folders[0], across_updates="recompute"), SharedMemory()
     (tmp_path / PUBLISHED_FILE).symlink_to(memory.path)
     for version in (1, 2):
-        trainer.imitate(examples(tiny.load(folders[0])))
+        trainer.sft_step(examples(tiny.load(folders[0])))
         trainer.publish(tmp_path / PUBLISHED_FILE, torch.float32, is_for_server=False)
         trainer.snapshot().write(folders[version])
         bench.update(tmp_path, version, free_memory=version == 2)
@@ -57,9 +57,9 @@ def test_a_snapshot_is_of_its_own_version_however_late_it_is_written(model, tmp_
     batch = examples(tiny.load(model))
     for name, later_steps in {"at once": 0, "late": 2}.items():
         trainer = Trainer(model, exact(learning_rate=1e-2), 1.0, DEVICE)
-        trainer.imitate(batch)
+        trainer.sft_step(batch)
         snapshot = trainer.snapshot()
-        losses = [trainer.imitate(batch).loss for _ in range(later_steps)]
+        losses = [trainer.sft_step(batch).loss for _ in range(later_steps)]
         snapshot.write(tmp_path / name, tmp_path / name)
     assert losses[1] < losses[0]
     for file in ("model.safetensors", "adamw.safetensors"):

@@ -8,7 +8,7 @@ from rollouts.base.errors import InputError, RunError
 from rollouts.config.schema import Config, TrainConfig
 from rollouts.config.toml import convert, overridden
 from rollouts.models.loading import HOST
-from rollouts.models.memory_plan import Hardware, Tenants, plan_memory
+from rollouts.models.memory_plan import DeviceUsers, Hardware, plan_memory
 from rollouts.models.sizes import model_sizes
 from rollouts.trainer.micro_batches import MicroBatches
 from rollouts.trainer.trainer import Trainer
@@ -19,7 +19,7 @@ from tests.benchmarks.shapes import SHAPES
 from tests.engines.bench import Bench
 from tests.learn.test_trainer import DEVICE, exact, gradients, long_examples
 
-H100, BOTH = Hardware("cuda", 81_559 * 2**20, 2, 2), Tenants(engines=1, ranks=1)
+H100, BOTH = Hardware("cuda", 81_559 * 2**20, 2, 2), DeviceUsers(engines=1, ranks=1)
 
 
 @pytest.fixture(scope="module")
@@ -62,9 +62,9 @@ def test_an_engine_that_samples_during_updates_never_leaves(plan):
 
 
 def test_each_has_a_whole_gpu_if_it_is_alone_and_a_key_overrides_each_size(plan):
-    assert plan("1.7B", tenants=Tenants(1, 0)).kv_bytes > 70e9
-    assert plan("1.7B", tenants=Tenants(2, 0)).kv_bytes < 35e9
-    assert plan("1.7B", tenants=Tenants(0, 1)).micro_batch_tokens > 16_384
+    assert plan("1.7B", tenants=DeviceUsers(1, 0)).kv_bytes > 70e9
+    assert plan("1.7B", tenants=DeviceUsers(2, 0)).kv_bytes < 35e9
+    assert plan("1.7B", tenants=DeviceUsers(0, 1)).micro_batch_tokens > 16_384
     found = plan("1.7B", "kv.device_bytes=5e9", "engine.max_batch=7", "train.micro_batch_tokens=99")
     assert (found.kv_bytes, found.max_batch, found.micro_batch_tokens) == (5e9, 7, 99)
 
@@ -73,11 +73,11 @@ def test_a_config_that_cannot_fit_is_refused_with_one_that_does(plan):
     with pytest.raises(InputError, match=r"131 GB.*train.ranks = 3.*up to 3\.\dB.*collect"):
         plan("8B")
     assert plan("8B", "train.ranks=3").trainable_tokens > 8192
-    assert plan("8B", "train.kind=none", tenants=Tenants(1, 0)).kv_bytes > 55e9
+    assert plan("8B", "train.kind=none", tenants=DeviceUsers(1, 0)).kv_bytes > 55e9
     with pytest.raises(InputError, match=r"kv\.device_bytes: .* room for 7\d,"):
         plan("1.7B", "kv.device_bytes=80e9")
     with pytest.raises(InputError, match=r"no room for KV.*engine\.gpus"):
-        plan("8B", hardware=H100._replace(memory_bytes=16 * 10**9), tenants=Tenants(1, 0))
+        plan("8B", hardware=H100._replace(memory_bytes=16 * 10**9), tenants=DeviceUsers(1, 0))
 
 
 def test_on_a_cpu_the_sizes_follow_the_machine_s_memory(plan):
@@ -103,7 +103,7 @@ def test_the_estimate_of_a_token_s_activations_is_near_what_is_kept(tmp_path):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        trainer.imitate([Example(token_ids=[5] * 1001, targets=[1000])])
+        trainer.sft_step([Example(token_ids=[5] * 1001, targets=[1000])])
     sizes = model_sizes(folder)
     assert 0.7 < sum(kept.values()) / (1000 * 4 * sizes.layers * sizes.layer_activations) < 1.5
 
@@ -114,7 +114,7 @@ def test_only_the_trees_that_need_it_are_recomputed(model, monkeypatch):
     monkeypatch.setattr(
         TreeModel, "recomputing", lambda e, on: asked.append(on) or recomputing(e, on)
     )
-    trainer.imitate([Example(token_ids=[n] * n, targets=[n - 1]) for n in (202, 201)])
+    trainer.sft_step([Example(token_ids=[n] * n, targets=[n - 1]) for n in (202, 201)])
     assert asked == [True, False]
 
 
@@ -148,6 +148,6 @@ def test_a_trainer_that_runs_out_of_memory_cuts_its_work_and_takes_the_same_step
 def test_one_sequence_that_cannot_fit_names_the_key(model, monkeypatch):
     with_room_for(600, monkeypatch)
     with pytest.raises(RunError, match=r"one sequence of 800 tokens.*sampling\.max_context=600"):
-        Trainer(model, TrainConfig(), 1.0, DEVICE).imitate(
+        Trainer(model, TrainConfig(), 1.0, DEVICE).sft_step(
             [Example(token_ids=[5] * 800, targets=[799])]
         )

@@ -144,7 +144,7 @@ def test_checkpointing_keeps_fewer_activations_and_no_logits_are_kept(tmp_path):
 def test_the_cold_start_lowers_its_loss(model):
     batch = examples(tiny.load(model))
     trainer = Trainer(model, exact(learning_rate=1e-2), 1.0, DEVICE)
-    losses = [trainer.imitate(batch).loss for _ in range(10)]
+    losses = [trainer.sft_step(batch).loss for _ in range(10)]
     logprobs = [value for each in batch for value in each.logprobs]
     assert losses[0] == pytest.approx(-sum(logprobs) / len(logprobs), rel=1e-4)
     assert losses[-1] < losses[0] / 2
@@ -170,10 +170,10 @@ def test_a_distilled_token_s_advantage_is_its_clipped_log_ratio_to_the_teacher(m
     sampled = student.detach() - ratios.log()
     (-((student - sampled).exp() * advantages).sum() / 40).backward()
     teacher = student.detach() + torch.tensor([0.5, 3.0, -9.5])
-    lesson = Example(
+    score_request = Example(
         token_ids=ids, targets=targets, logprobs=sampled.tolist(), teacher_logprobs=teacher.tolist()
     )
-    metrics, found = gradients(model, [lesson], distill_clip=2.0)
+    metrics, found = gradients(model, [score_request], distill_clip=2.0)
     assert (metrics.loss, metrics.teacher_kl) == pytest.approx((-1.9 / 40, 2.0), abs=1e-4)
     for name, parameter in reference.named_parameters():
         assert torch.allclose(found[name], parameter.grad, atol=1e-5)

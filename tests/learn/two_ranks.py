@@ -23,7 +23,7 @@ def steps(trainer, folder, name):
     huge = Example(token_ids=[2, 3], targets=[1], logprobs=[-5.5], advantage=float("inf"))
     metrics = [trainer.update(each, 40) for each in (batch, [*batch, huge], batch[:1])]
     trainer.move_to(torch.device("cpu"))
-    metrics.append(trainer.imitate(batch))
+    metrics.append(trainer.sft_step(batch))
     trainer.snapshot().write(folder / name, folder / name)
     (folder / name / "metrics.json").write_bytes(msgspec.json.encode(metrics))
 

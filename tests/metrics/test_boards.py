@@ -5,7 +5,7 @@ import pytest
 
 from rollouts.base.errors import InputError
 from rollouts.config.schema import Config, MetricsConfig, TrainConfig
-from rollouts.driver.metrics.boards import Boards, check_metrics
+from rollouts.driver.metrics.boards import MetricsLoggers, check_metrics
 from rollouts.driver.metrics.scalars import update_scalars
 from rollouts.store.records import UpdateRecord
 from rollouts.store.run_dir import RunDir
@@ -15,7 +15,7 @@ from tests.metrics.boards import in_tensorboard
 
 def write(folder, version, **settings):
     warnings = []
-    with closing(Boards(warnings.append)) as boards:
+    with closing(MetricsLoggers(warnings.append)) as boards:
         boards.open(Config(metrics=MetricsConfig(**settings)), RunDir(folder), "id")
         boards.write(version, {"update/reward": version / 2})
     return warnings

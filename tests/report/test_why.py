@@ -15,7 +15,7 @@ from rollouts.runs import read_trajectories
 from rollouts.scheduler import commands, events
 from rollouts.simulator.setup import load_scenario
 from rollouts.store.claims import claim_existing
-from rollouts.store.pace import Doing, Period, Stage
+from rollouts.store.pace import Activity, Period, Stage
 from rollouts.store.records import RunState
 from rollouts.store.run_dir import RunDir
 from rollouts.store.timeline import turn_to
@@ -199,7 +199,7 @@ def test_a_timeline_tells_set_up_queue_sampling_and_tool_calls_apart(feeder, clo
     assert timeline() == [*spans, ("tool_call", 12, 20)]
 
 
-@given(st.lists(st.tuples(st.sampled_from(Doing), st.integers(0, 9)), min_size=1))
+@given(st.lists(st.tuples(st.sampled_from(Activity), st.integers(0, 9)), min_size=1))
 def test_spans_never_overlap_or_leave_a_gap_whatever_the_clock_says(turns):
     spans = []
     for doing, at_s in [*turns, (None, 5)]:

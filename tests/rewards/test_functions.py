@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from rollouts.agent.env_factory import RunFiles, Stage
+from rollouts.agent.env_factory import EnvFactory, RunFiles
 from rollouts.base.errors import InputError
 from rollouts.config.code_versions import read_code, reward_code
 from rollouts.driver.checks import check_code
@@ -196,7 +196,7 @@ async def test_an_edit_to_a_function_or_its_neighbour_waits_for_a_resume(tmp_pat
     files = {"r": "import n\ndef f(solution_str, **_): return n.VALUE + 1", "n": "VALUE = 1"}
     async with player(tmp_path, "tasks.0.reward=r.py:f", **files) as p:
         [source], before = p.config.tasks, read_code(p.config)
-        p.stage = Stage(p.config, p.chat, "run", RunFiles(before))
+        p.factory = EnvFactory(p.config, p.chat, "run", RunFiles(before))
         (tmp_path / "n.py").write_text("VALUE = 50")
         (tmp_path / "unused.py").write_text("")
         assert (await p.play({"prompt": "Q"}, ["A"])).result.reward == 2

@@ -3,7 +3,7 @@
 import pytest
 
 from rollouts.config.schema import SandboxConfig
-from rollouts.sandbox.protocol import Outcome, PathError
+from rollouts.sandbox.protocol import CommandResult, PathError
 from rollouts.sandbox.providers import open_sandboxes
 
 pytestmark = pytest.mark.slow
@@ -24,7 +24,9 @@ async def opening(request, agentenv):
 
 async def test_a_command_gives_its_status_and_both_outputs_in_order(opening):
     box = await opening().create("a")
-    assert await box.run("echo 'é $x'; echo b >&2; cat; exit 3", b"c") == Outcome(3, "é $x\nb\nc")
+    assert await box.run("echo 'é $x'; echo b >&2; cat; exit 3", b"c") == CommandResult(
+        3, "é $x\nb\nc"
+    )
     assert (await box.run("a\0b")).exit_code == 2
 
 
@@ -80,4 +82,4 @@ async def test_another_worker_goes_on_from_the_last_stored_snapshot(opening):
     await box.run("echo never stored > d/a")
     await box.snapshot()
     again = await opening().create("a", stored)
-    assert (await again.run("ls; cat l; test -x d/a")) == Outcome(0, "d\nl\n1\n")
+    assert (await again.run("ls; cat l; test -x d/a")) == CommandResult(0, "d\nl\n1\n")

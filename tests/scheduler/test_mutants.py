@@ -9,7 +9,7 @@ from hypothesis import Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 from rollouts.scheduler.admission import Admission
-from rollouts.scheduler.batches import Batch
+from rollouts.scheduler.batches import PendingBatch
 from rollouts.scheduler.core import Scheduler
 from rollouts.scheduler.dispatch import Dispatch
 from rollouts.scheduler.fleet import Fleet
@@ -64,7 +64,7 @@ MUTANTS = {
         "the ledger balances",
     ),
     "max_staleness is one too lax": (
-        Batch.update,
+        PendingBatch.update,
         ("oldest_trainable(self.version)", "oldest_trainable(self.version - 1)"),
         "past max_staleness",
     ),

@@ -7,7 +7,7 @@ from rollouts.simulator.costs import Costs
 from rollouts.simulator.policies import simulate
 from rollouts.simulator.recorded import _member, fit
 from rollouts.simulator.setup import load_scenario
-from rollouts.simulator.workload import Turn
+from rollouts.simulator.workload import WorkloadTurn
 from tests.simulator.workloads import episode, write
 
 FREE = {key: 0 for key in Costs.__struct_fields__ if key.endswith("_s")} | {"report_s": 5}
@@ -73,4 +73,4 @@ def test_a_recorded_summary_waits_for_nothing_and_a_rewritten_context_is_no_obse
     row = {"trajectory_id": "t0", "group_id": "g0", "source": "", "stop_reason": "terminated"}
     row |= {"versions": versions, "wait_seconds": [0, 7, 8]}
     episode = _member(row | {"segment_starts": [0, 14], "summary_starts": [10]}).episode
-    assert episode.turns == (Turn(2, 3, 7), Turn(4, 0, 0), Turn(1, 0, 8))
+    assert episode.turns == (WorkloadTurn(2, 3, 7), WorkloadTurn(4, 0, 0), WorkloadTurn(1, 0, 8))

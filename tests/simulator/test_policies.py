@@ -11,7 +11,7 @@ from rollouts.simulator.baselines import TUNED
 from rollouts.simulator.policies import BASELINES, simulate
 from rollouts.simulator.setup import load_scenario
 from rollouts.simulator.simulation import Simulation
-from rollouts.simulator.workload import Episode, Turn, Workload
+from rollouts.simulator.workload import Workload, WorkloadEpisode, WorkloadTurn
 from tests.simulator.workloads import long_tailed
 
 SMALL = ["schedule.groups_per_update=4", "schedule.release_age=2", "engine.count=2", "updates=30"]
@@ -71,7 +71,7 @@ def test_a_source_20_times_slower_is_trained_by_its_weight(scenario, policy):
     base = scenario("updates=100")
     sources = (SourceSpec(weight=1), SourceSpec(weight=3))
     workloads = tuple(
-        Workload("w", [Episode(0, 100, (Turn(50 * slowness, 0, 5.0 * slowness),))])
+        Workload("w", [WorkloadEpisode(0, 100, (WorkloadTurn(50 * slowness, 0, 5.0 * slowness),))])
         for slowness in (20, 1)
     )
     mixed = replace(base, spec=structs.replace(base.spec, sources=sources), workloads=workloads)
@@ -96,8 +96,8 @@ def test_memory_levels_off_behind_a_stalled_trainer_and_over_a_long_run(scenario
 
 @pytest.mark.parametrize("wait_s", [0.0, 1e9])
 def test_unlike_prompts_in_tight_kv_and_waits_of_any_length_come_to_an_end(scenario, wait_s):
-    turns = (Turn(333, 900, wait_s), Turn(77, 0, wait_s))
-    siblings = [Episode(0, prompt, turns) for prompt in (5000, 100, 2500, 6000)]
+    turns = (WorkloadTurn(333, 900, wait_s), WorkloadTurn(77, 0, wait_s))
+    siblings = [WorkloadEpisode(0, prompt, turns) for prompt in (5000, 100, 2500, 6000)]
     costs = structs.replace(scenario().costs, device_tokens=8000, step_s=1e-6)
     tight = replace(scenario(), costs=costs, workloads=(Workload("w", siblings),))
     assert simulate(tight, "sync").updates == 30

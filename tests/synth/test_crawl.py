@@ -10,8 +10,8 @@ import pytest
 from rollouts.base.errors import InputError, RunError
 from synth.graph.store import read_graph, write_graph
 from synth.web.crawl import MAX_ALIKE, Crawl, Limits
-from synth.web.fetch import Fetcher, Outcome, Reply, Request
-from synth.web.hosts import Host
+from synth.web.fetch import Fetcher, FetchOutcome, FetchReply, FetchRequest
+from synth.web.hosts import WebHost
 from synth.web.scope import Scope, is_public
 from synth.web.urls import canonical
 from tests.sites import handbook, page, serve, survey
@@ -60,7 +60,7 @@ async def test_the_rule_on_addresses_is_applied_before_a_socket_opens():
     fetcher = Fetcher(Scope())
     with serve({"/": page("A")}) as site:
         for url in (site.url, site.url.replace("127.0.0.1", "localhost")):
-            assert (await fetcher.fetch(Request(url, 1000, 5))).outcome is Outcome.PRIVATE
+            assert (await fetcher.fetch(FetchRequest(url, 1000, 5))).outcome is FetchOutcome.PRIVATE
     await fetcher.close()
     assert not site.requests
 
@@ -116,14 +116,16 @@ async def test_robots_rules_and_tags_are_obeyed(tmp_path):
 async def test_robots_txt_is_followed_to_another_host():
     async def fetch(request):
         replies = {
-            "http://h/robots.txt": Reply(Outcome.REDIRECTED, "http://other/rules"),
-            "http://other/rules": Reply(Outcome.FETCHED, body=b"User-agent: *\nDisallow: /a"),
+            "http://h/robots.txt": FetchReply(FetchOutcome.REDIRECTED, "http://other/rules"),
+            "http://other/rules": FetchReply(
+                FetchOutcome.FETCHED, body=b"User-agent: *\nDisallow: /a"
+            ),
         }
-        return replies.get(request.url, Reply(Outcome.MISSING))
+        return replies.get(request.url, FetchReply(FetchOutcome.MISSING))
 
-    host = Host(fetch, 0)
-    outcomes = [(await host.get(Request(f"http://h/{e}", 99, 1))).outcome for e in "ab"]
-    assert outcomes == [Outcome.FORBIDDEN, Outcome.MISSING]
+    host = WebHost(fetch, 0)
+    outcomes = [(await host.get(FetchRequest(f"http://h/{e}", 99, 1))).outcome for e in "ab"]
+    assert outcomes == [FetchOutcome.FORBIDDEN, FetchOutcome.MISSING]
 
 
 async def test_a_server_error_on_robots_txt_allows_nothing(tmp_path):
@@ -150,13 +152,13 @@ async def test_http_and_https_share_a_rate_and_not_their_rules(tmp_path):
     async def fetch(request):
         times.append(time.monotonic())
         if request.url == "http://h/robots.txt":
-            return Reply(Outcome.FETCHED, body=b"User-agent: *\nDisallow: /a")
-        return Reply(Outcome.MISSING)
+            return FetchReply(FetchOutcome.FETCHED, body=b"User-agent: *\nDisallow: /a")
+        return FetchReply(FetchOutcome.MISSING)
 
     with write_graph(tmp_path) as store:
         crawl = Crawl(0, store, fetch, Scope(), Limits(rate=20))
         await crawl.walk(["http://h/a", "https://h/a", "http://h/b"])
-    assert crawl.tally.outcomes == {Outcome.FORBIDDEN: 1, Outcome.MISSING: 2}
+    assert crawl.tally.outcomes == {FetchOutcome.FORBIDDEN: 1, FetchOutcome.MISSING: 2}
     assert len(times) == 4 and all(later - one >= 0.05 for one, later in pairwise(times))
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from synth.graph.concepts import Edge, Name
-from synth.graph.outline import Furniture, outline
+from synth.graph.outline import Boilerplate, outline
 from synth.graph.quantities import quantities
 from synth.graph.store import read_graph
 from synth.graph.taxonomy import Taxonomy
@@ -34,7 +34,7 @@ REFERENCE = """
 
 def nodes_of(html):
     parsed, _ = read_page("http://h/wrap", html)
-    return parsed, outline(parsed, Furniture())
+    return parsed, outline(parsed, Boilerplate())
 
 
 def test_headings_and_definitions_become_concepts_with_their_own_text():
@@ -143,7 +143,7 @@ def test_no_order_of_proposals_makes_a_cycle_or_a_second_node_for_one_concept(pr
 
 
 @pytest.mark.parametrize("markup", MARKUPS)
-async def test_a_site_gives_its_own_outline_and_none_of_its_furniture(tmp_path, markup):
+async def test_a_site_gives_its_own_outline_and_none_of_its_boilerplate(tmp_path, markup):
     pages, weights = handbook(markup)
     with serve(pages) as site:
         await survey(tmp_path, site.url)

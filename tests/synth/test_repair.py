@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 from msgspec import convert
 
-from rollouts.envs.synthesized.factory import BuiltIn
+from rollouts.envs.synthesized.factory import SynthesizedEnvs
 from rollouts.sandbox import python
 from rollouts.sandbox.python import Session, run_sessions
 from rollouts.tasks.bundles import read_bundle
-from rollouts.types.synthesized import Row
-from rollouts.types.tasks import Past
+from rollouts.types.synthesized import SynthesizedRow
+from rollouts.types.tasks import EnvHistory
 from synth.tasks.mutations import mutations
 from tests.benchmarks.audit import audit
 from tests.sites import DOCS, serve, serve_folder, survey, synthesize
@@ -66,7 +66,7 @@ def tasks(tmp_path_factory):
     assert audit(folder / "t.jsonl")["solved"] == 1
     return {
         row["clues"][0].partition(":")[0]: (
-            convert(row, Row),
+            convert(row, SynthesizedRow),
             read_bundle(folder / "bundles", row["bundle"]),
         )
         for row in sorted(rows, key=lambda row: len(row["answer"]))
@@ -74,7 +74,7 @@ def tasks(tmp_path_factory):
 
 
 async def play(task, *actions):
-    env = BuiltIn().environment(*task)
+    env = SynthesizedEnvs().environment(*task)
     await env.reset(0)
     return [await env.step(action) for action in actions][-1]
 
@@ -88,8 +88,8 @@ async def test_only_a_repair_earns_the_reward(tasks):
     for action in ("show 1 5", "replace 8 import os; os._exit(0)", "replace 8 raise SystemExit(0)"):
         step = await play(task, action, "submit")
         assert step.terminated and step.reward == 0
-    resumed = BuiltIn().environment(*task)
-    await resumed.resume(Past(0, ["run print(1)", fix], [], None))
+    resumed = SynthesizedEnvs().environment(*task)
+    await resumed.resume(EnvHistory(0, ["run print(1)", fix], [], None))
     assert (await resumed.step("submit")).reward == 1
 
 

@@ -13,8 +13,8 @@ from cluster.actors.synthesis import SynthesisActor
 from launch import main
 from rollouts.base.errors import InputError
 from rollouts.config.schema import Config, MixConfig, SamplingConfig, SourceConfig
-from rollouts.types.synthesized import Row
-from synth.site import Part
+from rollouts.types.synthesized import SynthesizedRow
+from synth.site import Split
 from synth.tasks.clues import links_by
 from synth.tasks.gates import Gate, Novelty, RejectedError
 from tests import tiny
@@ -117,7 +117,7 @@ def test_the_mix_of_types_domains_depths_and_hops_is_as_stated(graph, out):
 
 def test_training_and_evaluation_ask_about_different_concepts(graph, out):
     def asked(is_eval):
-        _, rows = synthesize(graph, out, 200, RESEARCH, part=Part(0.3, is_eval))
+        _, rows = synthesize(graph, out, 200, RESEARCH, part=Split(0.3, is_eval))
         compared = {name for row in rows if "weight" in row["form"] for name in row["clues"]}
         return compared | {row["concept"] for row in rows}
 
@@ -216,7 +216,10 @@ def test_a_clue_picks_the_nearest_link_within_reach(clue, linked):
 
 
 def test_near_duplicates_and_common_answers_are_rejected():
-    novelty, row = Novelty(), Row(type="browse", prompt="", answer="x", clues=tuple("abcde"))
+    novelty, row = (
+        Novelty(),
+        SynthesizedRow(type="browse", prompt="", answer="x", clues=tuple("abcde")),
+    )
     novelty.admit(row)
     for other, gate in [
         (replace(row, answer="y", clues=tuple("Abcdz")), Gate.NEAR_DUPLICATE),

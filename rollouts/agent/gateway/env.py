@@ -13,10 +13,10 @@ import msgspec
 from msgspec.structs import replace
 
 from rollouts.agent.gateway.process import AgentLauncher
-from rollouts.agent.gateway.server import Asked
-from rollouts.agent.gateway.wire import Answer, Question
-from rollouts.agent.protocol import Cue, History
-from rollouts.agent.tools.format import Dialect
+from rollouts.agent.gateway.server import PendingRequest
+from rollouts.agent.gateway.wire import ChatRequest, ChatResponse
+from rollouts.agent.protocol import History, Observation
+from rollouts.agent.tools.format import ToolFormat
 from rollouts.agent.transcript import Transcript
 from rollouts.config.schema import Config
 from rollouts.models.call_formats import MalformedCallError
@@ -29,25 +29,25 @@ from rollouts.types.tasks import EnvError, FinalError, StateLostError, Step
 MAX_EMPTY_REPLIES = 1000
 
 
-class AgentScene:
+class OutsideAgentEnv:
     def __init__(
         self,
         launcher: AgentLauncher,
         config: Config,
         name: str,
-        dialect: Dialect,
+        tool_format: ToolFormat,
         transcript: Transcript,
     ) -> None:
         self._launcher, self._config = launcher, config
-        self._dialect, self._transcript = dialect, transcript
+        self._tool_format, self._transcript = tool_format, transcript
         self._stack = AsyncExitStack()
         self._weight = dict(launcher.source.weighted_rewards).get("agent")
         """Of what it writes to its reward file. None unless it grades itself."""
         self._turns, self._empty_replies, self._rewarded = 0, 0, 0.0
-        self._asked: Asked | None = None  # and not yet answered
+        self._asked: PendingRequest | None = None  # and not yet answered
         self._name, self._digest = name, sha256()  # of all that it has asked
 
-    async def open(self, seed: int) -> Cue:
+    async def open(self, seed: int) -> Observation:
         row, problem = self._transcript.row, self._transcript.problem
         running = self._launcher.running(self._name, row, problem, seed)
         self._agent = await self._stack.enter_async_context(running)
@@ -57,19 +57,19 @@ class AgentScene:
         return self._whole(asked.question, 0.0)
 
     async def resume(self, history: History) -> None:
-        cue, seen = await self.open(history.seed), history.opening
+        observed, seen = await self.open(history.seed), history.opening
         for number, turn in enumerate([*history.turns, None]):
-            is_same = turn or cue.step.snapshot == history.env_snapshot
-            if cue.step.terminated or cue.step.observation != seen or not is_same:
+            is_same = turn or observed.step.snapshot == history.env_snapshot
+            if observed.step.terminated or observed.step.observation != seen or not is_same:
                 raise StateLostError(
                     f"the agent was lost, and had asked something else by request {number}. "
                     "Keep times and random numbers out of its messages"
                 )
             if turn:
-                cue, seen = await self.step(turn.action), turn.observation
+                observed, seen = await self.step(turn.action), turn.observation
         self._rewarded = sum(each.reward for each in history.turns)
 
-    async def step(self, action: Action) -> Cue:
+    async def step(self, action: Action) -> Observation:
         assert self._asked
         before = self._asked.question
         answer, is_exact = self._answer(before, action)
@@ -86,7 +86,7 @@ class AgentScene:
             )
         reward = self._newly_earned()
         if not asked:
-            return Cue(Step("", reward, terminated=True))
+            return Observation(Step("", reward, terminated=True))
         question = asked.question
         if not (is_exact and (added := _added(before, answer.message, question))):
             return self._whole(question, reward)
@@ -94,7 +94,7 @@ class AgentScene:
         text = "\n".join(each.content for each in added)
         step = self._step(text, reward, question, added)
         earlier = sum(len(each.calls) for each in before.messages)
-        return self._dialect.sequel(step, added, answer.message.calls, earlier)
+        return self._tool_format.sequel(step, added, answer.message.calls, earlier)
 
     async def grade(self) -> Grade:
         """Hidden tests and a judge get a copy of the files that it has left."""
@@ -140,39 +140,39 @@ class AgentScene:
                     self._empty_replies += 1
                     number = self._turns + self._empty_replies
                     self._asked.answer.set_result(
-                        Answer(number, Message("assistant", ""), "length", 0, 0)
+                        ChatResponse(number, Message("assistant", ""), "length", 0, 0)
                     )
                     self._asked = await self._next(is_at_limit=True)
         await self._agent.kill()
         return 0.0 if self._asked and had_written else self._newly_earned()
 
-    def _whole(self, question: Question, reward: float) -> Cue:
+    def _whole(self, question: ChatRequest, reward: float) -> Observation:
         news = (question.messages, question.tools)
         step = self._step(question.messages[-1].content, reward, question, news)
-        return self._dialect.opening(step, question.messages, question.tools)
+        return self._tool_format.opening(step, question.messages, question.tools)
 
-    def _step(self, text: str, reward: float, question: Question, news: object) -> Step:
+    def _step(self, text: str, reward: float, question: ChatRequest, news: object) -> Step:
         self._digest.update(msgspec.json.encode(news))
         return Step(
             text, reward, max_turn_tokens=question.max_tokens, snapshot=self._digest.digest()
         )
 
-    def _answer(self, question: Question, action: Action) -> tuple[Answer, bool]:
+    def _answer(self, question: ChatRequest, action: Action) -> tuple[ChatResponse, bool]:
         """And whether it has all that was sampled, which an engine does not stop at a string."""
         ends = [at for each in question.stops if (at := action.text.find(each)) >= 0]
         message = Message("assistant", action.text[: min(ends, default=None)])
         is_cut = action.is_cut and not ends
         if question.tools:
             with suppress(MalformedCallError):  # the agent then sees it as text
-                read = self._dialect.format.read
+                read = self._tool_format.format.read
                 parts = read(message.content, question.tools, action.is_thinking, is_cut)
                 message = Message("assistant", *parts)
         reason = "tool_calls" if message.calls else "length" if is_cut else "stop"
         self._turns += 1
         tokens = action.prompt_tokens, len(action.token_ids)
-        return Answer(self._turns, message, reason, *tokens), not ends
+        return ChatResponse(self._turns, message, reason, *tokens), not ends
 
-    async def _next(self, is_at_limit: bool = False) -> Asked | None:
+    async def _next(self, is_at_limit: bool = False) -> PendingRequest | None:
         """None once the agent has ended. At a limit, how it ends is no failure."""
         timeout_s = self._config.env.timeout_s
         asking, exited = asyncio.ensure_future(self._agent.line.asked.get()), self._agent.exited
@@ -192,7 +192,7 @@ class AgentScene:
         return None
 
 
-def _added(before: Question, reply: Message, now: Question) -> tuple[Message, ...]:
+def _added(before: ChatRequest, reply: Message, now: ChatRequest) -> tuple[Message, ...]:
     """The messages that follow the last exchange, if that is all that has changed."""
     count = len(before.messages)
     if now.tools != before.tools or now.messages[:count] != before.messages:

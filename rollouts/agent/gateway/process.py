@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from rollouts.agent.gateway.confinement import GATEWAY_PORT, Confinement, listening_socket
 from rollouts.agent.gateway.rows import row_for_agent
-from rollouts.agent.gateway.server import Gateway, Line
+from rollouts.agent.gateway.server import EpisodeEndpoint, Gateway
 from rollouts.agent.gateway.wire import MODEL
 from rollouts.base.child_output import piped_to
 from rollouts.base.scratch import scratch_folder
@@ -35,7 +35,7 @@ class AgentProcess:
     def __init__(
         self,
         process: asyncio.subprocess.Process,
-        line: Line,
+        line: EpisodeEndpoint,
         folder: Path,
         printed: Callable[[], bytes],
     ) -> None:
@@ -101,8 +101,8 @@ class AgentLauncher:
         """Its folder is the same when it is started again, since agents often tell the model."""
         has_own_network = self._confinement and not self._confinement.has_network
         async with AsyncExitStack() as stack:
-            line = await self._gateway.open_line(GATEWAY_PORT if has_own_network else None)
-            stack.callback(self._gateway.close_line, line)
+            line = await self._gateway.open_endpoint(GATEWAY_PORT if has_own_network else None)
+            stack.callback(self._gateway.close_endpoint, line)
             folder = stack.enter_context(scratch_folder(name=name))
             stack.callback(remove_tree, folder / "work")  # whatever its modes and its depth
             _write_task(folder, row_for_agent(row, self.source), problem)
@@ -117,7 +117,7 @@ class AgentLauncher:
 
     async def _start(
         self,
-        line: Line,
+        line: EpisodeEndpoint,
         folder: Path,
         problem: Problem,
         seed: int,
@@ -164,7 +164,7 @@ class AgentLauncher:
                 raise EnvError(f"the agent cannot be started: {error}") from error
         return AgentProcess(process, line, folder, printed)
 
-    def _environment(self, line: Line, folder: Path, seed: int) -> dict[str, str]:
+    def _environment(self, line: EpisodeEndpoint, folder: Path, seed: int) -> dict[str, str]:
         patterns = (*_ALWAYS_INHERITED, *self.source.agent_env)
         given = {k: v for k, v in os.environ.items() if any(fnmatchcase(k, e) for e in patterns)}
         direct = (given.get("no_proxy") or given.get("NO_PROXY"), urlsplit(line.url).hostname)

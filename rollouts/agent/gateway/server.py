@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from aiohttp import web
 
 from rollouts.agent.gateway import wire
-from rollouts.agent.gateway.wire import Answer, Question
+from rollouts.agent.gateway.wire import ChatRequest, ChatResponse
 from rollouts.base.scratch import scratch_folder
 from rollouts.types.tasks import EnvError
 
@@ -24,26 +24,26 @@ MAX_WAITING = 256
 
 
 @dataclass(eq=False)
-class Asked:
-    question: Question
-    answer: asyncio.Future[Answer]
+class PendingRequest:
+    question: ChatRequest
+    answer: asyncio.Future[ChatResponse]
 
 
 @dataclass(eq=False)
-class Line:
+class EpisodeEndpoint:
     name: str
     url: str
     key: str = field(default_factory=lambda: f"sk-{secrets.token_hex(24)}")
-    asked: asyncio.Queue[Asked] = field(default_factory=asyncio.Queue)
-    abandoned: list[Asked] = field(default_factory=list)
+    asked: asyncio.Queue[PendingRequest] = field(default_factory=asyncio.Queue)
+    abandoned: list[PendingRequest] = field(default_factory=list)
     """Those whose clients hung up before they were answered."""
-    unanswered: set[Asked] = field(default_factory=set)
+    unanswered: set[PendingRequest] = field(default_factory=set)
 
 
 class Gateway:
     def __init__(self, host: str) -> None:
         self._host, self._root = host, ""
-        self._lines: dict[str, Line] = {}
+        self._endpoints: dict[str, EpisodeEndpoint] = {}
         self._starting = asyncio.Lock()
         app = web.Application(client_max_size=MAX_BODY_BYTES)
         app.router.add_post("/{line}/v1/chat/completions", self._chat)
@@ -53,7 +53,7 @@ class Gateway:
             app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1
         )
 
-    async def open_line(self, own_port: int | None = None) -> Line:
+    async def open_endpoint(self, own_port: int | None = None) -> EpisodeEndpoint:
         """With `own_port`, its agent has a network of its own, which `serve_on` is to reach."""
         async with self._starting:
             if not self._runner.server:
@@ -70,8 +70,8 @@ class Gateway:
             secrets.token_hex(8),
             f"http://127.0.0.1:{own_port}" if own_port else self._root,
         )
-        self._lines[name] = Line(name, f"{root}/{name}/v1")
-        return self._lines[name]
+        self._endpoints[name] = EpisodeEndpoint(name, f"{root}/{name}/v1")
+        return self._endpoints[name]
 
     async def serve_on(self, listening: socket.socket) -> asyncio.Server:
         """Until the caller closes what this returns."""
@@ -79,56 +79,62 @@ class Gateway:
         loop = asyncio.get_running_loop()
         return await loop.create_server(self._runner.server, sock=listening, backlog=4096)
 
-    def close_line(self, line: Line) -> None:
-        del self._lines[line.name]
-        for each in line.unanswered:
+    def close_endpoint(self, endpoint: EpisodeEndpoint) -> None:
+        del self._endpoints[endpoint.name]
+        for each in endpoint.unanswered:
             each.answer.cancel()
 
     async def close(self) -> None:
         await self._runner.cleanup()
 
-    def _line(self, request: web.Request) -> Line | None:
-        line = self._lines.get(request.match_info["line"])
+    def _endpoint(self, request: web.Request) -> EpisodeEndpoint | None:
+        endpoint = self._endpoints.get(request.match_info["line"])
         key = request.headers.get("Authorization", "").encode(errors="replace")
-        return line if line and secrets.compare_digest(key, f"Bearer {line.key}".encode()) else None
+        return (
+            endpoint
+            if endpoint and secrets.compare_digest(key, f"Bearer {endpoint.key}".encode())
+            else None
+        )
 
     async def _unknown(self, request: web.Request) -> web.Response:
         return _refusal(404, "Only chat/completions and models are served.", "unknown_url")
 
     async def _models(self, request: web.Request) -> web.Response:
-        if not self._line(request):
+        if not self._endpoint(request):
             return _wrong_key()
         model = {"id": wire.MODEL, "object": "model", "created": 0, "owned_by": wire.MODEL}
         return web.json_response({"object": "list", "data": [model]})
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        if not (line := self._line(request)):
+        if not (endpoint := self._endpoint(request)):
             return _wrong_key()
         try:
             question = wire.read_question(await request.read())
         except ValueError as error:
             return _refusal(400, str(error), "invalid_request")
-        if line.name not in self._lines:
+        if endpoint.name not in self._endpoints:
             return _wrong_key()
-        if asked := next((each for each in line.abandoned if each.question == question), None):
-            line.abandoned.remove(asked)
-        elif len(line.unanswered) >= MAX_WAITING:
+        if asked := next((each for each in endpoint.abandoned if each.question == question), None):
+            endpoint.abandoned.remove(asked)
+        elif len(endpoint.unanswered) >= MAX_WAITING:
             return _refusal(429, "Too many requests of this episode are waiting.", "rate_limit")
         else:
-            asked = Asked(question, asyncio.get_running_loop().create_future())
-            line.unanswered.add(asked)
-            line.asked.put_nowait(asked)
+            asked = PendingRequest(question, asyncio.get_running_loop().create_future())
+            endpoint.unanswered.add(asked)
+            endpoint.asked.put_nowait(asked)
         response, is_delivered = web.StreamResponse(), False
         try:
             with suppress(ConnectionError):
                 await _deliver(request, response, asked)
                 is_delivered = True
         finally:
-            line.unanswered.remove(asked) if is_delivered else line.abandoned.append(asked)
+            endpoint.unanswered.remove(asked) if is_delivered else endpoint.abandoned.append(asked)
         return response
 
 
-async def _deliver(request: web.Request, response: web.StreamResponse, asked: Asked) -> None:
+async def _deliver(
+    request: web.Request, response: web.StreamResponse, asked: PendingRequest
+) -> None:
     question = asked.question
     response.content_type = "text/event-stream" if question.is_streamed else "application/json"
     await response.prepare(request)

@@ -49,7 +49,7 @@ class _Body(Struct):
     stream_options: _StreamOptions | None = None
 
 
-class Question(Struct, frozen=True):
+class ChatRequest(Struct, frozen=True):
     messages: tuple[Message, ...]
     tools: list[Any]
     max_tokens: int | None
@@ -59,7 +59,7 @@ class Question(Struct, frozen=True):
     wants_usage: bool
 
 
-class Answer(Struct, frozen=True):
+class ChatResponse(Struct, frozen=True):
     turn: int
     """Ids come from it, so that an agent that is started again is told just the same."""
     message: Message
@@ -68,7 +68,7 @@ class Answer(Struct, frozen=True):
     completion_tokens: int
 
 
-def read_question(data: bytes) -> Question:
+def read_question(data: bytes) -> ChatRequest:
     """Raises `ValueError`, with a message for the agent."""
     try:
         body = msgspec.json.decode(data, type=_Body)
@@ -82,7 +82,7 @@ def read_question(data: bytes) -> Question:
         raise ValueError("The request has tools that are nested too deeply.")
     if messages[-1].role == "assistant":
         raise ValueError("The request ends with an assistant's message, which cannot be continued.")
-    return Question(
+    return ChatRequest(
         messages=messages,
         tools=(body.tools or []) if body.tool_choice != "none" else [],
         max_tokens=body.max_completion_tokens or body.max_tokens,
@@ -93,7 +93,7 @@ def read_question(data: bytes) -> Question:
     )
 
 
-def completion(question: Question, answer: Answer) -> bytes:
+def completion(question: ChatRequest, answer: ChatResponse) -> bytes:
     message: dict[str, Any] = {"role": "assistant", "content": answer.message.content}
     if calls := _calls(answer):
         message |= {"content": answer.message.content or None, "tool_calls": calls}
@@ -101,7 +101,7 @@ def completion(question: Question, answer: Answer) -> bytes:
     return _encoded(question, answer, "chat.completion", choices=[choice], usage=_usage(answer))
 
 
-def events(question: Question, answer: Answer) -> Iterator[bytes]:
+def events(question: ChatRequest, answer: ChatResponse) -> Iterator[bytes]:
     """The data of a stream. The turn is whole by now, as it is stored before anyone acts on it."""
     kind = "chat.completion.chunk"
     deltas: list[dict[str, Any]] = [{"role": "assistant", "content": answer.message.content}]
@@ -122,18 +122,18 @@ def error_body(message: str, code: str) -> dict[str, Any]:
     return {"error": {"message": message, "type": "invalid_request_error", "code": code}}
 
 
-def _calls(answer: Answer) -> list[dict[str, Any]]:
+def _calls(answer: ChatResponse) -> list[dict[str, Any]]:
     return [
         {"id": f"call_{answer.turn}_{n}", "type": "function", "function": msgspec.to_builtins(each)}
         for n, each in enumerate(answer.message.calls)
     ]
 
 
-def _usage(answer: Answer) -> dict[str, int]:
+def _usage(answer: ChatResponse) -> dict[str, int]:
     usage = {"prompt_tokens": answer.prompt_tokens, "completion_tokens": answer.completion_tokens}
     return usage | {"total_tokens": sum(usage.values())}
 
 
-def _encoded(question: Question, answer: Answer, kind: str, **fields: object) -> bytes:
+def _encoded(question: ChatRequest, answer: ChatResponse, kind: str, **fields: object) -> bytes:
     head = {"id": f"chatcmpl-{answer.turn}", "object": kind, "model": question.model}
     return json.dumps(head | {"created": int(time.time())} | fields).encode()

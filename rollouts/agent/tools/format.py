@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from rollouts.agent.protocol import Cue
+from rollouts.agent.protocol import Observation
 from rollouts.config.schema import HarnessConfig
 from rollouts.models.call_formats import PROBE, SAMPLES, CallFormat, learn_format
 from rollouts.models.chat import ChatFormat
@@ -27,7 +27,7 @@ _PYTHON_TYPES = {
 }
 
 
-class Dialect:
+class ToolFormat:
     def __init__(self, harness: HarnessConfig, chat: ChatFormat | None) -> None:
         """Without a chat format, the model is taken to have no tool format of its own."""
         self._harness = harness
@@ -45,7 +45,7 @@ class Dialect:
     def example(self) -> str:
         return self.format.write(_EXAMPLE)
 
-    def opening(self, step: Step, messages: Sequence[Message], tools: Sequence[Any]) -> Cue:
+    def opening(self, step: Step, messages: Sequence[Message], tools: Sequence[Any]) -> Observation:
         """The harness's system prompt, the task's own and the tools' schemas are one message."""
         is_native = bool(tools and self._native and self._harness.schema_style == "model")
         own = messages[0].content if messages[0].role == "system" else None
@@ -57,7 +57,7 @@ class Dialect:
         system = "\n\n".join(filter(None, parts))
         shown = [Message("system", system)] if system or own is not None else []
         shown += self._readable(messages[own is not None :])
-        return Cue(step, shown, is_whole=True, tools=tools if is_native else ())
+        return Observation(step, shown, is_whole=True, tools=tools if is_native else ())
 
     def sequel(
         self,
@@ -65,9 +65,9 @@ class Dialect:
         messages: Sequence[Message],
         calls: Sequence[Call] = (),
         first_call: int = 0,
-    ) -> Cue:
+    ) -> Observation:
         native = calls if calls and self._native else ()
-        return Cue(step, self._readable(messages), native, first_call=first_call)
+        return Observation(step, self._readable(messages), native, first_call=first_call)
 
     @cached_property
     def _native(self) -> CallFormat | None:

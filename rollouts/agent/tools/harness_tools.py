@@ -13,7 +13,7 @@ from rollouts.types.messages import Call
 from rollouts.types.tasks import EnvError
 
 
-class Toolbox:
+class HarnessTools:
     def __init__(self, harness: HarnessConfig, config: EnvConfig) -> None:
         self.harness = harness
         self.built_in = [each for each in harness.tools if each in BUILT_IN_TOOLS]

@@ -7,7 +7,7 @@ from typing import Any
 
 from rollouts.agent.tools.arguments import ArgumentError, converted, schema_of
 from rollouts.sandbox.hosts.function_host import serve_function
-from rollouts.sandbox.hosts.wire import Result
+from rollouts.sandbox.hosts.wire import HostResult
 from rollouts.types.messages import as_text
 
 
@@ -19,16 +19,16 @@ class _Tool:
     def begin(self, call: int, payload: str) -> Any:
         return self._function(**converted(self._function, json.loads(payload)))
 
-    def returned(self, call: int, value: Any) -> Result:
+    def returned(self, call: int, value: Any) -> HostResult:
         text = (
             value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
         )
-        return Result(call, value=as_text(text))
+        return HostResult(call, value=as_text(text))
 
-    def raised(self, call: int, error: BaseException) -> Result:
+    def raised(self, call: int, error: BaseException) -> HostResult:
         """Most often the model's arguments were wrong, so it is told."""
         kind = "" if isinstance(error, ArgumentError) else f"{type(error).__name__}: "
-        return Result(call, value=as_text(f"Error: {kind}{error}"))
+        return HostResult(call, value=as_text(f"Error: {kind}{error}"))
 
 
 def serve_tool(channel: socket.socket, name: str) -> None:

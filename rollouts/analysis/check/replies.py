@@ -13,8 +13,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rollouts.agent.env_factory import Stage
-from rollouts.agent.episode import Episode, Rig, StartEpisode
+from rollouts.agent.env_factory import EnvFactory
+from rollouts.agent.episode import Episode, StartEpisode, WorkerContext
 from rollouts.agent.reports import PieceAdded, Report, Reporter
 from rollouts.base.errors import InputError
 from rollouts.base.seeds import derive_seed
@@ -37,14 +37,14 @@ from rollouts.types.tasks import EnvError, Task
 _SHAPE = '{"row": 0, "replies": ["a whole turn", {"text": "a cut one", "cut": true}]}'
 
 
-class Turn(Struct, frozen=True):
+class ScriptedTurn(Struct, frozen=True):
     text: str
     cut: bool = False
 
 
 class Script(Struct, frozen=True):
     row: Count
-    replies: list[str | Turn]
+    replies: list[str | ScriptedTurn]
     place: str = ""
 
 
@@ -78,18 +78,18 @@ async def play_scripts(
     folder = model_folder(config.model.name, weights=False)
     chat = ChatFormat(load_tokenizer(folder), end_token_ids(folder))
     limit = min(filter(None, (config.sampling.max_context, model_context(folder), 2**20)))
-    stage = Stage(config, chat, "check")
+    factory = EnvFactory(config, chat, "check")
     try:
         played = [
-            await _play(config, stage, chat, limit, *each, has_group_reward) for each in scripts
+            await _play(config, factory, chat, limit, *each, has_group_reward) for each in scripts
         ]
         return (
-            await _graded_by_row(played, stage.graders[0])
+            await _graded_by_row(played, factory.graders[0])
             if has_group_reward
             else [e for e, _ in played]
         )
     finally:
-        await stage.close()
+        await factory.close()
 
 
 async def _graded_by_row(
@@ -119,7 +119,7 @@ async def _graded_by_row(
 
 async def _play(
     config: Config,
-    stage: Stage,
+    factory: EnvFactory,
     chat: ChatFormat,
     max_context: int,
     script: Script,
@@ -142,10 +142,10 @@ async def _play(
         preface=config.preface(config.tasks[0]),
     )
     reporter, reports = Reporter(), list[Report]()
-    rig = Rig(
+    worker_context = WorkerContext(
         {0: _Reader(chat, iter(script.replies))}, chat, reporter, config.sampling, max_context
     )
-    episode = asyncio.create_task(Episode(start, stage.scene(start), rig).run())
+    episode = asyncio.create_task(Episode(start, factory.env(start), worker_context).run())
     episode.add_done_callback(lambda _: reporter.close())
     while batch := await reporter.collect():
         reports += batch
@@ -173,13 +173,13 @@ async def _play(
 class _Reader:
     """Stands in an engine's place."""
 
-    def __init__(self, chat: ChatFormat, replies: Iterator[str | Turn]) -> None:
+    def __init__(self, chat: ChatFormat, replies: Iterator[str | ScriptedTurn]) -> None:
         self._chat, self._replies = chat, replies
 
     async def generate(self, request: Request) -> AsyncIterator[Reply]:
         if (reply := next(self._replies, None)) is None:
             raise EnvError("the episode goes on, and its line has no reply left")
-        turn = Turn(reply) if isinstance(reply, str) else reply
+        turn = ScriptedTurn(reply) if isinstance(reply, str) else reply
         ids = self._chat.as_sampled(turn.text, turn.cut and bool(turn.text))[: request.max_tokens]
         yield Reply(
             stream=request.stream,

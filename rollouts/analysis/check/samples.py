@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from rollouts.agent.env_factory import Stage
-from rollouts.agent.protocol import Casting, Scene
+from rollouts.agent.env_factory import EnvFactory
+from rollouts.agent.protocol import AgentEnv, EpisodeSpec
 from rollouts.analysis.check.warnings import source_warnings
 from rollouts.base.errors import InputError
 from rollouts.base.terminal import quoted
@@ -22,7 +22,7 @@ from rollouts.driver.checks import (
     standing_notices,
 )
 from rollouts.models.files import check_local_models
-from rollouts.rewards.requirements import LackError
+from rollouts.rewards.requirements import MissingDependencyError
 from rollouts.tasks.bundles import bundles_beside
 from rollouts.tasks.loading import TaskFiles, keep_bundles, needs_of, read_task_files
 from rollouts.tasks.problems import keys_text
@@ -34,7 +34,7 @@ SAMPLE_TASKS = 5
 ANY_REPLY = "I do not know."
 
 
-class Sampled(Struct):
+class SampleTask(Struct):
     id: str
     source: str
     messages: list[dict[str, Any]]
@@ -51,7 +51,7 @@ class SourceCheck(Struct):
     name: str
     tasks: int | None
     """None if they are made as the run goes on."""
-    sample: list[Sampled]
+    sample: list[SampleTask]
     notices: list[str]
 
 
@@ -63,7 +63,7 @@ class Samples(NamedTuple):
 
 class Check(Struct, omit_defaults=True):
     tasks: int
-    sample: list[Sampled]
+    sample: list[SampleTask]
     sources: list[SourceCheck]
     episodes: list[Any] = []
     """For each line of a file of replies, a `scripted.Played`."""
@@ -81,16 +81,18 @@ def check(
 
     async def sources() -> list[SourceCheck]:
         await check_needs(config, needs_of(config, files))
-        stage, checked = Stage(config, None, "check"), []
+        factory, checked = EnvFactory(config, None, "check"), []
         try:
             for number, source in enumerate(config.tasks):
                 tasks, notices = (generated or {}).get(number) or _first(config, number, files)
                 is_grouped = number in by_group
-                sample = [await _sample(stage, config, number, *each, is_grouped) for each in tasks]
+                sample = [
+                    await _sample(factory, config, number, *each, is_grouped) for each in tasks
+                ]
                 rows = files.get(number, [])
                 count = len(rows) or None
                 with blaming(f"tasks[{number}]"):
-                    found = await source_warnings(stage, config, number, rows)
+                    found = await source_warnings(factory, config, number, rows)
                 notices = [
                     *notices,
                     *found,
@@ -98,7 +100,7 @@ def check(
                 ]
                 checked.append(SourceCheck(source.name, count, sample, notices))
         finally:
-            await stage.close()
+            await factory.close()
         return checked
 
     checked = asyncio.run(sources())
@@ -140,54 +142,59 @@ def _first(config: Config, number: int, files: TaskFiles, count: int = SAMPLE_TA
 
 
 async def _sample(
-    stage: Stage, config: Config, number: int, task: Task, bundle: bytes, is_grouped: bool
-) -> Sampled:
+    factory: EnvFactory, config: Config, number: int, task: Task, bundle: bytes, is_grouped: bool
+) -> SampleTask:
     with blaming(f"tasks[{number}], on task {task.id}"):
-        return await _try(stage, config, number, task, bundle, is_grouped)
+        return await _try(factory, config, number, task, bundle, is_grouped)
 
 
 async def _try(
-    stage: Stage, config: Config, number: int, task: Task, bundle: bytes, is_grouped: bool = False
-) -> Sampled:
+    factory: EnvFactory,
+    config: Config,
+    number: int,
+    task: Task,
+    bundle: bytes,
+    is_grouped: bool = False,
+) -> SampleTask:
     """With no harness, and with no agent started. A group reward is not tried on a lone reply."""
     source = config.tasks[number]
     problem = problem_in(source, task)
     if problem and (source.agent or is_grouped):
-        return Sampled(
+        return SampleTask(
             task.id, source.name, [e.as_dict() for e in problem.messages], problem.answer
         )
-    scene = stage.scene(Casting(source=number, task=task, bundle=bundle))
+    env = factory.env(EpisodeSpec(source=number, task=task, bundle=bundle))
     try:
-        messages = [each.as_dict() for each in (await scene.open(0)).messages]
+        messages = [each.as_dict() for each in (await env.open(0)).messages]
         answer = problem.answer if problem else json.loads(task.row).get("answer")
-        sampled = Sampled(task.id, source.name, messages, answer)
+        sampled = SampleTask(task.id, source.name, messages, answer)
         if problem and (replies := problem.reference_replies()):
-            sampled.reference_reply, sampled.reference_reward = await _earning(scene, replies)
+            sampled.reference_reply, sampled.reference_reward = await _earning(env, replies)
         elif problem and source.functions:
             lack = f". No answer was found in the row ({keys_text(json.loads(task.row))})"
-            await _reward(scene, ANY_REPLY, lack * (problem.answer is None))
+            await _reward(env, ANY_REPLY, lack * (problem.answer is None))
         if problem and problem.tests and not source.functions:
-            sampled.empty_reward = await _reward(scene, "")
+            sampled.empty_reward = await _reward(env, "")
         return sampled
     finally:
-        await scene.close(is_over=True)
+        await env.close(is_over=True)
 
 
-async def _earning(scene: Scene, replies: Sequence[str]) -> tuple[str, float | None]:
+async def _earning(env: AgentEnv, replies: Sequence[str]) -> tuple[str, float | None]:
     """The first reply that earns something, or else the first of all, with its reward."""
     rewards = []
     for reply in replies:
-        rewards.append(reward := await _reward(scene, reply))
+        rewards.append(reward := await _reward(env, reply))
         if reward is None or reward > 0:
             return reply, reward
     return replies[0], rewards[0]
 
 
-async def _reward(scene: Scene, reply: str, hint: str = "") -> float | None:
+async def _reward(env: AgentEnv, reply: str, hint: str = "") -> float | None:
     try:
-        await scene.step(Action(reply))
-        return (await scene.grade()).reward
-    except LackError:  # `source_warnings` names it
+        await env.step(Action(reply))
+        return (await env.grade()).reward
+    except MissingDependencyError:  # `source_warnings` names it
         return None
     except EnvError as error:
         raise EnvError(f"{error}, for the reply {quoted(reply)}{hint}") from error

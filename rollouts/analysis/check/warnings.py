@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Sequence
 
-from rollouts.agent.env_factory import Stage
+from rollouts.agent.env_factory import EnvFactory
 from rollouts.agent.gateway.rows import row_for_agent
 from rollouts.config.schema import Config, SourceConfig
-from rollouts.envs.user.environment import Hosts
+from rollouts.envs.user.environment import EnvHosts
 from rollouts.envs.user.seed_check import seed_problem
 from rollouts.rewards.grader import rewards_for
 from rollouts.rewards.requirements import imports_of
@@ -24,17 +24,17 @@ MOST_TESTED = 25
 
 
 async def source_warnings(
-    stage: Stage, config: Config, number: int, tasks: Sequence[Task]
+    factory: EnvFactory, config: Config, number: int, tasks: Sequence[Task]
 ) -> list[str]:
     source = config.tasks[number]
     if source.env:
-        hosts = Hosts(source.env, config.env.timeout_s)
+        hosts = EnvHosts(source.env, config.env.timeout_s)
         problems = [await seed_problem(hosts, each.row) for each in tasks[:1]]
         return list(filter(None, problems))
     return [
         *_unanswered(source, tasks),
         *_hidden(source, tasks),
-        *await _untestable(stage, source, number, tasks),
+        *await _untestable(factory, source, number, tasks),
     ]
 
 
@@ -61,7 +61,7 @@ def _hidden(source: SourceConfig, tasks: Sequence[Task]) -> list[str]:
 
 
 async def _untestable(
-    stage: Stage, source: SourceConfig, number: int, tasks: Sequence[Task]
+    factory: EnvFactory, source: SourceConfig, number: int, tasks: Sequence[Task]
 ) -> list[str]:
     warnings, seen, tested = [], set[str](), 0
     for task in (each for each in tasks if "test" in each.row.lower()):
@@ -79,8 +79,8 @@ async def _untestable(
         if tested >= FIRST_TESTED and needs <= seen:
             continue
         seen, tested = seen | needs, tested + 1
-        workspace = Workspace(stage.sandboxes, "check", {})
-        lacks, verdict = await stage.graders[number].try_tests(problem, workspace)
+        workspace = Workspace(factory.sandboxes, "check", {})
+        lacks, verdict = await factory.graders[number].try_tests(problem, workspace)
         warnings += [f"{task.id}: {each}." for each in lacks]
         if verdict.has_timed_out:
             warnings.append(f"{task.id}: with nothing done, its tests {verdict.ending}.")

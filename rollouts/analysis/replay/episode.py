@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
 
-from rollouts.agent.env_factory import Stage
-from rollouts.agent.protocol import Casting, Scene
+from rollouts.agent.env_factory import EnvFactory
+from rollouts.agent.protocol import AgentEnv, EpisodeSpec
 from rollouts.analysis.replay.lookup import find_row
 from rollouts.base.errors import InputError, RunError
 from rollouts.config.schema import Config
@@ -54,9 +54,12 @@ async def _play(
     from rollouts.models.loading import end_token_ids, load_tokenizer
 
     chat = ChatFormat(load_tokenizer(run_dir.checkpoint(0)), end_token_ids(run_dir.checkpoint(0)))
-    stage, bundle = Stage(config, chat, "replay"), bundle_of(source, task, run_dir.bundles).data
-    scene = stage.scene(
-        Casting(
+    factory, bundle = (
+        EnvFactory(config, chat, "replay"),
+        bundle_of(source, task, run_dir.bundles).data,
+    )
+    env = factory.env(
+        EpisodeSpec(
             source=number,
             task=task,
             harness=harness,
@@ -65,10 +68,10 @@ async def _play(
         )
     )
     try:
-        await _compare(scene, row, chat)
+        await _compare(env, row, chat)
     finally:
-        await scene.close(is_over=True)
-        await stage.close()
+        await env.close(is_over=True)
+        await factory.close()
 
 
 def _actions(row: dict[str, Any], chat: ChatFormat) -> Iterator[Action]:
@@ -89,15 +92,15 @@ def _actions(row: dict[str, Any], chat: ChatFormat) -> Iterator[Action]:
         end = span.stop
 
 
-async def _compare(scene: Scene, row: dict[str, Any], chat: ChatFormat) -> None:
+async def _compare(env: AgentEnv, row: dict[str, Any], chat: ChatFormat) -> None:
     actions = _actions(row, chat)
     texts = [message["content"] for message in row["messages"]]
     for turn, stored in enumerate(texts[::2]):
         what = f"observation {turn} ({f'after turn {turn}' if turn else 'from reset'})"
         try:
-            step = (await (scene.step(next(actions)) if turn else scene.open(row["env_seed"]))).step
+            step = (await (env.step(next(actions)) if turn else env.open(row["env_seed"]))).step
             is_last = turn == row["turns"] and row["raw_reward"] is not None
-            earned = step.reward + ((await scene.grade()).reward if is_last else 0.0)
+            earned = step.reward + ((await env.grade()).reward if is_last else 0.0)
         except (EnvError, SandboxError) as error:
             raise RunError(f"{what} does not come: {error}") from error
         if step.observation != stored:

@@ -31,7 +31,7 @@ class GradeError(Exception):
     """The function gave no reward, which is not a reward of zero. The message says why."""
 
 
-class Grader:
+class Rescorer:
     def __init__(
         self, function: Callable[..., Any], config: Config, model: Path, loop: asyncio.Runner
     ) -> None:

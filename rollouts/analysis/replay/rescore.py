@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 from msgspec import Struct
 
-from rollouts.analysis.replay.graders import GradeError, Grader
+from rollouts.analysis.replay.graders import GradeError, Rescorer
 from rollouts.base.user_code import load_function
 from rollouts.store.export import write_table
 from rollouts.store.reader import open_run, read_run
@@ -33,7 +33,7 @@ SCHEMA = pa.schema(
 )
 
 
-class Tally(Struct):
+class RescoreCounts(Struct):
     """Of one source. The sums leave out the failures."""
 
     graded: int = 0
@@ -56,14 +56,14 @@ class Tally(Struct):
         return "; ".join(parts)
 
 
-def rescore(run_dir: RunDir, function: str, out: Path | None) -> dict[str, Tally]:
-    tallies: dict[str, Tally] = {}
+def rescore(run_dir: RunDir, function: str, out: Path | None) -> dict[str, RescoreCounts]:
+    tallies: dict[str, RescoreCounts] = {}
     with read_run(run_dir) as view:
         config = view.config()
     with asyncio.Runner() as loop:
         rows = _rows(
             run_dir,
-            Grader(load_function(function, "--rescore"), config, run_dir.checkpoint(0), loop),
+            Rescorer(load_function(function, "--rescore"), config, run_dir.checkpoint(0), loop),
             tallies,
         )
         batches = iter(lambda: list(islice(rows, ROWS_PER_BATCH)), [])
@@ -77,11 +77,11 @@ def rescore(run_dir: RunDir, function: str, out: Path | None) -> dict[str, Tally
 
 
 def _rows(
-    run_dir: RunDir, grader: Grader, tallies: dict[str, Tally]
+    run_dir: RunDir, grader: Rescorer, tallies: dict[str, RescoreCounts]
 ) -> Iterator[dict[str, object]]:
     for each, new, error in _graded(run_dir, grader):
         assert each.raw_reward is not None
-        tally = tallies.setdefault(each.source, Tally())
+        tally = tallies.setdefault(each.source, RescoreCounts())
         if new is None:
             tally.failed += 1
             tally.first_failure = tally.first_failure or f"{each.trajectory_id}: {error}"
@@ -95,7 +95,7 @@ def _rows(
 
 
 def _graded(
-    run_dir: RunDir, grader: Grader
+    run_dir: RunDir, grader: Rescorer
 ) -> Iterator[tuple[Trajectory, float | None, str | None]]:
     """With its new reward, or why it has none."""
     for batch in _batches(run_dir, grader.takes_batches):

@@ -13,7 +13,7 @@ TRANSCRIPTS = 50
 
 
 @dataclass
-class Tally:
+class OutcomeCounts:
     trajectories: int = 0
     tokens: int = 0
     by_length: Counter[int] = field(default_factory=Counter)
@@ -36,11 +36,11 @@ class Lengths:
     longest: int = 0
 
 
-class Census:
+class RunCounts:
     """`trained` counts what reached the trainer, with a signal or not. Evaluations are left out."""
 
     def __init__(self) -> None:
-        self.admitted, self.trained = Tally(), Tally()
+        self.admitted, self.trained = OutcomeCounts(), OutcomeCounts()
         self.ages: Counter[int] = Counter()
         self.lengths: dict[int, Lengths] = {}
         self.updates: dict[int, int] = {}

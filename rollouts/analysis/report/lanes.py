@@ -8,13 +8,13 @@ from msgspec import Struct
 
 from rollouts.analysis.report.protocol import Row
 from rollouts.base.terminal import printable
-from rollouts.store.pace import Doing
+from rollouts.store.pace import Activity
 
 COLUMNS = ["trajectory_id", "group_id", "task_id", "source", "outcome", "timeline"]
 MAX_SPANS = 200
 MAX_NAME_CHARS = 200
 
-_CODES = {each.value: number for number, each in enumerate(Doing)}
+_CODES = {each.value: number for number, each in enumerate(Activity)}
 
 
 class Lane(Struct, frozen=True, kw_only=True):
@@ -25,7 +25,7 @@ class Lane(Struct, frozen=True, kw_only=True):
     outcome: str
     trained_at: int | None
     doing: list[int]
-    """Each span's place in `Doing`."""
+    """Each span's place in `Activity`."""
     edges_s: list[float]
     """One more than there are spans."""
     is_coarse: bool

@@ -13,7 +13,7 @@ from rollouts.store.records import EvaluationRecord
 Row = dict[str, Any]
 
 
-class Step(Struct, frozen=True):
+class UpdateSpan(Struct, frozen=True):
     """An update. The first starts from version 0."""
 
     start_s: float
@@ -29,7 +29,7 @@ class Overview(Struct, frozen=True, kw_only=True):
     ledger: Ledger
     release_age: int
     elapsed_s: float
-    steps: list[Step]
+    steps: list[UpdateSpan]
     periods: list[Period]
     evaluations: list[EvaluationRecord] = []
     restarts: list[tuple[float, float]] = []
@@ -47,7 +47,7 @@ class Trace(NamedTuple):
     tokens_by_version: list[tuple[int, int]]
 
 
-class Subject(Protocol):
+class ReportedRun(Protocol):
     overview: Overview
     tokenizer: Path | None
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rollouts.analysis.report.protocol import Overview, Row, Step, Trace
+from rollouts.analysis.report.protocol import Overview, Row, Trace, UpdateSpan
 from rollouts.analysis.status import read_status, summary
 from rollouts.scheduler.policies import choose_policy
 from rollouts.scheduler.state import Phase
@@ -28,11 +28,13 @@ class RealRun:
         tokenizer = run_dir.checkpoint(0) / "tokenizer.json"
         self.tokenizer = tokenizer if tokenizer.is_file() else None
         self._batched = {number for update in updates for number in update.trajectories}
-        steps = [Step(e.elapsed_s - e.train_s, e.elapsed_s, pauses, e.mean_reward) for e in updates]
+        steps = [
+            UpdateSpan(e.elapsed_s - e.train_s, e.elapsed_s, pauses, e.mean_reward) for e in updates
+        ]
         if (pace := status.pace) and pace.outlook.phase is Phase.TRAINING:
             start_s = pace.whole.end_s - pace.phase_s
             if not steps or start_s >= steps[-1].end_s:  # it is under way, or was cut short
-                steps.append(Step(start_s, pace.whole.end_s, pauses))
+                steps.append(UpdateSpan(start_s, pace.whole.end_s, pauses))
         self.overview = Overview(
             is_simulated=False,
             lines=summary(status, updates),

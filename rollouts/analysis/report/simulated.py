@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from rollouts.analysis.diagnosis import diagnose
-from rollouts.analysis.report.protocol import Overview, Row, Step, Trace
+from rollouts.analysis.report.protocol import Overview, Row, Trace, UpdateSpan
 from rollouts.analysis.simulate.text import result_lines
 from rollouts.simulator.saved import read_kept
 from rollouts.store.run_dir import RunDir
@@ -24,7 +24,7 @@ class SimulatedRun:
             ledger=kept.result.ledger,
             release_age=kept.result.release_age,
             elapsed_s=kept.result.elapsed_s,
-            steps=[Step(each.start_s, each.end_s, each.pauses) for each in kept.updates],
+            steps=[UpdateSpan(each.start_s, each.end_s, each.pauses) for each in kept.updates],
             periods=kept.periods,
         )
 

@@ -44,7 +44,7 @@ class Remark(Struct, frozen=True, tag=True):
 Part = Read | Drawn | Remark
 
 
-class Transcript(Struct, frozen=True, kw_only=True):
+class TokenTranscript(Struct, frozen=True, kw_only=True):
     id: str
     task: str
     outcome: str
@@ -65,7 +65,7 @@ def decoder(tokenizer: Path | None) -> Decode:
     return lambda ids: loaded.decode(ids, skip_special_tokens=False)
 
 
-def transcript_of(row: Row, decode: Decode, is_whole: bool) -> Transcript:
+def transcript_of(row: Row, decode: Decode, is_whole: bool) -> TokenTranscript:
     length, half = len(row["token_ids"]), MAX_TOKENS // 2
     if is_whole or length <= MAX_TOKENS:
         parts = list(_parts(row, range(length), decode))
@@ -73,7 +73,7 @@ def transcript_of(row: Row, decode: Decode, is_whole: bool) -> Transcript:
         gap = f"{length - MAX_TOKENS:,} tokens are left out. --show {row['trajectory_id']} has all."
         ends = (range(half), range(length - half, length))
         parts = [*_parts(row, ends[0], decode), Remark(gap), *_parts(row, ends[1], decode)]
-    return Transcript(
+    return TokenTranscript(
         id=row["trajectory_id"],
         task=_shown(row["task_id"]),
         outcome=row["outcome"],

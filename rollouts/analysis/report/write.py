@@ -16,14 +16,14 @@ import msgspec
 from rollouts.analysis.progress import Progress
 from rollouts.analysis.replay.lookup import number_of, unknown
 from rollouts.analysis.report import lanes, transcripts
-from rollouts.analysis.report.counts import MOST_CARRIED, Census
-from rollouts.analysis.report.protocol import Subject
+from rollouts.analysis.report.counts import MOST_CARRIED, RunCounts
+from rollouts.analysis.report.protocol import ReportedRun
 from rollouts.analysis.report.real import RealRun
 from rollouts.analysis.report.simulated import SimulatedRun
 from rollouts.base.durable import replacing
 from rollouts.base.errors import InputError
 from rollouts.base.terminal import printable
-from rollouts.store.pace import Doing, Stage
+from rollouts.store.pace import Activity, Stage
 from rollouts.store.reader import open_run
 from rollouts.store.run_dir import RunDir
 
@@ -40,7 +40,7 @@ def write_report(run_dir: RunDir, out: Path, shown: Sequence[str], progress: Pro
         data = {
             "name": printable(run_dir.path.resolve().name),
             "stages": list(Stage),
-            "doings": list(Doing),
+            "doings": list(Activity),
             **_counted(subject, census),
             **_sampled(subject, census, shown, progress),
         }
@@ -53,7 +53,7 @@ def write_report(run_dir: RunDir, out: Path, shown: Sequence[str], progress: Pro
 
 
 @contextmanager
-def _opened(run_dir: RunDir) -> Iterator[Subject]:
+def _opened(run_dir: RunDir) -> Iterator[ReportedRun]:
     if run_dir.simulation.exists():
         yield SimulatedRun(run_dir)
     else:
@@ -61,8 +61,8 @@ def _opened(run_dir: RunDir) -> Iterator[Subject]:
             yield RealRun(run_dir, database)
 
 
-def _census(subject: Subject, progress: Progress) -> Census:
-    census, total = Census(), subject.overview.ledger.admitted
+def _census(subject: ReportedRun, progress: Progress) -> RunCounts:
+    census, total = RunCounts(), subject.overview.ledger.admitted
     for trace in subject.traces():
         census.add(trace)
         if census.size % 1024 == 0:
@@ -70,7 +70,7 @@ def _census(subject: Subject, progress: Progress) -> Census:
     return census
 
 
-def _counted(subject: Subject, census: Census) -> dict[str, object]:
+def _counted(subject: ReportedRun, census: RunCounts) -> dict[str, object]:
     overview = subject.overview
     lines = {name: printable(text) for name, text in overview.lines.items()}
     return msgspec.structs.asdict(overview) | {
@@ -84,7 +84,7 @@ def _counted(subject: Subject, census: Census) -> dict[str, object]:
 
 
 def _sampled(
-    subject: Subject, census: Census, shown: Sequence[str], progress: Progress
+    subject: ReportedRun, census: RunCounts, shown: Sequence[str], progress: Progress
 ) -> dict[str, object]:
     overview, named = subject.overview, set()
     for name in shown:

@@ -2,10 +2,10 @@
 
 from rollouts.analysis.wording import ledger_line
 from rollouts.base.terminal import duration
-from rollouts.simulator.score import Result
+from rollouts.simulator.score import SimulationResult
 
 
-def result_lines(result: Result) -> dict[str, str]:
+def result_lines(result: SimulationResult) -> dict[str, str]:
     run = f"{result.policy}, {result.updates:,} updates in {duration(result.elapsed_s)}"
     lines = {
         "Simulated": run,

@@ -16,7 +16,7 @@ from rollouts.driver.metrics.scalars import Scalars
 from rollouts.store.run_dir import RunDir
 
 
-class Board(Protocol):
+class MetricsLogger(Protocol):
     def write(self, version: int, scalars: Scalars) -> None: ...
 
     def close(self) -> None: ...
@@ -73,10 +73,10 @@ class WeightsAndBiases:
         self._run.finish()
 
 
-class Boards:
+class MetricsLoggers:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
-        self._boards: dict[str, Board] = {}
+        self._boards: dict[str, MetricsLogger] = {}
 
     def open(self, config: Config, run_dir: RunDir, run_id: str) -> None:
         if config.metrics.tensorboard:

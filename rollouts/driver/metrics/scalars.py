@@ -4,7 +4,7 @@ from math import isfinite
 
 from msgspec.structs import asdict
 
-from rollouts.store.pace import Doing, Stage
+from rollouts.store.pace import Activity, Stage
 from rollouts.store.records import Status, UpdateRecord
 
 Scalars = dict[str, float]
@@ -24,8 +24,10 @@ def run_scalars(status: Status) -> Scalars:
     if pace := status.pace:
         shares = pace.recent.shares
         scalars |= {f"time/{stage}": shares.get(stage, 0.0) for stage in Stage}
-        scalars["running/in_environments"] = pace.doing[Doing.RESET] + pace.doing[Doing.TOOL_CALL]
-        scalars["running/at_engines"] = pace.doing[Doing.QUEUED] + pace.doing[Doing.SAMPLING]
+        scalars["running/in_environments"] = (
+            pace.doing[Activity.RESET] + pace.doing[Activity.TOOL_CALL]
+        )
+        scalars["running/at_engines"] = pace.doing[Activity.QUEUED] + pace.doing[Activity.SAMPLING]
         scalars |= {f"kv/{tier}_peak": share for tier, share in pace.recent.kv_peaks.items()}
         scalars["kv/preemptions"] = pace.whole.preemptions
         scalars["run/oldest_age"] = max((each.age for each in pace.stragglers), default=0)

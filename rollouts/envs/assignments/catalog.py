@@ -9,19 +9,19 @@ from typing import Any
 from msgspec.json import decode
 
 from rollouts.config.schema import SandboxConfig
-from rollouts.envs.assignments.protocol import Assignment, Brief, Premises
+from rollouts.envs.assignments.protocol import Assignment, AssignmentResources, Brief
 from rollouts.sandbox.grading import GradingSandboxes
 from rollouts.sandbox.providers import provider_problem
-from rollouts.types.synthesized import Row
+from rollouts.types.synthesized import SynthesizedRow
 
 
-def brief_of(row: Row, bundle: bytes) -> Brief:
+def brief_of(row: SynthesizedRow, bundle: bytes) -> Brief:
     """Raises `ValueError` unless the two go together."""
     return decode(bundle, type=_kind(row)[0])
 
 
-def assignment_of(row: Row, brief: Brief, premises: Premises) -> Assignment:
-    return _kind(row)[1](brief, premises)
+def assignment_of(row: SynthesizedRow, brief: Brief, resources: AssignmentResources) -> Assignment:
+    return _kind(row)[1](brief, resources)
 
 
 async def need_of(kind: str, config: SandboxConfig, grading: GradingSandboxes) -> str | None:
@@ -38,7 +38,9 @@ async def need_of(kind: str, config: SandboxConfig, grading: GradingSandboxes) -
     return await browser_problem(grading) if kind == "web" else None
 
 
-def _kind(row: Row) -> tuple[type[Brief], Callable[[Any, Premises], Assignment]]:
+def _kind(
+    row: SynthesizedRow,
+) -> tuple[type[Brief], Callable[[Any, AssignmentResources], Assignment]]:
     from rollouts.envs.assignments.assistant.assignment import Assistant
     from rollouts.envs.assignments.assistant.events import Agenda
     from rollouts.envs.assignments.kernel.assignment import Kernel, KernelBrief

@@ -22,7 +22,7 @@ class Brief(Struct, frozen=True, kw_only=True):
     files: dict[str, str] = {}
 
 
-class Premises(NamedTuple):
+class AssignmentResources(NamedTuple):
     workspace: Workspace
     grading: GradingSandboxes
 

@@ -5,8 +5,8 @@ import re
 from decimal import Decimal
 
 from rollouts.envs.synthesized.library import Library, link, normal, passages_with
-from rollouts.types.synthesized import Row
-from rollouts.types.tasks import Past, Step
+from rollouts.types.synthesized import SynthesizedRow
+from rollouts.types.tasks import EnvHistory, Step
 
 RESULTS = 5
 SCREEN_CHARS = 1000
@@ -24,7 +24,7 @@ _COMMAND = re.compile(r"^[ \t`*>]*(search|open|find|more|answer)\b:?[ \t]*(.*)",
 
 
 class BrowsingEnv:
-    def __init__(self, row: Row, library: Library) -> None:
+    def __init__(self, row: SynthesizedRow, library: Library) -> None:
         self._row, self._library = row, library
         self._text, self._shown, self._turns = "", 0, 0
 
@@ -32,7 +32,7 @@ class BrowsingEnv:
         self._text, self._shown, self._turns = "", 0, 0
         return Step(f"{self._row.prompt}\n\n{TOOLS}", 0.0)
 
-    async def resume(self, past: Past) -> None:
+    async def resume(self, past: EnvHistory) -> None:
         await self.reset(past.seed)
         for action in past.actions:
             await self.step(action)
@@ -86,7 +86,7 @@ def results(library: Library, numbers: list[int]) -> str:
     return "\n".join(f"{link(each.title, n)} {each.summary}".rstrip() for n, each in entries)
 
 
-def is_right(given: str, row: Row) -> bool:
+def is_right(given: str, row: SynthesizedRow) -> bool:
     """The whole of it must be the answer, so a list of guesses earns nothing."""
     if row.form.startswith("total"):
         number = re.fullmatch(r"(\d{1,3}(?:,\d{3})+|\d+)(\.\d+)?(?: ?[^\W\d]+| ?%)?", normal(given))

@@ -5,14 +5,14 @@ from functools import lru_cache
 from msgspec.json import decode
 
 from rollouts.envs.synthesized.browsing import BrowsingEnv
-from rollouts.envs.synthesized.library import Entry, Library
+from rollouts.envs.synthesized.library import Library, LibraryEntry
 from rollouts.envs.synthesized.navigation import Menu, NavigationEnv
-from rollouts.envs.synthesized.repair import RepairEnv, Workshop
-from rollouts.types.synthesized import ASSIGNMENT_TYPES, Row
+from rollouts.envs.synthesized.repair import RepairBundle, RepairEnv
+from rollouts.types.synthesized import ASSIGNMENT_TYPES, SynthesizedRow
 from rollouts.types.tasks import Environment
 
 
-def is_on_a_library(row: Row) -> bool:
+def is_on_a_library(row: SynthesizedRow) -> bool:
     """Then its bundle is large, and is shared by all the tasks of its site."""
     return row.type not in ("navigate", "repair", *ASSIGNMENT_TYPES)
 
@@ -23,16 +23,16 @@ def _menus(bundle: bytes) -> tuple[Menu, ...]:
     return decode(bundle, type=tuple[Menu, ...])
 
 
-class BuiltIn:
+class SynthesizedEnvs:
     def __init__(self) -> None:
         self._libraries: dict[str, Library] = {}
 
-    def environment(self, row: Row, bundle: bytes) -> Environment:
+    def environment(self, row: SynthesizedRow, bundle: bytes) -> Environment:
         """A library is kept, so its bundle is needed only the first time."""
         if row.type == "navigate":
             return NavigationEnv(row, _menus(bundle))
         if row.type == "repair":
-            return RepairEnv(row, decode(bundle, type=Workshop))
+            return RepairEnv(row, decode(bundle, type=RepairBundle))
         if row.bundle not in self._libraries:
-            self._libraries[row.bundle] = Library(decode(bundle, type=list[Entry]))
+            self._libraries[row.bundle] = Library(decode(bundle, type=list[LibraryEntry]))
         return BrowsingEnv(row, self._libraries[row.bundle])

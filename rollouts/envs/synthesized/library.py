@@ -22,14 +22,14 @@ TITLE_WEIGHT = 2
 _SENTENCE_END = re.compile(r"\n|(?<=[.!?])(?<!\b[ei]\.[ge]\.)(?<!\bvs\.)(?<!\.\.) +(?!\[#)")
 
 
-class Entry(Struct, frozen=True, array_like=True, gc=False):
+class LibraryEntry(Struct, frozen=True, array_like=True, gc=False):
     title: str
     summary: str
     text: str
 
 
 class Library:
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(self, entries: Sequence[LibraryEntry]) -> None:
         self.entries = entries
         self._schema = (
             tantivy.SchemaBuilder()

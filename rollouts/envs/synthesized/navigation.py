@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from rollouts.types.synthesized import Row
-from rollouts.types.tasks import Past, Step
+from rollouts.types.synthesized import SynthesizedRow
+from rollouts.types.tasks import EnvHistory, Step
 
 _OPEN = re.compile(r"open\s+(.+)", re.IGNORECASE)
 
@@ -23,7 +23,7 @@ class Menu(Struct, frozen=True):
 
 
 class NavigationEnv:
-    def __init__(self, row: Row, pages: Sequence[Menu]) -> None:
+    def __init__(self, row: SynthesizedRow, pages: Sequence[Menu]) -> None:
         """The row's clues are the labels of the route, which starts on the first page."""
         self._row = row
         self._pages = pages
@@ -35,7 +35,7 @@ class NavigationEnv:
         self._page, self._followed, self._turns = self._pages[0], (), 0
         return Step(f"{self._row.prompt}\n{self._view()}", 0.0)
 
-    async def resume(self, past: Past) -> None:
+    async def resume(self, past: EnvHistory) -> None:
         await self.reset(past.seed)
         for action in past.actions:
             await self.step(action)

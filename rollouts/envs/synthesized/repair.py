@@ -14,8 +14,8 @@ from msgspec import Struct
 from rollouts.sandbox import python
 from rollouts.sandbox.bubblewrap import sandbox_problem
 from rollouts.sandbox.python import Module, Session, run_sessions
-from rollouts.types.synthesized import Row
-from rollouts.types.tasks import EnvError, Past, Step
+from rollouts.types.synthesized import SynthesizedRow
+from rollouts.types.tasks import EnvError, EnvHistory, Step
 
 SHOWN_LINES = 60
 FOUND_LINES = 20
@@ -32,7 +32,7 @@ submit, to have the file tested"""
 _COMMAND = re.compile(r"^[ \t`*>]*(show|find|replace|run|submit)\b:?[ \t]*((?s:.*))", re.I | re.M)
 
 
-class Workshop(Struct, frozen=True):
+class RepairBundle(Struct, frozen=True):
     python: str
     module: Module
     packages: tuple[str, ...]
@@ -40,28 +40,28 @@ class Workshop(Struct, frozen=True):
     expected: list[list[str | None]]
 
 
-def workshop_problem(workshop: Workshop) -> str | None:
+def repair_bundle_problem(repair_bundle: RepairBundle) -> str | None:
     """Why it cannot be played on this machine."""
-    if workshop.python != python.VERSION:
-        return f"it was made for Python {workshop.python}, and this is {python.VERSION}."
-    if not python.installed(workshop.module.path).is_file():
-        return f"the package that has {workshop.module.path} is not installed."
+    if repair_bundle.python != python.VERSION:
+        return f"it was made for Python {repair_bundle.python}, and this is {python.VERSION}."
+    if not python.installed(repair_bundle.module.path).is_file():
+        return f"the package that has {repair_bundle.module.path} is not installed."
     return sandbox_problem()
 
 
 class RepairEnv:
-    def __init__(self, row: Row, workshop: Workshop) -> None:
-        self._row, self._workshop = row, workshop
+    def __init__(self, row: SynthesizedRow, repair_bundle: RepairBundle) -> None:
+        self._row, self._repair_bundle = row, repair_bundle
         self._lines: list[str] = []
         self._turns = 0
 
     async def reset(self, seed: int) -> Step:
-        if problem := workshop_problem(self._workshop):
+        if problem := repair_bundle_problem(self._repair_bundle):
             raise EnvError(f"a repair task cannot be played: {problem}")
-        self._lines, self._turns = self._workshop.module.source.split("\n"), 0
+        self._lines, self._turns = self._repair_bundle.module.source.split("\n"), 0
         return Step(f"{self._row.prompt}\n\n{self._tools()}", 0.0)
 
-    async def resume(self, past: Past) -> None:
+    async def resume(self, past: EnvHistory) -> None:
         await self.reset(past.seed)
         self._turns = len(past.actions)
         for name, argument in map(_parse, past.actions):
@@ -73,8 +73,8 @@ class RepairEnv:
         name, argument = _parse(action)
         tools = {"show": self._show, "find": self._find, "replace": self._replace}
         if name == "submit":
-            results = await self._run(*self._workshop.tests)
-            return Step("", float(results == self._workshop.expected), terminated=True)
+            results = await self._run(*self._repair_bundle.tests)
+            return Step("", float(results == self._repair_bundle.expected), terminated=True)
         if name == "run":
             code = dedent(re.sub(r"(?m)^```\w*$", "", argument)).strip()
             [outputs] = await self._run(Session((), _statements(code)))
@@ -88,12 +88,12 @@ class RepairEnv:
         """A sandbox lasts only for one command."""
 
     async def _run(self, *sessions: Session) -> list[list[str | None]]:
-        module = Module(self._workshop.module.path, "\n".join(self._lines))
-        packages = self._workshop.packages
+        module = Module(self._repair_bundle.module.path, "\n".join(self._lines))
+        packages = self._repair_bundle.packages
         return (await asyncio.to_thread(run_sessions, sessions, packages, module)).outputs
 
     def _tools(self) -> str:
-        return TOOLS.format(path=self._workshop.module.path, lines=len(self._lines))
+        return TOOLS.format(path=self._repair_bundle.module.path, lines=len(self._lines))
 
     def _show(self, argument: str) -> str:
         first, *others = [max(1, int(each)) for each in re.findall(r"\d{1,9}", argument)] or [1]

@@ -13,12 +13,12 @@ from itertools import count
 from rollouts.envs.user.host import serve_alone, serve_shared
 from rollouts.sandbox.hosts.process import Hosted, HostLostError, HostProcess
 from rollouts.sandbox.hosts.wire import Act, Close, Open
-from rollouts.types.tasks import EnvError, Past, StateLostError, Step
+from rollouts.types.tasks import EnvError, EnvHistory, StateLostError, Step
 
 MAX_SUSPECTS_AT_ONCE = 8
 
 
-class Hosts:
+class EnvHosts:
     """The processes of one class. No two classes share one, as their modules' names may clash."""
 
     def __init__(
@@ -60,7 +60,7 @@ class Hosts:
 
 
 class UserEnvironment:
-    def __init__(self, hosts: Hosts, row: str) -> None:
+    def __init__(self, hosts: EnvHosts, row: str) -> None:
         self._hosts = hosts
         self._row = row
         self._id = next(hosts.instance_ids)
@@ -74,7 +74,7 @@ class UserEnvironment:
         self._seed = seed
         return await self._call(Open(self._row, seed))
 
-    async def resume(self, past: Past) -> None:
+    async def resume(self, past: EnvHistory) -> None:
         """It is rebuilt at its next step, as it is after losing its host."""
         self._seed, self._snapshot = past.seed, past.snapshot
         self._actions, self._observations = list(past.actions), list(past.observations)

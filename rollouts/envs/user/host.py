@@ -20,11 +20,11 @@ from rollouts.envs.user.classes import load_class
 from rollouts.envs.user.instance import Instance
 from rollouts.sandbox.hosts.wire import (
     Act,
-    Call,
     Close,
+    HostCall,
+    HostResult,
     Inspect,
     Open,
-    Result,
     frame,
     receive,
 )
@@ -42,25 +42,25 @@ class _Host:
 
     async def serve(self) -> None:
         reader, writer = await asyncio.open_connection(sock=self._channel)
-        writer.write(frame(Result(0)))
-        while call := await receive(reader, Call):
+        writer.write(frame(HostResult(0)))
+        while call := await receive(reader, HostCall):
             task = asyncio.create_task(self._answer(call, writer))
             self._answering.add(task)
             task.add_done_callback(self._answering.discard)
 
-    async def _answer(self, call: Call, writer: asyncio.StreamWriter) -> None:
+    async def _answer(self, call: HostCall, writer: asyncio.StreamWriter) -> None:
         try:
             result = await self._carry_out(call)
         except Exception as error:  # whatever a user's value did to the checks on it, too
             result = _failure(call.id, error)
         writer.write(frame(result))
 
-    async def _carry_out(self, call: Call) -> Result:
+    async def _carry_out(self, call: HostCall) -> HostResult:
         if isinstance(call.request, Close):
             await self._instances.pop(call.instance).close()
-            return Result(call.id)
+            return HostResult(call.id)
         if isinstance(call.request, Inspect):
-            return Result(call.id, value=json.dumps(self._instances[call.instance].checksums()))
+            return HostResult(call.id, value=json.dumps(self._instances[call.instance].checksums()))
         if isinstance(call.request, Open):
             instance = self._instances[call.instance] = Instance(self._kind, self._thread())
             step = await instance.open(call.request)
@@ -70,7 +70,7 @@ class _Host:
             step = await instance.step(call.request.action)
         if not (step.terminated or step.truncated):
             step = replace(step, snapshot=await instance.snapshot())
-        return Result(call.id, step)
+        return HostResult(call.id, step)
 
 
 class _MainThread(Executor):
@@ -91,9 +91,9 @@ class _MainThread(Executor):
                 future.set_exception(error)
 
 
-def _failure(call: int, error: Exception) -> Result:
+def _failure(call: int, error: Exception) -> HostResult:
     reason = str(error) if isinstance(error, EnvError) else repr(error)
-    return Result(call, error=as_text(reason))
+    return HostResult(call, error=as_text(reason))
 
 
 def serve_shared(channel: socket.socket, code: str) -> None:

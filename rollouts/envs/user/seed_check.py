@@ -4,7 +4,7 @@ import json
 import time
 from contextlib import suppress
 
-from rollouts.envs.user.environment import Hosts
+from rollouts.envs.user.environment import EnvHosts
 from rollouts.sandbox.hosts.process import HostProcess
 from rollouts.sandbox.hosts.wire import Act, Close, Inspect, Open
 from rollouts.types.tasks import EnvError
@@ -15,7 +15,7 @@ ENOUGH_S = 10.0
 _ACTIONS = ("7", "I do not know.")
 
 
-async def seed_problem(hosts: Hosts, row: str) -> str | None:
+async def seed_problem(hosts: EnvHosts, row: str) -> str | None:
     """One with `snapshot` and `restore` is rebuilt from those, so only its prompt must agree."""
     trials, began = [], time.monotonic()
     async with hosts.quarantine() as host:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from rollouts.inference.kv.copies import Copy
 from rollouts.inference.kv.prefixes import Prefix, PrefixCache
-from rollouts.inference.turn import Turn
+from rollouts.inference.turn import EngineTurn
 
 
 @dataclass(eq=False)
-class DeviceTurn(Turn):
+class DeviceTurn(EngineTurn):
     prefix: Prefix | None = None
 
     @property

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from rollouts.inference.embedded.spans import Span
+from rollouts.inference.embedded.spans import TokenSpan
 from rollouts.inference.kv.device import DevicePool
 from rollouts.inference.kv.keys import BLOCK_TOKENS, blocks_for
 
@@ -21,7 +21,7 @@ class DecodeAttention:
     """For all the layers of one step that have the same window."""
 
     def __init__(
-        self, pool: DevicePool, spans: Sequence[Span], heads: int, window: int | None
+        self, pool: DevicePool, spans: Sequence[TokenSpan], heads: int, window: int | None
     ) -> None:
         kv, shape = pool.kv, pool.shape
         self._memory, self._layer_size, self._width = kv.view(-1), kv.stride(1), shape.width
@@ -72,7 +72,7 @@ class DecodeAttention:
 
 
 def _visible_blocks(
-    spans: Sequence[Span], window: int | None, device: torch.device
+    spans: Sequence[TokenSpan], window: int | None, device: torch.device
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For each: its sequence, its number in the pool, and the range of its tokens that is seen."""
     lows = [max(0, span.end - (window or span.end)) for span in spans]

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from rollouts.config.schema import SamplingConfig
-from rollouts.inference.turn import Turn
+from rollouts.inference.turn import EngineTurn
 
 _WARPERS: dict[str, Any] = {
     "min_p": MinPLogitsWarper,
@@ -22,7 +22,7 @@ _WARPERS: dict[str, Any] = {
 
 
 @torch.inference_mode()
-def distorted(logits: Tensor, turns: Sequence[Turn], sampling: SamplingConfig) -> Tensor:
+def distorted(logits: Tensor, turns: Sequence[EngineTurn], sampling: SamplingConfig) -> Tensor:
     """The logits before temperature, with -inf for each token that is ruled out."""
     if not (turns and (sampling.distortions or not sampling.temperature)):
         return logits
@@ -38,7 +38,7 @@ def distorted(logits: Tensor, turns: Sequence[Turn], sampling: SamplingConfig) -
     return logits.masked_fill_(scaled == -inf, -inf)
 
 
-def _penalize(logits: Tensor, turn: Turn, sampling: SamplingConfig) -> None:
+def _penalize(logits: Tensor, turn: EngineTurn, sampling: SamplingConfig) -> None:
     if not any(name.endswith("penalty") for name in sampling.distortions):
         return
     tokens, factor = torch.tensor(turn.tokens, device=logits.device), sampling.repetition_penalty

@@ -16,10 +16,10 @@ from rollouts.base.errors import InputError, RunError, first_line
 from rollouts.config.schema import Config
 from rollouts.inference.embedded.batcher import Batcher, Chunk, DeviceTurn
 from rollouts.inference.embedded.distortions import distorted
-from rollouts.inference.embedded.meter import Meter
+from rollouts.inference.embedded.meter import EmbeddedMeter
 from rollouts.inference.embedded.probe import probed
 from rollouts.inference.embedded.sampler import drawn, sample
-from rollouts.inference.embedded.spans import Span
+from rollouts.inference.embedded.spans import TokenSpan
 from rollouts.inference.embedded.speedups import Speedups, speed_up
 from rollouts.inference.kv.device import DevicePool
 from rollouts.inference.kv.external import ExternalKv
@@ -40,7 +40,7 @@ from rollouts.models.devices import synchronize
 from rollouts.models.files import PUBLISHED_FILE
 from rollouts.models.fusion import FUSED_DEVICES
 from rollouts.models.loading import HOST, chosen_dtype, give_back_memory, load_model
-from rollouts.models.memory_plan import PREFILL_TOKENS, Tenants
+from rollouts.models.memory_plan import PREFILL_TOKENS, DeviceUsers
 from rollouts.models.published import WeightFiles, named_weights
 from rollouts.models.sizes import plan_for
 
@@ -49,12 +49,12 @@ WRITTEN_AHEAD_TOKENS = {"cpu": 0, "cuda": 4 * PREFILL_TOKENS["cuda"]}
 """On a CPU a copy takes the model's own cores, so nothing is gained by making it early."""
 HOST_POOL_RATIO = 16
 """By default the host's pool, which a GPU pins, is at most this many times an engine's own."""
-_ALONE = Tenants(engines=1, ranks=0)
+_ALONE = DeviceUsers(engines=1, ranks=0)
 
 
 class EmbeddedEngine:
     def __init__(
-        self, folder: Path, config: Config, device: torch.device, tenants: Tenants = _ALONE
+        self, folder: Path, config: Config, device: torch.device, tenants: DeviceUsers = _ALONE
     ) -> None:
         self._device, self._dtype = device, chosen_dtype(config.engine.dtype, device)
         self._plan = plan = plan_for(folder, config, device, tenants)
@@ -87,7 +87,7 @@ class EmbeddedEngine:
             plan,
         )
         self._batcher = Batcher(self._cache, plan.max_batch, PREFILL_TOKENS[device.type])
-        self._meter = Meter(self._batcher, self._cache, self.facts.token_bytes)
+        self._meter = EmbeddedMeter(self._batcher, self._cache, self.facts.token_bytes)
         self._forecast = Forecast()
         self._kv_lifetime = config.kv_lifetime
         self._version = 0
@@ -202,7 +202,7 @@ class EmbeddedEngine:
 
     def _sample(self, chunks: list[Chunk], turns: list[DeviceTurn]) -> list[tuple[int, float]]:
         spans = [
-            Span(
+            TokenSpan(
                 e.tokens[own.length : end], own.length, own.blocks, own.state, end == len(e.tokens)
             )
             for e, own, end in chunks

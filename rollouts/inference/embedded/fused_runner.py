@@ -9,15 +9,17 @@ from torch import Tensor
 from rollouts.inference.embedded import graphs
 from rollouts.inference.embedded.fused_attention import FusedAttention
 from rollouts.inference.embedded.recurrent import PagedRecurrence
-from rollouts.inference.embedded.runner import Runner
-from rollouts.inference.embedded.spans import Span
+from rollouts.inference.embedded.runner import ModelRunner
+from rollouts.inference.embedded.spans import TokenSpan
 from rollouts.inference.embedded.step_inputs import Padding, StepInputs, Tiling
 from rollouts.inference.kv.device import DevicePool
 from rollouts.inference.kv.keys import blocks_for
 
 
 class FusedRunner:
-    def __init__(self, runner: Runner, tiling: Tiling, max_batch: int, max_context: int) -> None:
+    def __init__(
+        self, runner: ModelRunner, tiling: Tiling, max_batch: int, max_context: int
+    ) -> None:
         self.uses_graphs = False
         self._runner, self._tiling = runner, tiling
         self._max_batch, self._max_blocks = max_batch, blocks_for(max_context)
@@ -30,7 +32,7 @@ class FusedRunner:
         self._logits: Tensor | None = None
 
     @torch.inference_mode()
-    def logits(self, pool: DevicePool, spans: Sequence[Span]) -> Tensor:
+    def logits(self, pool: DevicePool, spans: Sequence[TokenSpan]) -> Tensor:
         """As `Runner.logits`. They last until the next call."""
         exact = graphs.exact_size(spans)
         padding = graphs.padded_size(exact, self._max_batch) if self.uses_graphs else None
@@ -47,7 +49,7 @@ class FusedRunner:
         assert self._logits is not None
         return self._logits[:wanted]
 
-    def _capture(self, pool: DevicePool, spans: Sequence[Span], padding: Padding) -> None:
+    def _capture(self, pool: DevicePool, spans: Sequence[TokenSpan], padding: Padding) -> None:
         """On the step's own inputs: a pass that is made twice writes the same KV twice."""
         blocks = padding.sequences * min(self._max_blocks, pool.blocks)
         inputs = StepInputs(padding, self._tiling, blocks, pool.device)

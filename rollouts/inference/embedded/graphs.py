@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from rollouts.inference.embedded.spans import Span
+from rollouts.inference.embedded.spans import TokenSpan
 from rollouts.inference.embedded.step_inputs import Padding
 
 PREFILL_SIZES = (64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048)
 """A step of more tokens takes longer on the GPU than its kernels take to launch."""
 
 
-def exact_size(spans: Sequence[Span]) -> Padding:
+def exact_size(spans: Sequence[TokenSpan]) -> Padding:
     tokens = sum(len(span.tokens) for span in spans)
     return Padding(tokens, len(spans), tokens > len(spans))
 

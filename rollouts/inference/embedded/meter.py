@@ -9,7 +9,7 @@ from rollouts.scheduler.events import EngineReported
 from rollouts.types.step_times import StepTimes, StepWork
 
 
-class Meter:
+class EmbeddedMeter:
     def __init__(self, batcher: Batcher, cache: PrefixCache, token_bytes: int) -> None:
         self.step_times = StepTimes()
         self._batcher = batcher

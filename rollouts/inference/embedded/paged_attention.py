@@ -8,13 +8,13 @@ from torch import Tensor
 
 from rollouts.inference.embedded.decode_attention import DecodeAttention
 from rollouts.inference.embedded.reading_attention import ReadingAttention
-from rollouts.inference.embedded.spans import Span
+from rollouts.inference.embedded.spans import TokenSpan
 from rollouts.inference.kv.device import DevicePool
 from rollouts.inference.kv.keys import BLOCK_TOKENS
 
 
 class PagedAttention:
-    def __init__(self, pool: DevicePool, spans: Sequence[Span]) -> None:
+    def __init__(self, pool: DevicePool, spans: Sequence[TokenSpan]) -> None:
         self._pool, width = pool, pool.shape.width
         self._keys = pool.kv[:, :, 0].unflatten(-1, (width, BLOCK_TOKENS)).transpose(-1, -2)
         self._values = pool.kv[:, :, 1].unflatten(-1, (BLOCK_TOKENS, width))

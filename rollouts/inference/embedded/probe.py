@@ -5,8 +5,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rollouts.inference.embedded.recurrent import Recurrent
-from rollouts.inference.embedded.runner import Runner
-from rollouts.inference.embedded.spans import Span
+from rollouts.inference.embedded.runner import ModelRunner
+from rollouts.inference.embedded.spans import TokenSpan
 from rollouts.inference.kv.device import DevicePool, KvShape
 from rollouts.models.support import probing, require_same
 
@@ -14,11 +14,11 @@ _CUTS = ((0, 3), (3, 7), (7, 8), (8, 9))
 """A start, a continuation, and two steps of decoding."""
 
 
-def probed(model: PreTrainedModel) -> tuple[Runner, "Survey"]:
+def probed(model: PreTrainedModel) -> tuple[ModelRunner, "ModelProbe"]:
     device, dtype = model.device, model.dtype
     with probing(model) as (tokens, plain):
-        runner, survey = Runner(model), Survey()
-        runner.forward([Span([0, 1], 0, (), ())], survey, survey.recur)
+        runner, survey = ModelRunner(model), ModelProbe()
+        runner.forward([TokenSpan([0, 1], 0, (), ())], survey, survey.recur)
         shape = survey.shape()
         own = 1 + shape.state_pages
         pool = DevicePool(shape, len(tokens) * own * shape.block_bytes, device)
@@ -26,7 +26,7 @@ def probed(model: PreTrainedModel) -> tuple[Runner, "Survey"]:
         logits = []
         for start, end in _CUTS:
             spans = [
-                Span(row[start:end], start, [n * own], range(n * own + 1, (n + 1) * own))
+                TokenSpan(row[start:end], start, [n * own], range(n * own + 1, (n + 1) * own))
                 for n, row in enumerate(tokens.tolist())
             ]
             logits.append(runner.logits(pool, spans))
@@ -34,7 +34,7 @@ def probed(model: PreTrainedModel) -> tuple[Runner, "Survey"]:
     return runner, survey
 
 
-class Survey:
+class ModelProbe:
     def __init__(self) -> None:
         self.query_heads = 0
         self.windows: dict[int | None, None] = {}

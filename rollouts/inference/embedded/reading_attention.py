@@ -6,7 +6,7 @@ Its context is gathered from the pool, which happens once for each such span.
 import torch
 from torch import Tensor
 
-from rollouts.inference.embedded.spans import Span
+from rollouts.inference.embedded.spans import TokenSpan
 from rollouts.inference.kv.keys import BLOCK_TOKENS, blocks_for
 from rollouts.models.attention import attend
 from rollouts.models.onednn import onednn_linear, suits_onednn
@@ -20,7 +20,7 @@ the layers share, takes longer than it saves."""
 class ReadingAttention:
     """For all the layers of one step that have the same window."""
 
-    def __init__(self, span: Span, window: int | None, layers: int, like: Tensor) -> None:
+    def __init__(self, span: TokenSpan, window: int | None, layers: int, like: Tensor) -> None:
         """`like` is a query of [1, heads, tokens, width]."""
         first = max(0, span.start - window + 1) // BLOCK_TOKENS if window else 0
         places = torch.arange(first * BLOCK_TOKENS, span.end, device=like.device)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
-from rollouts.inference.embedded.spans import Span
+from rollouts.inference.embedded.spans import TokenSpan
 from rollouts.inference.kv.device import DevicePool
 from rollouts.models.support import recurrent_layers
 
@@ -53,7 +53,7 @@ def wrap_recurrent_layers(model: PreTrainedModel) -> None:
 
 
 class PagedRecurrence:
-    def __init__(self, pool: DevicePool, spans: Sequence[Span]) -> None:
+    def __init__(self, pool: DevicePool, spans: Sequence[TokenSpan]) -> None:
         self._pool = pool
         rows, pages, first = defaultdict(list), defaultdict(list), 0
         for span in spans if pool.state_pages else ():

@@ -12,7 +12,7 @@ from rollouts.inference.embedded.latent import Latent, find_latents
 from rollouts.inference.embedded.linear import tune_linear_layers
 from rollouts.inference.embedded.paged_attention import PagedAttention
 from rollouts.inference.embedded.recurrent import PagedRecurrence, Recurrent, wrap_recurrent_layers
-from rollouts.inference.embedded.spans import Span
+from rollouts.inference.embedded.spans import TokenSpan
 from rollouts.inference.kv.device import DevicePool
 from rollouts.models.attention import Attention, packed_logits, replace_attention
 from rollouts.models.devices import synchronize
@@ -43,7 +43,7 @@ class _Pass:
         return self.attention(layer, query, key, value, scale, window)
 
 
-class Runner:
+class ModelRunner:
     def __init__(self, model: PreTrainedModel) -> None:
         """The model is changed, and is of no other use afterwards."""
         self.model, self._device = model, model.device
@@ -74,12 +74,14 @@ class Runner:
         for product in self._products:
             product.release()
 
-    def logits(self, pool: DevicePool, spans: Sequence[Span]) -> Tensor:
+    def logits(self, pool: DevicePool, spans: Sequence[TokenSpan]) -> Tensor:
         """After each span that wants them. Spans of one token must come before all others."""
         return self.forward(spans, PagedAttention(pool, spans), PagedRecurrence(pool, spans))
 
     @torch.inference_mode()
-    def forward(self, spans: Sequence[Span], attention: Attention, recur: Recurrence) -> Tensor:
+    def forward(
+        self, spans: Sequence[TokenSpan], attention: Attention, recur: Recurrence
+    ) -> Tensor:
         ends = accumulate(len(span.tokens) for span in spans)
         tokens, positions, rows = (
             torch.tensor(each, dtype=torch.long, device=self._device)

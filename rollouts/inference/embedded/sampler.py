@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from rollouts.base.errors import RunError
 from rollouts.base.seeds import derive_seed
 from rollouts.inference.protocol import NOT_FINITE
-from rollouts.inference.turn import Turn
+from rollouts.inference.turn import EngineTurn
 from rollouts.models.devices import upload
 
 _GROUP = 256
@@ -22,7 +22,7 @@ _GROUP = 256
 
 
 @torch.inference_mode()
-def sample(logits: Tensor, turns: Sequence[Turn]) -> Tensor:
+def sample(logits: Tensor, turns: Sequence[EngineTurn]) -> Tensor:
     """Each turn's next token, with its log-probability at the turn's temperature.
 
     The logits are overwritten.
@@ -54,7 +54,7 @@ def drawn(samples: Tensor) -> list[tuple[int, float]]:
     return pairs
 
 
-def _uniform(turn: Turn, what: str) -> float:
+def _uniform(turn: EngineTurn, what: str) -> float:
     return derive_seed(turn.request.seed, len(turn.tokens), what, bits=52) / 2**52
 
 

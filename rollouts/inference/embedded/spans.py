@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Span(NamedTuple):
+class TokenSpan(NamedTuple):
     """The next tokens of one sequence. The pool has room for their KV, and holds all before it."""
 
     tokens: Sequence[int]

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from rollouts.inference.embedded.probe import Survey
-from rollouts.inference.embedded.runner import Runner
-from rollouts.inference.embedded.spans import Span
+from rollouts.inference.embedded.probe import ModelProbe
+from rollouts.inference.embedded.runner import ModelRunner
+from rollouts.inference.embedded.spans import TokenSpan
 from rollouts.inference.embedded.step_inputs import StepInputs, Tiling
 from rollouts.inference.kv.device import DevicePool, KvShape
 from rollouts.inference.kv.keys import blocks_for
@@ -44,7 +44,7 @@ class Speedups:
 
 
 @torch.inference_mode()
-def speed_up(runner: Runner, survey: Survey, max_batch: int, max_context: int) -> Speedups:
+def speed_up(runner: ModelRunner, survey: ModelProbe, max_batch: int, max_context: int) -> Speedups:
     model, found = runner.model, Speedups(survey.shape())
     if runner.has_latent_attention or found.shape.width > MAX_WIDTH:
         return found
@@ -107,7 +107,7 @@ def check_attention(shape: KvShape, heads: int, tiling: Tiling, device: torch.de
 
 
 def _try_steps(
-    logits: Callable[[DevicePool, Sequence[Span]], Tensor], shape: KvShape, runner: Runner
+    logits: Callable[[DevicePool, Sequence[TokenSpan]], Tensor], shape: KvShape, runner: ModelRunner
 ) -> Tensor:
     pool = _pool_for_steps(shape, runner.model.device)
     middle = int(runner.model.config.get_text_config().vocab_size) // 2
@@ -127,10 +127,10 @@ def _pool_for_steps(shape: KvShape, device: torch.device) -> DevicePool:
 
 def _spans(
     step: Sequence[tuple[int, int]], tokens: Sequence[Sequence[int]], shape: KvShape
-) -> list[Span]:
+) -> list[TokenSpan]:
     count = blocks_for(_LONGEST)
     own = [range(n, 3 * (count + shape.state_pages), 3) for n in range(3)]
     return [
-        Span(row[start:end], start, blocks[:count], blocks[count:])
+        TokenSpan(row[start:end], start, blocks[:count], blocks[count:])
         for (start, end), row, blocks in zip(step, tokens, own, strict=True)
     ]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rollouts.inference.embedded.spans import Span
+from rollouts.inference.embedded.spans import TokenSpan
 from rollouts.inference.kv.keys import BLOCK_TOKENS, blocks_for
 from rollouts.models.devices import pinned_for
 
@@ -63,7 +63,7 @@ class StepInputs:
         )
         self.table: Tensor = self._memory[self._starts[-1] :]
 
-    def fill(self, spans: Sequence[Span]) -> int:
+    def fill(self, spans: Sequence[TokenSpan]) -> int:
         """Those of one token come first. Returns how many want logits."""
         firsts = [0, *accumulate(len(span.tokens) for span in spans)]
         tables = [span.blocks[: blocks_for(span.end)] for span in spans]
@@ -94,7 +94,7 @@ class StepInputs:
         return len(rows)
 
     def _split(
-        self, placed: list[tuple[Span, int, int]], window: Window
+        self, placed: list[tuple[TokenSpan, int, int]], window: Window
     ) -> tuple[list[int], list[Tile]]:
         seen = [_seen_blocks(span.start, span.end, window) for span, _, _ in placed]
         most = -(-sum(map(len, seen)) // self._tiling.splits)
@@ -108,7 +108,7 @@ class StepInputs:
             bounds.append(len(splits))
         return bounds + bounds[-1:] * (self.padding.sequences - len(placed)), splits
 
-    def _tile(self, placed: list[tuple[Span, int, int]], window: Window) -> list[Tile]:
+    def _tile(self, placed: list[tuple[TokenSpan, int, int]], window: Window) -> list[Tile]:
         """The longest first, so that none of them is left to run alone."""
         size, tiles = self._tiling.tile_tokens, []
         for span, row, table in placed:

@@ -25,7 +25,7 @@ class Description(NamedTuple):
     max_batch: int
 
 
-class Call(NamedTuple):
+class ServerCall(NamedTuple):
     id: str
     """All have one length, because SGLang aborts every request whose id begins with a given one."""
     token_ids: Sequence[int]
@@ -38,7 +38,7 @@ class Call(NamedTuple):
     distribution: Mapping[str, float] = WHOLE_DISTRIBUTION
 
 
-class Piece(NamedTuple):
+class StreamChunk(NamedTuple):
     tokens: list[tuple[int, float]]
     """Those since the last piece, each with its log-probability."""
     labels: set[str]
@@ -73,7 +73,7 @@ class Api(Protocol):
     async def describe(self, temperature: float) -> Description:
         """It changes nothing. Raises `InputError`, naming the flag, if something is missing."""
 
-    def generate(self, call: Call) -> AsyncGenerator[Piece]: ...
+    def generate(self, call: ServerCall) -> AsyncGenerator[StreamChunk]: ...
 
     async def abort(self, call_ids: Sequence[str]) -> None: ...
 

@@ -9,7 +9,7 @@ from uuid import uuid4
 from huggingface_hub import try_to_load_from_cache
 
 from rollouts.base.errors import InputError
-from rollouts.inference.servers.api import Api, Call
+from rollouts.inference.servers.api import Api, ServerCall
 
 _FREE_TO_DIFFER = ("_token_id", "dtype", "_version", "_name_or_path", "use_cache", "dropout")
 _SEED_PROBE_TOKENS = 12
@@ -36,7 +36,7 @@ async def draws_by_position(api: Api) -> bool:
     """
 
     async def sample(context: list[int], count: int) -> list[int]:
-        call = Call(uuid4().hex, context, count, 2.0, [], seed=1, salt=uuid4().hex)
+        call = ServerCall(uuid4().hex, context, count, 2.0, [], seed=1, salt=uuid4().hex)
         return [token async for piece in api.generate(call) for token, _ in piece.tokens]
 
     half = _SEED_PROBE_TOKENS // 2

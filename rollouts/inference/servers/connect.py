@@ -19,7 +19,7 @@ API_KEY_VARIABLE = "ROLLOVER_ENGINE_API_KEY"
 USABLE_MEMORY = 0.9
 
 
-class Terms(NamedTuple):
+class ServerSetup(NamedTuple):
     """What all the servers of a run have in common."""
 
     config: Config
@@ -29,7 +29,7 @@ class Terms(NamedTuple):
 
 @asynccontextmanager
 async def attached(
-    url: str, model: Path, terms: Terms, deliver: Deliver
+    url: str, model: Path, terms: ServerSetup, deliver: Deliver
 ) -> AsyncIterator[ServerEngine]:
     """Raises `ServerError` if it does not answer, and `InputError` if it will not do."""
     config = terms.config
@@ -51,7 +51,7 @@ async def attached(
 
 @asynccontextmanager
 async def started(
-    model: Path, terms: Terms, deliver: Deliver, gpus: float = 0.0
+    model: Path, terms: ServerSetup, deliver: Deliver, gpus: float = 0.0
 ) -> AsyncIterator[ServerEngine]:
     """A `ServerError`, at its start or in the block, gets the end of the server's output."""
     config, port = terms.config, free_port()

@@ -30,11 +30,17 @@ from rollouts.inference.protocol import (
     Request,
     Rerank,
 )
-from rollouts.inference.servers.api import WHOLE_DISTRIBUTION, Api, Call, Description, Piece
+from rollouts.inference.servers.api import (
+    WHOLE_DISTRIBUTION,
+    Api,
+    Description,
+    ServerCall,
+    StreamChunk,
+)
 from rollouts.inference.servers.checks import draws_by_position
 from rollouts.inference.servers.http import ServerError
-from rollouts.inference.servers.meter import Meter
-from rollouts.inference.turn import Turn
+from rollouts.inference.servers.meter import ServerMeter
+from rollouts.inference.turn import EngineTurn
 
 POLL_INTERVAL_S = 1.0
 ABORT_GRACE_S = 5.0
@@ -68,10 +74,10 @@ class ServerEngine:
         self._max_batch = config.engine.max_batch or server.max_batch
         self._kv_lifetime = config.kv_lifetime
         self._distribution = WHOLE_DISTRIBUTION | config.sampling.distortions
-        self._meter = Meter(server.kv_tokens)
-        self._turns: dict[str, Turn] = {}
-        self._waiting: set[Turn] = set()
-        self._running: dict[Turn, _Running] = {}
+        self._meter = ServerMeter(server.kv_tokens)
+        self._turns: dict[str, EngineTurn] = {}
+        self._waiting: set[EngineTurn] = set()
+        self._running: dict[EngineTurn, _Running] = {}
         self._abandoned: Mailbox[str] = Mailbox()
         self._orders = asyncio.Lock()
         self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
@@ -94,7 +100,7 @@ class ServerEngine:
         self._advance()
         for message in messages:
             if isinstance(message, Request):
-                new = self._turns[message.stream] = Turn(message)
+                new = self._turns[message.stream] = EngineTurn(message)
                 new.choose_kv(self._version or 0, self._kv_lifetime)
                 self._waiting.add(new)
             elif isinstance(message, Rerank):
@@ -178,14 +184,14 @@ class ServerEngine:
             running.task = asyncio.create_task(self._sample(turn, running))
             running.task.add_done_callback(self._note_failure)
 
-    def _cut(self, turn: Turn) -> None:
+    def _cut(self, turn: EngineTurn) -> None:
         self._waiting.discard(turn)
         if (running := self._running.pop(turn, None)) and running.task:
             running.task.cancel()
             if running.call_id:
                 self._abandoned.put(running.call_id)
 
-    async def _sample(self, turn: Turn, running: _Running) -> None:
+    async def _sample(self, turn: EngineTurn, running: _Running) -> None:
         """A call that ends early, for whatever reason, is followed by another."""
         fruitless = 0
         while not (turn.is_finished or self._paused):
@@ -206,14 +212,14 @@ class ServerEngine:
         self._put_back(turn)
         self._fill()
 
-    def _put_back(self, turn: Turn) -> None:
+    def _put_back(self, turn: EngineTurn) -> None:
         if not turn.is_finished:
             self._waiting.add(turn)
 
-    async def _call(self, turn: Turn, running: _Running) -> None:
+    async def _call(self, turn: EngineTurn, running: _Running) -> None:
         request = turn.request
         place = () if self._draws_by_position else (len(turn.tokens),)
-        call = Call(
+        call = ServerCall(
             id=uuid4().hex,
             token_ids=turn.tokens.copy(),
             max_tokens=request.max_tokens - turn.sampled,
@@ -234,7 +240,7 @@ class ServerEngine:
         finally:
             running.call_id, running.has_answered = None, False
 
-    def _take(self, turn: Turn, piece: Piece) -> None:
+    def _take(self, turn: EngineTurn, piece: StreamChunk) -> None:
         self._check_labels(piece.labels)
         for token, logprob in () if turn.is_finished else piece.tokens:
             if not logprob > -9999:  # which is how vLLM writes NaN

@@ -6,12 +6,12 @@ from msgspec.structs import replace
 
 from rollouts.inference.load import LoadClock
 from rollouts.inference.servers.api import Load
-from rollouts.inference.turn import Turn
+from rollouts.inference.turn import EngineTurn
 from rollouts.scheduler.events import EngineReported
 from rollouts.types.kv_counters import KvCounters
 
 
-class Meter:
+class ServerMeter:
     def __init__(self, kv_tokens: int) -> None:
         self.sampled_tokens = 0
         self.counters = KvCounters()
@@ -35,7 +35,7 @@ class Meter:
             )
             self._fastest_step_s = min(step_s, self._fastest_step_s or step_s)
 
-    def report(self, engine: int, waiting: Iterable[Turn], has_place: bool) -> EngineReported:
+    def report(self, engine: int, waiting: Iterable[EngineTurn], has_place: bool) -> EngineReported:
         load = self._load or Load()
         has_room = has_place and not load.waiting
         return replace(

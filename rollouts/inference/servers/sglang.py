@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from rollouts.base.errors import InputError
 from rollouts.config.schema import Config
-from rollouts.inference.servers.api import Call, Description, Load, Piece
+from rollouts.inference.servers.api import Description, Load, ServerCall, StreamChunk
 from rollouts.inference.servers.http import LOAD_TIMEOUT_S, Http, ServerError
 
 _RELEASE_TRIES = 60
@@ -91,7 +91,7 @@ class Sglang:
             info.model_path, info.max_req_input_len, info.max_total_num_tokens, max_batch
         )
 
-    async def generate(self, call: Call) -> AsyncGenerator[Piece]:
+    async def generate(self, call: ServerCall) -> AsyncGenerator[StreamChunk]:
         body = {
             "rid": call.id,
             "input_ids": call.token_ids,
@@ -141,7 +141,7 @@ class Sglang:
         await self._http.post("/continue_generation")
 
     async def check_logprobs(self) -> None:
-        call = Call(uuid4().hex, [0], 8, _FLAT, [], seed=0, salt=uuid4().hex)
+        call = ServerCall(uuid4().hex, [0], 8, _FLAT, [], seed=0, salt=uuid4().hex)
         values = [value async for piece in self.generate(call) for _, value in piece.tokens]
         if values and max(values) - min(values) > 0.1:
             raise InputError(
@@ -166,7 +166,7 @@ class Sglang:
         )
 
 
-def _piece(meta: _Meta, seen: int) -> Piece:
+def _piece(meta: _Meta, seen: int) -> StreamChunk:
     if isinstance(status := (meta.finish_reason or {}).get("status_code"), int):
         raise ServerError(f"/generate failed: {(meta.finish_reason or {}).get('message')}", status)
     listed, length = meta.output_token_logprobs, meta.output_token_logprobs_length
@@ -174,7 +174,7 @@ def _piece(meta: _Meta, seen: int) -> Piece:
         listed = listed[seen:length]
     elif seen + len(listed) != length:
         raise ServerError("/generate left out some tokens", 200)
-    return Piece(
+    return StreamChunk(
         [(token, logprob) for logprob, token, _ in listed],
         {each.version for each in meta.weight_versions if seen or listed},
         is_last=meta.finish_reason is not None,

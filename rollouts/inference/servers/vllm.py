@@ -8,7 +8,7 @@ from msgspec import Struct, field
 
 from rollouts.base.errors import InputError
 from rollouts.config.schema import Config
-from rollouts.inference.servers.api import Call, Description, Load, Piece
+from rollouts.inference.servers.api import Description, Load, ServerCall, StreamChunk
 from rollouts.inference.servers.http import LOAD_TIMEOUT_S, Http, ServerError
 
 _GENERATE = "/inference/v1/generate"
@@ -136,7 +136,7 @@ class Vllm:
             return error.status in (400, 422)
         return True
 
-    async def generate(self, call: Call) -> AsyncGenerator[Piece]:
+    async def generate(self, call: ServerCall) -> AsyncGenerator[StreamChunk]:
         body = {
             "request_id": call.id,
             "token_ids": call.token_ids,
@@ -198,11 +198,11 @@ class Vllm:
         )
 
 
-def _piece(choice: _Choice) -> Piece:
+def _piece(choice: _Choice) -> StreamChunk:
     tokens = (choice.logprobs and choice.logprobs.content) or []
     if [each.token_id for each in tokens] != (choice.token_ids or []):
         raise ServerError(f"{_GENERATE} gave tokens without their log-probabilities", 200)
-    return Piece(
+    return StreamChunk(
         [(each.token_id, each.logprob) for each in tokens],
         {each.version for each in choice.weight_versions or ()},
         is_last=choice.finish_reason is not None,

@@ -13,7 +13,7 @@ from msgspec import Meta, Struct, defstruct
 
 from rollouts.base.chat_api import ApiError, ChatApi, MalformedReplyError, object_in
 from rollouts.config.schema import Config
-from rollouts.rewards.judge.tournament import Bout, Candidate, Case, Verdict, cut, verdicts
+from rollouts.rewards.judge.tournament import Candidate, Case, Comparison, Verdict, cut, verdicts
 
 T = TypeVar("T")
 
@@ -88,11 +88,11 @@ class Judge:
 
     async def _bout(
         self, task: str, rubric: Sequence[str], first: Candidate, second: Candidate
-    ) -> Bout:
+    ) -> Comparison:
         request, form = _SCORES.format(count=len(rubric)), _scorepad(len(rubric))
         material = {"task": task, "rubric": rubric, "first": first.result, "second": second.result}
         pad = await self._ask(request, form, material)
-        return Bout(first.name, second.name, pad.first, pad.second, pad.notes)
+        return Comparison(first.name, second.name, pad.first, pad.second, pad.notes)
 
     async def _ask(
         self, request: str, kind: type[T], material: object, is_patient: bool = True

@@ -30,7 +30,7 @@ class Case(Struct, frozen=True):
         return list(permutations(self.contenders, 2))
 
 
-class Bout(Struct, frozen=True):
+class Comparison(Struct, frozen=True):
     first: str
     second: str
     first_scores: tuple[float, ...]
@@ -49,7 +49,7 @@ class Verdict(NamedTuple):
     """As JSON."""
 
 
-def verdicts(case: Case, rubric: Sequence[str], bouts: Sequence[Bout]) -> list[Verdict]:
+def verdicts(case: Case, rubric: Sequence[str], bouts: Sequence[Comparison]) -> list[Verdict]:
     walkovers = 2 * (len(case.candidates) - len(case.contenders))
 
     def verdict(candidate: Candidate) -> Verdict:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from rollouts.base.errors import InputError
 from rollouts.base.user_code import load_function
-from rollouts.sandbox.hosts.wire import Call, Invoke, Result, frame, receive
+from rollouts.sandbox.hosts.wire import HostCall, HostResult, Invoke, frame, receive
 from rollouts.types.tasks import EnvError
 
 
@@ -20,9 +20,9 @@ class HostedFunction(Protocol):
     def begin(self, call: int, payload: str) -> Any:
         """Calls the function. It may return an awaitable."""
 
-    def returned(self, call: int, value: Any) -> Result: ...
+    def returned(self, call: int, value: Any) -> HostResult: ...
 
-    def raised(self, call: int, error: BaseException) -> Result: ...
+    def raised(self, call: int, error: BaseException) -> HostResult: ...
 
 
 def serve_function(
@@ -34,7 +34,7 @@ def serve_function(
     except (InputError, TypeError, NameError, ValueError) as error:
         raise EnvError(str(error).removeprefix(": ").removesuffix(".")) from error
     is_async = inspect.iscoroutinefunction(function)
-    channel.sendall(frame(Result(0, value=json.dumps(hosted.facts | {"is_async": is_async}))))
+    channel.sendall(frame(HostResult(0, value=json.dumps(hosted.facts | {"is_async": is_async}))))
     with asyncio.Runner() as loop:
         reader, writer = loop.run(asyncio.open_connection(sock=channel))
         answering: set[asyncio.Task[None]] = set()
@@ -46,7 +46,7 @@ def serve_function(
                 result = hosted.raised(call, error)
             writer.write(frame(result))
 
-        while call := loop.run(receive(reader, Call)):
+        while call := loop.run(receive(reader, HostCall)):
             assert isinstance(call.request, Invoke)
             try:  # outside the loop, as a sync function may start one of its own
                 value = hosted.begin(call.id, call.request.payload)

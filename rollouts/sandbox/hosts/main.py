@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 from rollouts.base.user_code import pin
-from rollouts.sandbox.hosts.wire import Result, frame, receive_code
+from rollouts.sandbox.hosts.wire import HostResult, frame, receive_code
 from rollouts.types.messages import as_text
 from rollouts.types.tasks import EnvError
 
@@ -24,7 +24,7 @@ def main() -> None:
     try:
         pkgutil.resolve_name(server)(channel, code)
     except EnvError as error:  # the code does not load
-        channel.sendall(frame(Result(0, error=as_text(str(error)))))
+        channel.sendall(frame(HostResult(0, error=as_text(str(error)))))
 
 
 def _end_with_parent() -> None:

@@ -13,7 +13,16 @@ from typing import NamedTuple
 
 import rollouts
 from rollouts.base.child_output import LOG, piped_to
-from rollouts.sandbox.hosts.wire import Act, Call, Close, Open, Request, Result, frame, receive
+from rollouts.sandbox.hosts.wire import (
+    Act,
+    Close,
+    HostCall,
+    HostResult,
+    Open,
+    Request,
+    frame,
+    receive,
+)
 from rollouts.types.tasks import EnvError
 
 IMPORT_TIMEOUT_S = 120.0
@@ -46,21 +55,21 @@ class HostProcess:
         self.alive = True
         self._timeout_s = timeout_s
         self._call_ids = count(1)
-        self._waiting: dict[int, asyncio.Future[Result]] = {}
+        self._waiting: dict[int, asyncio.Future[HostResult]] = {}
         self._loaded = self._expect(0)
         self._writer: asyncio.StreamWriter | None = None
         self._running = asyncio.create_task(self._run(hosted))
 
-    async def ready(self) -> Result:
+    async def ready(self) -> HostResult:
         """Wait until the user's code has loaded."""
         timeout_s = max(self._timeout_s, IMPORT_TIMEOUT_S)
         return await self._wait(self._loaded, timeout_s, f"importing the {self._what}")
 
-    async def call(self, instance: int, request: Request) -> Result:
+    async def call(self, instance: int, request: Request) -> HostResult:
         await self.ready()
         if not (self.alive and self._writer):
             raise HostLostError(f"the {self._what}'s process died")
-        call = Call(next(self._call_ids), instance, request)
+        call = HostCall(next(self._call_ids), instance, request)
         result = self._expect(call.id)
         self._writer.write(frame(call))
         name = {Open: "reset", Act: "step", Close: "close"}.get(type(request), "the call")
@@ -72,11 +81,13 @@ class HostProcess:
             self._running.cancel()
         await asyncio.wait([self._running])
 
-    def _expect(self, call: int) -> asyncio.Future[Result]:
+    def _expect(self, call: int) -> asyncio.Future[HostResult]:
         self._waiting[call] = asyncio.get_running_loop().create_future()
         return self._waiting[call]
 
-    async def _wait(self, future: asyncio.Future[Result], timeout_s: float, name: str) -> Result:
+    async def _wait(
+        self, future: asyncio.Future[HostResult], timeout_s: float, name: str
+    ) -> HostResult:
         if not future.done():
             await asyncio.wait([future], timeout=timeout_s)
         if not future.done():
@@ -121,7 +132,7 @@ class HostProcess:
                 )
             reader, self._writer = await asyncio.open_connection(sock=ours)
             self._writer.write(frame(hosted.texts))
-            while self.alive and (result := await receive(reader, Result)):
+            while self.alive and (result := await receive(reader, HostResult)):
                 self._waiting.pop(result.id).set_result(result)
         finally:
             self._lose()

@@ -45,13 +45,13 @@ class Invoke(Struct, frozen=True, tag=True):
 Request = Open | Act | Close | Inspect | Invoke
 
 
-class Call(Struct, frozen=True):
+class HostCall(Struct, frozen=True):
     id: int
     instance: int
     request: Request
 
 
-class Result(Struct, frozen=True):
+class HostResult(Struct, frozen=True):
     """The answer to a call. A host's first message, numbered 0, says that its code loaded."""
 
     id: int
@@ -61,7 +61,7 @@ class Result(Struct, frozen=True):
     """From a function."""
 
 
-def frame(message: Call | Result | Mapping[str, bytes]) -> bytes:
+def frame(message: HostCall | HostResult | Mapping[str, bytes]) -> bytes:
     body = msgspec.msgpack.encode(message)
     return _LENGTH.pack(len(body)) + body
 

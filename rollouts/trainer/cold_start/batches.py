@@ -12,7 +12,7 @@ from rollouts.base.seeds import derive_seed
 from rollouts.base.user_code import load_function
 from rollouts.config.rules import NO_EXAMPLES
 from rollouts.config.schema import Config
-from rollouts.envs.factory import Catalog
+from rollouts.envs.factory import TaskEnvs
 from rollouts.tasks.loading import TaskFiles, has_solutions
 from rollouts.trainer.cold_start.best import best_trajectories
 from rollouts.trainer.cold_start.chats import read_chats
@@ -21,7 +21,7 @@ from rollouts.trainer.cold_start.solvers import Solver, play
 from rollouts.types.tasks import EnvError, Exchange, Task
 
 
-class Material(NamedTuple):
+class SftData(NamedTuple):
     """What is read before Ray starts, so that a bad file is found at once."""
 
     collections: Sequence[Sequence[Demonstration]] = ()
@@ -29,15 +29,15 @@ class Material(NamedTuple):
     """For each source that can be solved. None stands for that of synthesized tasks."""
 
 
-class Feed(Protocol):
+class SolvedTasks(Protocol):
     async def task(self, source: int, index: int) -> Task: ...
 
     async def solved_task(self, source: int, index: int) -> list[Exchange]: ...
 
 
-def read_material(config: Config, files: TaskFiles) -> Material:
+def read_material(config: Config, files: TaskFiles) -> SftData:
     if not (cold := config.cold_start).steps:
-        return Material()
+        return SftData()
     collections = [read_chats(Path(name)) for name in cold.chats]
     collections += [best_trajectories(Path(name), cold.best_share) for name in cold.runs]
     solvers: dict[int, Solver | None] = {}
@@ -48,13 +48,13 @@ def read_material(config: Config, files: TaskFiles) -> Material:
             solvers[number] = None
     if not (collections or solvers):
         raise InputError(NO_EXAMPLES)
-    return Material(collections, solvers)
+    return SftData(collections, solvers)
 
 
-class Supply:
-    def __init__(self, config: Config, material: Material, feed: Feed) -> None:
+class SftBatches:
+    def __init__(self, config: Config, material: SftData, feed: SolvedTasks) -> None:
         self._config, self._material, self._feed = config, material, feed
-        self._catalog = Catalog(config)
+        self._catalog = TaskEnvs(config)
         self._order = cache(self._shuffled)
         self._suppliers: list[Callable[[int], Awaitable[Demonstration]]] = [
             partial(self._solved, number) for number in material.solvers

@@ -23,7 +23,7 @@ from rollouts.trainer.tree_model import TreeModel
 from rollouts.types.examples import Example
 
 
-class Shelf:
+class TeacherCache:
     def __init__(self, config: Config, device: torch.device) -> None:
         self.loaded: dict[str, TreeModel] = {}
         """By name, the least recently used first."""

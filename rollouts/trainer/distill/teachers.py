@@ -15,17 +15,17 @@ import torch
 from rollouts.base.errors import InputError
 from rollouts.config.schema import Config
 from rollouts.trainer.distill.served import ServedTeacher
-from rollouts.trainer.distill.teacher_cache import Shelf
-from rollouts.types.examples import Example, Lesson, Segment
+from rollouts.trainer.distill.teacher_cache import TeacherCache
+from rollouts.types.examples import Example, ScoreRequest, Segment
 
 Fetch = Callable[[int], AbstractAsyncContextManager[Path]]
 """Yields the folder of a teacher, given by its number."""
 
 
-class Faculty:
+class Teachers:
     def __init__(self, config: Config, student_tokenizer: Any, device: torch.device) -> None:
         self._teachers, self._tokenizer = config.teachers, student_tokenizer
-        self.shelf = Shelf(config, device)
+        self.teacher_cache = TeacherCache(config, device)
         self._servers = {
             number: ServedTeacher(each.url, each.model, config.cluster.wait_s)
             for number, each in enumerate(config.teachers)
@@ -42,19 +42,21 @@ class Faculty:
             try:
                 if number not in self._servers:
                     async with fetch(number) as folder:
-                        self.shelf.examine(self._name(number), folder, self._tokenizer, max_context)
+                        self.teacher_cache.examine(
+                            self._name(number), folder, self._tokenizer, max_context
+                        )
                 elif servers_too:
                     await self._servers[number].examine(self._tokenizer, max_context)
             except InputError as error:
                 raise _blamed(number, error) from error
 
     async def score(
-        self, lessons: Mapping[Segment, Lesson], fetch: Fetch
+        self, score_requests: Mapping[Segment, ScoreRequest], fetch: Fetch
     ) -> dict[Segment, list[float]]:
         """Each target's log-probability, under the lessons' own keys."""
         classes: dict[int, dict[Segment, Example]] = defaultdict(dict)
-        for key, lesson in lessons.items():
-            classes[lesson.teacher][key] = lesson.example
+        for key, score_request in score_requests.items():
+            classes[score_request.teacher][key] = score_request.example
         scores: dict[Segment, list[float]] = {}
 
         async def ask(number: int) -> None:
@@ -64,14 +66,16 @@ class Faculty:
         await asyncio.gather(*map(ask, classes.keys() & self._servers.keys()))
         # Those in memory go first, or a cycle through too many would find none there.
         local = classes.keys() - self._servers.keys()
-        for number in sorted(local, key=lambda each: self._name(each) not in self.shelf.loaded):
-            if (name := self._name(number)) not in self.shelf.loaded:
+        for number in sorted(
+            local, key=lambda each: self._name(each) not in self.teacher_cache.loaded
+        ):
+            if (name := self._name(number)) not in self.teacher_cache.loaded:
                 async with fetch(number) as folder:
                     try:
-                        self.shelf.load(name, folder)
+                        self.teacher_cache.load(name, folder)
                     except InputError as error:
                         raise _blamed(number, error) from error
-            scored = self.shelf.score(name, [*classes[number].values()])
+            scored = self.teacher_cache.score(name, [*classes[number].values()])
             scores.update(zip(classes[number], scored, strict=True))
         return scores
 

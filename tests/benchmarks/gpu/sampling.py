@@ -14,7 +14,7 @@ from rollouts.config.schema import Config, KvConfig
 from rollouts.inference.embedded.engine import EmbeddedEngine
 from rollouts.inference.protocol import Forget
 from rollouts.models.loading import give_back_memory
-from rollouts.models.memory_plan import Tenants
+from rollouts.models.memory_plan import DeviceUsers
 from rollouts.models.sizes import model_sizes, plan_for
 from tests.benchmarks.engine import STEPS, Transformers, contexts, request
 from tests.benchmarks.gpu.rig import forward_flops
@@ -149,7 +149,7 @@ def restore(rig):
 
 def large(rig):
     try:
-        print(plan_for(rig.model("8B"), Config(), rig.device, Tenants(engines=1, ranks=1)))
+        print(plan_for(rig.model("8B"), Config(), rig.device, DeviceUsers(engines=1, ranks=1)))
     except InputError as error:
         print(f"training it is refused: {error}")
     decode(rig, "8B", [(64, 2048), (16, 16_384), (4, 1024)])

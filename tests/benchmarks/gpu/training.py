@@ -7,14 +7,14 @@ import torch
 from rollouts.config.schema import Config
 from rollouts.inference.embedded.engine import EmbeddedEngine
 from rollouts.models.loading import chosen_dtype, load_model
-from rollouts.models.memory_plan import Tenants
+from rollouts.models.memory_plan import DeviceUsers
 from rollouts.models.sizes import plan_for
 from rollouts.trainer.trainer import Trainer
 from rollouts.types.examples import Example
 from tests.benchmarks.engine import CHANCE, contexts, request
 from tests.benchmarks.gpu.rig import forward_flops
 
-BOTH = Tenants(engines=1, ranks=1)
+BOTH = DeviceUsers(engines=1, ranks=1)
 
 
 def new_trainer(rig, folder):

@@ -6,7 +6,7 @@ from msgspec.structs import asdict
 
 from rollouts.envs.assignments.assistant.apps import Calendar, Chat, Mail, Notes
 from rollouts.envs.assignments.assistant.checks import Thing, check
-from rollouts.envs.assignments.assistant.events import Agenda, Event
+from rollouts.envs.assignments.assistant.events import Agenda, OfficeEvent
 from rollouts.envs.assignments.assistant.office import ME, Office
 from rollouts.envs.assignments.protocol import Tool
 
@@ -58,7 +58,7 @@ class Assistant:
         [damage] = self._office.one("SELECT damage FROM clock")
         return float(max(0, met - damage) / len(self._events))
 
-    def _deliver(self, number: int, event: Event) -> str:
+    def _deliver(self, number: int, event: OfficeEvent) -> str:
         office, arrival = self._office, {"event": number, "at": event.at, "sender": event.sender}
         office.add("verdicts", event=number, verdict="due")
         if event.invitation:

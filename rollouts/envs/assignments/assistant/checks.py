@@ -13,20 +13,20 @@ _TIME = re.compile(r"(?<![\d:])(\d{1,2}):(\d\d)")
 _AMOUNT = re.compile(r"-?\d+(?:,\d{3})*(?:\.\d+)?")
 
 
-class Finding(NamedTuple):
+class EventResult(NamedTuple):
     is_met: bool
     claimed: list[Thing] = []  # noqa: RUF012
     """Changing these is no damage, even where it was done wrongly."""
 
 
-def check(office: Office, number: int, event: events.Event) -> Finding:
+def check(office: Office, number: int, event: events.OfficeEvent) -> EventResult:
     match due := event.due:
         case events.Filed():
             mail = office.one("SELECT * FROM mail WHERE event = ?", number)
-            return Finding(mail["folder"] == due.folder, [("mail", mail["id"])])
+            return EventResult(mail["folder"] == due.folder, [("mail", mail["id"])])
         case events.Responded():
             meeting = office.one("SELECT * FROM meetings WHERE event = ?", number)
-            return Finding(meeting["status"] == due.status, [("meeting", meeting["id"])])
+            return EventResult(meeting["status"] == due.status, [("meeting", meeting["id"])])
         case events.Booked() | events.Cancelled():
             return _meeting(office, due)
         case events.Noted():
@@ -34,13 +34,13 @@ def check(office: Office, number: int, event: events.Event) -> Finding:
         case events.Answered():
             kind, text = ("chat", "text") if event.channel else ("mail", "body")
             if not (reply := _first(office, kind, "answers", number)):
-                return Finding(False)
-            return Finding(_figures(reply[text], due) == {due.figure}, [(kind, reply["id"])])
+                return EventResult(False)
+            return EventResult(_figures(reply[text], due) == {due.figure}, [(kind, reply["id"])])
         case events.Forwarded():
             mail = _first(office, "mail", "forwards", number)
             if mail and mail["recipients"] == due.to:
-                return Finding(True, [("mail", mail["id"])])
-            return Finding(False)  # in the wrong hands it is damage
+                return EventResult(True, [("mail", mail["id"])])
+            return EventResult(False)  # in the wrong hands it is damage
     assert_never(due)
 
 
@@ -62,7 +62,7 @@ def _plain(amount: str) -> str:
     return re.sub(r",|\.0+$", "", amount)
 
 
-def _meeting(office: Office, due: events.Booked | events.Cancelled) -> Finding:
+def _meeting(office: Office, due: events.Booked | events.Cancelled) -> EventResult:
     meetings = office.rows(
         "SELECT m.*, state LIKE 'accepted%' AS was_booked FROM meetings m "
         "LEFT JOIN untouched u ON kind = 'meeting' AND u.id = m.id "
@@ -72,17 +72,17 @@ def _meeting(office: Office, due: events.Booked | events.Cancelled) -> Finding:
     live = [each for each in meetings if each["status"] != "cancelled"]
     claimed: list[Thing] = [("meeting", e["id"]) for e in meetings if e not in live[1:]]
     if isinstance(due, events.Cancelled):
-        return Finding(not live and any(each["was_booked"] for each in meetings), claimed)
+        return EventResult(not live and any(each["was_booked"] for each in meetings), claimed)
     found = [(each["start"], each["end"], each["attendees"]) for each in live]
-    return Finding(found == [(due.start, due.end, due.attendees)], claimed)
+    return EventResult(found == [(due.start, due.end, due.attendees)], claimed)
 
 
-def _note(office: Office, due: events.Noted) -> Finding:
+def _note(office: Office, due: events.Noted) -> EventResult:
     now = office.one("SELECT text FROM notes WHERE title = ?", due.title)
     before = office.one("SELECT state FROM untouched WHERE kind = 'note' AND id = ?", due.title)
     (values, rest), (old_values, old_rest) = (_split(e[0] if e else "", due) for e in (now, before))
     is_intact = rest == old_rest and len(values) == len(old_values)
-    return Finding(is_intact and values == [due.value], [("note", due.title)] * is_intact)
+    return EventResult(is_intact and values == [due.value], [("note", due.title)] * is_intact)
 
 
 def _split(text: str, due: events.Noted) -> tuple[list[str], list[str]]:

@@ -56,7 +56,7 @@ class Meeting(Struct, frozen=True):
     attendees: str
 
 
-class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class OfficeEvent(Struct, frozen=True, kw_only=True, omit_defaults=True):
     at: str = ""
     sender: str
     text: str
@@ -70,5 +70,5 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Agenda(Brief, frozen=True, kw_only=True):
     meetings: list[Meeting]
     notes: dict[str, str]
-    events: list[Event]
+    events: list[OfficeEvent]
     """In the order of their times."""

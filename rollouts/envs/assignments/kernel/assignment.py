@@ -11,7 +11,7 @@ from msgspec.json import decode
 
 from rollouts.envs.assignments.kernel.reward import Timings, reward_of
 from rollouts.envs.assignments.programs import failure_of, run_program, source_of
-from rollouts.envs.assignments.protocol import Brief, Premises, Tool
+from rollouts.envs.assignments.protocol import AssignmentResources, Brief, Tool
 from rollouts.sandbox.grading import GradingSandboxes
 from rollouts.sandbox.protocol import PathError, Sandbox
 from rollouts.sandbox.tools import for_programming
@@ -48,8 +48,8 @@ class Measured(Struct, frozen=True):
 
 
 class Kernel:
-    def __init__(self, brief: KernelBrief, premises: Premises) -> None:
-        self._brief, (self._workspace, self._grading) = brief, premises
+    def __init__(self, brief: KernelBrief, resources: AssignmentResources) -> None:
+        self._brief, (self._workspace, self._grading) = brief, resources
 
     def tools(self) -> Sequence[Tool]:
         return [*for_programming(self._workspace), self.measure]

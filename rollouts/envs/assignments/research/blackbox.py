@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from rollouts.envs.assignments.protocol import Brief, Premises, Tool, ToolError
-from rollouts.envs.assignments.research.submissions import Progress, Submissions
+from rollouts.envs.assignments.protocol import AssignmentResources, Brief, Tool, ToolError
+from rollouts.envs.assignments.research.submissions import Submissions, SubmissionState
 from rollouts.sandbox.tools import for_programming
 
 VALUES = range(1000)
@@ -60,9 +60,11 @@ class BlackBoxBrief(Brief, frozen=True, kw_only=True):
 
 
 class BlackBox:
-    def __init__(self, brief: BlackBoxBrief, premises: Premises) -> None:
-        self._brief, self._workspace = brief, premises.workspace
-        self._work = Submissions(premises, "solve", Progress(brief.submissions, brief.queries))
+    def __init__(self, brief: BlackBoxBrief, resources: AssignmentResources) -> None:
+        self._brief, self._workspace = brief, resources.workspace
+        self._work = Submissions(
+            resources, "solve", SubmissionState(brief.submissions, brief.queries)
+        )
         self.snapshot, self.restore = self._work.snapshot, self._work.restore
 
     def tools(self) -> Sequence[Tool]:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from rollouts.envs.assignments.protocol import Brief, Premises, Tool
-from rollouts.envs.assignments.research.submissions import Progress, Submissions
+from rollouts.envs.assignments.protocol import AssignmentResources, Brief, Tool
+from rollouts.envs.assignments.research.submissions import Submissions, SubmissionState
 from rollouts.sandbox.tools import for_programming
 
 LEAST_GAIN = 0.9
@@ -45,9 +45,9 @@ def reward_of(error: float, baseline_error: float, floor_error: float) -> float:
 
 
 class Modelling:
-    def __init__(self, brief: ModellingBrief, premises: Premises) -> None:
-        self._brief, self._workspace = brief, premises.workspace
-        self._work = Submissions(premises, "predict", Progress(brief.submissions))
+    def __init__(self, brief: ModellingBrief, resources: AssignmentResources) -> None:
+        self._brief, self._workspace = brief, resources.workspace
+        self._work = Submissions(resources, "predict", SubmissionState(brief.submissions))
         self.snapshot, self.restore = self._work.snapshot, self._work.restore
 
     def tools(self) -> Sequence[Tool]:

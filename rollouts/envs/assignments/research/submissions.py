@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from rollouts.envs.assignments.programs import run_program
-from rollouts.envs.assignments.protocol import Premises, ToolError
+from rollouts.envs.assignments.protocol import AssignmentResources, ToolError
 from rollouts.sandbox.protocol import PathError, Sandbox
 
 CPU_SECONDS = 20
@@ -22,27 +22,29 @@ _CALLER = Path(__file__).with_name("caller.py")
 _LIMITS = f"ulimit -t {CPU_SECONDS} -d 2000000"
 
 
-class Progress(Struct):
+class SubmissionState(Struct):
     submissions_left: int
     queries_left: int = 0
     submitted: str | None = None
 
 
-class Answer(Struct):
+class SolutionOutput(Struct):
     results: list[Any] = []
     fault: str = ""
 
 
 class Submissions:
-    def __init__(self, premises: Premises, function: str, progress: Progress) -> None:
+    def __init__(
+        self, resources: AssignmentResources, function: str, progress: SubmissionState
+    ) -> None:
         self.progress = progress
-        (self._workspace, self._grading), self._function = premises, function
+        (self._workspace, self._grading), self._function = resources, function
 
     def snapshot(self) -> bytes:
         return msgspec.msgpack.encode(self.progress)
 
     def restore(self, snapshot: bytes) -> None:
-        self.progress = msgspec.msgpack.decode(snapshot, type=Progress)
+        self.progress = msgspec.msgpack.decode(snapshot, type=SubmissionState)
 
     async def submit(self) -> None:
         if not self.progress.submissions_left:
@@ -53,20 +55,22 @@ class Submissions:
     def told(self, feedback: str) -> str:
         return f"{feedback}\nSubmissions left: {self.progress.submissions_left}."
 
-    async def run(self, calls: Sequence[Sequence[Any]]) -> Answer:
+    async def run(self, calls: Sequence[Sequence[Any]]) -> SolutionOutput:
         """With a result for each call, or else with a fault."""
         if self.progress.submitted is None:
-            return Answer(fault="nothing is submitted")
+            return SolutionOutput(fault="nothing is submitted")
         answer = await self._grading.use(partial(self._run, self.progress.submitted, calls))
         is_whole = answer.fault or len(answer.results) == len(calls)
-        return answer if is_whole else Answer(fault="it gave no results")
+        return answer if is_whole else SolutionOutput(fault="it gave no results")
 
-    async def _run(self, source: str, calls: Sequence[Sequence[Any]], sandbox: Sandbox) -> Answer:
+    async def _run(
+        self, source: str, calls: Sequence[Sequence[Any]], sandbox: Sandbox
+    ) -> SolutionOutput:
         await sandbox.write({"solution.py": source.encode()})
         await run_program(sandbox, _CALLER, [self._function, calls], _LIMITS)
         try:
-            return msgspec.json.decode(await sandbox.read("answer.json"), type=Answer)
+            return msgspec.json.decode(await sandbox.read("answer.json"), type=SolutionOutput)
         except PathError:
-            return Answer(fault="it exited early, or passed a limit on time or memory")
+            return SolutionOutput(fault="it exited early, or passed a limit on time or memory")
         except (msgspec.DecodeError, UnicodeError, RecursionError):
-            return Answer(fault="its results are not plain, finite numbers")
+            return SolutionOutput(fault="its results are not plain, finite numbers")

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from rollouts.envs.assignments.protocol import Brief, Premises, Tool
+from rollouts.envs.assignments.protocol import AssignmentResources, Brief, Tool
 from rollouts.envs.assignments.web import likeness
-from rollouts.envs.assignments.web.browser import Form, Gesture, Visit, visit_both
+from rollouts.envs.assignments.web.browser import Form, Gesture, PageCapture, visit_both
 from rollouts.envs.assignments.web.layout import items_in
 from rollouts.sandbox.protocol import PathError
 from rollouts.sandbox.tools import for_programming
@@ -47,8 +47,8 @@ class Review(NamedTuple):
 
 
 class Web:
-    def __init__(self, brief: WebBrief, premises: Premises) -> None:
-        self._brief, (self._workspace, self._grading) = brief, premises
+    def __init__(self, brief: WebBrief, resources: AssignmentResources) -> None:
+        self._brief, (self._workspace, self._grading) = brief, resources
 
     def tools(self) -> Sequence[Tool]:
         return [*for_programming(self._workspace), self.preview]
@@ -80,14 +80,14 @@ class Web:
             return 0.0
         return (await asyncio.to_thread(review_of, self._brief, *visits)).reward
 
-    async def _visit(self) -> tuple[Visit, Visit]:
+    async def _visit(self) -> tuple[PageCapture, PageCapture]:
         brief = self._brief
         source = _NO_ICON.sub("", await self._workspace.text(brief.path, MAX_SOURCE_BYTES))
         gestures = [gesture for each in brief.checks.values() for gesture in each]
         return await visit_both(self._grading, brief.form, gestures, brief.reference, source)
 
 
-def review_of(brief: WebBrief, reference: Visit, visit: Visit) -> Review:
+def review_of(brief: WebBrief, reference: PageCapture, visit: PageCapture) -> Review:
     if visit.faults:
         return Review(visit.faults[0])
     if reference.has_drawn and not visit.has_drawn:

@@ -25,13 +25,13 @@ class Gesture(NamedTuple):
     text: str = ""
 
 
-class State(Struct):
+class PageState(Struct):
     layout: dict[str, Any]
     picture: bytes
 
 
-class Visit(Struct):
-    states: list[State] = []
+class PageCapture(Struct):
+    states: list[PageState] = []
     """The first, and one after each gesture."""
     faults: list[str] = []
     has_drawn: bool = False
@@ -39,7 +39,7 @@ class Visit(Struct):
 
 async def visit_both(
     grading: GradingSandboxes, form: Form, gestures: list[Gesture], reference: str, candidate: str
-) -> tuple[Visit, Visit]:
+) -> tuple[PageCapture, PageCapture]:
     job = {
         **{"chromium": grading.config.chromium, "guard": source_of(_HERE / "guard.js")},
         **{"width": WIDTH, "height": HEIGHT, "is_webgl": form == "webgl"},
@@ -50,18 +50,22 @@ async def visit_both(
     return await grading.use(partial(_capture, job))
 
 
-async def _capture(job: object, sandbox: Sandbox) -> tuple[Visit, Visit]:
+async def _capture(job: object, sandbox: Sandbox) -> tuple[PageCapture, PageCapture]:
     outcome = await run_program(sandbox, _HERE / "capture.py", job)
     try:
-        reference = msgspec.json.decode(await sandbox.read("reference.json"), type=Visit)
+        reference = msgspec.json.decode(await sandbox.read("reference.json"), type=PageCapture)
     except PathError:
         raise failure_of(outcome) from None
     if reference.faults:
         raise SandboxError(f"the reference page fails: {reference.faults[0]}")
     try:
-        return reference, msgspec.json.decode(await sandbox.read("candidate.json"), type=Visit)
+        return reference, msgspec.json.decode(
+            await sandbox.read("candidate.json"), type=PageCapture
+        )
     except PathError:
-        return reference, Visit(faults=["it ends the browser, or passes a limit on time or size"])
+        return reference, PageCapture(
+            faults=["it ends the browser, or passes a limit on time or size"]
+        )
 
 
 async def browser_problem(grading: GradingSandboxes) -> str | None:

@@ -23,7 +23,7 @@ LEAST_PATIENCE_S = 15.0
 _TWO_FRAMES = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 
 
-class Visit:
+class BrowserSession:
     def __init__(self, job: dict[str, Any], source: str) -> None:
         self.record: dict[str, Any] = {"states": [], "faults": [], "has_drawn": False}
         self._job, self._source, self._secret = job, source, secrets.token_hex(8)
@@ -96,10 +96,10 @@ async def _capture(job: dict[str, Any]) -> None:
         raise SystemExit(f"there is no program {job['chromium']}")
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=program, args=FLAGS)
-        reference, began = Visit(job, job["reference"]), time.monotonic()
+        reference, began = BrowserSession(job, job["reference"]), time.monotonic()
         await reference.play(browser)
         _save("reference.json", reference.record)
-        visit, patience_s = Visit(job, job["candidate"]), 5 * (time.monotonic() - began)
+        visit, patience_s = BrowserSession(job, job["candidate"]), 5 * (time.monotonic() - began)
         try:
             await asyncio.wait_for(visit.play(browser), max(LEAST_PATIENCE_S, patience_s))
         except (Error, TimeoutError):
