@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
+from cluster.actors import import_libraries
 from cluster.actors.pool import RemotePool
 from cluster.nodes import Actor
 from cluster.placement import Share
@@ -77,6 +78,7 @@ class EngineActor:
     async def _embedded(
         self, model: Parcel, terms: Terms, threads: int, tenants: Tenants
     ) -> Engine:
+        import_libraries()
         import torch
 
         from rollouts.engines.embedded.engine import EmbeddedEngine

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from cluster.actors import import_libraries
 from cluster.nodes import Actor, this_node
 from cluster.supervisor import is_death
 from cluster.transfer import Parcel, fetched
@@ -61,6 +62,7 @@ class EpisodeActor:
             self._chat = self.chat_format(folder)
 
     def chat_format(self, model: Path) -> ChatFormat:
+        import_libraries()
         from rollouts.models.loading import end_token_ids, load_tokenizer
 
         return ChatFormat(load_tokenizer(model), end_token_ids(model))

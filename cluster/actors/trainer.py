@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 from ray.util import get_node_ip_address
 
+from cluster.actors import import_libraries
 from cluster.placement import Share
 from cluster.transfer import Parcel, fetched, sending
 from rollouts.agent.chat import ChatFormat
@@ -25,6 +26,7 @@ class TrainerActor:
     """Or on a CPU, each micro-batch would fault in the pages that the last one gave back."""
 
     async def start(self, config: Config, share: Share, tenants: Tenants) -> None:
+        import_libraries()
         import torch
 
         from rollouts.learn.ranks import Ranks
