@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SERVERS := .venv-servers
+JOBS ?= 2
+# A file stays in one process, with its fixtures. In their own order, the long files come early.
+PYTEST := $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder
 
 .PHONY: install demo test test-slow test-exhaustive test-mix test-cuda lint
 
@@ -29,16 +32,16 @@ demo: install
 	$(BIN)/rollover demo
 
 test: lint .venv/triton
-	$(BIN)/pytest -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 test-slow: .venv/triton .venv/.gyms $(SERVERS)/.installed
-	$(BIN)/pytest -m 'slow and not exhaustive'
+	$(PYTEST) -m 'slow and not exhaustive'
 
 test-exhaustive: .venv/triton .venv/.gyms $(SERVERS)/.installed
-	$(BIN)/pytest -m exhaustive
+	$(PYTEST) -m exhaustive
 
 test-mix: install
-	$(BIN)/pytest tests/assignments
+	$(PYTEST) tests/assignments
 
 # EPISODES is a workload file. VLLM and SGLANG name the interpreters that have those servers.
 test-cuda: install

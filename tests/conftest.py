@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tarfile
@@ -9,6 +10,10 @@ from hypothesis import HealthCheck, settings
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test talks to anything but loopback
 if not Path("/dev/nvidiactl").exists():  # before anything imports Triton
     os.environ["TRITON_INTERPRET"] = "1"
+# Two test processes share the cores. So no thread spins as it waits, and Ray's workers, which would
+# lower their own priority, are not starved by the other process.
+os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "RAY_worker_niceness": "0"}
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 sys.path.append(f"{sys.prefix}/triton")  # where make puts it, for a build of torch that has none
 
 STORED_RUNS = Path(__file__).with_name("stored_runs")
@@ -22,6 +27,17 @@ def pytest_addoption(parser):
     parser.addoption("--vllm", metavar="PYTHON", help="by default, the CPU build")
     parser.addoption("--sglang", metavar="PYTHON", help="by default, a stand-in")
     parser.addoption("--agentenv-spec", type=Path, help="its openapi.yml, to validate against")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test modules import stays to the end, so the collector need never search it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture

@@ -1,16 +1,19 @@
 """A user's project, driven through the command line."""
 
+import io
 import json
 import re
 import shutil
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
+import launch
 from rollouts.report.status import status_json
 from rollouts.runs import InputError, read_trajectories
 from rollouts.store.run_dir import RunDir
@@ -66,11 +69,14 @@ class Project:
         return done
 
     def output(self, *words):
-        return subprocess.check_output(self.command(*words), text=True)
+        """Of a command that starts no Ray."""
+        code, printed = in_process(*words)
+        assert code == 0, printed
+        return printed
 
     def status(self):
-        done = subprocess.run(self.command("status", self.run_dir, "--json"), capture_output=True)
-        return json.loads(done.stdout) if done.returncode == 0 else None
+        code, printed = in_process("status", self.run_dir, "--json")
+        return json.loads(printed) if code == 0 else None
 
     def use_chains(self, kind="Chain"):
         """Episodes that take a while, and that show any step that was lost or made twice."""
@@ -103,11 +109,23 @@ class Project:
     def rows(self):
         """Every trajectory, once the run has replayed and its ledger has matched them."""
         out = self.folder / "out.jsonl"
-        subprocess.run(self.command("replay", self.run_dir), check=True)
-        subprocess.run(self.command("export", self.run_dir, "--out", out), check=True)
+        self.output("replay", self.run_dir)
+        self.output("export", self.run_dir, "--out", out)
         rows = [json.loads(line) for line in out.read_bytes().splitlines()]
         assert len({row["trajectory_id"] for row in rows}) == self.status()["ledger"]["admitted"]
         return rows
+
+
+def in_process(*words):
+    """A command's exit status and output. The signal handlers and torch's threads stay ours."""
+    import torch
+
+    threads = torch.get_num_threads()
+    with patch.object(launch, "_stop_on_signals"), redirect_stdout(io.StringIO()) as printed:
+        try:
+            return launch.main(list(map(str, words))), printed.getvalue()
+        finally:
+            torch.set_num_threads(threads)
 
 
 def contents(folder):

@@ -49,7 +49,7 @@ def check_exact(project):
     assert "the same weights" in again.splitlines()[-2]
 
 
-def test_a_table_a_reward_function_and_rewritten_contexts_are_trained_exactly(own):
+def test_a_table_a_reward_function_and_rewritten_contexts_are_trained_exactly(own, address):
     (own.folder / "t.csv").write_text("Question;Answer\na;1\nb;none\nc;3\n")
     (own.folder / "r.py").write_text(REWARD)
     own.write_tasks([{"id": "long", "turns": 14}])
@@ -60,7 +60,7 @@ def test_a_table_a_reward_function_and_rewritten_contexts_are_trained_exactly(ow
         + "harnesses = [{ name = 'cut', context = 'truncate', max_context = 200 }, "
         "{ name = 'notes', context = 'compact', max_context = 450, summary_tokens = 8 }]"
     )
-    own.run("kv.across_updates=recompute", "updates=5")
+    own.run("kv.across_updates=recompute", "updates=5", address=address)
     rows = own.rows()
     ungraded = [e for e in rows if e["task_id"] == "t.csv:3" and e["outcome"] != "pending"]
     assert {(e["outcome"], e["reward"], e["in_baseline"]) for e in ungraded} == {
@@ -77,15 +77,16 @@ def test_a_table_a_reward_function_and_rewritten_contexts_are_trained_exactly(ow
     assert " 0 changed" in next(line for line in graded.splitlines() if line.startswith("t.csv"))
 
 
-def test_an_outside_agent_is_trained_across_updates_and_a_kill(own):
+def test_an_outside_agent_is_trained_across_updates_and_a_kill(own, address):
     (own.folder / "a.py").write_text(PRELUDE + AGENT)
     own.write_tasks([{"prompt": each} for each in "abc"])
     agent = ["python", "a.py", "{prompt}", f"{own.run_dir}/checkpoints/v1"]
     source = f"tasks=[{{file='tasks.jsonl', agent={agent}, reward='agent'}}]"
-    with subprocess.Popen(own.run_command(source, "kv.across_updates=recompute")) as driver:
+    command = own.run_command(source, "kv.across_updates=recompute", address=address)
+    with subprocess.Popen(command) as driver:
         own.until(driver, lambda status: status["version"] >= 1)
         driver.kill()
-    own.resume()
+    own.resume(address=address)
     rows = own.rows()
     trained = [each for each in rows if each["outcome"] == "trained"]
     assert {(e["attempts"], e["turns"], len(e["segment_starts"])) for e in trained} == {(1, 3, 2)}
@@ -94,11 +95,10 @@ def test_an_outside_agent_is_trained_across_updates_and_a_kill(own):
     assert "3 turns" in own.output("replay", own.run_dir, "--episode", trained[0]["trajectory_id"])
 
 
-def test_harnesses_are_compared_on_the_same_tasks(own, model):
+def test_harnesses_are_compared_on_the_same_tasks(own, model, address):
     shutil.copytree(ROOT / "examples/tools", own.folder, dirs_exist_ok=True)
-    own.run(
-        f"model.name={model}", "train.kind=none", "eval.samples=2", "sampling.max_turn_tokens=8"
-    )
+    settings = ["train.kind=none", "eval.samples=2", "sampling.max_turn_tokens=8"]
+    own.run(f"model.name={model}", *settings, address=address)
     played = Counter((each["task_id"], each["harness"]) for each in own.rows())
     assert (len(played), set(played.values())) == (6, {2})
     shell, editor = json.loads(own.output("compare", own.run_dir, "--json"))["harnesses"]
@@ -114,7 +114,10 @@ def test_harnesses_are_compared_on_the_same_tasks(own, model):
 
 
 def test_a_killed_run_goes_on_with_each_sandbox_s_files(own):
-    """The tokenizer reads any token as the same call, so that a random model uses its tool."""
+    """The tokenizer reads any token as the same call, so that a random model uses its tool.
+
+    The run has its own Ray, whose workers begin with signals blocked that a sandbox must not have.
+    """
     model, words = (
         tiny.save_model(own.folder / "model", max_position_embeddings=2048),
         tiny.tokenizer(),

@@ -15,7 +15,7 @@ from tests.project import ROOT
 
 @pytest.mark.slow
 def test_the_example_is_killed_goes_on_and_makes_the_steps_of_its_stored_batches(
-    project, background
+    project, background, forked_workers
 ):
     project.use_chains()
     command = [sys.executable, ROOT / "examples/own_trainer/train.py", project.config]

@@ -168,7 +168,9 @@ def test_steps_whose_gradient_is_not_finite_are_skipped_and_five_in_a_row_end_th
 @pytest.mark.parametrize(
     "domains", ["copy", pytest.param("copy next flip", marks=pytest.mark.exhaustive)]
 )
-def test_the_example_goes_through_every_stage_though_it_is_killed(tmp_path, background, domains):
+def test_the_example_goes_through_every_stage_though_it_is_killed(
+    tmp_path, background, forked_workers, domains
+):
     command = [sys.executable, ROOT / "examples/recipe/recipe.py", tmp_path, "--scale", "0.05"]
     command += ["--domains", *domains.split()]
     recipe = background(command, stdout=subprocess.PIPE, text=True)

@@ -29,10 +29,12 @@ def model_that_says(folder, text):
     return f"model.name={model}"
 
 
-def test_the_example_plays_all_five_kinds(project):
+def test_the_example_plays_all_five_kinds(project, address):
     model = model_that_says(project.folder / "model", call("bash", command="ls"))
     project.config = ROOT / "examples/task_mix.toml"
-    project.run(model, "sampling={max_turn_tokens=1, max_turns=2}", "eval.samples=1")
+    project.run(
+        model, "sampling={max_turn_tokens=1, max_turns=2}", "eval.samples=1", address=address
+    )
     rows = project.rows()
     kinds = ("verifiable", "kernel", "assistant", "research", "web")
     assert Counter(each["source"] for each in rows) == dict.fromkeys(kinds, 3)
@@ -40,7 +42,7 @@ def test_the_example_plays_all_five_kinds(project):
     assert "reference.py" in {each["messages"][2]["content"] for each in rows}
 
 
-def test_a_killed_run_ends_each_assignment_as_an_unbroken_one_does(project):
+def test_a_killed_run_ends_each_assignment_as_an_unbroken_one_does(project, address):
     """Every turn makes the same calls, and each kind has tools for some of them."""
     made = {
         "a": Generator("assistant"),
@@ -71,11 +73,11 @@ def test_a_killed_run_ends_each_assignment_as_an_unbroken_one_does(project):
         others = (e for e in read_trajectories(project.run_dir) if e.source != "a.jsonl")
         return any(2 <= each.turns <= 4 for each in others)
 
-    with subprocess.Popen(project.run_command(*settings)) as driver:
+    with subprocess.Popen(project.run_command(*settings, address=address)) as driver:
         project.until(driver, is_midway)
         driver.kill()
     assert any(0 < e["turns"] < 8 and e["outcome"] == "pending" for e in project.rows())
-    project.resume()
+    project.resume(address=address)
     whole = {each["source"]: each for each in project.rows() if each["stop_reason"] == "max_turns"}
     assert (len(whole), whole["w.jsonl"]["reward"]) == (4, 1)
     assert whole["k.jsonl"]["reward"] > 0
@@ -90,7 +92,7 @@ def score(text):
     return sum(map(ord, text)) % 11
 
 
-def test_a_tournament_is_trained_across_a_kill_and_a_failure_is_no_zero(project):
+def test_a_tournament_is_trained_across_a_kill_and_a_failure_is_no_zero(project, address):
     project.write_tasks([{"id": each, "prompt": each} for each in ("a", "b", "c", "refused")])
     is_open, is_asked = threading.Event(), threading.Event()
 
@@ -104,12 +106,12 @@ def test_a_tournament_is_trained_across_a_kill_and_a_failure_is_no_zero(project)
     with judging(score, instead=instead) as server:
         source = "tasks=[{file='tasks.jsonl', reward='judge'}]"
         settings = [source, f"judge={{url='{server.url}', model='m'}}", "eval.samples=3"]
-        with subprocess.Popen(project.run_command(*settings)) as driver:
+        with subprocess.Popen(project.run_command(*settings, address=address)) as driver:
             project.until(driver, lambda _: is_asked.is_set())
             driver.kill()
         assert {(e["outcome"], e["reward"]) for e in project.rows()} == {("pending", None)}
         is_open.set()
-        project.resume()
+        project.resume(address=address)
         groups, rows = defaultdict(list), project.rows()
         for each in read_trajectories(project.run_dir):
             groups[each.group_id].append(each)
@@ -128,16 +130,18 @@ def test_a_tournament_is_trained_across_a_kill_and_a_failure_is_no_zero(project)
 
         project.write_tasks([{"prompt": each} for each in "abc"])
         project.run_dir = project.folder / "cold"
-        project.run(*settings, "train.kind=none")
+        settings.append("train.kind=none")
+        project.run(*settings, address=address)
         project.run_dir = project.folder / "short"
-        project.run(*settings, "train.kind=none", "effort.budgets=cold", "tasks.0.sigma=0.5")
+        project.run(*settings, "effort.budgets=cold", "tasks.0.sigma=0.5", address=address)
     long = [e for e in read_trajectories(project.run_dir) if e.judgement["too_long"]]
     assert long and {each.reward for each in long} == {0}
 
 
-def test_a_judge_that_does_not_answer_is_found_before_any_sampling(project):
+def test_a_judge_that_does_not_answer_is_found_before_any_sampling(project, address):
     project.write_tasks([{"prompt": "a"}])
     with judging(instead=lambda _: (404, {}, "no such model")) as server:
         judge = f"judge={{url='{server.url}', model='m'}}"
-        told = project.run("tasks=[{file='tasks.jsonl', reward='judge'}]", judge, code=2).stderr
+        source = "tasks=[{file='tasks.jsonl', reward='judge'}]"
+        told = project.run(source, judge, address=address, code=2).stderr
     assert "no such model. Check judge.url" in told
