@@ -4,9 +4,11 @@ import os
 import socket
 import subprocess
 from contextlib import ExitStack
+from functools import partial
 
 import psutil
 import pytest
+from ray._private import parameter
 from ray.util import placement_group_table
 
 from cluster.connection import private_ray
@@ -72,8 +74,11 @@ def test_a_node_that_joins_gets_work_and_one_that_dies_loses_none(
 
 
 def test_a_job_runs_and_another_resumes_it_on_a_cluster_that_wants_its_token(
-    project, tmp_path_factory
+    project, tmp_path_factory, monkeypatch
 ):
+    # Ray's job agent has a fixed port, which the Ray of another test may hold.
+    any_port = partial(parameter.RayParams, dashboard_agent_listen_port=0)
+    monkeypatch.setattr(parameter, "RayParams", any_port)
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
