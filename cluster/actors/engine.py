@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
+from cluster.actors import import_libraries
 from cluster.actors.pool import RemotePool
 from cluster.nodes import Actor
 from cluster.placement import Share
@@ -82,6 +83,7 @@ class EngineActor:
     async def _embedded(
         self, model: RemoteDir, terms: ServerSetup, threads: int, tenants: DeviceUsers
     ) -> Engine:
+        import_libraries()
         import torch
 
         from rollouts.inference.embedded.engine import EmbeddedEngine

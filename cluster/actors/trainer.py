@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 from ray.util import get_node_ip_address
 
+from cluster.actors import import_libraries
 from cluster.placement import Share
 from cluster.transfer import RemoteDir, fetched, sending
 from rollouts.config.schema import Config, TrainConfig
@@ -26,6 +27,7 @@ class TrainerActor:
     """Or on a CPU, each micro-batch would fault in the pages that the last one gave back."""
 
     async def start(self, config: Config, share: Share, tenants: DeviceUsers) -> None:
+        import_libraries()
         import torch
 
         from rollouts.models.loading import best_device
