@@ -171,9 +171,9 @@ def test_files_of_one_name_keep_their_own_neighbours_and_pickles(tmp_path, file,
 def test_what_a_hook_started_ends_when_its_worker_and_host_are_killed():
     script = f"""if True:
         import asyncio
-        from rollouts.envs.user.environment import Hosts, UserEnvironment
+        from rollouts.envs.user.environment import EnvHosts, UserEnvironment
         async def main():
-            env = UserEnvironment(Hosts({f"{FILE}:Counter"!r}, 30), "{{}}")
+            env = UserEnvironment(EnvHosts({f"{FILE}:Counter"!r}, 30), "{{}}")
             await env.reset(0)
             await env.step("import subprocess; subprocess.Popen(['sleep', '60'])")
             await env.step("print(); time.sleep(60)")

@@ -64,7 +64,7 @@ def test_work_that_blocks_gets_a_line_too(monkeypatch):
 
 def test_on_a_terminal_the_display_says_why_and_outside_text_stays_text():
     code = f"""
-from rollouts.report.progress import Progress
+from rollouts.analysis.progress import Progress
 from rollouts.store.records import Status
 with Progress() as progress:
     progress.activity = {HOSTILE!r}
