@@ -7,8 +7,10 @@ from cluster.synthesis import Synthesizers
 from rollouts.base.errors import InputError
 from rollouts.base.seeds import derive_seed, task_seed
 from rollouts.config.schema import Config
+from rollouts.config.sources.common import SeededSource
+from rollouts.config.sources.synthesized import SynthesizedSource
 from rollouts.envs.factory import TaskEnvs
-from rollouts.tasks.rows import bundle_of, gym_task
+from rollouts.tasks.rows import bundle_of, seeded_task
 from rollouts.tasks.task_file import TaskFile
 from rollouts.types.synthesized import row_of
 from rollouts.types.tasks import Exchange, Task
@@ -21,12 +23,14 @@ class TaskFeed:
     def __init__(self, config: Config, files: Mapping[int, Sequence[Task]], bundles: Path) -> None:
         self._config = config
         self._bundles = bundles
-        self._catalog = TaskEnvs(config)
+        self._task_envs = TaskEnvs(config)
         self._files = {
             number: TaskFile(tasks, derive_seed(config.seed, "order", number))
             for number, tasks in files.items()
         }
-        self._generated = [n for n, each in enumerate(config.tasks) if each.graph or each.type]
+        self._generated = [
+            n for n, each in enumerate(config.tasks) if isinstance(each, SynthesizedSource)
+        ]
         self.synthesizers = Synthesizers(SYNTHESIS_WORKERS * bool(self._generated), config)
 
     async def check_generators(self) -> list[str]:
@@ -39,8 +43,8 @@ class TaskFeed:
 
     async def task(self, source: int, index: int) -> Task:
         index //= self._config.plays(source)
-        if self._config.tasks[source].gym:
-            return gym_task(self._config, source, index)
+        if isinstance(self._config.tasks[source], SeededSource):
+            return seeded_task(self._config, source, index)
         if source in self._files:
             return self._files[source].task(index)
         job = (source, task_seed(self._config.seed, source, index), self._bundles)
@@ -55,7 +59,7 @@ class TaskFeed:
             return drawn
         task = self._files[source].task(index)
         bundle = bundle_of(self._config.tasks[source], task, self._bundles)
-        environment = self._catalog.environment(source, task, bundle.data)
+        environment = self._task_envs.environment(source, task, bundle.data)
         if played := await solve(row_of(task), environment):
             return played
         raise InputError(f"tasks[{source}]: the solver fails {task.id}. Has it been edited?")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from cluster.context import DriverContext
 from rollouts.base.chat_api import KEY_VARIABLE
 from rollouts.base.errors import InputError
+from rollouts.config.sources.files import PromptSource
 from rollouts.driver.judge_cases import case_of
 from rollouts.rewards.functions import NO_VALUE, RewardFunctions
 from rollouts.rewards.judge.judge import Judge, JudgeError
@@ -23,10 +24,14 @@ class Judging:
         self._context, self._dispatch = context, dispatch
         self._judge = Judge(context.config)
         config = context.config
-        self._functions = [RewardFunctions(each, config.env, context.code) for each in config.tasks]
+        self._functions = {
+            n: RewardFunctions(e, config.env, context.code)
+            for n, e in enumerate(config.tasks)
+            if isinstance(e, PromptSource)
+        }
 
     async def close(self) -> None:
-        for each in self._functions:
+        for each in self._functions.values():
             await each.close()
 
     async def check(self) -> None:
@@ -57,7 +62,7 @@ class Judging:
             pieces = list(map(view.pieces, command.members))
         if case:
             return [Reward(*each) for each in await self._judge.judge(case)]
-        if members := finished(pieces):
+        if isinstance(source, PromptSource) and (members := finished(pieces)):
             return await rewards_of(members, source, self._functions[number])
         # A resume has taken the source's functions away.
         return [Reward(sum(e.reward for e in own if isinstance(e, Stepped))) for own in pieces]

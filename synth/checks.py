@@ -8,15 +8,16 @@ from pathlib import Path
 from rollouts.analysis.check.samples import SAMPLE_TASKS, Check, Samples, check
 from rollouts.base.seeds import task_seed
 from rollouts.config.schema import Config
+from rollouts.config.sources.synthesized import AssignmentSource, GraphSource
 from synth.graph.concepts import Graph
 
 
 def check_all(config: Config, replies: Path | None = None) -> Check:
     generated, read = {}, cache(_read_graph)
     for number, source in enumerate(config.tasks):
-        if source.type:
+        if isinstance(source, AssignmentSource):
             generated[number] = asyncio.run(_samples(config, number, read))
-        elif source.graph:
+        elif isinstance(source, GraphSource):
             read(Path(source.graph))
     return check(config, generated, replies)
 

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from rollouts.base.errors import InputError
-from rollouts.config.rules import check_assignments, check_mix
-from rollouts.config.schema import MixConfig
+from rollouts.config.sources.synthesized import MixConfig, check_assignments, check_mix
 from rollouts.types.synthesized import ASSIGNMENT_TYPES, FORMS, MAX_DIFFICULTY, TaskType
 
 if TYPE_CHECKING:

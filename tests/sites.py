@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rollouts.analysis.progress import Progress
-from rollouts.config.schema import MixConfig
+from rollouts.config.sources.synthesized import MixConfig
 from synth.graph.outline import outline_encoded
 from synth.graph.store import write_graph
 from synth.graph_job import CrawlPlan, GraphJob

@@ -15,8 +15,9 @@ from msgspec import inspect
 
 import launch
 from rollouts.analysis.status import read_status, status_json
+from rollouts.config.file import config_of
 from rollouts.config.schema import Config
-from rollouts.config.toml import convert, keys_of, overridden
+from rollouts.config.toml import keys_of, overridden
 from rollouts.driver.metrics.scalars import run_scalars, update_scalars
 from rollouts.store.rows import SCHEMA
 from rollouts.store.run_dir import RunDir
@@ -64,12 +65,12 @@ def test_every_link_and_every_path_into_the_tree_leads_somewhere(page):
 def test_every_command_and_config_that_is_shown_is_accepted(page):
     text = page.read_text()
     for block in blocks(text, "toml"):
-        assert convert(tomllib.loads(block), Config) != Config()
+        assert config_of(tomllib.loads(block)) != Config()
     shown = "\n".join(blocks(text, "sh") + re.findall(r"(?m)^    (.*)", text))
     for line in re.findall(r"(?m)(?:^|-- )rollover (.*)", re.sub(r"\\\n", "", shown)):
         flags = launch._parser().parse_args(shlex.split(line, comments=True))
         if not line.startswith("simulate"):
-            convert(overridden({"tasks": [{}]}, getattr(flags, "set", [])), Config)
+            config_of(overridden({"tasks": [{"file": "f"}]}, getattr(flags, "set", [])))
 
 
 def test_the_python_examples_run(stored):
@@ -92,13 +93,18 @@ def test_the_readme_lists_every_page_and_the_reference_every_command_and_flag():
 
 def test_the_reference_has_every_key_with_its_default():
     kinds = {key: getattr(kind, "item_type", kind) for key, kind in keys_of(Config).items()}
-    keys = {key for key, kind in kinds.items() if not isinstance(kind, inspect.StructType)}
+    keys = {key for key, kind in kinds.items() if not isinstance(kind, inspect.StructType)} - {
+        "tasks"
+    }
     rows = dict(re.findall(r"(?m)^\| `([\w.]+)` \| ?(.*?) ?\|", text_of("config.md")))
     assert rows.keys() == keys
     for key, said in rows.items():
         table, _, name = key.rpartition(".")
-        fields = msgspec.structs.fields(kinds[table].cls if table else Config)
-        [default] = (each.default for each in fields if each.name == name)
+        structs = (
+            [e.cls for e in getattr(kinds[table], "types", [kinds[table]])] if table else [Config]
+        )
+        fields = (each for struct in structs for each in msgspec.structs.fields(struct))
+        default = next(each.default for each in fields if each.name == name)
         if isinstance(default, bool):
             assert said == json.dumps(default), key
         elif isinstance(default, int | float):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from rollouts.config.schema import Config
+from rollouts.config.sources.synthesized import AssignmentSource, GraphSource
 from rollouts.tasks.bundles import write_bundle
 from rollouts.types.tasks import Exchange, Task
 from synth.assignments.generator import SourceGenerator
@@ -53,11 +54,12 @@ class SynthesisActor:
         return (await self._stream(source).draw(seed)).solution
 
     def _new_source(self, number: int) -> _Source:
-        if self._config.tasks[number].type:
+        if isinstance(self._config.tasks[number], AssignmentSource):
             return SourceGenerator(self._config, number, self._graph)
         return self._stream(number)
 
     def _new_stream(self, number: int) -> Stream:
         source = self._config.tasks[number]
+        assert isinstance(source, GraphSource)
         part = Split(source.held_out, source.eval)
         return Stream(self._room(source.graph), source.mix, part, self._config.sampling.max_turns)

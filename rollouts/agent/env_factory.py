@@ -1,4 +1,4 @@
-"""Sets the scene of each episode, from what a worker's episodes share."""
+"""Makes each episode's `AgentEnv`, from what a worker's episodes share."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
@@ -11,6 +11,7 @@ from rollouts.agent.tools.format import ToolFormat
 from rollouts.agent.tools.harness_tools import HarnessTools
 from rollouts.agent.transcript import Transcript
 from rollouts.config.schema import Config, HarnessConfig
+from rollouts.config.sources.files import AgentSource, EnvSource, PromptSource
 from rollouts.envs.assignments.catalog import assignment_of, brief_of
 from rollouts.envs.assignments.protocol import AssignmentResources
 from rollouts.envs.factory import TaskEnvs
@@ -40,9 +41,13 @@ class EnvFactory:
     ) -> None:
         self._config, self._chat, self._run_id = config, chat, run_id
         code, folders = files or RunFiles()
-        self._hidden = [*folders, *(each.file for each in config.tasks if each.file)]
-        self._catalog = TaskEnvs(config, code)
-        self.graders = [Grader(config, source, code) for source in config.tasks]
+        self._hidden = [*folders, *config.task_files.values()]
+        self._task_envs = TaskEnvs(config, code)
+        self.graders = {
+            n: Grader(config, e, code)
+            for n, e in enumerate(config.tasks)
+            if isinstance(e, PromptSource)
+        }
         harnesses = (HarnessConfig(), *config.harnesses)
         self.harness_tools = {each.name: HarnessTools(each, config.env) for each in harnesses}
         self._tool_formats = {each.name: ToolFormat(each, chat) for each in harnesses}
@@ -66,14 +71,18 @@ class EnvFactory:
                 AssignmentEnv(assigned.prompt, assignment), tool_format, episode_tools
             )
         problem = problem_in(source, spec.task)
-        workspace = self._workspace(spec, problem.files if problem and not source.agent else {})
+        workspace = self._workspace(
+            spec, problem.files if problem and not isinstance(source, AgentSource) else {}
+        )
         episode_tools = EpisodeTools(harness_tools, workspace)
         if problem is None:
-            env = self._catalog.environment(spec.source, spec.task, spec.bundle)
-            return HarnessEnv(GymAgentEnv(env, bool(source.env)), tool_format, episode_tools)
+            env = self._task_envs.environment(spec.source, spec.task, spec.bundle)
+            return HarnessEnv(
+                GymAgentEnv(env, isinstance(source, EnvSource)), tool_format, episode_tools
+            )
         decode = self._chat.plain_text if self._chat else None
         transcript = Transcript(self.graders[spec.source], spec, problem, workspace, decode)
-        if not source.agent:
+        if not isinstance(source, AgentSource):
             return HarnessEnv(
                 ProblemEnv(problem, transcript), tool_format, episode_tools, transcript
             )
@@ -81,7 +90,7 @@ class EnvFactory:
 
         name = f"{self._run_id}-{spec.trajectory}"
         return OutsideAgentEnv(
-            self._launcher(spec.source), self._config, name, tool_format, transcript
+            self._launcher(spec.source, source), self._config, name, tool_format, transcript
         )
 
     def sandboxes(self) -> Sandboxes:
@@ -93,18 +102,24 @@ class EnvFactory:
 
     async def close(self) -> None:
         async with AsyncExitStack() as stack:
-            parts = (self._catalog, self._sandboxes, self.grading, self._gateway, *self.graders)
+            parts = (
+                self._task_envs,
+                self._sandboxes,
+                self.grading,
+                self._gateway,
+                *self.graders.values(),
+            )
             for each in (*parts, *self.harness_tools.values()):
                 if each:
                     stack.push_async_callback(each.close)
 
-    def _launcher(self, number: int) -> "AgentLauncher":
+    def _launcher(self, number: int, source: AgentSource) -> "AgentLauncher":
         from rollouts.agent.gateway.confinement import Confinement
         from rollouts.agent.gateway.process import AgentLauncher
         from rollouts.agent.gateway.server import Gateway
 
         if number not in self._launchers:
-            source, sandbox = self._config.tasks[number], self._config.sandbox
+            sandbox = self._config.sandbox
             self._gateway = self._gateway or Gateway(self._config.gateway.host)
             confinement = (
                 Confinement(source.agent, sandbox, self._hidden) if source.confined else None

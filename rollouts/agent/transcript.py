@@ -10,6 +10,7 @@ from rollouts.agent.protocol import EpisodeSpec
 from rollouts.rewards.conventions import Submission, response_text
 from rollouts.rewards.grader import Grader
 from rollouts.rewards.judge.tournament import cut
+from rollouts.rewards.protocol import Attempt
 from rollouts.sandbox.protocol import PathError
 from rollouts.sandbox.workspace import Workspace
 from rollouts.types.actions import Action, Grade
@@ -62,9 +63,8 @@ class Transcript:
             version=self._version,
             updates=self._grader.config.updates,
         )
-        return await self._grader.grade(
-            self.problem, submission, self._reply, self.workspace, self._has_group_reward
-        )
+        attempt = Attempt(self.problem, submission, self._reply, self.workspace)
+        return await self._grader.grade(attempt, self._has_group_reward)
 
     async def _exhibit(self) -> str:
         limit = self._grader.config.judge.max_result_chars

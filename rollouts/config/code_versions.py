@@ -15,7 +15,10 @@ from pathlib import Path
 from msgspec import Struct
 
 from rollouts.base.user_code import import_root
-from rollouts.config.schema import Config, SourceConfig, is_code
+from rollouts.config.schema import Config
+from rollouts.config.sources.common import SourceConfig
+from rollouts.config.sources.files import AgentSource, EnvSource, PromptSource
+from rollouts.config.values import is_code
 
 _GLOBAL_STATE = re.compile(
     rb"(?m)^[^#\n]*(?<![\w.])((np\.|numpy\.)?random\.seed|torch\.manual_seed|set_seed|os\.chdir"
@@ -52,7 +55,8 @@ def read_code(config: Config) -> dict[str, bytes]:
 
 def reward_code(source: SourceConfig, texts: Mapping[str, bytes]) -> RewardCode:
     """It stays the same when the project is moved."""
-    weighted = source.weighted_rewards
+    weighted = source.weighted_rewards if isinstance(source, PromptSource) else []
+    env = Path(source.env).name if isinstance(source, EnvSource) else None
 
     def checksums(files: list[Path], names: list[object]) -> dict[str, str]:
         found = {"its list of rewards": _checksum(repr(names).encode())}
@@ -68,7 +72,7 @@ def reward_code(source: SourceConfig, texts: Mapping[str, bytes]) -> RewardCode:
     others: list[object] = [each for each in weighted if not is_code(each[0])]
     return RewardCode(
         checksums(_function_files(source), functions),
-        checksums(_other_files(source), [*others, source.env and Path(source.env).name]),
+        checksums(_other_files(source), [*others, env]),
     )
 
 
@@ -80,12 +84,14 @@ def uses_global_state(env: str, texts: Mapping[str, bytes]) -> bool:
 
 
 def _function_files(source: SourceConfig) -> list[Path]:
-    return [Path(each.rpartition(":")[0]) for each in source.functions]
+    functions = source.functions if isinstance(source, PromptSource) else []
+    return [Path(each.rpartition(":")[0]) for each in functions]
 
 
 def _other_files(source: SourceConfig) -> list[Path]:
-    scripts = source.agent_scripts if "agent" in source.rewards else []
-    return [Path(each) for each in (*scripts, (source.env or "").rpartition(":")[0]) if each]
+    if isinstance(source, AgentSource) and source.grades_itself:
+        return list(map(Path, source.scripts))
+    return [Path(source.env.rpartition(":")[0])] if isinstance(source, EnvSource) else []
 
 
 def _read_with_imports(

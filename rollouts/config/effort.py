@@ -6,7 +6,7 @@ from math import floor, isfinite
 
 from msgspec import Struct
 
-from rollouts.config.schema import SourceConfig
+from rollouts.config.sources.common import SourceConfig
 
 PENALIZED_REWARD = -1.0
 

@@ -2,56 +2,73 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from rollouts.base.errors import InputError
+from rollouts.config.built_in import BUILT_IN_TOOLS
 from rollouts.config.rules import check_combinations
 from rollouts.config.schema import (
-    BUILT_IN_REWARDS,
-    BUILT_IN_TOOLS,
     ColdStartConfig,
     Config,
     EngineConfig,
     HarnessConfig,
-    SourceConfig,
-    is_code,
 )
+from rollouts.config.sources.kinds import Source, check_keys, with_kind
 from rollouts.config.toml import convert, read_table
+from rollouts.config.values import Move, absolute, absolute_code, built_in_or_code, moved_code
 from rollouts.scheduler.config import ScheduleConfig
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     table = read_table(path, overrides)
     try:
-        return anchor(convert(table, Config), path.resolve().parent)
+        return anchor(config_of(table), path.resolve().parent)
     except InputError as error:
         origin = f"{path} (with --set)" if overrides else path
         raise InputError(f"{origin}: {error}") from error
 
 
+def config_of(table: dict[str, Any]) -> Config:
+    """Checks the keys and their types. The paths are still as the user wrote them."""
+
+    def tagged(table: dict[str, Any]) -> dict[str, Any]:
+        entries = table.get("tasks")
+        if not (isinstance(entries, list) and all(isinstance(each, dict) for each in entries)):
+            return table
+        for number, entry in enumerate(entries):
+            check_keys(entry, f"tasks[{number}]")
+        return table | {"tasks": list(map(with_kind, entries))}
+
+    return convert(table, Config, tagged)
+
+
 def anchor_schedule(schedule: ScheduleConfig, folder: Path) -> ScheduleConfig:
     hint = 'schedule.ranking: name a file and a function, as in "my_rank.py:rank".'
-    return replace(schedule, ranking=schedule.ranking and _code(schedule.ranking, folder, hint))
+    return replace(
+        schedule, ranking=schedule.ranking and absolute_code(schedule.ranking, folder, hint)
+    )
 
 
 def anchor(config: Config, folder: Path) -> Config:
     """With its paths absolute, and the defaults that follow from other keys filled in."""
     if config.is_collecting:
         config = replace(config, updates=0, cold_start=ColdStartConfig(), teachers=())
-    sources: list[SourceConfig] = []
+    sources: list[Source] = []
     for number, entry in enumerate(config.tasks):
-        source = _anchor_source(entry, f"tasks[{number}]", folder)
+        source = replace(entry, name=entry.name or entry.origin).anchored(
+            folder, f"tasks[{number}]"
+        )
         source = replace(source, domain=source.domain or source.name)
         if any(source.name == other.name for other in sources):
             source = replace(source, name=f"{source.name}#{number}")
         sources.append(source)
 
     def path(name: str | None) -> Any:
-        return name and _absolute(name, folder)
+        return name and absolute(name, folder)
 
     cold, effort, judge = config.cold_start, config.effort, config.judge
     stages = max((len(source.taus) for source in sources), default=0)
@@ -86,15 +103,8 @@ def anchor(config: Config, folder: Path) -> Config:
 
 def _model(name: str, folder: Path) -> str:
     """Unless it is a name on the hub."""
-    local = _absolute(name, folder)
+    local = absolute(name, folder)
     return local if Path(local).exists() or name[0] in "./~" else name
-
-
-def _code(name: str | None, folder: Path, hint: str) -> str:
-    module, _, attribute = (name or "").rpartition(":")
-    if not (module and attribute.isidentifier()):
-        raise InputError(hint)
-    return f"{_absolute(module, folder)}:{attribute}"
 
 
 def _anchor_engine(engine: EngineConfig, folder: Path) -> EngineConfig:
@@ -124,64 +134,20 @@ def _server_url(url: str, key: str) -> str:
     return url.rstrip("/").removesuffix("/v1")
 
 
-def _absolute(path: str, folder: Path) -> str:
-    return str((Path(path).expanduser() if path.startswith("~/") else folder / path).resolve())
-
-
-def _named(name: str, built_in: Sequence[str], key: str, folder: Path) -> str:
-    """Something built in, or a function of the user's."""
-    hint = f'{key}: {name!r} is neither a function, as in "my_file.py:my_function", nor one of: '
-    return name if name in built_in else _code(name, folder, f"{hint}{', '.join(built_in)}.")
-
-
 def _anchor_harness(harness: HarnessConfig, number: int, folder: Path) -> HarnessConfig:
     key = f"harnesses[{number}].tools"
-    tools = tuple(_named(each, BUILT_IN_TOOLS, key, folder) for each in harness.tools)
+    tools = tuple(built_in_or_code(each, BUILT_IN_TOOLS, key, folder) for each in harness.tools)
     return replace(harness, name=harness.name or f"harness {number}", tools=tools)
 
 
-def _anchor_source(source: SourceConfig, key: str, folder: Path) -> SourceConfig:
-    given = (source.file, source.type or source.graph, source.reasoning_gym, source.gem)
-    origins = [each for each in given if each]
-    if len(origins) != 1:
-        raise InputError(f"{key}: give either file or graph, or else type, reasoning_gym or gem.")
-    source = replace(source, name=source.name or origins[0])
-    if not source.file:
-        for name in ("env", "solver", "reward", "agent", "prompt_key", "answer_key"):
-            if getattr(source, name):
-                raise InputError(f"{key}: only a file's tasks take {name}. Remove it.")
-        return replace(source, graph=source.graph and _absolute(source.graph, folder))
-    env_hint = f'{key}.env: name a file and a class in it, as in "my_env.py:MyEnv".'
-    solver_hint = f'{key}.solver: name a file and a function, as in "my_env.py:solve".'
-    files = [*source.agent_scripts, *(e for e in source.agent if e.startswith(("./", "../")))]
-    return replace(
-        source,
-        file=_absolute(source.file, folder),
-        env=_code(source.env, folder, env_hint) if source.env or source.solver else None,
-        solver=source.solver and _code(source.solver, folder, solver_hint),
-        reward=tuple(_named(e, BUILT_IN_REWARDS, f"{key}.reward", folder) for e in source.rewards),
-        agent=tuple(os.path.normpath(folder / e) if e in files else e for e in source.agent),
-    )
-
-
-def with_code_moved(config: Config, move: Callable[[str], str]) -> Config:
+def with_code_moved(config: Config, move: Move) -> Config:
     """With `move` applied to the path of each file that episode workers run."""
-
-    def moved(name: Any) -> Any:
-        file, _, attribute = (name or "").rpartition(":")
-        return f"{move(file)}:{attribute}" if name and is_code(name) else name
-
-    sources = (
-        replace(
-            each,
-            env=moved(each.env),
-            reward=tuple(map(moved, each.rewards)),
-            agent=tuple(move(e) if e in each.agent_scripts else e for e in each.agent),
-        )
-        for each in config.tasks
+    harnesses = (
+        replace(each, tools=tuple(moved_code(tool, move) for tool in each.tools))
+        for each in config.harnesses
     )
-    harnesses = (replace(each, tools=tuple(map(moved, each.tools))) for each in config.harnesses)
-    return replace(config, tasks=tuple(sources), harnesses=tuple(harnesses))
+    sources = tuple(each.with_code_moved(move) for each in config.tasks)
+    return replace(config, tasks=sources, harnesses=tuple(harnesses))
 
 
 def code_paths(config: Config) -> list[str]:

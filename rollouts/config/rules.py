@@ -1,10 +1,14 @@
 """Refuses a config whose keys are each valid, but do not go together."""
 
-from collections.abc import Sequence
-
 from rollouts.base.errors import InputError
-from rollouts.config.schema import Config, MixConfig, SandboxConfig, SourceConfig, span_of
-from rollouts.types.synthesized import FORMS, AssignmentType
+from rollouts.config.built_in import LOSSES
+from rollouts.config.schema import Config, SandboxConfig
+from rollouts.config.sources.common import SourceConfig
+from rollouts.config.sources.files import AgentSource, FileSource, PromptSource
+from rollouts.config.sources.synthesized import (
+    GraphSource,
+    SynthesizedSource,
+)
 
 NO_EXAMPLES = (
     "cold_start.steps needs a source of examples: cold_start.chats, cold_start.runs, or a "
@@ -15,59 +19,28 @@ NO_EXAMPLES = (
 def check_combinations(config: Config) -> None:
     _check_purpose(config)
     _check_cold_start(config)
+    if config.train.loss not in LOSSES:
+        raise InputError(
+            f"train.loss: unknown value {config.train.loss!r}. Use one of: {', '.join(LOSSES)}."
+        )
     for number, source in enumerate(config.tasks):
         _check_source(config, source, f"tasks[{number}]")
-        _check_grading(source, f"tasks[{number}]")
         _check_harnesses_of(config, source, f"tasks[{number}]")
-        _check_generated(source, f"tasks[{number}]")
         _check_judged(config, source, f"tasks[{number}]")
     _check_harnesses(config)
-    _check_sandbox(config.sandbox, any(each.agent and each.confined for each in config.tasks))
+    _check_sandbox(
+        config.sandbox,
+        any(isinstance(each, AgentSource) and each.confined for each in config.tasks),
+    )
     if config.effort.budgets and not any(source.needs_budgets for source in config.tasks):
         raise InputError("effort.budgets has no effect. Give a [[tasks]] entry a tau or a sigma.")
     if config.teachers:
         _check_teachers(config)
 
 
-def check_mix(mix: MixConfig, prefix: str) -> None:
-    for name, weights in {"depths": mix.depths, "hops": mix.hops}.items():
-        for key in weights:
-            if not span_of(key):
-                raise InputError(f"{prefix}{name}: write {key!r} as a number, or as in 4-8.")
-    if mix.hops and mix.types and not mix.types.keys() & {"browse", "navigate"}:
-        raise InputError(f"{prefix}hops is for browse and navigate tasks. Remove it.")
-
-
-def check_assignments(kind: AssignmentType, forms: Sequence[str], has_graph: bool) -> None:
-    for form in forms:
-        if form not in FORMS[kind]:
-            raise InputError(f"{kind} tasks have no form {form!r}. Use {', '.join(FORMS[kind])}.")
-    if has_graph and kind in ("kernel", "research"):
-        raise InputError(f"{kind} tasks take nothing from a graph. Leave it out.")
-
-
-def _check_generated(source: SourceConfig, key: str) -> None:
-    if not source.type:
-        if source.difficulty or source.forms:
-            raise InputError(f"{key}: difficulty and forms are for a type. Remove them.")
-        return
-    if source.mix != MixConfig():
-        raise InputError(f"{key}.mix is for a graph's own tasks. A type has difficulty and forms.")
-    try:
-        check_assignments(source.type, source.forms, bool(source.graph))
-    except InputError as error:
-        raise InputError(f"{key}: {error}") from error
-
-
 def _check_judged(config: Config, source: SourceConfig, key: str) -> None:
     if not source.is_judged:
-        if source.sigma:
-            raise InputError(f'{key}.sigma is for reward = "judge". Remove it, or use tau.')
         return
-    if len(source.rewards) > 1 or source.reward_weights:
-        raise InputError(f'{key}.reward: "judge" stands alone. Remove the others, and any weights.')
-    if source.answer_key:
-        raise InputError(f"{key}.answer_key: a judge is shown no answer. Remove it.")
     if not (config.judge.url and config.judge.model):
         raise InputError(f'{key}.reward: "judge" needs judge.url and judge.model. Set them.')
     if config.teachers or (source.eval and not config.is_collecting):
@@ -109,7 +82,11 @@ def _check_cold_start(config: Config) -> None:
     if (cold.chats or cold.runs) and not cold.steps:
         key = "chats" if cold.chats else "runs"
         raise InputError(f"cold_start.{key} has no effect without cold_start.steps. Set that.")
-    may_be_solved = (e.solver or not (e.env or e.gym or e.type) for e in config.tasks if not e.eval)
+    may_be_solved = (
+        getattr(e, "solver", None) or isinstance(e, PromptSource | GraphSource)
+        for e in config.tasks
+        if not e.eval
+    )
     if cold.steps and not (any(may_be_solved) or cold.chats or cold.runs):
         raise InputError(NO_EXAMPLES)
 
@@ -118,17 +95,11 @@ def _check_source(config: Config, source: SourceConfig, key: str) -> None:
     is_played_once = source.eval or config.is_collecting
     if source.count and not is_played_once and config.updates:
         raise InputError(f"{key}.count is for eval = true, or `rollover collect`. Remove it.")
-    if not source.file and is_played_once and not source.count:
+    if not isinstance(source, FileSource) and is_played_once and not source.count:
         raise InputError(f"{key}: its tasks have no end. Say how many tasks to play, with count.")
-    if source.held_out and not source.graph:
-        raise InputError(
-            f"{key}.held_out is for a graph. Put held-out rows in a file of their own."
-        )
-    if source.mix != MixConfig() and not source.graph:
-        raise InputError(f"{key}.mix is for a graph. A file has the mix that it was written with.")
-    check_mix(source.mix, f"{key}.mix.")
-    if source.graph and source.eval:
-        trained = [e.held_out for e in config.tasks if e.graph == source.graph and not e.eval]
+    if isinstance(source, SynthesizedSource) and source.graph and source.eval:
+        others = (each for each in config.tasks if isinstance(each, SynthesizedSource))
+        trained = [each.held_out for each in others if each.graph == source.graph and not each.eval]
         if not 0 < source.held_out <= min(trained, default=1):
             raise InputError(
                 f"{key}: evaluation needs concepts that are not trained. Give it, and each other "
@@ -143,32 +114,12 @@ def _check_source(config: Config, source: SourceConfig, key: str) -> None:
         raise InputError("effort.prompt: put {effort} where the level is to stand.")
 
 
-def _check_grading(source: SourceConfig, key: str) -> None:
-    for name in ("reward", "agent", "prompt_key", "answer_key") if source.env else ():
-        if getattr(source, name):
-            raise InputError(f"{key}: an env gives its own prompts and rewards. Remove {name}.")
-    if source.reward_weights and len(source.reward_weights) != len(source.rewards):
-        raise InputError(f"{key}.reward_weights: give one for each reward.")
-    if "agent" in source.rewards and not source.agent:
-        raise InputError(f'{key}.reward: "agent" needs an agent. Give its command.')
-    if not source.agent and (source.agent_env or not source.confined):
-        raise InputError(f"{key}: confined and agent_env are for an agent. Remove them.")
-    if source.group_reward and not source.functions:
-        raise InputError(f"{key}.group_reward is for a reward function in TRL's form. Remove it.")
-    if source.agent and source.effort:
-        raise InputError(f"{key}.effort: an agent writes its own prompts. Remove it.")
-    if source.options and not source.gym:
-        raise InputError(f"{key}.options is for reasoning_gym or gem. Remove it.")
-    if source.isolate and not (source.env or source.gym):
-        raise InputError(f"{key}.isolate is for env, reasoning_gym or gem. Remove it.")
-
-
 def _check_harnesses_of(config: Config, source: SourceConfig, key: str) -> None:
     names = [each.name for each in config.harnesses]
     for name in set(source.harnesses or ()) - set(names):
         known = ", ".join(names) or "none; add a [[harnesses]] entry"
         raise InputError(f"{key}.harnesses: none is named {name!r}. Those that there are: {known}.")
-    for each in config.harnesses_of(source) if source.agent else ():
+    for each in config.harnesses_of(source) if isinstance(source, AgentSource) else ():
         if each.tools or each.context != "keep":
             raise InputError(
                 f"{key}: an agent has its own tools and context, so it cannot take the harness "

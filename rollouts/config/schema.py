@@ -5,14 +5,25 @@ stored run imports neither torch nor Ray. docs/config.md describes each key.
 """
 
 import random
-import re
 from collections.abc import Collection, Mapping
-from itertools import repeat
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from rollouts.base.seeds import derive_seed
+from rollouts.config.built_in import LOSSES
+from rollouts.config.sources.common import SourceConfig
+from rollouts.config.sources.files import AgentSource, FileSource
+from rollouts.config.sources.kinds import Source
+from rollouts.config.values import (
+    NonNegativeFloat,
+    Penalty,
+    PositiveFloat,
+    Seed,
+    Share,
+    Text,
+    is_code,
+)
 from rollouts.scheduler.config import (
     Count,
     CurriculumConfig,
@@ -22,24 +33,6 @@ from rollouts.scheduler.config import (
     SchedulerSpec,
     SourceSpec,
 )
-from rollouts.types.synthesized import MAX_DIFFICULTY, AssignmentType, TaskType
-
-# The upper bound is there to refuse `inf`, which TOML can spell.
-PositiveFloat = Annotated[float, Meta(gt=0, le=1e18)]
-NonNegativeFloat = Annotated[float, Meta(ge=0, le=1e18)]
-Share = Annotated[float, Meta(gt=0, le=1)]
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
-Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-Text = Annotated[str, Meta(min_length=1)]
-
-
-BUILT_IN_TOOLS = ("bash", "python", "read_file", "write_file", "edit_file")
-BUILT_IN_REWARDS = ("exact", "number", "math", "tests", "agent", "judge")
-
-
-def is_code(name: str) -> bool:
-    """It names a file of the user's and something in it, and nothing built in."""
-    return ":" in name
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
@@ -145,7 +138,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True):
     learning_rate: NonNegativeFloat = 1e-5
     keep_checkpoints: Positive | Literal["all"] = 2
     checkpoint_every: Positive | None = None
-    loss: Literal["masked", "clip"] = "masked"
+    loss: Text = "masked"
     ratio_min: Annotated[float, Meta(ge=0, lt=1)] | None = None
     ratio_max: Annotated[float, Meta(gt=1, le=1e18)] | None = None
     beta: NonNegativeFloat = 0.0
@@ -159,7 +152,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def ratio_bounds(self) -> tuple[float, float]:
-        low, high = (0.5, 2.0) if self.loss == "masked" else (0.8, 1.2)
+        low, high = LOSSES[self.loss].ratio_bounds
         return low if self.ratio_min is None else self.ratio_min, self.ratio_max or high
 
 
@@ -203,87 +196,6 @@ class MetricsConfig(Struct, frozen=True, kw_only=True):
     prometheus_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
 
 
-class MixConfig(Struct, frozen=True):
-    """Weights, by name or by a span such as "4-8". An empty table leaves the default."""
-
-    types: dict[TaskType, PositiveFloat] = {}
-    domains: dict[str, PositiveFloat] = {}
-    depths: dict[str, PositiveFloat] = {}
-    hops: dict[str, PositiveFloat] = {}
-
-
-def span_of(key: str) -> range:
-    """Empty unless it is a number, or two in order."""
-    ends = re.fullmatch(r"(\d{1,6})(?:-(\d{1,6}))?", key)
-    return range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else range(0)
-
-
-class SourceConfig(Struct, frozen=True, kw_only=True):
-    file: Text | None = None
-    graph: Text | None = None
-    type: AssignmentType | None = None
-    difficulty: Annotated[int, Meta(ge=1, le=MAX_DIFFICULTY)] | None = None
-    forms: tuple[Text, ...] = ()
-    reasoning_gym: Text | None = None
-    gem: Text | None = None
-    options: dict[str, Any] = {}
-    env: Text | None = None
-    reward: Text | tuple[Text, ...] = ()
-    reward_weights: tuple[Annotated[float, Meta(ge=-1e18, le=1e18)], ...] = ()
-    prompt_key: Text | None = None
-    answer_key: Text | None = None
-    agent: tuple[str, ...] = ()
-    confined: bool = True
-    agent_env: tuple[Text, ...] = ()
-    group_reward: bool | None = None
-    harnesses: tuple[Text, ...] | None = None
-    isolate: bool | None = None
-    name: str = ""
-    weight: PositiveFloat = 1.0
-    eval: bool = False
-    count: Positive | None = None
-    held_out: Annotated[float, Meta(ge=0, lt=1)] = 0.0
-    mix: MixConfig = MixConfig()
-    solver: Text | None = None
-    domain: str = ""
-    effort: Text | None = None
-    tau: PositiveFloat | tuple[PositiveFloat, ...] = ()
-    sigma: PositiveFloat | None = None
-
-    @property
-    def is_judged(self) -> bool:
-        return "judge" in self.rewards
-
-    @property
-    def needs_budgets(self) -> bool:
-        return bool(self.taus or self.sigma)
-
-    @property
-    def gym(self) -> str | None:
-        return self.reasoning_gym or self.gem
-
-    @property
-    def rewards(self) -> tuple[str, ...]:
-        return self.reward if isinstance(self.reward, tuple) else (self.reward,)
-
-    @property
-    def weighted_rewards(self) -> list[tuple[str, float]]:
-        return list(zip(self.rewards, self.reward_weights or repeat(1.0), strict=False))
-
-    @property
-    def functions(self) -> list[str]:
-        return list(filter(is_code, self.rewards))
-
-    @property
-    def agent_scripts(self) -> list[str]:
-        return [each for each in self.agent if re.fullmatch(r"[^-{][^{]*\.py", each)]
-
-    @property
-    def taus(self) -> tuple[float, ...]:
-        """One for each stage."""
-        return self.tau if isinstance(self.tau, tuple) else (self.tau,)
-
-
 class Config(Struct, frozen=True, kw_only=True):
     seed: Seed = 0
     updates: Count = 8
@@ -305,7 +217,7 @@ class Config(Struct, frozen=True, kw_only=True):
     sandbox: SandboxConfig = SandboxConfig()
     gateway: GatewayConfig = GatewayConfig()
     judge: JudgeConfig = JudgeConfig()
-    tasks: tuple[SourceConfig, ...] = ()
+    tasks: tuple[Source, ...] = ()
     harnesses: tuple[HarnessConfig, ...] = ()
     teachers: tuple[TeacherConfig, ...] = ()
 
@@ -315,19 +227,26 @@ class Config(Struct, frozen=True, kw_only=True):
         return self.train.kind == "none"
 
     @property
+    def task_files(self) -> dict[int, str]:
+        """The path of each source that is a file, by the source's number."""
+        return {n: each.file for n, each in enumerate(self.tasks) if isinstance(each, FileSource)}
+
+    @property
     def trainer_ranks(self) -> int:
         """The embedded trainer also makes a cold start, and scores with teachers."""
         is_needed = self.train.kind == "embedded" or self.cold_start.steps or self.teachers
         return self.train.ranks if is_needed else 0
 
     def harnesses_of(self, source: SourceConfig) -> list[HarnessConfig]:
-        """An outside agent has its own, so it gets none that it does not name."""
-        is_free = source.harnesses is None and not source.agent
+        """A source gets every harness by default. An outside agent gets only those it names."""
+        is_free = source.harnesses is None and not isinstance(source, AgentSource)
         named = [e for e in self.harnesses if is_free or e.name in (source.harnesses or ())]
         return named or [HarnessConfig()]
 
     def has_workspace(self, source: SourceConfig) -> bool:
-        return bool(source.agent) or all(each.has_workspace for each in self.harnesses_of(source))
+        return isinstance(source, AgentSource) or all(
+            each.has_workspace for each in self.harnesses_of(source)
+        )
 
     def plays(self, source: int) -> int:
         """How often each task is drawn in a row. Untrained ones meet every harness."""

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from difflib import SequenceMatcher, get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
@@ -59,11 +59,9 @@ def keys_of(kind: type) -> dict[str, inspect.Type]:
 def _keys_below(schema: inspect.Type, prefix: str) -> dict[str, inspect.Type]:
     if isinstance(schema, inspect.VarTupleType):
         schema = schema.item_type
-    if isinstance(schema, inspect.UnionType):  # an optional table
-        schema = schema.types[0]
     keys: dict[str, inspect.Type] = {}
-    if isinstance(schema, inspect.StructType):
-        for field in schema.fields:
+    for choice in schema.types if isinstance(schema, inspect.UnionType) else [schema]:
+        for field in choice.fields if isinstance(choice, inspect.StructType) else ():
             keys[prefix + field.name] = field.type
             keys |= _keys_below(field.type, f"{prefix}{field.name}.")
     return keys
@@ -94,7 +92,10 @@ def _override(table: dict[str, Any], override: str) -> None:
     node[last] = value
 
 
-def convert(table: dict[str, Any], kind: type[T]) -> T:
+def convert(
+    table: dict[str, Any], kind: type[T], tagged: Callable[[dict[str, Any]], dict[str, Any]] = dict
+) -> T:
+    """`tagged` adds the tags that choose among structs, once the table's own keys are checked."""
     known = keys_of(kind)
     free = tuple(f"{key}." for key, each in known.items() if isinstance(each, inspect.DictType))
     for key in (each for each in _keys_in(table) if not each.startswith(free)):
@@ -105,7 +106,7 @@ def convert(table: dict[str, Any], kind: type[T]) -> T:
             )
             raise InputError(f"unknown key {key}. {advice}")
     try:
-        return msgspec.convert(table, kind, strict=False)
+        return msgspec.convert(tagged(table), kind, strict=False)
     except msgspec.ValidationError as error:
         raise InputError(_explained(error, known)) from error
 

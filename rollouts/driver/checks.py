@@ -9,7 +9,9 @@ from rollouts.agent.env_factory import EnvFactory
 from rollouts.agent.protocol import EpisodeSpec
 from rollouts.base.errors import InputError
 from rollouts.base.tether import search_path
-from rollouts.config.schema import Config, SourceConfig
+from rollouts.config.schema import Config
+from rollouts.config.sources.common import SeededSource, SourceConfig
+from rollouts.config.sources.files import AgentSource, EnvSource, PromptSource
 from rollouts.envs.assignments.catalog import need_of
 from rollouts.envs.user.environment import EnvHosts
 from rollouts.sandbox.bubblewrap import sandbox_problem
@@ -17,7 +19,7 @@ from rollouts.sandbox.grading import GradingSandboxes
 from rollouts.sandbox.protocol import SandboxError
 from rollouts.sandbox.providers import provider_problem
 from rollouts.tasks.loading import TaskFiles
-from rollouts.tasks.rows import gym_task, problem_in
+from rollouts.tasks.rows import problem_in, seeded_task
 from rollouts.types.tasks import EnvError
 
 
@@ -31,21 +33,23 @@ async def check_code(
     factory, by_group = EnvFactory(config, None, ""), []
     try:
         for number, source in enumerate(config.tasks):
-            with blaming(f"tasks[{number}].env{where}"):
-                if source.env:
+            key = f"tasks[{number}]"
+            if isinstance(source, EnvSource):
+                with blaming(f"{key}.env{where}"):
                     await EnvHosts(source.env, config.env.timeout_s).check()
-            with blaming(f"tasks[{number}].reward{where}"):
-                await (functions := factory.graders[number].functions).check()
-                for task in files[number][:1] if files and source.functions else ():
-                    problem = problem_in(source, task)
-                    if problem and await functions.compare_siblings(task.row, problem):
-                        by_group.append(number)
-            with blaming(f"tasks[{number}]{where}"):
-                if source.gym:
-                    await _open_once(
-                        factory, EpisodeSpec(source=number, task=gym_task(config, number, 0))
-                    )
-                if source.agent:
+            elif isinstance(source, SeededSource):
+                with blaming(f"{key}{where}"):
+                    spec = EpisodeSpec(source=number, task=seeded_task(config, number, 0))
+                    await _open_once(factory, spec)
+            elif isinstance(source, PromptSource):
+                with blaming(f"{key}.reward{where}"):
+                    await (functions := factory.graders[number].functions).check()
+                    for task in files[number][:1] if files and source.functions else ():
+                        problem = problem_in(source, task)
+                        if problem and await functions.compare_siblings(task.row, problem):
+                            by_group.append(number)
+            if isinstance(source, AgentSource):
+                with blaming(f"{key}{where}"):
                     _check_program(source)
         for number, harness in enumerate(config.harnesses):
             with blaming(f"harnesses[{number}].tools{where}"):
@@ -59,12 +63,13 @@ async def check_code(
 
 def standing_notices(source: SourceConfig, has_group_reward: bool) -> list[str]:
     """What a user must know of a source, whatever its tasks are."""
+    agent = source if isinstance(source, AgentSource) else None
     notices = {
         "its reward compares siblings, so each group is held and graded whole": has_group_reward,
         "its agent grades itself, so it gets the whole row and the reward file. It must keep both "
-        "from its model": "agent" in source.rewards,
+        "from its model": agent and agent.grades_itself,
         "its agent is not confined, so its model's commands can reach the answers, and all else "
-        "that you can": not source.confined,
+        "that you can": agent and not agent.confined,
     }
     return [text for text, holds in notices.items() if holds]
 
@@ -89,10 +94,10 @@ async def _open_once(factory: EnvFactory, spec: EpisodeSpec) -> None:
         await env.close(is_over=True)
 
 
-def _check_program(source: SourceConfig) -> None:
+def _check_program(source: AgentSource) -> None:
     if not shutil.which(source.agent[0], path=search_path()):
         raise EnvError(f"agent: there is no program {source.agent[0]}. Check its name")
-    for script in source.agent_scripts:
+    for script in source.scripts:
         if not Path(script).is_file():
             raise EnvError(f"agent: there is no file {script}. Check the path")
     if source.confined and (problem := sandbox_problem()):

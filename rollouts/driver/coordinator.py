@@ -13,7 +13,8 @@ from rollouts.agent.episode import StartEpisode
 from rollouts.agent.reports import PieceAdded, Report
 from rollouts.base.seeds import derive_seed
 from rollouts.config.effort import Budgets, with_penalty
-from rollouts.config.schema import Config, SourceConfig
+from rollouts.config.schema import Config
+from rollouts.config.sources.common import SourceConfig
 from rollouts.driver.episode_orders import start_orders
 from rollouts.driver.learning_counts import count_parts, count_reward
 from rollouts.driver.pace_tracker import PaceTracker

@@ -2,6 +2,7 @@
 
 from rollouts.config.effort import Budgets
 from rollouts.config.schema import Config
+from rollouts.config.sources.files import PromptSource
 from rollouts.rewards.judge.tournament import Candidate, Case
 from rollouts.scheduler.commands import JudgeGroup
 from rollouts.store.tables import View
@@ -12,7 +13,7 @@ from rollouts.types.pieces import Sampled, Stepped
 def case_of(view: View, config: Config, command: JudgeGroup) -> Case:
     group = view.group(command.group)
     source, limit = config.tasks[group.source], None
-    if source.sigma:
+    if isinstance(source, PromptSource) and source.sigma:
         limit = view.meta("budgets", Budgets).times(source.sigma, source, group.task.row)
 
     def candidate(number: int) -> Candidate:

@@ -83,7 +83,7 @@ def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | 
             return None
         ranking = load_ranking(config.schedule.ranking)
         scheduler = restore_scheduler(view, ranking)
-        files = {n: view.tasks(n) for n, source in enumerate(config.tasks) if source.file}
+        files = {number: view.tasks(number) for number in config.task_files}
         material = SftData() if view.checkpoint() else read_material(config, files)
     if config.updates < (begun := scheduler.version + scheduler.is_training):
         raise InputError(f"--set: updates cannot be under {begun}, as the run has got that far.")

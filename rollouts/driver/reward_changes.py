@@ -1,14 +1,16 @@
 """What a resumed run does about rewards whose code has changed since it stopped."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from rollouts.config.code_versions import reward_code
 from rollouts.config.schema import Config
+from rollouts.config.sources.files import PromptSource
 from rollouts.rewards.functions import RewardFunctions
 from rollouts.rewards.stored import finished, rewards_of
 from rollouts.scheduler.core import Scheduler
+from rollouts.scheduler.work import Group
 from rollouts.store.records import Reward, RewardSetup
 from rollouts.store.tables import View
 from rollouts.types.tasks import EnvError
@@ -39,17 +41,10 @@ async def reward_changes(
             continue
         source, count = config.tasks[number], len(regraded)
         groups = [e for e in scheduler.groups() if e.source == number and not e.is_judged]
-        functions = RewardFunctions(source, config.env, texts)
-        try:
-            for group in groups if now.others == then.others else ():
-                held = [each.id for each in group.held]
-                with suppress(EnvError):
-                    if members := finished(map(view.pieces, held)):
-                        given = await rewards_of(members, source, functions)
-                        valid = {e: one for e, one in zip(held, given, strict=True) if one}
-                        regraded |= valid if len(valid) == len(held) else {}
-        finally:
-            await functions.close()
+        if isinstance(source, PromptSource) and now.others == then.others:
+            regraded |= await _regraded(
+                view, groups, source, RewardFunctions(source, config.env, texts)
+            )
         apart = sum(
             e.running for e in groups if e.frozen or any(m.id not in regraded for m in e.held)
         )
@@ -60,3 +55,20 @@ async def reward_changes(
             "whose siblings cannot be will be compared with the new reward's running mean"
         )
     return RewardChanges(rewards, tuple(sources), regraded, tuple(notices))
+
+
+async def _regraded(
+    view: View, groups: Sequence[Group], source: PromptSource, functions: RewardFunctions
+) -> dict[int, Reward]:
+    """New rewards for the held members of each group in which all of them get one."""
+    regraded: dict[int, Reward] = {}
+    try:
+        for held in ([each.id for each in group.held] for group in groups):
+            with suppress(EnvError):
+                if members := finished(map(view.pieces, held)):
+                    given = await rewards_of(members, source, functions)
+                    if None not in given:
+                        regraded |= dict(zip(held, filter(None, given), strict=True))
+    finally:
+        await functions.close()
+    return regraded

@@ -8,7 +8,8 @@ from contextlib import suppress
 
 import msgspec
 
-from rollouts.config.schema import EnvConfig, SourceConfig
+from rollouts.config.schema import EnvConfig
+from rollouts.config.sources.files import PromptSource
 from rollouts.rewards.conventions import FunctionScore, Submission
 from rollouts.rewards.host import serve_reward
 from rollouts.sandbox.hosts.functions import FunctionHosts
@@ -23,7 +24,7 @@ _PROBES = ("I do not know.", "I do not know.", "<think>It may be 7.</think> " * 
 
 class RewardFunctions:
     def __init__(
-        self, source: SourceConfig, config: EnvConfig, texts: Mapping[str, bytes] = {}
+        self, source: PromptSource, config: EnvConfig, texts: Mapping[str, bytes] = {}
     ) -> None:
         self._source, self._tries = source, 1 + config.retries
         self._hosts = {

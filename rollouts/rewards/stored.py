@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from rollouts.config.schema import SourceConfig
+from rollouts.config.sources.files import PromptSource
 from rollouts.rewards.conventions import Submission
 from rollouts.rewards.functions import RewardFunctions
 from rollouts.store.records import Reward
@@ -32,7 +32,7 @@ def finished(trajectories: Iterable[Sequence[Piece]]) -> list[Finished] | None:
 
 
 async def rewards_of(
-    members: Sequence[Finished], source: SourceConfig, functions: RewardFunctions
+    members: Sequence[Finished], source: PromptSource, functions: RewardFunctions
 ) -> list[Reward | None]:
     """None where every reward passes over it. Raises `EnvError` if a function fails."""
     scores = await functions.scores([each.submission for each in members])

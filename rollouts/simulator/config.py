@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from rollouts.config.schema import Seed
+from rollouts.config.values import Seed
 from rollouts.scheduler.config import Count, Positive, ScheduleConfig
 from rollouts.simulator.costs import Cluster, Costs, Gpu, Model
 

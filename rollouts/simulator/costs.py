@@ -9,7 +9,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from rollouts.base.errors import InputError
-from rollouts.config.schema import NonNegativeFloat, PositiveFloat
+from rollouts.config.values import NonNegativeFloat, PositiveFloat
 from rollouts.scheduler.config import Count, Positive
 from rollouts.simulator.workload import WorkloadEpisode
 

@@ -10,9 +10,10 @@ import msgspec
 from msgspec.structs import replace
 
 from rollouts.base.errors import InputError
-from rollouts.config.file import anchor, code_paths, with_code_moved
+from rollouts.config.file import anchor, code_paths, config_of, with_code_moved
 from rollouts.config.schema import Config
-from rollouts.config.toml import convert, overridden
+from rollouts.config.toml import overridden
+from rollouts.config.values import moved_code
 from rollouts.store.run_dir import RunDir
 from rollouts.store.tables import View
 
@@ -34,7 +35,7 @@ def stored_config(view: View, overrides: Sequence[str], changeable: Sequence[str
         return stored
     table = overridden(_table(stored), overrides)
     try:
-        config = anchor(convert(table, Config), folder)
+        config = anchor(config_of(table), folder)
     except InputError as error:
         raise InputError(f"--set: {error}") from error
     before = dict(_leaves(_table(anchor(stored, folder))))
@@ -64,35 +65,24 @@ def located(config: Config, view: View, run_dir: RunDir) -> Config:
     made_in = _first_place(config, view, here, folder)
     crawled_later = run_dir.demo_graph if run_dir.demo_config.exists() else None
 
-    def find(name: str | None, has_attribute: bool = False) -> Any:
-        if name is None:
-            return None
-        file, colon, attribute = name.rpartition(":") if has_attribute else (name, "", "")
+    def find(file: str) -> str:
         beside = os.path.normpath(here / os.path.relpath(file, made_in))
         if made_in != here and Path(file).is_absolute() and Path(beside).exists():
-            return f"{beside}{colon}{attribute}"
+            return beside
         is_there = Path(file).exists() and JOB_FOLDER not in folder.parts
         if is_there or not Path(file).is_relative_to(folder):
-            return name
+            return file
         places = (root / Path(file).relative_to(folder) for root in (Path.cwd(), run_dir.path))
         found = (each for each in places if each.exists() or each == crawled_later)
-        return next((f"{each}{colon}{attribute}" for each in found), name)
+        return str(next(found, file))
 
-    config = with_code_moved(config, find)
+    config, ranking = with_code_moved(config, find), config.schedule.ranking
     return replace(
         config,
         model=replace(config.model, name=find(config.model.name)),
-        schedule=replace(config.schedule, ranking=find(config.schedule.ranking, True)),
-        tasks=tuple(
-            replace(
-                each,
-                file=find(each.file),
-                graph=find(each.graph),
-                solver=find(each.solver, True),
-            )
-            for each in config.tasks
-        ),
-        teachers=tuple(replace(each, model=find(each.model)) for each in config.teachers),
+        schedule=replace(config.schedule, ranking=ranking and moved_code(ranking, find)),
+        tasks=tuple(each.with_data_moved(find) for each in config.tasks),
+        teachers=tuple(replace(e, model=e.model and find(e.model)) for e in config.teachers),
     )
 
 
@@ -100,14 +90,18 @@ def _first_place(config: Config, view: View, here: Path, folder: Path) -> Path:
     """Where the run was made. Format 1 did not say, but a copy of its project lies around it."""
     if view.has_meta("run_folder"):
         return Path(view.meta("run_folder", str))
-    files = [Path(each) for each in (*code_paths(config), *(e.file for e in config.tasks)) if each]
+    files = list(map(Path, (*code_paths(config), *config.task_files.values())))
     own = [each.relative_to(folder) for each in files if each.is_relative_to(folder)]
     copies = (e for e in here.parents[:2] if own and all((e / name).exists() for name in own))
     return next((folder / here.relative_to(each) for each in copies), here)
 
 
 def _table(config: Config) -> dict[str, Any]:
-    return msgspec.json.decode(msgspec.json.encode(config), type=dict)
+    """As a user would write it."""
+    table: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(config))
+    for source in table["tasks"]:
+        del source["kind"]
+    return table
 
 
 def _leaves(node: object, prefix: str = "") -> Iterator[tuple[str, object]]:

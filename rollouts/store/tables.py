@@ -13,6 +13,7 @@ import lmdb
 import msgspec
 
 from rollouts.config.schema import Config
+from rollouts.config.sources.kinds import with_kind
 from rollouts.store.records import (
     GroupRecord,
     JournalEntry,
@@ -70,10 +71,14 @@ class View:
         return self._transaction.get(name.encode(), db=self._tables["meta"]) is not None
 
     def config(self) -> Config:
-        """A run from before agents were confined keeps the settings that it was made with."""
+        """The run's config. Format 1 had every key in each source, and no tags.
+
+        An agent from before confinement keeps the settings that its run was made with.
+        """
         table = self.meta("config", dict[str, Any])
+        table["tasks"] = [each if "kind" in each else with_kind(each) for each in table["tasks"]]
         for source in table["tasks"]:
-            if source.get("agent") and "confined" not in source:
+            if source["kind"] == "agent" and "confined" not in source:
                 source |= {"confined": False, "agent_env": ["*"]}
         return msgspec.convert(table, Config)
 

@@ -12,11 +12,14 @@ import msgspec
 from msgspec.json import decode
 
 from rollouts.base.errors import InputError
-from rollouts.config.schema import Config, SourceConfig
+from rollouts.config.schema import Config
+from rollouts.config.sources.common import SourceConfig
+from rollouts.config.sources.files import PromptSource
+from rollouts.config.sources.synthesized import AssignmentSource
+from rollouts.config.values import is_code
 from rollouts.envs.assignments.catalog import brief_of
 from rollouts.envs.synthesized.repair import RepairBundle, repair_bundle_problem
-from rollouts.rewards.grader import flaw_of, rewards_for
-from rollouts.sandbox.providers import provider_problem
+from rollouts.rewards.grader import built_in_reward, rewards_for
 from rollouts.tasks.bundles import bundles_beside, read_bundle, write_bundle
 from rollouts.tasks.files.reader import FileRow
 from rollouts.tasks.problems import PROMPT_KEYS, keys_text, problem_of
@@ -32,7 +35,7 @@ _METADATA = ("id", "split")
 
 def read_task_files(config: Config) -> TaskFiles:
     sources = config.tasks
-    files = {n: _read(config, source) for n, source in enumerate(sources) if source.file}
+    files = {number: _read(config, number) for number in config.task_files}
     for held_out, trained in permutations(files, 2):
         if not sources[held_out].eval or sources[trained].eval:
             continue
@@ -40,7 +43,7 @@ def read_task_files(config: Config) -> TaskFiles:
         for task in (e for e in files[held_out] if _as_read(sources[held_out], e) in known):
             raise InputError(
                 f"tasks[{held_out}] is for evaluation, but its task {task.id} is also in "
-                f"{sources[trained].file}, which is trained. Remove it from one of them."
+                f"{config.task_files[trained]}, which is trained. Remove it from one of them."
             )
     return files
 
@@ -58,11 +61,11 @@ def _as_read(source: SourceConfig, task: Task) -> str:
 def has_solutions(source: SourceConfig, tasks: list[Task]) -> bool:
     """All its tasks are written from a graph, so that our scripted solver plays them."""
     are_synthesized = all(is_synthesized(source, json.loads(each.row)) for each in tasks)
-    return are_synthesized and not (source.type or assignment_types(source, tasks))
+    return are_synthesized and not assignment_types(source, tasks)
 
 
 def assignment_types(source: SourceConfig, tasks: list[Task]) -> set[str]:
-    if source.type:
+    if isinstance(source, AssignmentSource):
         return {source.type}
     return {row.type for row in _synthesized_rows(source, tasks) if row.type in ASSIGNMENT_TYPES}
 
@@ -77,7 +80,7 @@ def keep_bundles(config: Config, files: TaskFiles, folder: Path | None) -> None:
     """Checks the bundles of synthesized tasks beside their files, and copies them."""
     for number, tasks in files.items():
         source = config.tasks[number]
-        file, rows = Path(str(source.file)), _synthesized_rows(source, tasks)
+        file, rows = Path(config.task_files[number]), _synthesized_rows(source, tasks)
         for name, row in {row.bundle: row for row in rows}.items():
             data = read_bundle(bundles_beside(file), name)
             if row.type == "repair" and (
@@ -99,8 +102,8 @@ def changed_files(config: Config, stored: TaskFiles) -> list[str]:
     changed = []
     for number, tasks in stored.items():
         with suppress(InputError):
-            if [e.row for e in _read(config, config.tasks[number])] != [e.row for e in tasks]:
-                changed.append(str(config.tasks[number].file))
+            if [e.row for e in _read(config, number)] != [e.row for e in tasks]:
+                changed.append(config.task_files[number])
     return changed
 
 
@@ -109,14 +112,15 @@ def _synthesized_rows(source: SourceConfig, tasks: list[Task]) -> Iterator[Synth
     return filter(None, (synthesized_row(source, each) for each in likely))
 
 
-def _read(config: Config, source: SourceConfig) -> list[Task]:
-    if source.env:
-        return read_tasks(Path(str(source.file)))
+def _read(config: Config, number: int) -> list[Task]:
+    source, file = config.tasks[number], Path(config.task_files[number])
+    if not isinstance(source, PromptSource):
+        return read_tasks(file)
     keys = [source.prompt_key] if source.prompt_key else list(chain(*PROMPT_KEYS))
-    return read_tasks(Path(str(source.file)), keys, partial(_check_row, config, source))
+    return read_tasks(file, keys, partial(_check_row, config, source))
 
 
-def _check_row(config: Config, source: SourceConfig, row: FileRow) -> None:
+def _check_row(config: Config, source: PromptSource, row: FileRow) -> None:
     is_assigned = "bundle" in row.value and row.value.get("type") in ASSIGNMENT_TYPES
     if is_assigned and not is_synthesized(source, row.value):
         raise ValueError("is an assignment, which brings its own grader. Remove reward and agent")
@@ -129,9 +133,10 @@ def _check_row(config: Config, source: SourceConfig, row: FileRow) -> None:
             raise ValueError(f"is not a task as `rollover synth` writes them ({error})") from error
         return
     problem = problem_of(row.value, source)
-    if flaw := flaw_of(source, problem):
-        raise ValueError(f"{flaw} ({keys_text(row.value)})")
     rewards = rewards_for(source, problem)
+    for name in (each for each in rewards if not is_code(each)):
+        if flaw := built_in_reward(name).flaw(config, source, problem):
+            raise ValueError(f"{flaw} ({keys_text(row.value)})")
     is_ambiguous = row.is_comma_decimal and re.fullmatch(r"-?[\d.]+,\d+", str(problem.answer))
     if is_ambiguous and {"math", "number"} & set(rewards):
         raise ValueError(
@@ -143,14 +148,3 @@ def _check_row(config: Config, source: SourceConfig, row: FileRow) -> None:
             "has deliverables, which the model cannot write. Give each of its harnesses a "
             'tool such as "bash"'
         )
-    if "tests" in rewards and problem.tests:
-        if problem.tests.is_on_workspace and not config.has_workspace(source):
-            raise ValueError(
-                "is graded on its workspace, which the model cannot change. Give each of its "
-                'harnesses a tool such as "bash"'
-            )
-        outputs = [each for _, each in getattr(problem.tests, "cases", ())]
-        if any(len(each.encode()) > config.sandbox.output_bytes for each in outputs):
-            raise ValueError("has an output that no program may print. Raise sandbox.output_bytes")
-        if missing := provider_problem(config.sandbox):
-            raise ValueError(f"has tests, which need a sandbox: {missing.removesuffix('.')}")

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any
 
 from rollouts.base.row_keys import MESSAGES, lookup, unpacked
-from rollouts.config.schema import SourceConfig
+from rollouts.config.sources.files import AgentSource, PromptSource
 from rollouts.rewards.answers import reference_answer
 from rollouts.sandbox.protocol import path_parts
 from rollouts.types.messages import Message, as_text, read_messages
@@ -35,8 +35,12 @@ _PARTS_OF_A_QUESTION = ("choices", "options", "context", "passage", "article", "
 _UNSEEN = ("images", "image", "videos", "video", "audios", "audio")
 
 
-def problem_of(row: Mapping[str, Any], source: SourceConfig) -> Problem:
-    is_unread = source.rewards == ("agent",) and not any("{prompt}" in e for e in source.agent)
+def problem_of(row: Mapping[str, Any], source: PromptSource) -> Problem:
+    is_unread = (
+        isinstance(source, AgentSource)
+        and source.rewards == ("agent",)
+        and not any("{prompt}" in e for e in source.agent)
+    )
     if is_unread:
         return Problem((), files=files_of(row, "files"))
     messages, files = _messages(row, source), files_of(row, "files")
@@ -97,7 +101,7 @@ def _first_rank(row: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
     return {}
 
 
-def _messages(row: Mapping[str, Any], source: SourceConfig) -> tuple[Message, ...]:
+def _messages(row: Mapping[str, Any], source: PromptSource) -> tuple[Message, ...]:
     found = _first_rank(row, [[source.prompt_key]] if source.prompt_key else PROMPT_KEYS)
     if not found:
         wanted = source.prompt_key or "prompt"
@@ -136,12 +140,14 @@ def _messages(row: Mapping[str, Any], source: SourceConfig) -> tuple[Message, ..
     return messages
 
 
-def _refuse_unused(row: Mapping[str, Any], source: SourceConfig) -> None:
+def _refuse_unused(row: Mapping[str, Any], source: PromptSource) -> None:
     """An outside agent gets the row, and may use what Rollover does not."""
-    for key in () if source.agent else _UNSEEN:
+    for key in () if isinstance(source, AgentSource) else _UNSEEN:
         if isinstance(value := lookup(row, key), list | dict) and value:
             raise ValueError(f"has {key}, and the model is shown only text. Remove that row or key")
-    for key in () if source.agent else ("tools_kwargs", "extra_info.tools_kwargs"):
+    for key in (
+        () if isinstance(source, AgentSource) else ("tools_kwargs", "extra_info.tools_kwargs")
+    ):
         if isinstance(value := lookup(row, key), dict) and any(value.values()):
             raise ValueError(f"has {key}, which no tool would be given. Remove that key")
     if lookup(row, "reward_model.style") == "model" and not source.rewards:
@@ -151,7 +157,7 @@ def _refuse_unused(row: Mapping[str, Any], source: SourceConfig) -> None:
         )
 
 
-def _program_tests(row: Mapping[str, Any], source: SourceConfig) -> ProgramTests | None:
+def _program_tests(row: Mapping[str, Any], source: PromptSource) -> ProgramTests | None:
     """As APPS, TACO and CodeContests have them: in a column, or in the answer's place."""
     keys = [source.answer_key] if source.answer_key else ["input_output", *chain(*ANSWER_KEYS[:2])]
     values = (unpacked(e) if isinstance(e := lookup(row, key), str) else e for key in keys)

@@ -1,4 +1,4 @@
-"""Makes the environment that a task is played in."""
+"""Tells what a task's row holds: a problem, a synthesized task, or input for a hosted class."""
 
 import json
 from functools import lru_cache
@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollouts.base.seeds import derive_seed
-from rollouts.config.schema import Config, SourceConfig
-from rollouts.envs.factory import class_of
+from rollouts.config.schema import Config
+from rollouts.config.sources.common import HostedSource, SeededSource, SourceConfig
+from rollouts.config.sources.files import PromptSource
+from rollouts.config.sources.synthesized import SynthesizedSource
 from rollouts.envs.synthesized.factory import is_on_a_library
 from rollouts.tasks.bundles import read_bundle
 from rollouts.tasks.problems import problem_of
@@ -26,21 +28,20 @@ class Bundle(NamedTuple):
     """A catalog that has had it once does not need it again."""
 
 
-def gym_task(config: Config, source: int, index: int) -> Task:
-    name, options = config.tasks[source].gym, config.tasks[source].options
-    seed = derive_seed(config.seed, "gym", source, index, bits=31)
-    row = json.dumps({"name": name, "options": options, "seed": seed}, default=str)
-    return Task(f"{name}:{seed}", row)
+def seeded_task(config: Config, number: int, index: int) -> Task:
+    source = config.tasks[number]
+    assert isinstance(source, SeededSource)
+    return source.task(derive_seed(config.seed, "gym", number, index, bits=31))
 
 
 def is_synthesized(source: SourceConfig, row: dict[str, Any]) -> bool:
-    is_plain = not (class_of(source) or source.rewards or source.agent)
-    return is_plain and "bundle" in row and "type" in row
+    is_plain = type(source) is PromptSource and not source.rewards
+    return (is_plain or isinstance(source, SynthesizedSource)) and "bundle" in row and "type" in row
 
 
 def synthesized_row(source: SourceConfig, task: Task) -> SynthesizedRow | None:
     """None for a task of the user's own."""
-    if class_of(source) or not is_synthesized(source, json.loads(task.row)):
+    if isinstance(source, HostedSource) or not is_synthesized(source, json.loads(task.row)):
         return None
     return row_of(task)
 
@@ -53,7 +54,7 @@ def assigned_row(source: SourceConfig, task: Task) -> SynthesizedRow | None:
 
 def problem_in(source: SourceConfig, task: Task) -> Problem | None:
     """None for a task that has an environment."""
-    if class_of(source) or is_synthesized(source, row := json.loads(task.row)):
+    if not isinstance(source, PromptSource) or is_synthesized(source, row := json.loads(task.row)):
         return None
     return problem_of(row, source)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rollouts.config.schema import TrainConfig
-from rollouts.trainer.loss import distilled_advantages, policy_loss, ratio_gate
+from rollouts.trainer.loss import distilled_advantages, policy_loss, token_gains
 from rollouts.types.examples import Example, LogprobGap, StepMetrics
 
 
@@ -36,7 +36,7 @@ class PolicyTokens:
 
     def metrics(self, logprobs: Tensor, loss: float, grad_norm: float) -> StepMetrics:
         log_ratio = logprobs - self._sampled
-        gate = ratio_gate(log_ratio, self._advantages(logprobs, slice(None)), self._config)
+        _, gate = token_gains(log_ratio, self._advantages(logprobs, slice(None)), self._config)
         gaps = log_ratio[self._is_fresh.bool()].abs()
         surplus = (logprobs - self._teacher)[~self._teacher.isnan()]
         gap = LogprobGap(len(gaps), gaps.mean().item(), gaps.max().item()) if len(gaps) else None

@@ -10,6 +10,7 @@ import msgspec
 from rollouts.base.errors import InputError
 from rollouts.base.seeds import derive_seed
 from rollouts.config.schema import Config
+from rollouts.config.sources.synthesized import AssignmentSource
 from rollouts.tasks.bundles import bundle_name
 from rollouts.types.synthesized import FORMS, AssignmentType
 from rollouts.types.tasks import Task
@@ -93,7 +94,7 @@ class SourceGenerator:
 
     def __init__(self, config: Config, number: int, read: Callable[[Path], Graph]) -> None:
         source = config.tasks[number]
-        assert source.type
+        assert isinstance(source, AssignmentSource)
         subjects = graph_subjects(source.graph, Split(source.held_out, source.eval), read)
         self._generator = Generator(
             source.type, source.difficulty, source.forms, subjects, source.eval

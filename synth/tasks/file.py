@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from rollouts.analysis.progress import Progress
-from rollouts.config.schema import MixConfig
+from rollouts.config.sources.synthesized import MixConfig
 from synth.endpoint import Endpoint, ModelOptions
 from synth.graph.store import read_graph
 from synth.output import Output, Written, writing

@@ -6,7 +6,7 @@ from itertools import product
 from typing import NamedTuple
 
 from rollouts.base.errors import InputError
-from rollouts.config.schema import MixConfig, span_of
+from rollouts.config.sources.synthesized import MixConfig, span_of
 from rollouts.envs.synthesized.library import normal
 from rollouts.types.synthesized import TaskType
 from synth.site import Site, Split

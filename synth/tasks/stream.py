@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from rollouts.base.errors import InputError
 from rollouts.base.seeds import derive_seed
-from rollouts.config.schema import MixConfig
+from rollouts.config.sources.synthesized import MixConfig
 from rollouts.envs.synthesized.factory import SynthesizedEnvs
 from rollouts.sandbox.bubblewrap import sandbox_problem
 from rollouts.tasks.bundles import bundle_name

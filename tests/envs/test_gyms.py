@@ -8,14 +8,14 @@ import pytest
 
 from rollouts.base.errors import InputError
 from rollouts.driver.checks import check_code
-from rollouts.tasks.rows import gym_task
+from rollouts.tasks.rows import seeded_task
 from tests.playing import player
 
 pytestmark = pytest.mark.slow
 
 
 def row(p, index):
-    return json.loads(gym_task(p.config, 0, index).row)
+    return json.loads(seeded_task(p.config, 0, index).row)
 
 
 async def test_reasoning_gym_s_own_answers_earn_its_full_score(tmp_path):

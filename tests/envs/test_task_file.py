@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from rollouts.base import row_limits as limits
 from rollouts.base.errors import InputError
-from rollouts.config.schema import Config, SourceConfig
+from rollouts.config.file import config_of
+from rollouts.config.schema import Config
 from rollouts.tasks.files import reader
 from rollouts.tasks.loading import read_task_files
 from rollouts.tasks.rows import problem_in
@@ -40,7 +41,7 @@ def parquet(rows):
 
 def problems(folder, name, data, **settings):
     (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    source = SourceConfig(file=str(folder / name), **settings)
+    source = config_of({"tasks": [{"file": str(folder / name), **settings}]}).tasks[0]
     return [problem_in(source, each) for each in read_task_files(Config(tasks=(source,)))[0]]
 
 

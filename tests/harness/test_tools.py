@@ -2,7 +2,8 @@ from collections import Counter
 
 import pytest
 
-from rollouts.config.schema import Config, HarnessConfig, SourceConfig
+from rollouts.config.schema import Config, HarnessConfig
+from rollouts.config.sources.files import AgentSource, PromptSource
 from tests import tiny
 from tests.playing import call, player
 
@@ -86,9 +87,9 @@ def test_groups_get_harnesses_by_weight_and_an_evaluation_meets_them_all():
         HarnessConfig(name="c"),
     )
     sources = (
-        SourceConfig(harnesses=("a", "b")),
-        SourceConfig(eval=True),
-        SourceConfig(agent=("x",)),
+        PromptSource(file="f", harnesses=("a", "b")),
+        PromptSource(file="f", eval=True),
+        AgentSource(file="f", agent=("x",)),
     )
     config = Config(harnesses=harnesses, tasks=sources)
     chosen = Counter(config.harness_for(0, index).name for index in range(2000))

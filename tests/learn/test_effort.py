@@ -1,7 +1,7 @@
 from math import isnan, nan
 
 from rollouts.config.effort import Budgets, DomainBudgets, task_key, with_penalty
-from rollouts.config.schema import SourceConfig
+from rollouts.config.sources.common import SourceConfig
 
 BUDGETS = Budgets({"d": DomainBudgets({task_key({"id": 0, "q": "a"}): 100.0}, typical=10.0)})
 SOURCE = SourceConfig(domain="d", tau=(2.0, 0.29))

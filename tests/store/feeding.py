@@ -3,7 +3,8 @@
 from contextlib import contextmanager
 
 from rollouts.agent.reports import PieceAdded
-from rollouts.config.schema import Config, SourceConfig
+from rollouts.config.schema import Config
+from rollouts.config.sources.files import EnvSource
 from rollouts.driver.coordinator import Coordinator
 from rollouts.scheduler import commands, events
 from rollouts.scheduler.config import ScheduleConfig
@@ -17,7 +18,7 @@ from rollouts.types.tasks import Task
 
 CONFIG = Config(
     schedule=ScheduleConfig(groups_per_update=1, group_size=2, max_staleness=1),
-    tasks=(SourceConfig(name="source", env="env.py:Env"),),
+    tasks=(EnvSource(file="tasks.jsonl", name="source", env="env.py:Env"),),
 )
 METRICS = StepMetrics(loss=0, grad_norm=0, loss_tokens=0, gated_tokens=0, mean_abs_log_ratio=0)
 

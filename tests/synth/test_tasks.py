@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from cluster.actors.synthesis import SynthesisActor
 from launch import main
 from rollouts.base.errors import InputError
-from rollouts.config.schema import Config, MixConfig, SamplingConfig, SourceConfig
+from rollouts.config.schema import Config, SamplingConfig
+from rollouts.config.sources.synthesized import GraphSource, MixConfig
 from rollouts.types.synthesized import SynthesizedRow
 from synth.site import Split
 from synth.tasks.clues import links_by
@@ -244,7 +245,7 @@ def test_without_bubblewrap_repair_is_refused_by_name_and_left_out_by_default(gr
 
 
 async def test_a_run_s_draws_repeat_and_fit_its_limit_on_turns(graph, tmp_path):
-    source = SourceConfig(graph=str(graph), mix=MixConfig(**RESEARCH))
+    source = GraphSource(graph=str(graph), mix=MixConfig(**RESEARCH))
     config = Config(tasks=(source,), sampling=SamplingConfig(max_turns=8))
     one, other = SynthesisActor(config), SynthesisActor(config)
     tasks = [await one.task(0, seed, tmp_path) for seed in range(60)]

@@ -20,7 +20,7 @@ from rollouts.agent.gateway.wire import MODEL
 from rollouts.base.child_output import piped_to
 from rollouts.base.scratch import scratch_folder
 from rollouts.base.tether import search_path, tethered
-from rollouts.config.schema import SourceConfig
+from rollouts.config.sources.files import AgentSource
 from rollouts.sandbox.protocol import PathError, path_parts
 from rollouts.sandbox.tree import remove_tree
 from rollouts.types.problems import Problem
@@ -90,7 +90,7 @@ class AgentLauncher:
     """Starts the agents of one source."""
 
     def __init__(
-        self, source: SourceConfig, gateway: Gateway, confinement: Confinement | None
+        self, source: AgentSource, gateway: Gateway, confinement: Confinement | None
     ) -> None:
         self.source, self._gateway, self._confinement = source, gateway, confinement
 

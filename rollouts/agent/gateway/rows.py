@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from rollouts.base.row_keys import plain_key, unpacked
-from rollouts.config.schema import SourceConfig
+from rollouts.config.sources.files import AgentSource
 
 _SECRET_WORDS = re.compile(
     r"\b(answer|solution|truth|label|test|testcase|unittest|patch|expected|gold|golden|reference"
@@ -18,9 +18,9 @@ _SECRET_KEYS = {
 }
 
 
-def row_for_agent(row: str, source: SourceConfig) -> str:
+def row_for_agent(row: str, source: AgentSource) -> str:
     """An agent that grades itself gets the whole row."""
-    if "agent" in source.rewards:
+    if source.grades_itself:
         return row
     shown = {plain_key(each) for each in ("files", source.prompt_key or "prompt")}
     named = plain_key((source.answer_key or "").rpartition(".")[2])

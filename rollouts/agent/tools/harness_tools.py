@@ -5,7 +5,8 @@ from typing import Any
 
 from rollouts.agent.tools.arguments import schema_of
 from rollouts.agent.tools.host import serve_tool
-from rollouts.config.schema import BUILT_IN_TOOLS, EnvConfig, HarnessConfig
+from rollouts.config.built_in import BUILT_IN_TOOLS
+from rollouts.config.schema import EnvConfig, HarnessConfig
 from rollouts.sandbox.hosts.functions import FunctionHosts
 from rollouts.sandbox.hosts.process import Hosted
 from rollouts.sandbox.tools import SandboxTools

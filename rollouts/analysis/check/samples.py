@@ -15,6 +15,8 @@ from rollouts.analysis.check.warnings import source_warnings
 from rollouts.base.errors import InputError
 from rollouts.base.terminal import quoted
 from rollouts.config.schema import Config
+from rollouts.config.sources.common import SeededSource
+from rollouts.config.sources.files import AgentSource, PromptSource
 from rollouts.driver.checks import (
     blaming,
     check_code,
@@ -26,7 +28,7 @@ from rollouts.rewards.requirements import MissingDependencyError
 from rollouts.tasks.bundles import bundles_beside
 from rollouts.tasks.loading import TaskFiles, keep_bundles, needs_of, read_task_files
 from rollouts.tasks.problems import keys_text
-from rollouts.tasks.rows import bundle_of, gym_task, problem_in
+from rollouts.tasks.rows import bundle_of, problem_in, seeded_task
 from rollouts.types.actions import Action
 from rollouts.types.tasks import EnvError, Task
 
@@ -136,8 +138,11 @@ def _play(
 
 def _first(config: Config, number: int, files: TaskFiles, count: int = SAMPLE_TASKS) -> Samples:
     source = config.tasks[number]
-    made = (gym_task(config, number, n) for n in range(count * bool(source.gym)))
-    tasks, folder = islice(files.get(number, made), count), Path(source.file or "none")
+    made = (seeded_task(config, number, n) for n in range(count * isinstance(source, SeededSource)))
+    tasks, folder = (
+        islice(files.get(number, made), count),
+        Path(config.task_files.get(number, "none")),
+    )
     return Samples([(e, bundle_of(source, e, bundles_beside(folder)).data) for e in tasks], [])
 
 
@@ -159,7 +164,7 @@ async def _try(
     """With no harness, and with no agent started. A group reward is not tried on a lone reply."""
     source = config.tasks[number]
     problem = problem_in(source, task)
-    if problem and (source.agent or is_grouped):
+    if problem and (isinstance(source, AgentSource) or is_grouped):
         return SampleTask(
             task.id, source.name, [e.as_dict() for e in problem.messages], problem.answer
         )
@@ -168,12 +173,13 @@ async def _try(
         messages = [each.as_dict() for each in (await env.open(0)).messages]
         answer = problem.answer if problem else json.loads(task.row).get("answer")
         sampled = SampleTask(task.id, source.name, messages, answer)
+        has_functions = isinstance(source, PromptSource) and source.functions
         if problem and (replies := problem.reference_replies()):
             sampled.reference_reply, sampled.reference_reward = await _earning(env, replies)
-        elif problem and source.functions:
+        elif problem and has_functions:
             lack = f". No answer was found in the row ({keys_text(json.loads(task.row))})"
             await _reward(env, ANY_REPLY, lack * (problem.answer is None))
-        if problem and problem.tests and not source.functions:
+        if problem and problem.tests and not has_functions:
             sampled.empty_reward = await _reward(env, "")
         return sampled
     finally:

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 from rollouts.agent.env_factory import EnvFactory
 from rollouts.agent.gateway.rows import row_for_agent
-from rollouts.config.schema import Config, SourceConfig
+from rollouts.config.schema import Config
+from rollouts.config.sources.files import AgentSource, EnvSource, PromptSource
 from rollouts.envs.user.environment import EnvHosts
 from rollouts.envs.user.seed_check import seed_problem
+from rollouts.rewards.by_tests import HiddenTests
 from rollouts.rewards.grader import rewards_for
 from rollouts.rewards.requirements import imports_of
 from rollouts.sandbox.workspace import Workspace
@@ -27,18 +29,20 @@ async def source_warnings(
     factory: EnvFactory, config: Config, number: int, tasks: Sequence[Task]
 ) -> list[str]:
     source = config.tasks[number]
-    if source.env:
+    if isinstance(source, EnvSource):
         hosts = EnvHosts(source.env, config.env.timeout_s)
         problems = [await seed_problem(hosts, each.row) for each in tasks[:1]]
         return list(filter(None, problems))
+    if not isinstance(source, PromptSource):
+        return []
     return [
         *_unanswered(source, tasks),
         *_hidden(source, tasks),
-        *await _untestable(factory, source, number, tasks),
+        *await _untestable(factory, HiddenTests(config, source), tasks),
     ]
 
 
-def _unanswered(source: SourceConfig, tasks: Sequence[Task]) -> list[str]:
+def _unanswered(source: PromptSource, tasks: Sequence[Task]) -> list[str]:
     """Only a user's function may do without an answer, and a mistyped key looks the same."""
     problems = ((each, problem_in(source, each)) for each in tasks if source.functions)
     lacking = [task for task, problem in problems if problem and problem.answer is None]
@@ -49,10 +53,11 @@ def _unanswered(source: SourceConfig, tasks: Sequence[Task]) -> list[str]:
     ]
 
 
-def _hidden(source: SourceConfig, tasks: Sequence[Task]) -> list[str]:
+def _hidden(source: PromptSource, tasks: Sequence[Task]) -> list[str]:
     """A function may find its answer under any key, so its user is shown what is left."""
-    is_unsure = source.agent and source.functions and "agent" not in source.rewards
-    rows = [json.loads(row_for_agent(each.row, source)) for each in tasks[:1] if is_unsure]
+    if not (isinstance(source, AgentSource) and source.functions) or source.grades_itself:
+        return []
+    rows = [json.loads(row_for_agent(each.row, source)) for each in tasks[:1]]
     return [
         f"the agent can read the rest of its row ({keys_text(row)}). If one of those holds the "
         "answer, name it in answer_key."
@@ -60,10 +65,8 @@ def _hidden(source: SourceConfig, tasks: Sequence[Task]) -> list[str]:
     ]
 
 
-async def _untestable(
-    factory: EnvFactory, source: SourceConfig, number: int, tasks: Sequence[Task]
-) -> list[str]:
-    warnings, seen, tested = [], set[str](), 0
+async def _untestable(factory: EnvFactory, reward: HiddenTests, tasks: Sequence[Task]) -> list[str]:
+    source, warnings, seen, tested = reward.source, [], set[str](), 0
     for task in (each for each in tasks if "test" in each.row.lower()):
         problem = problem_in(source, task)
         if not (problem and problem.tests and "tests" in rewards_for(source, problem)):
@@ -80,7 +83,7 @@ async def _untestable(
             continue
         seen, tested = seen | needs, tested + 1
         workspace = Workspace(factory.sandboxes, "check", {})
-        lacks, verdict = await factory.graders[number].try_tests(problem, workspace)
+        lacks, verdict = await reward.try_untouched(problem, workspace)
         warnings += [f"{task.id}: {each}." for each in lacks]
         if verdict.has_timed_out:
             warnings.append(f"{task.id}: with nothing done, its tests {verdict.ending}.")

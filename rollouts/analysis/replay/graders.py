@@ -99,7 +99,9 @@ class Rescorer:
             prompt=tuple(Message(**each) for each in (*(trajectory.preamble or ()), first)),
             completion=tuple(Message(**each) for each in rest[:-1]),
             response=self._response(trajectory),
-            answer=json.dumps(answer_of(trajectory.task, source.answer_key, True)),
+            answer=json.dumps(
+                answer_of(trajectory.task, getattr(source, "answer_key", None), True)
+            ),
             token_ids=tuple(token for token, version in tokens if version is not None),
             version=max(each or 0 for each in trajectory.versions),
             updates=self._config.updates,

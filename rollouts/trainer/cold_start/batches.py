@@ -12,6 +12,8 @@ from rollouts.base.seeds import derive_seed
 from rollouts.base.user_code import load_function
 from rollouts.config.rules import NO_EXAMPLES
 from rollouts.config.schema import Config
+from rollouts.config.sources.common import HostedSource
+from rollouts.config.sources.files import EnvSource
 from rollouts.envs.factory import TaskEnvs
 from rollouts.tasks.loading import TaskFiles, has_solutions
 from rollouts.trainer.cold_start.best import best_trajectories
@@ -42,9 +44,11 @@ def read_material(config: Config, files: TaskFiles) -> SftData:
     collections += [best_trajectories(Path(name), cold.best_share) for name in cold.runs]
     solvers: dict[int, Solver | None] = {}
     for number, source in enumerate(config.tasks):
-        if source.solver and not source.eval:
+        if isinstance(source, EnvSource) and source.solver and not source.eval:
             solvers[number] = load_function(source.solver, f"tasks[{number}].solver")
-        elif not (source.eval or source.gym) and has_solutions(source, files.get(number, [])):
+        elif not (source.eval or isinstance(source, HostedSource)) and has_solutions(
+            source, files.get(number, [])
+        ):
             solvers[number] = None
     if not (collections or solvers):
         raise InputError(NO_EXAMPLES)

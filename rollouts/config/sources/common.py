@@ -1,0 +1,71 @@
+"""The keys that every `[[tasks]]` entry has, and what a kind of source can do differently."""
+
+from pathlib import Path
+from typing import Self
+
+from msgspec import Struct
+
+from rollouts.config.values import Move, PositiveFloat, Text
+from rollouts.scheduler.config import Positive
+from rollouts.types.tasks import Task
+
+
+class SourceConfig(Struct, frozen=True, kw_only=True, tag_field="kind"):
+    """A kind's tag is the key that chooses it. Tags are stored, and users do not write them."""
+
+    name: str = ""
+    weight: PositiveFloat = 1.0
+    eval: bool = False
+    count: Positive | None = None
+    harnesses: tuple[Text, ...] | None = None
+    domain: str = ""
+    effort: Text | None = None
+    tau: PositiveFloat | tuple[PositiveFloat, ...] = ()
+
+    @property
+    def origin(self) -> str:
+        """Where its tasks come from, which is its name by default."""
+        raise NotImplementedError
+
+    @property
+    def taus(self) -> tuple[float, ...]:
+        """One effort factor for each stage of the run."""
+        return self.tau if isinstance(self.tau, tuple) else (self.tau,)
+
+    @property
+    def needs_budgets(self) -> bool:
+        return bool(self.taus)
+
+    @property
+    def is_judged(self) -> bool:
+        return False
+
+    def anchored(self, folder: Path, key: str) -> Self:
+        """With absolute paths. Raises `InputError`, naming `key`, if its own keys conflict."""
+        return self
+
+    def with_code_moved(self, move: Move) -> Self:
+        """Moves the files that episode workers run."""
+        return self
+
+    def with_data_moved(self, move: Move) -> Self:
+        """Moves the files that only the driver's node reads."""
+        return self
+
+
+class HostedSource(SourceConfig, frozen=True, kw_only=True):
+    """A source whose tasks are played in a Gymnasium-style class, in a host process."""
+
+    isolate: bool | None = None
+
+    @property
+    def env_class(self) -> str:
+        """As "file.py:Class"."""
+        raise NotImplementedError
+
+
+class SeededSource(HostedSource, frozen=True, kw_only=True):
+    """A hosted source that makes each task from a seed, without end."""
+
+    def task(self, seed: int) -> Task:
+        raise NotImplementedError
