@@ -89,7 +89,7 @@ class Coordinator:
         """`config` is stored as the run's own. The commands ask again for what was on its way."""
         sources = enumerate(self.spec.sources)
         counts = {n: each.tasks // config.plays(n) for n, each in sources if each.tasks}
-        with self._committing() as edit:
+        with self._committing(snapshot=True) as edit:
             status = self.status
             status.state, status.reason, status.updates = RunState.RUNNING, None, config.updates
             status.resumes += 1

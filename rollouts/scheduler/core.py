@@ -16,9 +16,10 @@ from rollouts.scheduler import commands, events
 from rollouts.scheduler.batches import PendingBatch
 from rollouts.scheduler.config import SchedulerSpec
 from rollouts.scheduler.dispatch import Dispatch
+from rollouts.scheduler.follower import Follower
 from rollouts.scheduler.intake import Intake
 from rollouts.scheduler.ledger import Ledger
-from rollouts.scheduler.policies import Policy, choose_policy
+from rollouts.scheduler.policies import Barrier, Policy, choose_policy
 from rollouts.scheduler.ranking import Ranking
 from rollouts.scheduler.state import Outlook, Phase, State
 from rollouts.scheduler.work import Group, LiveTrajectory
@@ -107,6 +108,16 @@ class Scheduler:
         """Whether this attempt is running. Whatever any other attempt reports is discarded."""
         running = self._work.running.get(trajectory)
         return running is not None and running.attempt == attempt
+
+    def follow(self, journal: Iterable[tuple[events.Event, list[commands.Command]]]) -> None:
+        """Takes another revision's decisions as made. The next event must be `RunResumed`."""
+        follower = Follower(self._state)
+        for event, decided in journal:
+            follower.follow(event, decided)
+        follower.finish()
+        self._spec = self._state.spec
+        if isinstance(self._policy, Barrier):
+            self._policy.pause_at = None  # the work in flight begins an iteration
 
     def handle(self, event: events.Event) -> list[commands.Command]:
         if not isinstance(event, events.AttemptEvent):

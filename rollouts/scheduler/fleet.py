@@ -71,8 +71,11 @@ class Fleet(Struct):
         return None
 
     def place(self, trajectory: int, number: int) -> None:
-        self.engines[number].trajectories[trajectory] = None
-        self._list(number)
+        if number in self.engines:
+            self.engines[number].trajectories[trajectory] = None
+            self._list(number)
+        else:
+            self.stranded[trajectory] = None
 
     def remove(self, trajectory: int, number: int) -> None:
         if number in self.engines:

@@ -79,7 +79,12 @@ class Intake(Struct):
             )
             emit(DrawTask(event.group, draw.source, draw.index, reason))
             return
-        del self.draws[event.group]
+        self.accept(event, spec)
+
+    def accept(self, event: TaskDrawn, spec: SchedulerSpec) -> None:
+        """Makes a group of the draw, to wait for an engine."""
+        draw = self.draws.pop(event.group)
+        source = self.sources.get(draw.source)
         group = Group(
             id=event.group,
             source=draw.source,
@@ -104,9 +109,13 @@ class Intake(Struct):
             if source.tasks is not None:
                 source.tasks.setdefault(group.task, TaskRecord()).record(reward >= pass_reward)
 
-    def _draw(self, source: int, index: int, size: int, reason: str, emit: Emit) -> None:
+    def add_draw(self, source: int, index: int, size: int) -> None:
+        """Gives the next group, and its members, their ids."""
         members = tuple(range(self.trajectories, self.trajectories + size))
         self.draws[self.groups] = Draw(source, index, members)
-        emit(DrawTask(self.groups, source, index, reason))
         self.groups += 1
         self.trajectories += size
+
+    def _draw(self, source: int, index: int, size: int, reason: str, emit: Emit) -> None:
+        emit(DrawTask(self.groups, source, index, reason))
+        self.add_draw(source, index, size)

@@ -129,10 +129,10 @@ class Work(Struct):
         """Those of an attempt that failed, which make its group no older."""
         trajectory.tokens = trajectory.context_tokens = 0
         trajectory.by_version.clear()
-        self._date_again(self.groups[trajectory.group])
+        self.date_again(self.groups[trajectory.group])
 
     def finish(self, trajectory: LiveTrajectory, reward: float, emit: Emit) -> None:
-        group = self._stop(trajectory)
+        group = self.stop(trajectory)
         trajectory.reward = reward
         group.longest_finished = max(group.longest_finished or 0, trajectory.tokens)
         if group.is_judged:
@@ -144,7 +144,7 @@ class Work(Struct):
             trajectory.is_distilled = True
             self._make_ready(trajectory, group)
             emit(ReleaseTrajectory(trajectory.id, None, None, False, "a teacher will score it"))
-            self._date_again(group)
+            self.date_again(group)
         elif group.frozen is not None:
             self._release(trajectory, group, "it finished after its group was split", emit)
         else:
@@ -153,7 +153,7 @@ class Work(Struct):
 
     def fail(self, trajectory: LiveTrajectory, reason: str, emit: Emit) -> None:
         self.discard_tokens(trajectory)
-        group = self._stop(trajectory)
+        group = self.stop(trajectory)
         self._set_aside(trajectory, group, Outcome.FAILED, reason, emit)
         if group.frozen is None:
             self._freeze_if_complete(group, emit)
@@ -163,7 +163,7 @@ class Work(Struct):
     ) -> None:
         """A member without a reward fails."""
         del self.judging[group.id]
-        self._keep_places(group, -len(group.held))
+        self.keep_places(group, -len(group.held))
         members, group.held = group.held, []
         for member, reward in zip(members, rewards, strict=True):
             member.reward = member.reward if reward is None else reward
@@ -190,10 +190,10 @@ class Work(Struct):
         self._freeze(group, reason, emit)
 
     def drop(self, group: Group, emit: Emit) -> None:
-        self._unlist(group)
+        self.unlist(group)
         running = self.running_in(group)
         for trajectory in running:
-            self._stop(trajectory)
+            self.stop(trajectory)
             emit(CancelTrajectory(trajectory.id, "its group is overdue"))
         for trajectory in group.held + running:
             self._set_aside(trajectory, group, Outcome.DROPPED, "its group is overdue", emit)
@@ -222,7 +222,7 @@ class Work(Struct):
         self.unreleased[group.source] -= 1
         self.settle(trajectory, outcome, reason, emit)
 
-    def _stop(self, trajectory: LiveTrajectory) -> Group:
+    def stop(self, trajectory: LiveTrajectory) -> Group:
         group = self.groups[trajectory.group]
         del self.running[trajectory.id]
         self.fleet.remove(trajectory.id, trajectory.engine)
@@ -243,19 +243,19 @@ class Work(Struct):
         if group.is_judged and group.held:
             group.held.sort(key=lambda member: member.id)
             self.judging[group.id] = group
-            self._keep_places(group, len(group.held))
+            self.keep_places(group, len(group.held))
             emit(group.to_judge("it is complete"))
         else:
             self._freeze(group, "its group is complete", emit)
 
-    def _keep_places(self, group: Group, count: int) -> None:
+    def keep_places(self, group: Group, count: int) -> None:
         """Or a slow judge would have ever more groups waiting, and `sync` would not wait for it."""
         if not group.is_eval:
             self.active += count
             self.ended -= count
 
     def _freeze(self, group: Group, reason: str, emit: Emit) -> None:
-        self._unlist(group)
+        self.unlist(group)
         group.frozen = {member.id: member.reward for member in group.held}
         for member in group.held:
             self._release(member, group, reason, emit)
@@ -273,18 +273,18 @@ class Work(Struct):
         oldest = min(trajectory.by_version, default=0)
         heapq.heappush(self.ready, (oldest, trajectory.id, trajectory))
 
-    def _date_again(self, group: Group) -> None:
+    def date_again(self, group: Group) -> None:
         members = group.held + self.running_in(group)
         self._date(group, min((each for one in members for each in one.by_version), default=None))
 
     def _date(self, group: Group, oldest_version: int | None) -> None:
         if group.frozen is None and not (group.is_eval or group.is_judged):
-            self._unlist(group)
+            self.unlist(group)
             group.oldest_version = oldest_version
             if oldest_version is not None:
                 self.unfrozen.setdefault(oldest_version, {})[group.id] = None
 
-    def _unlist(self, group: Group) -> None:
+    def unlist(self, group: Group) -> None:
         if group.oldest_version is not None:
             listed = self.unfrozen[group.oldest_version]
             del listed[group.id]

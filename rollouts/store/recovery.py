@@ -1,12 +1,13 @@
 """Brings back the scheduler: its last snapshot, and then the journal's events since."""
 
+from collections.abc import Iterator
+
 import msgspec
 from msgspec.structs import replace
 
-from rollouts.base.errors import InputError
 from rollouts.scheduler.commands import Command, RankTrajectory, StartTrajectory
 from rollouts.scheduler.config import SchedulerSpec
-from rollouts.scheduler.core import REVISION, Scheduler
+from rollouts.scheduler.core import Scheduler
 from rollouts.scheduler.events import Event
 from rollouts.scheduler.ranking import Ranking
 from rollouts.store.records import SchedulerSnapshot
@@ -14,20 +15,21 @@ from rollouts.store.tables import View
 
 
 def restore_scheduler(view: View, ranking: Ranking | None) -> Scheduler:
-    """The stored trajectories follow the stored decisions, so the same ones must come again."""
+    """Where this revision would decide otherwise than the journal says, the journal wins."""
     snapshot = view.meta("snapshot", SchedulerSnapshot)
     spec = view.meta("scheduler_spec", SchedulerSpec)
-    scheduler = Scheduler(spec, ranking, snapshot=snapshot.state)
     events, commands = msgspec.msgpack.Decoder(Event), msgspec.msgpack.Decoder(list[Command])
-    for number, entry in view.journal(snapshot.events):
-        then, now = commands.decode(entry.commands), scheduler.handle(events.decode(entry.event))
-        if then != now and _unranked(then) != _unranked(now):
-            revision = view.meta("scheduler_revision", int)
-            raise InputError(
-                f"event {number} of the journal gave other decisions under scheduler revision "
-                f"{revision} than it does under {REVISION}. Resume the run with the release that "
-                "wrote it, and stop it with Ctrl-C. Any later release then goes on from there."
-            )
+
+    def journal() -> Iterator[tuple[Event, list[Command]]]:
+        for _, entry in view.journal(snapshot.events):
+            yield events.decode(entry.event), commands.decode(entry.commands)
+
+    scheduler = Scheduler(spec, ranking, snapshot=snapshot.state)
+    for event, then in journal():
+        if then != (now := scheduler.handle(event)) and _unranked(then) != _unranked(now):
+            scheduler = Scheduler(spec, ranking, snapshot=snapshot.state)
+            scheduler.follow(journal())
+            break
     return scheduler
 
 

@@ -31,7 +31,7 @@ def test_a_journal_that_is_older_than_the_run_s_files_is_not_resumed(stored):
         ("schedule.group_size=5", "schedule.group_size"),
         ("model.name=other/model", "model.name"),
         ("tasks.1.weight=2", "tasks.1.weight"),
-        ('tasks=[{file="tasks.jsonl", env="chain_env.py:Chain"}]', "tasks.1.file"),
+        ('tasks=[{file="tasks.jsonl", env="chain_env.py:Chain"}]', "tasks.1.name"),
     ],
 )
 def test_a_setting_that_cannot_change_is_refused_by_name(stored, setting, key):

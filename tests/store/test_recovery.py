@@ -5,16 +5,19 @@ import pytest
 
 from rollouts.agent.reports import PieceAdded
 from rollouts.analysis.replay.decisions import replay
-from rollouts.base.errors import InputError
 from rollouts.driver import coordinator
 from rollouts.driver.coordinator import Coordinator
 from rollouts.scheduler import commands, events
-from rollouts.store.records import JournalEntry, RunState
+from rollouts.scheduler.core import Scheduler
+from rollouts.scheduler.policies import Rollover
+from rollouts.store.reader import read_run
+from rollouts.store.records import RunState, SchedulerSnapshot
+from rollouts.store.recovery import restore_scheduler
 from rollouts.store.run_dir import RunDir
-from rollouts.store.tables import key
 from rollouts.store.writer import write_run
 from rollouts.types.pieces import Prompted, Sampled
-from tests.store.feeding import CONFIG, METRICS, Feeder, new_store, tampering
+from tests.scheduler.test_follower import essentials
+from tests.store.feeding import CONFIG, METRICS, Feeder, new_store
 
 
 def state(scheduler):
@@ -112,12 +115,30 @@ def test_files_that_were_never_committed_go_and_no_others(tmp_path):
     }
 
 
-def test_a_changed_ranking_resumes_and_any_other_changed_decision_is_refused(run_dir):
-    with write_run(run_dir) as store:
-        assert Coordinator(CONFIG, store, lambda standing: (42,)).scheduler.version == 3
-    with tampering(run_dir) as edit:
-        number, entry = list(edit.journal())[-1]
-        nothing = msgspec.Raw(msgspec.msgpack.encode([]))
-        edit.put("journal", key(number), JournalEntry(entry.time, entry.event, nothing))
-    with write_run(run_dir) as store, pytest.raises(InputError, match=f"event {number} of"):
-        Coordinator(CONFIG, store)
+def test_a_killed_run_goes_on_from_its_stored_decisions_under_another_scheduler(
+    tmp_path, monkeypatch
+):
+    with new_store(tmp_path) as store:
+        feeder = Feeder(store)
+        for trajectory in (0, 1, 2):
+            feeder.finish(trajectory, trajectory)
+        feeder.sample(3)
+        killed = feeder.coordinator.scheduler
+        assert Coordinator(CONFIG, store, lambda standing: (42,)).scheduler.version == 1
+        monkeypatch.setattr(Rollover, "groups_to_admit", lambda _, work, version: work.active < 2)
+        again = feeder.coordinator = Coordinator(CONFIG, store)
+        assert (again.scheduler.ledger, again.scheduler.running().keys()) == (
+            killed.ledger,
+            killed.running().keys(),
+        )
+        feeder.obey([*again.resume(CONFIG), *again.start([1])])
+        feeder.finish(3, 7.0)
+        assert (again.status.version, [each.advantage for each in feeder.examples]) == (2, [-5, 5])
+
+
+def test_the_run_of_an_earlier_release_is_followed_to_the_state_that_it_had(stored, monkeypatch):
+    with read_run(RunDir(stored.run_dir)) as view:
+        replayed = restore_scheduler(view, None)
+        monkeypatch.setattr(Scheduler, "handle", lambda *_: [commands.EndRun(False, "otherwise")])
+        assert essentials(restore_scheduler(view, None)) == essentials(replayed)
+        assert view.count("journal") > view.meta("snapshot", SchedulerSnapshot).events
