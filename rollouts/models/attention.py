@@ -14,7 +14,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 _IMPLEMENTATION = "rollover"
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""Not cuDNN's, which torch prefers on some GPUs: it is slow to start on each new length."""
+"""The allowed SDPA backends. cuDNN, torch's choice on some GPUs, is slow on each new length."""
 
 attend = sdpa_kernel(KERNELS)(scaled_dot_product_attention)
 

@@ -1,4 +1,4 @@
-"""How a model writes tool calls. A format is learned from one sample, so any template can teach it.
+"""Parses and writes tool calls. A format is learned from one sample, so any chat template works.
 
 Arguments are a JSON object, or pairs of a key and a value between tags.
 """
@@ -27,7 +27,7 @@ _DECODER = json.JSONDecoder(strict=False)  # models often leave line breaks in a
 
 
 class MalformedCallError(ValueError):
-    """The text sets out to call a tool, and the call cannot be read."""
+    """The text starts a tool call that cannot be parsed."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class CallFormat:
     after_name: str
     end: str
     pair: tuple[str, str, str] | None = None
-    """Before a key, after it, and after its value. None for JSON."""
+    """The text before a key, between key and value, and after the value. None for JSON."""
 
     def write(self, call: Call) -> str:
         arguments = call.arguments
@@ -54,7 +54,7 @@ class CallFormat:
     def read(
         self, text: str, tools: Sequence[Any] = (), is_thinking: bool = False, is_cut: bool = False
     ) -> tuple[str, tuple[Call, ...]]:
-        """What the text says before its calls, and those. Calls within reasoning do not count."""
+        """Parse a reply into its text before any calls, and the calls outside its reasoning."""
         tags, said = _TAG.findall(self.start), self._end_of_reasoning(text, is_thinking)
         opened = [at for tag in tags if (at := text.find(tag, said)) >= 0]
         if tags and not opened:  # some models leave the first tag out
@@ -77,7 +77,7 @@ class CallFormat:
         return (text[:first].strip(), tuple(each[-1] for each in found)) if found else (text, ())
 
     def _end_of_reasoning(self, text: str, is_thinking: bool) -> int:
-        """A tag of reasoning within a call's arguments is text."""
+        """The offset where reasoning ends. Reasoning tags inside call arguments are ignored."""
 
         def is_quoted(tag: re.Match[str]) -> bool:
             with suppress(MalformedCallError):
@@ -92,7 +92,7 @@ class CallFormat:
     def _calls(
         self, text: str, at: int, tools: Sequence[Any]
     ) -> Iterator[tuple[int, int, int, Call]]:
-        """Each with where it starts, and where its arguments begin and end."""
+        """Yield (call start, arguments start, arguments end, call) for each call from `at` on."""
         while head := self._head.search(text, at):
             arguments, at = self._arguments(text, head.end(), _schemas(head["name"], tools))
             try:
@@ -103,20 +103,18 @@ class CallFormat:
 
     @cached_property
     def _head(self) -> re.Pattern[str]:
-        """From the last tag on, since only the first of several calls may have those before."""
+        """Matches a call's opening from its last tag: only a first call may have earlier tags."""
         *_, lead = parts = _TAG.split(self.start)
         lead = lead.strip().removeprefix("[") or (_TAG.findall(self.start)[-1] if parts[1:] else "")
-        before = _loosely(lead).replace(r'\{\s*"\s*name', rf'\{{{_TYPE_FIRST}\s*"\s*name')
-        after = re.sub(
-            "arguments|parameters", "(?:arguments|parameters)", _loosely(self.after_name)
-        )
+        before = _regex(lead).replace(r'\{\s*"\s*name', rf'\{{{_TYPE_FIRST}\s*"\s*name')
+        after = re.sub("arguments|parameters", "(?:arguments|parameters)", _regex(self.after_name))
         return re.compile(rf"{before}\s*(?P<name>[\w.-]{{1,128}})\s*{after}\s*")
 
     @cached_property
     def _ending(self) -> re.Pattern[str]:
-        """Up to its first tag, since only the last of several calls may have the others."""
+        """Matches a call's closing up to its first tag: only a last call may have later tags."""
         tag = _TAG.search(self.end)
-        return re.compile(rf"\s*{_loosely(self.end[: tag.end() if tag else None])}")
+        return re.compile(rf"\s*{_regex(self.end[: tag.end() if tag else None])}")
 
     def _arguments(self, text: str, at: int, schemas: Mapping[str, Any]) -> tuple[Any, int]:
         if not self.pair:
@@ -129,7 +127,7 @@ class CallFormat:
                 raise MalformedCallError("its arguments are not a JSON object")
             return arguments, at
         before, between, after = self.pair
-        opening = re.compile(rf"\s*{_loosely(before)}\s*([\w.-]{{1,128}})\s*{_loosely(between)}")
+        opening = re.compile(rf"\s*{_regex(before)}\s*([\w.-]{{1,128}})\s*{_regex(between)}")
         texts: dict[str, str] = {}
         while key := opening.match(text, at):
             end = self._end_of_value(text, key, opening)
@@ -142,10 +140,10 @@ class CallFormat:
         for name, value in texts.items():
             if any(e[1] in schemas and e[1] not in texts for e in opening.finditer(value)):
                 raise MalformedCallError(f"the value of {name} has no end")
-        return {name: _typed(e, schemas.get(name, {})) for name, e in texts.items()}, at
+        return {name: _parse_value(e, schemas.get(name, {})) for name, e in texts.items()}, at
 
     def _end_of_value(self, text: str, key: re.Match[str], opening: re.Pattern[str]) -> int:
-        """A value may hold its closing tag. The real one has another key or the end after it."""
+        """Find the closing tag that another key or the end follows. A value may contain others."""
         assert self.pair
         for end in re.compile(re.escape(self.pair[2].strip())).finditer(text, key.end()):
             at = end.end()
@@ -155,7 +153,7 @@ class CallFormat:
 
 
 def learn_format(sample: str) -> CallFormat | None:
-    """From `PROBE` as a model would write it. None unless that can then be read back."""
+    """Learn a format from `PROBE` as a model writes it. None if it cannot parse `sample` back."""
     start, _, rest = sample.partition(PROBE.name)
     start = re.sub(r"(?s)^.*</think>", "", start).lstrip()
     learned = None
@@ -177,15 +175,15 @@ def learn_format(sample: str) -> CallFormat | None:
     return None
 
 
-def _loosely(literal: str) -> str:
-    """A pattern for it with any spacing, and any number or truth value in place of its own."""
+def _regex(literal: str) -> str:
+    """A regex for `literal` that allows any spacing, and any number or boolean where it has one."""
     words = re.findall(r"\d+|\w+|\S", literal)
     free = dict.fromkeys(("true", "false", "string"), r"\w+")
     return r"\s*".join(r"\d+" if e.isdigit() else free.get(e, re.escape(e)) for e in words)
 
 
 def _whole_object(text: str, tools: Sequence[Any]) -> Call | None:
-    """A reply that is nothing but a call in JSON, with its keys in any order."""
+    """Parse a reply that is only a JSON tool call, with its keys in any order."""
     with suppress(ValueError, RecursionError, AttributeError, TypeError):
         found = _DECODER.decode(text.strip())
         found = found.get("function", found)
@@ -199,12 +197,12 @@ def _function(name: str, tools: Sequence[Any]) -> Any:
 
 
 def _schemas(name: str, tools: Sequence[Any]) -> Mapping[str, Any]:
-    """Of a tool's parameters."""
+    """The JSON schemas of the named tool's parameters, by parameter name."""
     return (_function(name, tools).get("parameters") or {}).get("properties") or {}
 
 
-def _typed(value: str, schema: Mapping[str, Any]) -> Any:
-    """Text between tags stays text, unless its schema rules that out."""
+def _parse_value(value: str, schema: Mapping[str, Any]) -> Any:
+    """Parse a tagged argument as JSON if its schema rules out a string. Otherwise keep the text."""
     options = [
         schema,
         *(e for key in ("anyOf", "oneOf") if type(schema.get(key)) is list for e in schema[key]),

@@ -26,10 +26,10 @@ _PLAIN_TEMPLATE = (
 _ACTION = "ROLLOVERACTION"
 _HIDDEN = "ROLLOVERHIDDEN"
 _CALL_IDS = ("functions.{name}:{number}", "call{number:05}")
-"""Kimi's template has a call's name only in its id, and Mistral's wants nine letters and digits."""
+"""Call id patterns. Kimi's template reads the name from the id; Mistral's wants 9 alphanumerics."""
 _HELLO = Message("user", "Hello")
 _HEADER_TOKENS = 24
-"""Enough for the tag that opens reasoning, at a token for each byte."""
+"""Enough tokens to cover the tag that opens reasoning, even at one token per byte."""
 _PIECE_CHARS = 2**16
 
 
@@ -50,13 +50,13 @@ class ChatFormat:
         self._lead: list[int] = [] if tokenizer.chat_template else marked[: marked.index(plain[0])]
 
     def with_options(self, options: Mapping[str, object]) -> "ChatFormat":
-        """They are variables of the template."""
+        """A copy that passes `options` to the chat template as variables."""
         other = copy(self)
         other._options = options
         return other
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> list[int]:
-        """A whole conversation, up to where the model speaks."""
+        """Tokenize a whole conversation, ending with the generation prompt."""
         hidden: list[str] = []
         try:
             return self._lead + self._reveal(self.render(messages, tools, hidden), hidden)
@@ -73,12 +73,12 @@ class ChatFormat:
         calls: Sequence[Call] = (),
         first_call: int = 0,
     ) -> list[int]:
-        """What closes the model's turn, which made `calls`, shows it these, and lets it speak."""
+        """Tokens that end the model's turn (which made `calls`), add `messages`, and prompt it."""
         try:
             ids = self._after_action(messages, calls, first_call)
-        except TemplateError:  # Llama's shows only one call in a turn, but any number of results
+        except TemplateError:  # Llama's template allows one call per turn, but many results
             ids = self._after_action(messages, calls[:1], first_call)
-        if calls:  # how the template writes them comes first
+        if calls:  # skip the template's own rendering of the calls
             ids = ids[next((n for n, each in enumerate(ids) if each in self.stop_ids), 0) :]
         closed = last_sampled in self.stop_ids and ids[0] == last_sampled
         return ids[1:] if closed else ids
@@ -92,7 +92,7 @@ class ChatFormat:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def plain_text(self, ids: Sequence[int]) -> str:
-        """Without special tokens."""
+        """Decode `ids` without special tokens."""
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
         return str(self._tokenizer.decode(list(ids), **options))
 
@@ -101,14 +101,14 @@ class ChatFormat:
         return ends_in_reasoning(self.text(ids[max(0, turn_start - _HEADER_TOKENS) : turn_start]))
 
     def overflows(self, messages: Sequence[Message], max_tokens: int) -> bool:
-        """Whether they surely do. It reads no more than would fit, as tokenizing is dear."""
+        """Whether the messages surely exceed `max_tokens`. Stops early, as tokenizing is slow."""
         texts = [each.content for each in messages if len(each.content) > _PIECE_CHARS]
         pieces = (e[at : at + _PIECE_CHARS] for e in texts for at in range(0, len(e), _PIECE_CHARS))
         counts = accumulate(0.95 * len(self._encode(each, True)) for each in pieces)
         return any(each > max_tokens for each in counts)
 
     def until_end(self, text: str) -> str:
-        """Up to the first token that would end a turn."""
+        """Cut `text` before the first token that would end a turn."""
         ends = [re.escape(self._tokenizer.decode([each])) for each in self.stop_ids]
         return re.split("|".join(ends) or "(?!)", text, maxsplit=1)[0]
 
@@ -118,7 +118,7 @@ class ChatFormat:
         return ids if self.end_id is None else [*ids, self.end_id]
 
     def as_sampled(self, text: str, is_cut: bool) -> list[int]:
-        """As `spoken`, for a model that may write control tokens, and may not get to its end."""
+        """Like `spoken`, but control tokens stay special, and a cut-off turn has no end token."""
         ids = self._encode(text)
         return ids if is_cut or self.end_id is None else [*ids, self.end_id]
 
@@ -129,7 +129,7 @@ class ChatFormat:
         hidden: list[str] | None = None,
         first_call: int = 0,
     ) -> str:
-        """Text that spells a control token moves to `hidden`, and leaves a mark."""
+        """Apply the template. Text that spells a control token moves to `hidden`, for a marker."""
         hidden = [] if hidden is None else hidden
         template = None if self._tokenizer.chat_template else _PLAIN_TEMPLATE
         settings = {
@@ -186,7 +186,7 @@ class ChatFormat:
 
 
 def _conversation(messages: Sequence[Message], ids: str, first_call: int) -> list[dict[str, Any]]:
-    """With each call given an id after the pattern `ids`, and each result that of its call."""
+    """The messages as dicts. Each call gets an id from the pattern `ids`, shared by its result."""
     conversation = [each.as_dict() for each in messages]
     unanswered: list[dict[str, str]] = []
     numbers = count(first_call)

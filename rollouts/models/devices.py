@@ -11,7 +11,7 @@ from rollouts.base.shared_memory import map_file
 
 
 def pinned_for(device: torch.device, tensor: Tensor) -> Tensor:
-    """A copy from ordinary memory would wait for all the work that is queued on a GPU."""
+    """Pin `tensor` for a GPU, since a copy from pageable memory waits for all queued GPU work."""
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
@@ -20,7 +20,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def synchronize(device: torch.device) -> None:
-    """With the model's work, and not with copies that run beside it."""
+    """Wait for the model's work on the current stream, but not for copies on other streams."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
 
@@ -28,7 +28,7 @@ def synchronize(device: torch.device) -> None:
 class MappedFile:
     """A file's bytes, as a tensor. For a GPU they are pinned, as long as this object lives.
 
-    Where the system refuses that, copies are slower, and still right.
+    If the system refuses to pin them, copies are slower but still correct.
     """
 
     def __init__(self, path: Path, device: torch.device) -> None:
@@ -47,6 +47,6 @@ def _unpin(memory: Tensor) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Torch's allocator for a CPU has no error of its own."""
+    """Torch's CPU allocator raises a plain `RuntimeError`, so its message is checked too."""
     is_on_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
     return is_on_host or isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -8,12 +8,12 @@ from rollouts.base.errors import InputError, first_line
 from rollouts.config.schema import Config
 
 PUBLISHED_FILE = "published.safetensors"
-"""In a folder of weights for the embedded engine, under the names that they have in memory."""
+"""The embedded engine's weights file, whose tensors have their in-memory parameter names."""
 _NEEDED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 
 
 def model_folder(name: str, key: str = "model.name", weights: bool = True) -> Path:
-    """Without `weights`, a tokenizer is enough."""
+    """The model's local folder, downloaded if needed. Without `weights`, a tokenizer is enough."""
     folder = Path(name) if Path(name).is_absolute() else _download(name, key, weights)
     if weights and not (folder / "config.json").is_file():
         raise InputError(
@@ -40,14 +40,14 @@ def _download(name: str, key: str, weights: bool) -> Path:
 
 
 def check_local_models(config: Config, weights: bool = True) -> None:
-    """Those that are named as folders. The hub is not asked."""
+    """Check the student and teachers that are given as local folders, without using the hub."""
     if Path(config.model.name).is_absolute():
         model_folder(config.model.name, weights=weights)
     teacher_folders(config, from_hub=False)
 
 
 def teacher_folders(config: Config, from_hub: bool = True) -> dict[int, Path]:
-    """Of those that are not behind a server. Their weights are not read until they are needed."""
+    """The folders of the teachers that have no server, by index. No weights are read yet."""
     folders = {}
     for number, teacher in enumerate(config.teachers):
         if teacher.model and not teacher.url and (from_hub or Path(teacher.model).is_absolute()):
@@ -63,7 +63,7 @@ def require_weights(folder: Path, key: str) -> None:
 
 
 def copy_model(source: Path, target: Path, weights: bool = True) -> None:
-    """Its files that `target` lacks. The hub's cache never changes one, so those are linked."""
+    """Copy the model files that `target` lacks. Immutable hub cache files are hard-linked."""
     target.mkdir(exist_ok=True)
     for file in (each for pattern in _NEEDED for each in source.glob(pattern)):
         copy = target / file.name

@@ -23,7 +23,7 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def can_compile(model: PreTrainedModel) -> bool:
-    """Recurrent layers loop over their tokens, and latent attention is read through a hook."""
+    """Not with recurrent layers, which loop over tokens, or latent attention, which uses a hook."""
     return not (recurrent_layers(model) or any(hasattr(e, "kv_b_proj") for e in model.modules()))
 
 
@@ -42,8 +42,8 @@ def compile_layers(model: nn.Module, enabled: bool) -> None:
 
 
 @contextmanager
-def on_trial(feature: str, undo: Callable[[], object], notices: list[str]) -> Iterator[None]:
-    """A fast path proves itself in the block. If it fails in any way, the plain one is used."""
+def try_or_undo(feature: str, undo: Callable[[], object], notices: list[str]) -> Iterator[None]:
+    """Test a fast path in the block. On any error but GPU OOM, call `undo` and add a notice."""
     try:
         yield
     except torch.OutOfMemoryError:

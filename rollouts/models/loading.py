@@ -29,7 +29,7 @@ def chosen_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def give_back_memory() -> None:
-    """What the allocators keep for later use, so that another process can have it."""
+    """Release the memory that the CUDA and C allocators cache, so other processes can use it."""
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     with suppress(AttributeError):  # only glibc has it
@@ -59,7 +59,7 @@ def model_context(folder: Path) -> int | None:
 
 
 def _settings(folder: Path, name: str) -> dict[str, Any]:
-    """With those of its text model, if it has others too."""
+    """Read a JSON config, merged with its `text_config` if the model is multimodal."""
     table = json.loads((folder / name).read_bytes()) if (folder / name).is_file() else {}
     return (table.get("text_config") or {}) | {k: v for k, v in table.items() if v is not None}
 
@@ -67,7 +67,7 @@ def _settings(folder: Path, name: str) -> dict[str, Any]:
 def load_model(
     folder: Path, device: torch.device, dtype: torch.dtype | str = torch.float32
 ) -> PreTrainedModel:
-    """Dropout is off, so a token's probability is one number."""
+    """Load a model in eval mode: without dropout, a token's probability is deterministic."""
     logging.disable_progress_bar()
     try:
         with _LOADING:
@@ -85,7 +85,7 @@ def load_model(
 
 
 def check_successor(folder: Path, before: Path) -> None:
-    """Raises `InputError` unless it holds new weights, and all of them, for the same model."""
+    """Raise `InputError` unless `folder` has a full set of weights for the model in `before`."""
     try:
         new, old = (load_model(each, HOST, "auto").state_dict() for each in (folder, before))
     except InputError as error:

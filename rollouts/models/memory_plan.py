@@ -19,20 +19,20 @@ MAX_BATCH = {"cpu": 64, "cuda": 256}
 PREFILL_TOKENS = {"cpu": 512, "cuda": 8192}
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 32768}
-"""Larger ones are no faster."""
+"""The cap on a planned micro-batch. Larger ones are no faster."""
 EFFICIENT_TOKENS = 8192
 """With a smaller micro-batch, a GPU spends much of a pass on the weights and their gradients."""
 MIN_CONTEXT = 1024
 GPU_USABLE = 0.94
-"""The rest is lost between allocations."""
+"""The usable fraction of GPU memory. The rest is lost to fragmentation."""
 GPU_PROCESS_BYTES = 600_000_000
-"""A CUDA context, with its libraries' kernels."""
+"""The GPU memory that each process takes for its CUDA context and its libraries' kernels."""
 KV_PER_WEIGHTS = 4
-"""With a pool of this many times the weights, a larger one would speed decoding up little."""
+"""A KV cache of this many times the weights is enough: more would barely speed up decoding."""
 
 
 class ModelSizes(NamedTuple):
-    """Counts of numbers, whatever their type."""
+    """A model's sizes, counted in elements rather than bytes."""
 
     parameters: int
     layers: int
@@ -40,7 +40,7 @@ class ModelSizes(NamedTuple):
     vocabulary: int
     token_kv: int
     layer_activations: int
-    """What one layer keeps of one token for the backward pass."""
+    """The activations that one layer saves per token for the backward pass."""
     context: int | None
 
 
@@ -52,7 +52,7 @@ class Hardware(NamedTuple):
 
 
 class DeviceUsers(NamedTuple):
-    """Who uses one GPU, or the memory of a node that has none."""
+    """How many engines and trainer ranks share one GPU, or the memory of a node without one."""
 
     engines: int
     ranks: int
@@ -72,13 +72,13 @@ def default_host_pool_bytes() -> int:
 
 
 def plan_memory(
-    config: Config, sizes: ModelSizes, hardware: Hardware, tenants: DeviceUsers
+    config: Config, sizes: ModelSizes, hardware: Hardware, users: DeviceUsers
 ) -> MemoryPlan:
-    """Raises `InputError`, with what would fit, if not even short contexts do."""
-    needs = _Needs(config, sizes, hardware, tenants)
+    """Raises `InputError`, saying what would fit, if even short contexts do not."""
+    needs = _Needs(config, sizes, hardware, users)
     plan = needs.on_gpu() if hardware.kind == "cuda" else needs.on_cpu()
     shortest, memory = min(needs.context, MIN_CONTEXT), _gb(hardware.memory_bytes)
-    if tenants.ranks and plan.trainable_tokens < shortest:
+    if users.ranks and plan.trainable_tokens < shortest:
         state = 16 * sizes.parameters
         spare = max(0, needs.usable - needs.step_scratch - shortest * needs.recomputed_token)
         ranks = max(config.train.ranks + 1, ceil(state / max(spare, needs.usable / 4)))
@@ -105,38 +105,38 @@ def plan_memory(
 
 
 class _Needs:
-    """In bytes. Those of activations are estimates: a trainer that runs out cuts its work."""
+    """Memory needs in bytes. Activations are estimated: on OOM a trainer shrinks micro-batches."""
 
     def __init__(
-        self, config: Config, sizes: ModelSizes, hardware: Hardware, tenants: DeviceUsers
+        self, config: Config, sizes: ModelSizes, hardware: Hardware, users: DeviceUsers
     ) -> None:
         self._config, self._sizes, self._kind = config, sizes, hardware.kind
-        self._ranks, is_embedded = tenants.ranks, config.engine.kind == "embedded"
-        self.engines = tenants.engines * is_embedded
-        self._shared = bool(tenants.engines and tenants.ranks)
+        self._ranks, is_embedded = users.ranks, config.engine.kind == "embedded"
+        self.engines = users.engines * is_embedded
+        self._shared = bool(users.engines and users.ranks)
         self.overlaps = self._shared and choose_policy(config.schedule).samples_while_training()
         self.context = min(filter(None, (config.sampling.max_context, sizes.context, 2**20)))
         self._batch = config.engine.max_batch or MAX_BATCH[hardware.kind]
         self.usable = hardware.memory_bytes
         if hardware.kind == "cuda":
-            self.usable = int(GPU_USABLE * self.usable) - GPU_PROCESS_BYTES * sum(tenants)
+            self.usable = int(GPU_USABLE * self.usable) - GPU_PROCESS_BYTES * sum(users)
             if self.overlaps and not is_embedded:  # each server has twice the trainer's share
-                self.usable //= 1 + 2 * tenants.engines
+                self.usable //= 1 + 2 * users.engines
         size = hardware.engine_itemsize
         self.weights, self.token_kv = sizes.parameters * size, sizes.token_kv * size
         step = 2 * PREFILL_TOKENS[hardware.kind] * sizes.layer_activations * size
         self._engine = self.weights + step + 4 * 4 * self._batch * sizes.vocabulary
         size = hardware.trainer_itemsize
-        self._resting = tenants.ranks * 12 * sizes.parameters // config.train.ranks
+        self._idle_trainer = users.ranks * 12 * sizes.parameters // config.train.ranks
         rounded_weights = 2 * sizes.parameters * (size == 2)
         output_layer = 6 * CHUNK_LOGITS[hardware.kind] + 10 * sizes.vocabulary * sizes.hidden
-        self.step_scratch = tenants.ranks * (rounded_weights + output_layer)
-        self._training = self._resting * 16 // 12 + self.step_scratch
+        self.step_scratch = users.ranks * (rounded_weights + output_layer)
+        self._training = self._idle_trainer * 16 // 12 + self.step_scratch
         self._kept_token = sizes.layers * sizes.layer_activations * size
         self.recomputed_token = (sizes.layers * sizes.hidden + 2 * sizes.layer_activations) * size
 
     def on_cpu(self) -> MemoryPlan:
-        """The rest is for the host pool, environments and Ray."""
+        """Plan only part of the memory, leaving the rest to the KV pool, environments and Ray."""
         spare = max(0, self.usable - self._training - self.engines * self._engine)
         kv_bytes = self._pool(spare // 8 // max(1, self.engines))
         beside = spare if self.overlaps else max(0, self.usable - self._training)
@@ -162,20 +162,20 @@ class _Needs:
             return self._plan(
                 kv_bytes, alone - self.engines * (self._engine + kv_bytes), False, bool(asked)
             )
-        leaves = self.kv_room(self._resting) < enough if asked is None else asked
-        kv_bytes = self._pool(self.kv_room(0 if leaves else self._resting))
+        leaves = self.kv_room(self._idle_trainer) < enough if asked is None else asked
+        kv_bytes = self._pool(self.kv_room(0 if leaves else self._idle_trainer))
         return self._plan(kv_bytes, alone, True, leaves)
 
     def kv_room(self, taken: int) -> int:
         return max(0, (self.usable - taken) // max(1, self.engines) - self._engine)
 
     def largest_model(self) -> int:
-        """In parameters, if everything grows with them, and with a fifth for activations."""
+        """The most parameters that would fit, if needs scale with them and activations take 20%."""
         taken = self._training + self.engines * self._engine * self.overlaps
         return int(self._sizes.parameters * 0.8 * min(1, self.usable / taken))
 
     def _pool(self, room: int) -> int:
-        """No more than two batches of the longest contexts could fill."""
+        """The KV bytes: as configured, or `room` capped at two batches of the longest contexts."""
         most = 2 * self._batch * max(self.context, MIN_CONTEXT) * self.token_kv
         return self._config.kv.device_bytes or min(room, most)
 

@@ -32,7 +32,7 @@ def train_with_onednn(model: nn.Module) -> None:
 
 
 class _FastLinear(nn.Linear):
-    """A class, since torch.compile would compile each layer again for a `forward` of its own."""
+    """A subclass, as torch.compile would recompile for each layer with its own `forward`."""
 
     def forward(self, input: Tensor) -> Tensor:
         return fast_linear(input, self.weight, self.bias)

@@ -1,6 +1,6 @@
 """A version's weights for the engines: one safetensors file, in their dtype, in shared memory.
 
-Every version has the same layout, so a file is written over, and stays mapped and pinned.
+Every version has the same layout, so a file is overwritten in place and stays mapped and pinned.
 """
 
 import json
@@ -23,20 +23,20 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def named_weights(model: PreTrainedModel) -> dict[str, Tensor]:
-    """Its parameters and stored buffers. One that is tied stands once."""
+    """The model's parameters and persistent buffers, by name. Tied weights appear once."""
     weights = model.state_dict(keep_vars=True)
     return {name: each for name, each in weights.items() if name not in model.all_tied_weights_keys}
 
 
 def published_dtype(model: Any, name: str, tensor: Tensor, dtype: torch.dtype) -> torch.dtype:
-    """Vectors and what the model asks for stay exact, as an engine may keep them so."""
+    """Vectors and the model's keep-in-fp32 modules keep their dtype, as an engine may need it."""
     exact = [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())]
     is_rounded = tensor.ndim > 1 and tensor.is_floating_point()
     return dtype if is_rounded and not any(each in name for each in exact) else tensor.dtype
 
 
 class WeightFiles:
-    """One process's way to them, for tensors on `device`."""
+    """Reads and writes published weight files in one process, for tensors on `device`."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -62,7 +62,7 @@ class WeightFiles:
         synchronize(self._device)
 
     def read(self, path: Path) -> dict[str, Tensor]:
-        """Views of the file. One that was carried here from another node is not kept mapped."""
+        """The file's tensors, as views. A file fetched from another node is not kept mapped."""
         if self._device.type == "cuda" and path.is_symlink() and path not in self._pinned:
             self._pinned[path] = MappedFile(path, self._device)
         memory = (self._pinned.get(path) or MappedFile(path, HOST)).bytes

@@ -21,16 +21,14 @@ from rollouts.models.support import recurrent_layers
 from rollouts.types.memory_plan import MemoryPlan
 
 
-def plan_for(
-    folder: Path, config: Config, device: torch.device, tenants: DeviceUsers
-) -> MemoryPlan:
+def plan_for(folder: Path, config: Config, device: torch.device, users: DeviceUsers) -> MemoryPlan:
     is_gpu = device.type == "cuda"
     hardware = Hardware(
         device.type,
         torch.cuda.get_device_properties(device).total_memory if is_gpu else host_memory_bytes(),
         *(chosen_dtype(each.dtype, device).itemsize for each in (config.engine, config.train)),
     )
-    return plan_memory(config, model_sizes(folder), hardware, tenants)
+    return plan_memory(config, model_sizes(folder), hardware, users)
 
 
 def model_sizes(folder: Path) -> ModelSizes:

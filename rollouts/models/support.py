@@ -1,4 +1,4 @@
-"""Refuses, by name, a model whose logits would change once its attention is replaced."""
+"""Rejects, with the reason, a model whose logits would change once its attention is replaced."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ def recurrent_layers(model: PreTrainedModel) -> list[int]:
 
 @contextmanager
 def probing(model: PreTrainedModel) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yields two short sequences and their plain logits. Failing to match them is a refusal."""
+    """Yield two test sequences and their reference logits. An error within rejects the model."""
     try:
         _check_config(model)
         # From the middle of the vocabulary: untrained special tokens can amplify rounding 1,000x.
@@ -37,21 +37,21 @@ def probing(model: PreTrainedModel) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def require_same(logits: Tensor, plain: Tensor, dtype: torch.dtype) -> None:
-    """In bfloat16, rounding alone can send a few tokens to other experts."""
+    """Raise unless the logits match. bfloat16 uses the median: rounding can reroute MoE tokens."""
     gaps = (logits - plain).norm(dim=-1) / plain.norm(dim=-1)
     if not (gaps.max() < 1e-2 if dtype == torch.float32 else gaps.median() < 0.1):
         raise NotImplementedError("its logits change when sequences are run together")
 
 
 def require_close(found: Tensor, exact: Tensor, tolerance: float) -> None:
-    """In every row, against the rows' mean size."""
+    """Raise unless every row's error, relative to the mean row norm, is below `tolerance`."""
     gap = (found.float() - exact.float()).norm(dim=-1).max() / exact.float().norm(dim=-1).mean()
     if not gap < tolerance:
         raise NotImplementedError(f"it differs from the plain path by {gap:.2g}")
 
 
 def _check_config(model: PreTrainedModel) -> None:
-    """Refuse what shows only in contexts longer than the probe's."""
+    """Reject features whose effect shows only in contexts longer than the probe's."""
     if kinds := set(getattr(model.config, "layer_types", None) or ()) - _LAYER_KINDS:
         raise NotImplementedError(f"it has {', '.join(sorted(kinds))} layers")
     rope = (getattr(model.config, "rope_parameters", None) or {}).get("rope_type")

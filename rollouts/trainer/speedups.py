@@ -1,6 +1,6 @@
-"""Turns the trainer's fast paths for a GPU on, as each gives what the plain path gives.
+"""Enables the trainer's GPU fast paths, each only if its results match the plain path's.
 
-One that fails, in any way, is left off with a notice.
+A fast path that fails in any way stays off, with a notice.
 """
 
 from functools import partial
@@ -9,7 +9,7 @@ from random import Random
 import torch
 from torch import Tensor
 
-from rollouts.models.fusion import can_compile, compile_layers, on_trial
+from rollouts.models.fusion import can_compile, compile_layers, try_or_undo
 from rollouts.models.support import require_close
 from rollouts.trainer.flash_attention import FlashAttention
 from rollouts.trainer.masked_attention import MaskedAttention
@@ -24,10 +24,10 @@ _MICRO_BATCH_TOKENS = 400
 
 
 def speed_up(trees: TreeModel, compiles: bool) -> list[str]:
-    """Returns the notices."""
+    """Enable the fast paths that pass their test. Returns a notice for each that failed."""
     notices: list[str] = []
     model, batch = trees.model, _trial_batch(trees.model.config.get_text_config().vocab_size)
-    with on_trial("FlashAttention", lambda: None, notices):
+    with try_or_undo("FlashAttention", lambda: None, notices):
         for kind in trees.attention_kinds:
             found = _try_attention(FlashAttention, batch, kind, model.device, torch.bfloat16)
             exact = _try_attention(MaskedAttention, batch, kind, model.device, torch.float32)
@@ -36,7 +36,7 @@ def speed_up(trees: TreeModel, compiles: bool) -> list[str]:
         trees.planner = FlashAttention
     if compiles and can_compile(model):
         exact = _try_batch(trees, batch)
-        with on_trial("compiled layers", partial(compile_layers, model, False), notices):
+        with try_or_undo("compiled layers", partial(compile_layers, model, False), notices):
             compile_layers(model, True)
             for recomputes in (False, True):
                 with trees.recomputing(recomputes):
@@ -46,11 +46,11 @@ def speed_up(trees: TreeModel, compiles: bool) -> list[str]:
 
 
 def _trial_batch(vocabulary: int) -> list[Example]:
-    """A trunk with two children, of which one has branches."""
-    chance = Random(0)
+    """A test batch that packs into a trunk with two children, one of which has branches."""
+    rng = Random(0)
 
     def tokens(count: int) -> list[int]:
-        return chance.choices(range(vocabulary // 4, vocabulary // 2), k=count)
+        return rng.choices(range(vocabulary // 4, vocabulary // 2), k=count)
 
     prompt = tokens(150)
     rows = [prompt + tokens(count) for count in (200, 90, 30, 2)]
@@ -65,8 +65,8 @@ def _try_attention(
     dtype: torch.dtype,
 ) -> list[Tensor]:
     """Outputs and gradients, for the same random inputs each time."""
-    results, chance = [], torch.Generator().manual_seed(0)
-    window = min(kind.window, 100) if kind.window else None  # so that it hides something
+    results, rng = [], torch.Generator().manual_seed(0)
+    window = min(kind.window, 100) if kind.window else None  # short enough to mask some keys
     for tree in pack(batch, _MICRO_BATCH_TOKENS)[0].walk():
         own, read = len(tree.tokens), tree.depth + len(tree.tokens)
         shapes = [
@@ -76,7 +76,7 @@ def _try_attention(
             (1, own, kind.heads, kind.value_width),
         ]
         query, key, value, d_output = (
-            torch.randn(each, generator=chance).bfloat16().to(device, dtype).requires_grad_()
+            torch.randn(each, generator=rng).bfloat16().to(device, dtype).requires_grad_()
             for each in shapes
         )
         output = planner(tree, window, query)(query, key, value, None)
@@ -86,7 +86,7 @@ def _try_attention(
 
 
 def _try_batch(trees: TreeModel, batch: list[Example]) -> list[Tensor]:
-    """The log-probabilities, and the size of each weight's gradient."""
+    """Run the batch. Returns centered log-probabilities, and each weight's gradient norm."""
     passes = Passes(trees, 1.0, supervised, sum(len(each.targets) for each in batch))
     try:
         for tree in trees.pack(batch, _MICRO_BATCH_TOKENS):

@@ -1,7 +1,7 @@
-"""Turns a GPU's fast paths on, one by one, as each gives what the plain path gives.
+"""Enables the engine's GPU fast paths one by one, each only if its output matches the plain path's.
 
-One that fails, in any way, is left off with a notice. So a model or a card that a kernel does not
-suit is slower, and never wrong.
+A fast path that fails in any way stays off, with a notice. So a model or a GPU that a kernel does
+not suit is slower, and never wrong.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from rollouts.inference.embedded.spans import TokenSpan
 from rollouts.inference.embedded.step_inputs import StepInputs, Tiling
 from rollouts.inference.kv.device import DevicePool, KvShape
 from rollouts.inference.kv.keys import blocks_for
-from rollouts.models.fusion import can_compile, compile_layers, on_trial
+from rollouts.models.fusion import can_compile, compile_layers, try_or_undo
 from rollouts.models.support import require_close, require_same
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ _STEPS = (
     ((151, 152), (67, 68), (75, 76)),
     ((152, 153), (68, 69), (76, 77)),
 )
-"""Three sequences: prefill, a mixed step, and two that decode. Each crosses a block's end."""
+"""Test steps for three sequences: a prefill, a mixed step, two decodes. Each spans 2+ blocks."""
 _LONGEST = 153
 
 
@@ -44,8 +44,8 @@ class Speedups:
 
 
 @torch.inference_mode()
-def speed_up(runner: ModelRunner, survey: ModelProbe, max_batch: int, max_context: int) -> Speedups:
-    model, found = runner.model, Speedups(survey.shape())
+def speed_up(runner: ModelRunner, probe: ModelProbe, max_batch: int, max_context: int) -> Speedups:
+    model, found = runner.model, Speedups(probe.shape())
     if runner.has_latent_attention or found.shape.width > MAX_WIDTH:
         return found
     shape = found.shape._replace(dtype=model.dtype, is_fused=True)
@@ -59,35 +59,35 @@ def speed_up(runner: ModelRunner, survey: ModelProbe, max_batch: int, max_contex
             found.runner.drop_graphs()
         found.features.append(feature)
 
-    with on_trial("fused attention", partial(setattr, found, "runner", None), found.notices):
+    with try_or_undo("fused attention", partial(setattr, found, "runner", None), found.notices):
         from rollouts.inference.embedded.fused_attention import tiling_for
         from rollouts.inference.embedded.fused_runner import FusedRunner
 
-        tiling = tiling_for(shape, survey.query_heads, tuple(survey.windows), model.device)
-        check_attention(shape, survey.query_heads, tiling, model.device)
+        tiling = tiling_for(shape, probe.query_heads, tuple(probe.windows), model.device)
+        check_attention(shape, probe.query_heads, tiling, model.device)
         found.runner = FusedRunner(runner, tiling, max(3, max_batch), max(_LONGEST, max_context))
         compare("fused attention")
         found.shape = shape
     if found.runner and can_compile(model):
-        with on_trial("compiled layers", partial(compile_layers, model, False), found.notices):
+        with try_or_undo("compiled layers", partial(compile_layers, model, False), found.notices):
             compile_layers(model, True)
             compare("compiled layers")
         undo = partial(setattr, found.runner, "uses_graphs", False)
-        with on_trial("CUDA graphs", undo, found.notices):
+        with try_or_undo("CUDA graphs", undo, found.notices):
             found.runner.uses_graphs = True
             compare("CUDA graphs")
     return found
 
 
 def check_attention(shape: KvShape, heads: int, tiling: Tiling, device: torch.device) -> None:
-    """The kernels against the formula in float32, which is a far finer test than logits are."""
+    """Compare the kernels with plain float32 attention, a far finer test than comparing logits."""
     from rollouts.inference.embedded.fused_attention import FusedAttention
     from rollouts.inference.embedded.graphs import exact_size
 
     shape = shape._replace(layers=(0,), states={})
-    pool, chance = _pool_for_steps(shape, device), torch.Generator().manual_seed(0)
+    pool, rng = _pool_for_steps(shape, device), torch.Generator().manual_seed(0)
     sizes = [(3, count, _LONGEST, shape.width) for count in (heads, shape.heads, shape.heads)]
-    tensors = [torch.randn(e, generator=chance).to(device, shape.dtype) for e in sizes]
+    tensors = [torch.randn(e, generator=rng).to(device, shape.dtype) for e in sizes]
     query, key, value = (e.float().repeat_interleave(heads // e.shape[1], 1) for e in tensors)
     distance = (places := torch.arange(_LONGEST, device=device))[:, None] - places
     for window in tiling.windows:
@@ -118,7 +118,7 @@ def _try_steps(
 
 
 def _pool_for_steps(shape: KvShape, device: torch.device) -> DevicePool:
-    """Full of NaN, so that reading what was never written shows."""
+    """A pool for the test steps, filled with NaN to expose any read of unwritten memory."""
     blocks = 3 * (blocks_for(_LONGEST) + shape.state_pages)
     pool = DevicePool(shape, blocks * shape.block_bytes, device)
     pool.kv.fill_(torch.nan)
