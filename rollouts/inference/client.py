@@ -1,6 +1,6 @@
 """A `Sampler` for many episodes at once, over one batched, ordered channel each way.
 
-While there is no channel, a turn waits, and is handed over at once when that is asked for.
+While disconnected, a turn waits, and a request to hand it over is confirmed at once.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ class EngineClient:
         self._leaving: set[str] = set()
 
     def connect(self, send: Send, receive: Receive) -> asyncio.Task[None]:
-        """The task carries messages until it is cancelled, or the channel fails."""
+        """Start a task that carries messages until it is cancelled or the channel fails."""
         self._outbox = Mailbox()
         return asyncio.create_task(self._serve(self._outbox, send, receive))
 
@@ -44,7 +44,7 @@ class EngineClient:
         if self._outbox:
             self._outbox.put(message)
         else:
-            self._let_go()
+            self._confirm_hand_overs()
 
     async def _serve(self, outbox: Mailbox[Message], send: Send, receive: Receive) -> None:
         async def send_messages() -> None:
@@ -64,9 +64,9 @@ class EngineClient:
             for task in both:
                 task.cancel()
             self._outbox = None
-            self._let_go()
+            self._confirm_hand_overs()
 
-    def _let_go(self) -> None:
+    def _confirm_hand_overs(self) -> None:
         while self._leaving:
             stream = self._leaving.pop()
             nothing = Reply(

@@ -14,7 +14,7 @@ class LoadClock:
         self._paused_s = self._request_s = self._queued_s = 0.0
 
     def advance(self, paused: bool, turns: int, queued: int) -> float:
-        """Say how things have stood since the last call. Returns how long ago that was."""
+        """Charge the time since the last call to the given state. Returns that time in seconds."""
         before, self._time = self._time, time.monotonic()
         seconds = self._time - before
         if paused:

@@ -9,13 +9,13 @@ from rollouts.inference.protocol import Forget, HandOver, Message, Reply, Reques
 
 class EngineMultiplexer:
     def __init__(self) -> None:
-        self._client_of: dict[str, int] = {}  # of the turns that are being sampled
+        self._client_of: dict[str, int] = {}  # for the turns that are being sampled
         self._streams: dict[int, set[str]] = defaultdict(set)  # by client; those with KV here
         self._gone: set[int] = set()
         self._replies: dict[int, Mailbox[Reply]] = defaultdict(Mailbox)
 
     def note(self, client: int, messages: list[Message]) -> list[Message]:
-        """Returns those that the engine is to get."""
+        """Record which streams `client` owns. Returns the messages to pass on to the engine."""
         if client in self._gone:
             return []
         for message in messages:
@@ -29,7 +29,7 @@ class EngineMultiplexer:
         return messages
 
     def drop(self, client: int) -> list[Message]:
-        """It has died. Returns what tells the engine that nothing of it is wanted any more."""
+        """Remove a dead client. Returns the messages that make the engine forget its streams."""
         self._gone.add(client)
         self._client_of = {name: own for name, own in self._client_of.items() if own != client}
         self._replies.pop(client, Mailbox()).close()

@@ -23,7 +23,7 @@ NOT_FINITE = "the model's logits are not finite. Check its weights and the learn
 
 
 class Request(Struct, frozen=True, kw_only=True):
-    """One turn."""
+    """A request to sample one turn."""
 
     stream: str
     """Names the attempt. It is the same for all its turns, of which one is sampled at a time."""
@@ -35,11 +35,11 @@ class Request(Struct, frozen=True, kw_only=True):
     seed: int
     rank: Rank = ()
     kv_version: int | None = None
-    """From the stream's last reply: what finds its KV again. None never gets old KV."""
+    """From the stream's last reply, to find its cached KV. With None, old KV is never reused."""
 
 
 class Reply(Struct, frozen=True, kw_only=True):
-    """The next tokens of a turn, all from one version. Only a hand-over's may be none."""
+    """The next tokens of a turn, all from one version. Only a hand-over's reply may be empty."""
 
     stream: str
     token_ids: tuple[int, ...]
@@ -50,7 +50,7 @@ class Reply(Struct, frozen=True, kw_only=True):
     handed_over: bool = False
     """This engine will sample no more of the turn, though it is not finished."""
     sampling_s: float = 0.0
-    """Since this engine drew its first token of the turn."""
+    """The seconds since this engine sampled its first token of the turn."""
 
 
 class Rerank(Struct, frozen=True):
@@ -75,28 +75,28 @@ Message = Request | Notice
 
 
 class Measurement(Struct, frozen=True):
-    """What an engine says of itself. Its figures count from its start."""
+    """An engine's report on itself. Its totals count from the engine's start."""
 
     report: EngineReported
     counters: KvCounters
     step_times: StepTimes | None = None
     warnings: tuple[str, ...] = ()
-    """Each is given once."""
+    """Warnings that are new since the last measurement."""
 
 
 class EngineFacts(NamedTuple):
     where: str
-    """As in "loaded the model on cuda"."""
+    """A phrase that completes "loaded the model ...", such as "on cuda"."""
     capacity_tokens: int
     capacity_setting: str
-    """What a user changes to have it hold longer contexts."""
+    """The setting that a user changes to raise `capacity_tokens`."""
     model_context: int | None = None
     token_bytes: int = 0
     plan: MemoryPlan | None = None
-    """An embedded engine's."""
+    """The memory plan. Only an embedded engine has one."""
 
     def max_context(self, wanted: int | None, at_least: int) -> tuple[int, str | None]:
-        """With a notice, if it is less than is wanted."""
+        """The usable context length, and a notice if that is less than `wanted`."""
         wanted = wanted or self.model_context or self.capacity_tokens
         limit, cause = self.capacity_tokens, f"{self.capacity_setting} allows no more"
         if self.model_context and self.model_context <= limit:
@@ -115,12 +115,12 @@ Deliver = Callable[[Iterable[Reply]], None]
 
 
 class Engine(Protocol):
-    """It is made with a `Deliver` for its replies, and samples nothing until its first `load`."""
+    """An inference engine. It replies through a `Deliver`, and samples only after a `load`."""
 
     facts: EngineFacts
 
     async def serve(self) -> None:
-        """Works until it is cancelled, or fails."""
+        """Run the engine until this call is cancelled or the engine fails."""
 
     async def accept(self, messages: Sequence[Message]) -> None: ...
 

@@ -1,4 +1,4 @@
-"""A turn while an engine samples it. Only its tokens say whether it is finished."""
+"""The state of a turn while an engine samples it. Its tokens alone decide when it is finished."""
 
 import time
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ class EngineTurn:
     rank: Rank = field(init=False)
     tokens: list[int] = field(init=False)
     kv_version: int = field(init=False)
-    """The version under which its context is looked up."""
+    """The weight version under which the turn's context is looked up in the prefix cache."""
     unsent_logprobs: list[float] = field(default_factory=list)
     first_token_at: float | None = None
 
@@ -35,12 +35,12 @@ class EngineTurn:
         self.unsent_logprobs.append(logprob)
 
     def choose_kv(self, version: int, lifetime: int) -> None:
-        """Stay with the KV that it has, unless that is too old. With none, it gets none that is."""
+        """Keep the turn's KV version. If it has none, or that has expired, use `version`."""
         own = self.kv_version if self.sampled else self.request.kv_version
         self.kv_version = version if own is None or own <= version - lifetime else own
 
     def reply(self, version: int, handed_over: bool = False) -> Reply:
-        """With the tokens since its last one."""
+        """Build a reply with the tokens sampled since the last one, and mark them as sent."""
         logprobs, self.unsent_logprobs = self.unsent_logprobs, []
         return Reply(
             stream=self.request.stream,

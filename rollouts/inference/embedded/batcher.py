@@ -1,7 +1,7 @@
 """Continuous batching: which tokens of which turns go through the model next.
 
-Better ranks get places in the batch and room on the device first. A turn that loses its room is
-only suspended: its KV goes idle, like that of a trajectory in a tool call.
+Better-ranked turns get batch slots and KV blocks first. A turn that is preempted is only
+suspended: its KV stays cached, like that of a trajectory in a tool call.
 """
 
 import heapq
@@ -19,7 +19,7 @@ class DeviceTurn(EngineTurn):
 
     @property
     def shared_tokens(self) -> int:
-        """What a sibling with the same context can use: it has to read the last token itself."""
+        """The prefix that a sibling can reuse: all but the last token, whose logits it needs."""
         return len(self.request.token_ids) - 1
 
 
@@ -33,23 +33,23 @@ class Chunk(NamedTuple):
 
 class Batcher:
     def __init__(self, cache: PrefixCache, max_batch: int, prefill_tokens: int) -> None:
-        """A step reads at most `prefill_tokens` of context, so no pause waits for a long prompt."""
+        """A step prefills at most `prefill_tokens`, so a long prompt never delays a pause."""
         self.turns: dict[str, DeviceTurn] = {}
         self.shut_out: set[DeviceTurn] = set()
-        """Those for which the last step had no place or no room."""
+        """The turns that the last step left out for lack of a batch slot or of KV blocks."""
         self.copying: list[Copy] = []
-        """What kept turns that had room out of the last step."""
+        """The unfinished KV copies that kept turns out of the last step."""
         self.preemptions = 0
         self.max_batch = max_batch
         self._cache = cache
         self._prefill_tokens = prefill_tokens
 
     def plan(self) -> list[Chunk]:
-        """Those of one token come first."""
+        """Choose the next step's chunks. Decode chunks (one token) come before prefill ones."""
         queue = sorted(self.turns.values(), key=lambda turn: turn.rank)
         victims = [turn for turn in queue if turn.prefix]
         chunks: list[Chunk] = []
-        reading: list[DeviceTurn] = []
+        prefilling: list[DeviceTurn] = []
         budget, full = self._prefill_tokens, False
         self.shut_out, self.copying = set(), []
         for place, turn in enumerate(queue):
@@ -61,21 +61,21 @@ class Batcher:
             elif full:
                 self.shut_out.add(turn)
                 continue
-            elif not budget or any(_same_context(turn, other) for other in reading):
-                continue  # a twin waits one step, and then finds its whole context computed
+            elif not budget or any(_same_context(turn, other) for other in prefilling):
+                continue  # it waits a step, then finds an identical context in the cache
             prefix = self._make_room(turn, victims)
             if prefix is None:
-                full = True  # so that smaller turns cannot pass this one for ever
+                full = True  # so that shorter turns cannot starve this one
                 self.shut_out.add(turn)
                 continue
             if copy := prefix.awaited_copy():
                 self.copying.append(copy)
-                reading.append(turn)
+                prefilling.append(turn)
                 continue
             count = len(turn.tokens) - prefix.length
             if count > 1:
-                reading.append(turn)
-                # A state exists only where a step ends, and a prompt's is wanted by the siblings.
+                prefilling.append(turn)
+                # Recurrent state is saved only at a step's end, and siblings need the prompt's.
                 is_prompt = turn.request.kv_version is None and not turn.sampled
                 count = min(count - (is_prompt and self._cache.state_pages > 0), budget)
                 budget -= count
@@ -84,7 +84,7 @@ class Batcher:
         return sorted(chunks, key=lambda chunk: chunk.end - chunk.prefix.length > 1)
 
     def next_streams(self) -> list[str]:
-        """A batch of the turns that are not on the device, the best rank first."""
+        """The streams of up to one batch of turns that hold no KV blocks, best rank first."""
         waiting = (turn for turn in self.turns.values() if not turn.prefix)
         best = heapq.nsmallest(self.max_batch, waiting, key=lambda turn: turn.rank)
         return [turn.request.stream for turn in best]
@@ -100,7 +100,7 @@ class Batcher:
             self.suspend(turn)
 
     def _make_room(self, turn: DeviceTurn, victims: list[DeviceTurn]) -> Prefix | None:
-        """Get room for all of the turn's tokens, at the cost of the worst-ranked `victims`."""
+        """Get KV blocks for all of the turn's tokens, preempting the worst-ranked `victims`."""
         while True:
             if turn.prefix is None:
                 turn.prefix = self._cache.attach(turn.request.stream, turn.kv_version, turn.tokens)

@@ -1,4 +1,4 @@
-"""Attention for sequences that each add one token. It reads their KV where it lies in the pool.
+"""Decode attention, for sequences that each add one token. It reads their KV in place in the pool.
 
 Both of attention's products are weighted sums of rows, which `embedding_bag` computes without
 gathering them. A block keeps a head's keys as one row for each dimension, so the query weighs
@@ -18,7 +18,7 @@ from rollouts.inference.kv.keys import BLOCK_TOKENS, blocks_for
 
 
 class DecodeAttention:
-    """For all the layers of one step that have the same window."""
+    """Built once per step, and shared by all the layers with the same sliding window."""
 
     def __init__(
         self, pool: DevicePool, spans: Sequence[TokenSpan], heads: int, window: int | None
@@ -38,7 +38,7 @@ class DecodeAttention:
         place = block[entry] * (kv.stride(0) // kv.stride(3)) + kv_head
         low, high, tokens = low[entry, None], high[entry, None], steps(BLOCK_TOKENS)
         self._hidden = ((tokens < low) | (tokens >= high)).flatten().nonzero()[:, 0]
-        # A hidden token reads a value that has been written: a weight of 0 does not hide a NaN.
+        # Masked tokens point at a written value, because a weight of 0 times NaN is NaN.
         values = (place[:, None] + shape.heads) * BLOCK_TOKENS + tokens.minimum(high - 1)
         kind = torch.int32 if kv.numel() < 2**31 else torch.int64
         self._key_rows = (place * shape.width).to(kind)[:, None] + steps(shape.width).to(kind)
@@ -46,7 +46,7 @@ class DecodeAttention:
         self._first_values = (self._bounds[:-1] * BLOCK_TOKENS).to(kind)
 
     def __call__(self, layer: int, queries: Tensor, scale: float) -> Tensor:
-        """`layer` counts those with attention. Both tensors are [sequences, heads, width]."""
+        """`layer` indexes attention layers. Queries and output: [sequences, heads, width]."""
         memory = self._memory[layer * self._layer_size :]
         scaled = queries.to(memory.dtype) * (scale / log(2))
         weights = scaled.reshape(-1, self._width).index_select(0, self._query)
@@ -55,15 +55,15 @@ class DecodeAttention:
         scores = scores.float()
         scores.view(-1).index_fill_(0, self._hidden, -torch.inf)
         top = self._by_query(scores.amax(dim=1, keepdim=True), "max")
-        chances = scores.sub_(top.index_select(0, self._query)).exp2_()  # faster than exp
-        total = self._by_query(chances.sum(1, keepdim=True), "sum")
-        chances.mul_(total.reciprocal_().index_select(0, self._query))
+        probs = scores.sub_(top.index_select(0, self._query)).exp2_()  # faster than exp
+        total = self._by_query(probs.sum(1, keepdim=True), "sum")
+        probs.mul_(total.reciprocal_().index_select(0, self._query))
         output = embedding_bag(
             self._value_rows,
             memory.view(-1, self._width),
             self._first_values,
             mode="sum",
-            per_sample_weights=chances.flatten().to(memory.dtype),
+            per_sample_weights=probs.flatten().to(memory.dtype),
         )
         return output.to(queries.dtype).view(queries.shape)
 
@@ -74,7 +74,7 @@ class DecodeAttention:
 def _visible_blocks(
     spans: Sequence[TokenSpan], window: int | None, device: torch.device
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """For each: its sequence, its number in the pool, and the range of its tokens that is seen."""
+    """For each block attended to: its sequence, its pool index, and its visible token range."""
     lows = [max(0, span.end - (window or span.end)) for span in spans]
     ranges = [
         range(low // BLOCK_TOKENS, blocks_for(e.end)) for low, e in zip(lows, spans, strict=True)

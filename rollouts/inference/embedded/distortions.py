@@ -1,6 +1,6 @@
 """Penalties, truncation and greedy decoding, for rollouts that are not trained.
 
-They follow vLLM's definitions and order. A stored log-probability is that of what is left.
+They follow vLLM's definitions and order. Stored log-probabilities are of the changed distribution.
 """
 
 from collections.abc import Sequence

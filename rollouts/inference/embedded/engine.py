@@ -46,25 +46,25 @@ from rollouts.models.sizes import plan_for
 
 PREFETCHED_CALLS = 16
 WRITTEN_AHEAD_TOKENS = {"cpu": 0, "cuda": 4 * PREFILL_TOKENS["cuda"]}
-"""On a CPU a copy takes the model's own cores, so nothing is gained by making it early."""
+"""KV to write back ahead of eviction. On a CPU, copying early only takes the model's cores."""
 HOST_POOL_RATIO = 16
-"""By default the host's pool, which a GPU pins, is at most this many times an engine's own."""
+"""By default the host KV pool (pinned, on a GPU) is at most this many times a device pool."""
 _ALONE = DeviceUsers(engines=1, ranks=0)
 
 
 class EmbeddedEngine:
     def __init__(
-        self, folder: Path, config: Config, device: torch.device, tenants: DeviceUsers = _ALONE
+        self, folder: Path, config: Config, device: torch.device, users: DeviceUsers = _ALONE
     ) -> None:
         self._device, self._dtype = device, chosen_dtype(config.engine.dtype, device)
-        self._plan = plan = plan_for(folder, config, device, tenants)
+        self._plan = plan = plan_for(folder, config, device, users)
         with _explaining_lack_of_memory():
             model = load_model(folder, device, self._dtype)
             context = getattr(model.config, "max_position_embeddings", None)
-            self._runner, survey = probed(model)
-            fast = Speedups(survey.shape())
+            self._runner, probe = probed(model)
+            fast = Speedups(probe.shape())
             if config.engine.fused and device.type in FUSED_DEVICES:
-                fast = speed_up(self._runner, survey, plan.max_batch, context or 2**20)
+                fast = speed_up(self._runner, probe, plan.max_batch, context or 2**20)
         give_back_memory()
         self._fused, self._notices, shape = fast.runner, fast.notices, fast.shape
         self._files = WeightFiles(device)
@@ -95,7 +95,7 @@ class EmbeddedEngine:
         self.counters = self._cache.counters
 
     def use_pool(self, external: ExternalKv) -> None:
-        """In place of any before it."""
+        """Offload KV to `external`, which replaces any earlier pool."""
         if self._kv.host_bytes != 0 or self._kv.disk_bytes:
             most = self._kv.host_bytes or HOST_POOL_RATIO * max(self._plan.kv_bytes, 2**28)
             self._cache.use_pool(external, most)
@@ -157,13 +157,13 @@ class EmbeddedEngine:
         return [turn.reply(self._version) for turn in finished]
 
     def prefetch(self) -> None:
-        """Begin to fetch the KV of the turns that are next, and of tool calls that are due."""
+        """Start fetching KV for the next queued turns, and for tool calls about to return."""
         if not self._paused:
             due = self._forecast.due(time.monotonic())[:PREFETCHED_CALLS]
             self._cache.prefetch([*self._batcher.next_streams(), *due])
 
     def flush(self) -> list[Reply]:
-        """What unfinished turns have sampled since their last reply."""
+        """Return the tokens that unfinished turns have sampled since their last reply."""
         turns = self._batcher.turns.values()
         return [turn.reply(self._version) for turn in turns if turn.unsent_logprobs]
 
@@ -183,7 +183,7 @@ class EmbeddedEngine:
         return self.flush()
 
     def load(self, folder: Path, version: int) -> list[Reply]:
-        """Go on with other weights. Returns what the old ones had sampled."""
+        """Load new weights and resume. Returns the unsent tokens sampled with the old ones."""
         replies = self.pause(free_memory=False)
         self._version = version
         self._expire(version)

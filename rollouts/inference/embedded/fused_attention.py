@@ -14,11 +14,11 @@ from rollouts.inference.kv.device import DevicePool, KvShape
 from rollouts.inference.kv.keys import BLOCK_TOKENS
 
 PROGRAMS_PER_PROCESSOR = 8
-"""Several rounds of them, so that the last, unfilled round costs little."""
+"""Several waves of Triton programs, so that the last, partly filled wave costs little."""
 STORED_ROWS = 16
 COMBINED_PARTS = 16
 MIN_ROWS = 16
-"""Of a matrix product on tensor cores."""
+"""The fewest rows that a matrix product on tensor cores can have."""
 
 
 def tiling_for(
@@ -86,13 +86,13 @@ def _padded(size: int) -> int:
 
 
 def _prefill_rows(shape: KvShape, group: int) -> int:
-    """As many as keep the queries within 32 KB."""
+    """The query rows of a prefill tile: as many as fit in 32 KB, up to 128."""
     return max(_padded(group), min(128, 2**15 // (_padded(shape.width) * shape.dtype.itemsize)))
 
 
 @cache
 def _limits(device: torch.device) -> tuple[int, int]:
-    """Its processors, and the shared memory of one. Triton's interpreter gets an H100's memory."""
+    """The GPU's SM count and shared memory per SM. Triton's interpreter gets an H100's memory."""
     if device.type != "cuda":
         return 2, 227 * 1024
     properties: Any = torch.cuda.get_device_properties(device)

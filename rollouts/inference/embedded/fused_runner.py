@@ -26,14 +26,14 @@ class FusedRunner:
         self.drop_graphs()
 
     def drop_graphs(self) -> None:
-        """Whenever the pool or the weights have moved."""
+        """Discard the CUDA graphs. Call it whenever the KV pool or the weights are reallocated."""
         self._replays: dict[Padding, tuple[StepInputs, Callable[[], None]]] = {}
         self._graphs: graphs.CudaGraphs | None = None
         self._logits: Tensor | None = None
 
     @torch.inference_mode()
     def logits(self, pool: DevicePool, spans: Sequence[TokenSpan]) -> Tensor:
-        """As `Runner.logits`. They last until the next call."""
+        """Like `ModelRunner.logits`, but the next call may overwrite the result."""
         exact = graphs.exact_size(spans)
         padding = graphs.padded_size(exact, self._max_batch) if self.uses_graphs else None
         if padding is None:
@@ -50,7 +50,7 @@ class FusedRunner:
         return self._logits[:wanted]
 
     def _capture(self, pool: DevicePool, spans: Sequence[TokenSpan], padding: Padding) -> None:
-        """On the step's own inputs: a pass that is made twice writes the same KV twice."""
+        """Capture a graph on the step's real inputs. Repeating a pass only rewrites its KV."""
         blocks = padding.sequences * min(self._max_blocks, pool.blocks)
         inputs = StepInputs(padding, self._tiling, blocks, pool.device)
         inputs.fill(spans)

@@ -14,7 +14,7 @@ from rollouts.inference.embedded.spans import TokenSpan
 from rollouts.inference.embedded.step_inputs import Padding
 
 PREFILL_SIZES = (64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048)
-"""A step of more tokens takes longer on the GPU than its kernels take to launch."""
+"""Larger steps get no graph: their GPU time already exceeds the kernel launch overhead."""
 
 
 def exact_size(spans: Sequence[TokenSpan]) -> Padding:
@@ -23,7 +23,7 @@ def exact_size(spans: Sequence[TokenSpan]) -> Padding:
 
 
 def padded_size(exact: Padding, max_batch: int) -> Padding | None:
-    """None for a step that needs no graph."""
+    """The graph size that a step is padded to, or None if it is too large to need a graph."""
     if not exact.has_prefill:
         # From 2, since torch.compile would compile everything again for a size of 1.
         step = max(2, min(32, 1 << (exact.tokens - 1).bit_length() >> 1))
@@ -34,13 +34,13 @@ def padded_size(exact: Padding, max_batch: int) -> Padding | None:
 
 
 class CudaGraphs:
-    """They share their memory, as only one runs at a time."""
+    """Captures graphs that share one memory pool, since only one of them runs at a time."""
 
     def __init__(self) -> None:
         self._memory = torch.cuda.graph_pool_handle()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """`work` is also run, which compiles its kernels."""
+        """Capture `work` and return its replay. It runs once first, to compile its kernels."""
         graph, stream, main = torch.cuda.CUDAGraph(), _capture_stream(), torch.cuda.current_stream()
         stream.wait_stream(main)
         with torch.cuda.stream(stream):
@@ -56,7 +56,7 @@ class CudaGraphs:
 
     @staticmethod
     def require_no_wait(work: Callable[[], object]) -> None:
-        """A capture that fails can leave CUDA unusable, so this is asked first."""
+        """Raise if `work` waits for the GPU. Try it first: a failed capture can break CUDA."""
         torch.cuda.set_sync_debug_mode("error")
         try:
             work()
@@ -66,5 +66,5 @@ class CudaGraphs:
 
 @cache
 def _capture_stream() -> Any:
-    """One for all, as each stream gets a workspace of its own from cuBLAS."""
+    """The one stream for all captures, because cuBLAS allocates a workspace for each stream."""
     return torch.cuda.Stream()

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 TILE_FIELDS = tl.constexpr(6)
-"""As in `step_inputs.Tile`."""
+"""The number of fields in `step_inputs.Tile`."""
 
 
 @triton.jit(do_not_specialize=["token_count"])
@@ -48,7 +48,7 @@ def _read_blocks(
     for index in range(first, end):
         source = pool + tl.load(table + index) * block_stride + within
         places = index * BLOCK + tokens
-        if MASKED or PADDED != WIDTH:  # what was never written may be NaN, which 0 does not hide
+        if MASKED or PADDED != WIDTH:  # unwritten memory may be NaN, and 0 times NaN is NaN
             written = (places[:, None] <= last) & (dims[None, :] < WIDTH)
             key = tl.load(source, written, 0.0)
             value = tl.load(source + KV_HEADS * BLOCK * WIDTH, written, 0.0)
@@ -80,7 +80,7 @@ def attend(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr,
     BLOCK: tl.constexpr, ROWS: tl.constexpr, WINDOW: tl.constexpr, SPLIT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One tile's queries, in all the heads that share one head of KV, which is read once.
+    """Attention for one tile's queries, in all heads that share a KV head, which is read once.
 
     With `SPLIT`, a tile is one token and a part of its context, and `combine` joins the parts.
     """
@@ -125,7 +125,7 @@ def combine(
     parts: tl.tensor, log_masses: tl.tensor, bounds: tl.tensor, output: tl.tensor,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Weighs the parts of one head of one token. A row that has none gets zeros."""
+    """Merge the split-KV results for one head of one token. A row without any gets zeros."""
     head, row = tl.program_id(0), tl.program_id(1)
     first, end = tl.load(bounds + row).to(tl.int32), tl.load(bounds + row + 1).to(tl.int32)
     dims = tl.arange(0, PADDED)

@@ -16,7 +16,7 @@ class Latent:
     def __init__(self, module: Any) -> None:
         self._plain_width: int = module.qk_nope_head_dim
         self._expansion, self._heads = module.kv_b_proj, module.num_heads
-        module.kv_b_proj.register_forward_pre_hook(self._see)
+        module.kv_b_proj.register_forward_pre_hook(self._record_latent)
 
     def attend(
         self, attention: Attention, layer: int, query: Tensor, key: Tensor, scale: float | None
@@ -30,7 +30,7 @@ class Latent:
         output = attention(layer, query_in_latent, shared, shared, scale, None)
         return torch.einsum("bthr,hvr->bthv", output[..., :rank], to_value)
 
-    def _see(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    def _record_latent(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         self._latent = inputs[0]
 
 

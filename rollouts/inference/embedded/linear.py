@@ -14,8 +14,8 @@ from rollouts.models.onednn import onednn_linear, suits_onednn
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
-class Product:
-    """One product gives the outputs of all its layers. Each is kept until its layer asks."""
+class PackedMatmul:
+    """One matrix product for layers with the same input. It keeps each output until asked."""
 
     def __init__(self, layers: Sequence[nn.Linear], names: Mapping[int, str]) -> None:
         self.sizes = [layer.out_features for layer in layers]
@@ -43,21 +43,21 @@ class Product:
 
 
 class _PackedLinear(nn.Module):
-    def __init__(self, product: Product, number: int, bias: Tensor | None) -> None:
+    def __init__(self, product: PackedMatmul, number: int, bias: Tensor | None) -> None:
         super().__init__()
         self._product, self._number, self.bias = product, number, bias
 
     @property
     def weight(self) -> Tensor:
-        """Unpacked each time, for the few models that read it."""
+        """The dense weight, unpacked on every access, for the few models that read it."""
         return self._product.packed.to_dense().split_with_sizes(self._product.sizes)[self._number]
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self._product.part(self._number, inputs)
 
 
-def tune_linear_layers(model: nn.Module, names_of: Mapping[int, str]) -> list[Product]:
-    """`names_of` has the name of each weight, by its `id`."""
+def pack_linear_layers(model: nn.Module, names_of: Mapping[int, str]) -> list[PackedMatmul]:
+    """Replace linear layers with packed ones. `names_of` maps a weight's `id` to its name."""
     products = []
     for parent in [each for each in model.modules() if type(each) is not nn.Linear]:
         layers = {
@@ -71,7 +71,7 @@ def tune_linear_layers(model: nn.Module, names_of: Mapping[int, str]) -> list[Pr
                 len(group) == len(names)
                 and len({(e.in_features, e.bias is None) for e in group}) == 1
             ):
-                products.append(product := Product(group, names_of))
+                products.append(product := PackedMatmul(group, names_of))
                 for number, name in enumerate(names):
                     parent.add_module(name, _PackedLinear(product, number, layers.pop(name).bias))
     return products

@@ -28,7 +28,7 @@ class EmbeddedMeter:
             self._moved_bytes = self._all_moved_bytes()
 
     def count_step(self, chunks: list[Chunk], pass_s: float) -> None:
-        """Call it once their tokens are computed, and before their prefixes have grown."""
+        """Record a step. Call it after the forward pass, before the prefix lengths are updated."""
         self.advance(paused=False)
         spans = [(prefix.length, end) for _, prefix, end in chunks]
         reads = [(start, end) for start, end in spans if end - start > 1]

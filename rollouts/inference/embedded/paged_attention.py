@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rollouts.inference.embedded.decode_attention import DecodeAttention
-from rollouts.inference.embedded.reading_attention import ReadingAttention
+from rollouts.inference.embedded.reading_attention import PrefillAttention
 from rollouts.inference.embedded.spans import TokenSpan
 from rollouts.inference.kv.device import DevicePool
 from rollouts.inference.kv.keys import BLOCK_TOKENS
@@ -27,8 +27,8 @@ class PagedAttention:
         self._decoding = [span for span in spans if len(span.tokens) == 1]
         self._decoders: dict[tuple[int, int | None], DecodeAttention] = {}
         ends = accumulate(len(span.tokens) for span in spans)
-        self._readers: dict[int | None, list[ReadingAttention]] = {}
-        self._reading = [
+        self._prefillers: dict[int | None, list[PrefillAttention]] = {}
+        self._prefilling = [
             (span, slice(end - len(span.tokens), end))
             for span, end in zip(spans, ends, strict=True)
             if len(span.tokens) > 1
@@ -51,14 +51,14 @@ class PagedAttention:
         if count := len(self._decoding):
             decoder = self._decoder(query.shape[1], window)
             outputs.append(decoder(layer, query[0, :, :count].transpose(0, 1), scale))
-        if window not in self._readers:
+        if window not in self._prefillers:
             layers = len(self._pool.shape.layers)
-            self._readers[window] = [
-                ReadingAttention(span, window, layers, query) for span, _ in self._reading
+            self._prefillers[window] = [
+                PrefillAttention(span, window, layers, query) for span, _ in self._prefilling
             ]
-        for reader, (_, rows) in zip(self._readers[window], self._reading, strict=True):
+        for prefiller, (_, rows) in zip(self._prefillers[window], self._prefilling, strict=True):
             own = [each[:, :, rows] for each in (query, key, value)]
-            outputs.append(reader(own, keys, values, scale))
+            outputs.append(prefiller(own, keys, values, scale))
         return (torch.cat(outputs) if outputs[1:] else outputs[0])[None]
 
     def _decoder(self, heads: int, window: int | None) -> DecodeAttention:

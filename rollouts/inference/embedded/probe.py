@@ -11,15 +11,15 @@ from rollouts.inference.kv.device import DevicePool, KvShape
 from rollouts.models.support import probing, require_same
 
 _CUTS = ((0, 3), (3, 7), (7, 8), (8, 9))
-"""A start, a continuation, and two steps of decoding."""
+"""The probe's token ranges: a prefill, a second prefill chunk, and two decode steps."""
 
 
 def probed(model: PreTrainedModel) -> tuple[ModelRunner, "ModelProbe"]:
     device, dtype = model.device, model.dtype
     with probing(model) as (tokens, plain):
-        runner, survey = ModelRunner(model), ModelProbe()
-        runner.forward([TokenSpan([0, 1], 0, (), ())], survey, survey.recur)
-        shape = survey.shape()
+        runner, probe = ModelRunner(model), ModelProbe()
+        runner.forward([TokenSpan([0, 1], 0, (), ())], probe, probe.recur)
+        shape = probe.shape()
         own = 1 + shape.state_pages
         pool = DevicePool(shape, len(tokens) * own * shape.block_bytes, device)
         pool.clear(range(pool.blocks))
@@ -31,7 +31,7 @@ def probed(model: PreTrainedModel) -> tuple[ModelRunner, "ModelProbe"]:
             ]
             logits.append(runner.logits(pool, spans))
         require_same(torch.stack(logits, dim=1), plain[:, [end - 1 for _, end in _CUTS]], dtype)
-    return runner, survey
+    return runner, probe
 
 
 class ModelProbe:

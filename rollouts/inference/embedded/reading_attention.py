@@ -1,4 +1,4 @@
-"""Attention for a span of several tokens: a chunk of a prompt, or an observation.
+"""Prefill attention, for a span of several tokens: a chunk of a prompt, or an observation.
 
 Its context is gathered from the pool, which happens once for each such span.
 """
@@ -13,12 +13,12 @@ from rollouts.models.onednn import onednn_linear, suits_onednn
 
 TILE_TOKENS = 256
 MIN_TILED_WORK = 2**28
-"""Multiplications for the scores of every layer. Below this, making a kernel for a new shape, which
-the layers share, takes longer than it saves."""
+"""The multiplications that the scores of all layers must take for tiling to pay. Below this,
+building a oneDNN kernel for a new shape, which the layers share, takes longer than it saves."""
 
 
-class ReadingAttention:
-    """For all the layers of one step that have the same window."""
+class PrefillAttention:
+    """Built once per span, and shared by all the layers with the same sliding window."""
 
     def __init__(self, span: TokenSpan, window: int | None, layers: int, like: Tensor) -> None:
         """`like` is a query of [1, heads, tokens, width]."""
@@ -43,7 +43,7 @@ class ReadingAttention:
             key, value = (self._gather(each).to(query.dtype) for each in (keys, values))
         if self._is_tiled and self._mask is not None:
             return _tiled(query[0], key[0], value[0], scale, self._mask)
-        if not (is_causal := self._mask is None):  # CUDA's lean kernels take a mask or shared heads
+        if not (is_causal := self._mask is None):  # efficient CUDA kernels take no mask with GQA
             group = query.shape[1] // key.shape[1]
             key, value = (each.repeat_interleave(group, dim=1) for each in (key, value))
         return attend(
@@ -51,18 +51,18 @@ class ReadingAttention:
         )[0].transpose(0, 1)
 
     def _gather(self, table: Tensor) -> Tensor:
-        """From [blocks, heads, tokens, width] to [1, heads, the context that it sees, width]."""
+        """Gather the span's visible context from the blocks, as [1, heads, tokens, width]."""
         context = table[self._blocks].transpose(0, 1).flatten(1, 2)
         # Attention's fast kernels need each token's dimensions side by side.
         return context.contiguous()[None, :, : self._context]
 
 
 def _tiled(query: Tensor, key: Tensor, value: Tensor, scale: float, causal: Tensor) -> Tensor:
-    """On a CPU, torch's own attention computes what its mask hides, and is slow on AMD's."""
+    """Causal attention in tiles. Torch's CPU kernel computes masked scores, and is slow on AMD."""
     (heads, tokens, width), group = query.shape, len(query) // len(key)
     output = query.new_empty(tokens, heads, width)
     past = key.shape[1] - tokens
-    keys, values = ([head.contiguous() for head in each] for each in (key, value))  # or it crawls
+    keys, values = ([head.contiguous() for head in each] for each in (key, value))  # for speed
     for start in range(0, tokens, TILE_TOKENS):
         size = min(TILE_TOKENS, tokens - start)
         rows, end = slice(start, start + size), past + start + size

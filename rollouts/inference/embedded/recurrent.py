@@ -19,7 +19,7 @@ from rollouts.models.support import recurrent_layers
 
 
 class Recurrent(nn.Module):
-    """Stands in a recurrent layer's place, and lets the pass say how to run it."""
+    """Wraps a recurrent layer, so that each forward pass can supply the states to run it on."""
 
     def __init__(self, inner: nn.Module, layer: int) -> None:
         super().__init__()
@@ -30,7 +30,7 @@ class Recurrent(nn.Module):
         return output
 
     def run(self, hidden: Tensor, state: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """Rows of one length, from their state, or from their start if that is empty."""
+        """Run equal-length sequences from `state` (empty: from scratch). Returns new state too."""
         cache = Cache(layers=[LinearAttentionLayer()] * (self.layer + 1))
         if state:
             cache.update_conv_state(state[0], self.layer)

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rollouts.inference.embedded.latent import Latent, find_latents
-from rollouts.inference.embedded.linear import tune_linear_layers
+from rollouts.inference.embedded.linear import pack_linear_layers
 from rollouts.inference.embedded.paged_attention import PagedAttention
 from rollouts.inference.embedded.recurrent import PagedRecurrence, Recurrent, wrap_recurrent_layers
 from rollouts.inference.embedded.spans import TokenSpan
@@ -23,7 +23,7 @@ Recurrence = Callable[[Recurrent, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class _Pass:
-    """The two ways in which tokens meet, for one forward pass."""
+    """The attention and the recurrence that one forward pass uses."""
 
     attention: Attention
     recur: Recurrence
@@ -45,12 +45,12 @@ class _Pass:
 
 class ModelRunner:
     def __init__(self, model: PreTrainedModel) -> None:
-        """The model is changed, and is of no other use afterwards."""
+        """`model` is modified in place, and cannot be used on its own afterwards."""
         self.model, self._device = model, model.device
         weights = named_weights(model)
         replace_attention(model)
         wrap_recurrent_layers(model)
-        self._products = tune_linear_layers(model, {id(e): name for name, e in weights.items()})
+        self._products = pack_linear_layers(model, {id(e): name for name, e in weights.items()})
         unpacked = {id(each) for each in (*model.parameters(), *model.buffers())}
         self._weights = {name: each for name, each in weights.items() if id(each) in unpacked}
         self._latents = find_latents(model)
@@ -58,7 +58,7 @@ class ModelRunner:
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        """Into the tensors that it has, unless they were released."""
+        """Copy `weights` into the existing tensors, reallocating any that `release` freed."""
         for name, own in self._weights.items():
             if own.shape != weights[name].shape:
                 own.data = own.new_empty(weights[name].shape)
@@ -75,7 +75,7 @@ class ModelRunner:
             product.release()
 
     def logits(self, pool: DevicePool, spans: Sequence[TokenSpan]) -> Tensor:
-        """After each span that wants them. Spans of one token must come before all others."""
+        """The next-token logits of each span that wants them. One-token spans must come first."""
         return self.forward(spans, PagedAttention(pool, spans), PagedRecurrence(pool, spans))
 
     @torch.inference_mode()

@@ -18,7 +18,7 @@ from rollouts.inference.turn import EngineTurn
 from rollouts.models.devices import upload
 
 _GROUP = 256
-"""A draw picks one such run of the vocabulary, and then a token in it."""
+"""Sampling has two stages: it picks a group of this many token ids, then a token in it."""
 
 
 @torch.inference_mode()

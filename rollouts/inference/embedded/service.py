@@ -1,6 +1,6 @@
 """Keeps an embedded engine stepping, behind the `Engine` protocol.
 
-Steps and orders share one thread and take turns on it, so a pause or a load waits for one step,
+Steps and control calls alternate on one thread, so a pause or a load waits for only one step,
 however many requests are queued.
 """
 
@@ -26,8 +26,8 @@ IDLE_INTERVAL_S = 0.1
 class EmbeddedService:
     def __init__(self, make: Callable[[], EmbeddedEngine], deliver: Deliver) -> None:
         self._thread = ThreadPoolExecutor(1, "engine")
-        # Made there too. Each thread that runs torch gets an OpenMP team of its own, and with more
-        # of those threads than cores, OpenMP puts them to sleep between any two operations.
+        # The engine is built on that thread too. Each thread that runs torch gets an OpenMP team,
+        # and with more such threads than cores, OpenMP puts them to sleep between operations.
         engine = self._engine = self._thread.submit(make).result()
         self.facts = engine.facts
         self._deliver = deliver
@@ -61,7 +61,7 @@ class EmbeddedService:
         await self._run(partial(self._engine.load, folder, version))
 
     async def leave(self) -> None:
-        """It has no other users."""
+        """Nothing to do: unlike a server, an embedded engine has no other users."""
 
     async def measure(self, number: int) -> Measurement:
         return await self._on_thread(partial(self._engine.measure, number))

@@ -1,4 +1,4 @@
-"""What one forward pass reads."""
+"""The input of one forward pass: a span of new tokens for each sequence."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

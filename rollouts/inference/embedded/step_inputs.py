@@ -32,7 +32,7 @@ class Tile(NamedTuple):
 
 class Tiling(NamedTuple):
     windows: tuple[Window, ...]
-    """Those of the model's layers."""
+    """The distinct sliding windows of the model's layers. None is full attention."""
     tile_tokens: int
     splits: int
     """A batch's decoding is cut into about this many parts of equal length, to fill the GPU."""
@@ -64,7 +64,7 @@ class StepInputs:
         self.table: Tensor = self._memory[self._starts[-1] :]
 
     def fill(self, spans: Sequence[TokenSpan]) -> int:
-        """Those of one token come first. Returns how many want logits."""
+        """Upload a step's inputs (one-token spans first). Returns how many spans want logits."""
         firsts = [0, *accumulate(len(span.tokens) for span in spans)]
         tables = [span.blocks[: blocks_for(span.end)] for span in spans]
         placed = list(zip(spans, firsts, accumulate(map(len, tables), initial=0), strict=False))
@@ -109,7 +109,7 @@ class StepInputs:
         return bounds + bounds[-1:] * (self.padding.sequences - len(placed)), splits
 
     def _tile(self, placed: list[tuple[TokenSpan, int, int]], window: Window) -> list[Tile]:
-        """The longest first, so that none of them is left to run alone."""
+        """Cut prefill spans into tiles, longest context first, so none is left running alone."""
         size, tiles = self._tiling.tile_tokens, []
         for span, row, table in placed:
             for start in range(span.start, span.end, size):

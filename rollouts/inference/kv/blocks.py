@@ -1,7 +1,7 @@
-"""Who holds each device block, which keys lead to it, and what happens when its room is needed.
+"""The device's block table: reference counts, prefix cache keys, and LRU eviction.
 
-A block in use is never evicted. An idle one stays until its room is needed. It is written back
-then or shortly before, and only if some unfinished trajectory still wants it.
+A block in use is never evicted. An idle one stays until its space is needed. It is written back to
+the external pool then or shortly before, and only if an unfinished trajectory still wants it.
 """
 
 from collections import Counter, OrderedDict
@@ -22,9 +22,9 @@ class BlockTable:
         self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted is first
         self._free: list[int] = []
         self._block_of: dict[Key, int] = {}
-        self._keys_of: dict[int, list[Key]] = {}  # several, as a block is named while it fills
+        self._keys_of: dict[int, list[Key]] = {}  # several: a partial block has its own key
         self._wanted: Counter[Key] = Counter()
-        self._outside: set[Key] = set()  # wanted keys of which the external pool has had a copy
+        self._offloaded: set[Key] = set()  # wanted keys that were written to the external pool
 
     @property
     def available(self) -> int:
@@ -36,15 +36,15 @@ class BlockTable:
     def in_use(self, key: Key) -> bool:
         return self._block_of.get(key) in self._users
 
-    def is_outside(self, key: Key) -> bool:
-        return key in self._outside
+    def is_offloaded(self, key: Key) -> bool:
+        return key in self._offloaded
 
-    def note_outside(self, key: Key, is_there: bool) -> None:
-        """What is not there is written again when it is next evicted."""
-        (self._outside.add if is_there else self._outside.discard)(key)
+    def note_offloaded(self, key: Key, is_there: bool) -> None:
+        """Record whether the external pool has `key`. If not, eviction writes it again."""
+        (self._offloaded.add if is_there else self._offloaded.discard)(key)
 
-    def forget_outside(self) -> None:
-        self._outside.clear()
+    def forget_offloaded(self) -> None:
+        self._offloaded.clear()
 
     def name(self, block: int, key: Key) -> None:
         if key not in self._block_of:
@@ -65,7 +65,7 @@ class BlockTable:
                 self._free.append(block)
 
     def allocate(self, count: int) -> list[int]:
-        """Blocks for one user. Their old content stays readable until it is overwritten."""
+        """Allocate blocks, evicting if needed. Old content stays readable until overwritten."""
         blocks = [self._free.pop() for _ in range(min(count, len(self._free)))]
         unused = min(count - len(blocks), self._device.blocks - self._never_used)
         blocks += range(self._never_used, self._never_used + unused)
@@ -75,7 +75,7 @@ class BlockTable:
         return blocks
 
     def write_ahead(self, count: int) -> None:
-        """So that this many blocks can be allocated with no copy to wait for."""
+        """Write back idle blocks early, so that allocating `count` blocks waits for no copy."""
         empty = len(self._free) + self._device.blocks - self._never_used
         self._write_back(islice(self._idle, max(0, count - empty)))
 
@@ -92,18 +92,18 @@ class BlockTable:
             block = self.find(key)
             if block is not None and block in self._idle and not self._wanted_keys(block):
                 self._idle.move_to_end(block, last=False)
-            if key in self._outside:
-                self._outside.remove(key)
+            if key in self._offloaded:
+                self._offloaded.remove(key)
                 unwanted.append(key)
         if unwanted:
             self._transfers.discard(unwanted)
 
-    def give_away(self, keys: Sequence[Key]) -> None:
-        """Have the external pool hold these keys, and keep them when they are unwanted here."""
+    def hand_over(self, keys: Sequence[Key]) -> None:
+        """Write these keys to the external pool, and leave them there even after `unwant`."""
         here = filter(self._block_of.__contains__, reversed(keys))
         self._write({key: self._block_of[key] for key in here})
         self._transfers.settle(wait=True)
-        self._outside.difference_update(keys)
+        self._offloaded.difference_update(keys)
 
     def vacate(self) -> None:
         """Evict every block, none of which may be in use, and give up the device's memory."""
@@ -127,5 +127,5 @@ class BlockTable:
         self._write({key: block for block in blocks for key in self._wanted_keys(block)})
 
     def _write(self, blocks: dict[Key, int]) -> None:
-        new = {key: block for key, block in blocks.items() if key not in self._outside}
-        self._outside.update(self._transfers.write(new))
+        new = {key: block for key, block in blocks.items() if key not in self._offloaded}
+        self._offloaded.update(self._transfers.write(new))

@@ -1,4 +1,4 @@
-"""Copies between a device and host memory, in order. On a GPU they run beside the model."""
+"""Ordered copies between device and host memory. On a GPU they overlap with the model's work."""
 
 import time
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 Pairs = Sequence[tuple[Tensor, Tensor]]
-"""Each is a target and its source."""
+"""The (target, source) tensors of a copy."""
 
 
 class Copy(Protocol):
@@ -18,7 +18,7 @@ class Copy(Protocol):
         """Returns the seconds that the copy itself took."""
 
     def precede(self) -> None:
-        """Have the device finish it before any work that is queued from now on."""
+        """Make all device work that is queued from now on wait for this copy."""
 
 
 class CopyStream:
@@ -26,7 +26,7 @@ class CopyStream:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def start(self, pairs: Pairs) -> Copy:
-        """After all the work that is queued on the device so far."""
+        """Start a copy, which runs after all the work that is already queued on the device."""
         return _CudaCopy(pairs, self._stream) if self._stream else _HostCopy(pairs)
 
 
@@ -44,12 +44,12 @@ class _HostCopy:
         return self._seconds
 
     def precede(self) -> None:
-        """It is done."""
+        """Nothing to wait for: a host copy finishes in its constructor."""
 
 
 class _CudaCopy:
     def __init__(self, pairs: Pairs, stream: torch.cuda.Stream) -> None:
-        self._pairs = pairs  # whose memory must outlive the copy
+        self._pairs = pairs  # keeps their memory alive until the copy ends
         stream.wait_stream(torch.cuda.current_stream())
         self._began = stream.record_event(torch.cuda.Event(enable_timing=True))
         with torch.cuda.stream(stream):

@@ -1,8 +1,8 @@
-"""The device's KV memory, as numbered blocks. It takes no room until it is first used.
+"""The device's KV memory, as numbered blocks. It is allocated on first use.
 
 A block is one run of bytes. It holds either the keys and values of `BLOCK_TOKENS` tokens in every
 attention layer, or one page of a sequence's recurrent state, so both share one limit and one path
-to the external pool. The model may not use a block while `copy_of` has a copy for it.
+to the external pool. The model may not use a block while `pending_copy` returns a copy for it.
 """
 
 import mmap
@@ -22,12 +22,12 @@ from rollouts.inference.kv.keys import BLOCK_TOKENS
 
 class KvShape(NamedTuple):
     layers: tuple[int, ...]
-    """Those with attention."""
+    """The indices of the layers that have attention."""
     heads: int
     width: int
     dtype: torch.dtype
     states: Mapping[int, Sequence[Tensor]]
-    """For each recurrent layer, tensors like those that one sequence keeps."""
+    """For each recurrent layer, tensors with the shape and dtype of one sequence's state."""
     is_fused: bool = False
     """Whether keys lie token by token, as the fused kernel reads them, or else by dimension."""
 
@@ -85,7 +85,7 @@ class DevicePool:
         self._memory[own] = joined.view(*own.shape, -1)
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """All are read before any is written."""
+        """Copy blocks within the pool. All sources are read before any target is written."""
         if sources:
             self._after_copies([*sources, *targets])
             self._memory[self._index(targets)] = self._memory[self._index(sources)]
@@ -96,7 +96,7 @@ class DevicePool:
             self._memory.index_fill_(0, self._index(blocks), 0)
 
     def read(self, block: int) -> Payload:
-        """On a CPU it is a view, which lasts until the block is next written."""
+        """A block's bytes. On a CPU this is a view, valid until the block is next written."""
         self._after_copies([block])
         return self._memory[block].cpu().numpy()
 
@@ -113,8 +113,8 @@ class DevicePool:
     def copy_in(self, sources: Mapping[int, Tensor]) -> Copy:
         return self._start(sources, [(self._memory[block], e) for block, e in sources.items()])
 
-    def copy_of(self, blocks: Sequence[int]) -> Copy | None:
-        """The last one under way to or from any of them."""
+    def pending_copy(self, blocks: Sequence[int]) -> Copy | None:
+        """The latest copy in flight to or from any of `blocks`, or None."""
         while self._copies and self._copies[0][0].is_done():
             self._copies.popleft()
         return next((e for e, own in reversed(self._copies) if not own.isdisjoint(blocks)), None)
@@ -130,7 +130,7 @@ class DevicePool:
         return copy
 
     def _after_copies(self, blocks: Sequence[int]) -> None:
-        if copy := self.copy_of(blocks):
+        if copy := self.pending_copy(blocks):
             copy.precede()
 
     def _pages_of(self, layer: int, pages: Tensor) -> Tensor:
@@ -142,8 +142,8 @@ class DevicePool:
 
 
 def _in_huge_pages(size: int) -> Tensor:
-    """Attention reads all over the pool, and a restored prefix lands on untouched memory."""
+    """Huge pages help, as attention reads all over the pool and restores touch fresh memory."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):  # a kernel that has none
+    with suppress(OSError):  # the OS may have no huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)

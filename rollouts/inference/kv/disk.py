@@ -1,4 +1,4 @@
-"""The KV pool's files, one for each block. A damaged or missing one reads as None."""
+"""The KV pool's disk tier: one file per block. A damaged or missing file reads as None."""
 
 import os
 import zlib
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from rollouts.inference.kv.keys import Key
 
 Payload = NDArray[np.uint8]
-"""One block. Unlike bytes, an array crosses between processes without being pickled."""
+"""One block's bytes. Unlike `bytes`, an array crosses processes without being pickled."""
 
 
 class DiskTier:
@@ -40,7 +40,7 @@ class DiskTier:
             self.discard(key)
 
     def read_ahead(self, keys: Sequence[Key]) -> None:
-        """Have the disk work on all these files at once."""
+        """Ask the OS to start reading all these keys' files in parallel."""
         for key in filter(self._files.__contains__, keys):
             with suppress(OSError), (self._folder / key.hex()).open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)

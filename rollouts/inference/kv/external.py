@@ -19,27 +19,27 @@ from rollouts.inference.kv.disk import DiskTier, Payload
 from rollouts.inference.kv.keys import Key
 
 Found = int | Payload | None
-"""A slot that is now borrowed, the bytes themselves, or nothing."""
+"""The result of reading a key: a borrowed slot's index, the block's bytes, or None for a miss."""
 
 
 class ExternalKv(Protocol):
-    """A borrower is a process id. Its slots do not change until it gives them back, or dies."""
+    """The KV pool's interface. A borrower is a pid, whose slots stay until returned or it dies."""
 
     def open(self, block_bytes: int, most_bytes: int) -> Path | None:
-        """The first call of each engine. Returns the slots' memory, if the caller can map it."""
+        """Each engine calls this first. Returns the shared memory's path, if it can map it."""
 
     def holds(self, keys: Sequence[Key]) -> dict[Key, bool]:
-        """Those that it has, each with whether it is in a slot."""
+        """Map each of `keys` that the pool has to whether it is in memory, not only on disk."""
 
     def read(self, keys: Sequence[Key], borrower: int | None) -> list[Found]: ...
 
     def write(self, entries: Mapping[Key, Payload]) -> None: ...
 
     def reserve(self, count: int, borrower: int, spills: bool) -> list[int]:
-        """Up to `count` slots to fill. With `spills`, what they held goes to disk."""
+        """Borrow up to `count` slots to fill. With `spills`, evicted entries go to disk."""
 
     def give_back(self, slots: Sequence[int], filled: Mapping[Key, int], borrower: int) -> None:
-        """`filled` says what some of those slots now hold."""
+        """Return borrowed slots. `filled` maps each newly written key to its slot."""
 
     def discard(self, keys: Sequence[Key]) -> None: ...
 
@@ -52,7 +52,7 @@ class TieredPool:
         self._shared: SharedMemory | None = None
         self._memory: Payload = np.empty((0, 0), np.uint8)
         self._entries: OrderedDict[Key, int] = OrderedDict()  # least recently used first
-        self._holders: Counter[int] = Counter()  # its entry, and each loan
+        self._holders: Counter[int] = Counter()  # references to a slot: its entry and loans
         self._loans: defaultdict[int, Counter[int]] = defaultdict(Counter)
         self._free: list[int] = []
 
@@ -76,7 +76,7 @@ class TieredPool:
         return {key: key in entries for key in keys if key in entries or key in self.disk}
 
     def read(self, keys: Sequence[Key], borrower: int | None) -> list[Found]:
-        for key in reversed(keys):  # so that a prefix's end goes before its start
+        for key in reversed(keys):  # so that a prefix's end is evicted before its start
             if key in self._entries:
                 self._entries.move_to_end(key)
         self.disk.read_ahead(keys)
@@ -125,7 +125,7 @@ class TieredPool:
         return slot
 
     def _take(self, spills: bool) -> int | None:
-        """A slot with one holder. None if all are borrowed."""
+        """Allocate a slot, evicting the LRU entry if needed. None if all slots are borrowed."""
         if not self._free and self._never_used < len(self._memory):
             self._free.append(self._never_used)
             self._never_used += 1

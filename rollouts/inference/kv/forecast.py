@@ -1,18 +1,18 @@
-"""Guesses which tool calls are about to return: each takes as long as its stream's last one."""
+"""Predicts when tool calls return, to prefetch KV: each takes as long as its stream's last."""
 
 import heapq
 
 LEAD_S = 0.5
-"""How long before its guessed end a wait is due."""
+"""How long before a tool call's predicted end its KV is prefetched."""
 
 
 class Forecast:
     def __init__(self) -> None:
         self._began: dict[str, float] = {}
         self._last_wait_s: dict[str, float] = {}
-        self._latest_wait_s = 0.0  # of any stream, for those that have not waited yet
+        self._latest_wait_s = 0.0  # the guess for a stream that has not waited yet
         self._coming: list[tuple[float, float, str]] = []  # a heap of (end, beginning, stream)
-        self._due: dict[str, float] = {}  # until when
+        self._due: dict[str, float] = {}  # when each stream stops being due
 
     def wait_began(self, stream: str, now: float) -> None:
         self._began[stream] = now
@@ -29,7 +29,7 @@ class Forecast:
             table.pop(stream, None)
 
     def due(self, now: float) -> list[str]:
-        """The soonest first. A wait that has lasted twice its guess is due no longer."""
+        """Streams whose tool call should end soon, soonest first, until twice the guessed time."""
         while self._coming and self._coming[0][0] <= now + LEAD_S:
             end, began, stream = heapq.heappop(self._coming)
             if self._began.get(stream) == began:

@@ -1,17 +1,17 @@
-"""Names for blocks of KV. A key stands for a whole prefix, and for the version that began it."""
+"""Prefix cache keys. A key identifies a whole prefix, and the weight version that began it."""
 
 from array import array
 from collections.abc import Sequence
 from hashlib import blake2b
 
 BLOCK_TOKENS = 64
-"""With fewer, decoding reads its keys in rows too short to be fast. Hits are to the token."""
+"""Smaller blocks would make decode attention slow. Cache hits are still exact to the token."""
 
 Key = bytes
 
 
 def root_key(version: int, is_fused: bool = False) -> Key:
-    """What a prefix's first block follows. No prefix meets older KV, or that of another layout."""
+    """The parent key of a first block. It keeps apart the KV of different versions and layouts."""
     return bytes([is_fused]) + version.to_bytes(15, "big")
 
 

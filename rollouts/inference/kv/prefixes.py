@@ -1,4 +1,4 @@
-"""Gives running sequences their blocks, filled with as much of their KV as is kept anywhere.
+"""The prefix cache: gives sequences KV blocks, filled from the device or from the external pool.
 
 Full blocks are shared. What a sequence writes to is always its own, so a hit's unfilled block and
 its recurrent state are copied. A sequence only appends, so what a key names never changes.
@@ -21,7 +21,7 @@ from rollouts.types.kv_counters import KvCounters
 
 @dataclass(slots=True)
 class Prefix:
-    """A running sequence's hold on the device."""
+    """The device blocks that a running sequence holds."""
 
     version: int
     """The version that computed its first block. Later blocks may be younger."""
@@ -29,11 +29,11 @@ class Prefix:
     state: list[int]
     """The pages of its recurrent state, which is that after `length` tokens."""
     chain: list[Key]
-    """The root, then the key of each full block that has been published."""
+    """The root key, then the key of each full block that has been published."""
     length: int
-    """The tokens whose KV is there."""
+    """How many tokens have their KV in `blocks`."""
     copy: Copy | None = None
-    """To or from its blocks, which may not be used before it is done."""
+    """A copy in flight to or from these blocks, which may not be used until it is done."""
 
     def awaited_copy(self) -> Copy | None:
         if self.copy and self.copy.is_done():
@@ -61,21 +61,21 @@ class PrefixCache:
 
     @property
     def free_tokens(self) -> int:
-        """The context that one more sequence could bring."""
+        """The longest context that one more sequence could get blocks for."""
         return max(0, self._table.available - self.state_pages) * BLOCK_TOKENS
 
     def use_pool(self, external: ExternalKv, most_bytes: int) -> None:
         self._transfers.use(external, most_bytes)
-        self._table.forget_outside()
+        self._table.forget_offloaded()
 
     def attach(self, owner: str, version: int, tokens: Sequence[int]) -> Prefix | None:
-        """Room for all of `tokens`, holding as much of their KV as is known; None if no room."""
+        """Allocate blocks for `tokens`, filled with their cached KV. None if they do not fit."""
         chain = [root_key(version, self._device.shape.is_fused)]
         extend_chain(chain, tokens, (len(tokens) - 1) // BLOCK_TOKENS)
         if not self._fits(chain, len(tokens)):  # checked first, so that waiting costs no messages
             return None
         lost: set[Key] = set()
-        while True:  # again, without it, for each entry that turns out to be gone
+        while True:  # retry without each entry that turns out to be gone
             hit, is_shared = self._best_hit(chain, tokens, lost)
             if not self._fits(hit.shared, len(tokens)):
                 return None
@@ -84,27 +84,27 @@ class PrefixCache:
                 break
             lost.add(gone)
             self._release(prefix)
-        prefix.copy = self._device.copy_of(prefix.blocks + prefix.state)
+        prefix.copy = self._device.pending_copy(prefix.blocks + prefix.state)
         self.counters.hit_tokens += prefix.length
         if retained := self._retained.get(owner):
             self.counters.recomputed_tokens += max(0, retained.length - prefix.length)
-            self._let_go_of_end(retained)
+            self._drop_retained_tail(retained)
         return prefix
 
     def grow(self, prefix: Prefix, length: int) -> bool:
-        """Make room for `length` tokens, if there is any."""
+        """Extend the prefix's blocks to hold `length` tokens. Returns False if they do not fit."""
         missing = blocks_for(length) - len(prefix.blocks)
         if missing > self._table.available:
             return False
         if missing > 0:
             prefix.blocks += self._table.allocate(missing)
-            prefix.copy = self._device.copy_of(prefix.blocks + prefix.state)
+            prefix.copy = self._device.pending_copy(prefix.blocks + prefix.state)
         return True
 
     def publish(self, prefix: Prefix, tokens: Sequence[int], length: int) -> None:
-        """Let other sequences find the first `length` tokens of one that runs on.
+        """Add the first `length` tokens of a running sequence to the cache, for others to reuse.
 
-        Its state is left for them too, if it is that of just this length and there is room.
+        Its recurrent state is cached too, if that is the state at exactly `length` and it fits.
         """
         state = []
         if length == prefix.length and self.state_pages <= self._table.available:
@@ -129,19 +129,19 @@ class PrefixCache:
     def hand_over(self, owner: str) -> None:
         """Leave the owner's prefix in the external pool, for another engine to find."""
         if owner in self._retained:
-            self._table.give_away(self._retained[owner].keys)
+            self._table.hand_over(self._retained[owner].keys)
             self.forget(owner)
 
     def prefetch(self, owners: Iterable[str]) -> None:
-        """Begin to read what these have left outside, in their order, as far as there is room."""
+        """Start reading these owners' KV from the external pool, in order, as far as it fits."""
         table = self._table
         retained = filter(None, map(self._retained.get, owners))
         keys = (key for each in retained for key in each.keys)
         self._transfers.settle()
-        self._transfers.stage(k for k in keys if table.is_outside(k) and table.find(k) is None)
+        self._transfers.stage(k for k in keys if table.is_offloaded(k) and table.find(k) is None)
 
     def write_ahead(self, tokens: int) -> None:
-        """Begin to write back what would be evicted to make room for that many."""
+        """Start writing back the blocks that would be evicted to make room for `tokens`."""
         self._table.write_ahead(min(blocks_for(tokens), self._device.blocks // 8))
 
     def expire(self, oldest_version: int) -> None:
@@ -162,7 +162,7 @@ class PrefixCache:
     def _best_hit(
         self, chain: list[Key], tokens: Sequence[int], lost: set[Key]
     ) -> tuple[Hit, bool]:
-        """With whether all that it needs from outside is in shared memory."""
+        """The best hit worth restoring, and whether its off-device part is in shared memory."""
         held: dict[Key, bool] = {}
         hit = longest_hit(chain, tokens, self.state_pages, partial(self._known, lost, held))
         if not (routes := [held[key] for key in hit.shared + hit.copied if key in held]):
@@ -181,11 +181,11 @@ class PrefixCache:
         held |= self._transfers.held(elsewhere)
         absent = set(elsewhere) - held.keys()
         for key in absent:
-            self._table.note_outside(key, False)
+            self._table.note_offloaded(key, False)
         return set(keys) - absent - lost
 
     def _fill(self, prefix: Prefix, hit: Hit, length: int, is_shared: bool) -> Key | None:
-        """Give it blocks for `length` tokens, holding the hit. Returns a key that was not there."""
+        """Allocate blocks for `length` tokens and load the hit. Returns any key found missing."""
         table = self._table
         found = [table.find(key) for key in hit.shared]
         sources = {key: block for key in hit.copied if (block := table.find(key)) is not None}
@@ -207,7 +207,7 @@ class PrefixCache:
         for key in filter(shared.__contains__, outside[:count]):
             table.name(targets[key], key)
         if count < len(outside):
-            table.note_outside(outside[count], False)
+            table.note_offloaded(outside[count], False)
             return outside[count]
         return None
 
@@ -224,12 +224,12 @@ class PrefixCache:
         for block in reversed(prefix.blocks + prefix.state):  # so that the end is evicted first
             self._table.release(block)
 
-    def _let_go_of_end(self, retained: _Retained) -> None:
-        """Its owner has a copy of what follows its full blocks, so that needs no writing back."""
+    def _drop_retained_tail(self, retained: _Retained) -> None:
+        """Stop retaining the partial block and state on the device: the owner has copied them."""
         full = retained.length // BLOCK_TOKENS
-        end, is_outside = retained.keys[full:], self._table.is_outside
-        retained.keys[full:] = filter(is_outside, end)
-        self._table.unwant([key for key in end if not is_outside(key)])
+        end, is_offloaded = retained.keys[full:], self._table.is_offloaded
+        retained.keys[full:] = filter(is_offloaded, end)
+        self._table.unwant([key for key in end if not is_offloaded(key)])
 
 
 def _places(hit: Hit, blocks: list[int], state: list[int]) -> dict[Key, int]:

@@ -1,4 +1,4 @@
-"""Whether KV comes back from the pool sooner than it is computed, by what the engine has measured.
+"""Decides from measured speeds whether restoring KV from the pool is faster than prefilling it.
 
 Each rate is the best that has been seen, so one stall does not turn a route off for good.
 """
@@ -6,10 +6,10 @@ Each rate is the best that has been seen, so one stall does not turn a route off
 from math import inf
 
 MIN_SAMPLES = 3
-"""The first copies fault their pages in, and the first passes compile their kernels."""
+"""The first samples are slow: copies take page faults, and forward passes compile kernels."""
 MIN_PREFILL_TOKENS = 32
 ASSUMED_SENT_S = 1 / 2e9
-"""For a byte from disk or from another node, until that is measured."""
+"""The assumed seconds per byte read from disk or from another node, until that is measured."""
 
 
 class _Cost:

@@ -1,7 +1,7 @@
-"""An engine's traffic with the external pool. Its messages go in order, on a thread of their own.
+"""An engine's KV transfers to and from the external pool. Its calls run in order on one thread.
 
-A slot is given back only once its copy is done. What is staged has been borrowed, or read into the
-engine's own host memory, ahead of its use.
+A slot is given back only once its copy is done. A staged block is one that was prefetched: its slot
+is borrowed, or its bytes are read into the engine's own host memory.
 """
 
 import os
@@ -31,7 +31,7 @@ STAGED_BYTES = 256 * 2**20
 _Place = tuple[Future[list[Found]], int]
 
 
-class _Flight(NamedTuple):
+class _SlotCopy(NamedTuple):
     copy: Copy
     slots: list[int]
     filled: dict[Key, int]
@@ -43,12 +43,12 @@ class Transfers:
         self._message_blocks = max(1, MESSAGE_BYTES // device.block_bytes)
         self._thread = ThreadPoolExecutor(1, "kv")
         self._staged: dict[Key, _Place] = {}
-        self._flights: deque[_Flight] = deque()
+        self._in_flight: deque[_SlotCopy] = deque()
         self._external: ExternalKv | None = None
         self._mapped: MappedFile | None = None
 
     def use(self, external: ExternalKv, most_bytes: int) -> None:
-        """In place of any pool before it."""
+        """Switch to the pool `external`, after finishing all transfers with any earlier pool."""
         self.stage(())
         self.settle(wait=True)
         self._external, size = external, self._device.block_bytes
@@ -60,14 +60,14 @@ class Transfers:
             self._mapped = None
 
     def is_worth_writing(self, is_shared: bool | None = None) -> bool:
-        """By the test that a restore has to pass."""
+        """Whether restoring a block from the pool would be faster than prefilling it."""
         size = self._device.block_bytes
         is_shared = bool(self._mapped) if is_shared is None else is_shared
         routes = (size, 0) if is_shared else (0, size)
         return bool(self._external) and self._rates.beats_prefill(BLOCK_TOKENS, *routes, messages=0)
 
     def write(self, blocks: Mapping[Key, int]) -> list[Key]:
-        """Begins to. Returns the keys that the pool will have."""
+        """Start writing these blocks to the pool. Returns the keys that the pool will have."""
         pool, keys, slots = self._external, list(blocks), []
         if not (pool and keys and self.is_worth_writing()):
             return []
@@ -76,7 +76,7 @@ class Transfers:
             slots = self._call(lambda: pool.reserve(len(keys), os.getpid(), sends))
         if filled := dict(zip(keys, slots, strict=False)):
             copy = self._device.copy_out([blocks[key] for key in filled], map(self._slot, slots))
-            self._flights.append(_Flight(copy, slots, filled))
+            self._in_flight.append(_SlotCopy(copy, slots, filled))
         for message in self._messages(keys[len(slots) :] if sends else []):
             began, payloads = (
                 time.perf_counter(),
@@ -90,19 +90,19 @@ class Transfers:
         return written
 
     def read(self, targets: Mapping[Key, int], is_shared: bool) -> int:
-        """Begins to fill those blocks, up to the first key that is gone. Returns how many.
+        """Start filling the target blocks, up to the first missing key. Returns how many.
 
-        Slots are borrowed at once. Bytes come in messages, each while the last is taken in.
+        Slots are borrowed all at once. Bytes come in messages, each fetched as the last is copied.
         """
         early = {key: self._staged.pop(key) for key in targets if key in self._staged}
         places, done = dict(early), 0
         messages = [list(targets)] if is_shared else self._messages(list(targets))
         for number, message in enumerate(messages):
             for coming in messages[number : number + 2]:
-                places |= self._ask([key for key in coming if key not in places])
+                places |= self._start_fetch([key for key in coming if key not in places])
             answers = ((key, places[key][0].result()[places[key][1]]) for key in message)
             found = dict(takewhile(lambda answer: answer[1] is not None, answers))
-            self._take_in({targets[key]: each for key, each in found.items()})
+            self._copy_to_device({targets[key]: each for key, each in found.items()})
             self._counters.prefetched_bytes += self._bytes(len(found.keys() & early))
             done += len(found)
             for key in found:
@@ -114,7 +114,7 @@ class Transfers:
         return done
 
     def held(self, keys: Sequence[Key]) -> dict[Key, bool]:
-        """Each with whether only a copy is left to do. A key that is held may still be gone."""
+        """Map each key that the pool has to whether only a copy remains. It may yet be evicted."""
         held = {key: True for key in keys if key in self._staged}
         asked, pool = [key for key in keys if key not in held], self._external
         if pool and asked:
@@ -131,27 +131,27 @@ class Transfers:
             self._call(lambda: pool.discard(keys))
 
     def stage(self, keys: Iterable[Key]) -> None:
-        """Have as many of the first of these staged as fit, and no others. It does not wait."""
-        writing = {key for flight in self._flights for key in flight.filled}
+        """Start prefetching as many of the first `keys` as fit, and drop other staged blocks."""
+        writing = {key for pending in self._in_flight for key in pending.filled}
         room = STAGED_BYTES // self._device.block_bytes
         wanted = dict.fromkeys(islice((key for key in keys if key not in writing), room))
         self._drop([self._staged.pop(key) for key in self._staged.keys() - wanted.keys()])
         for message in self._messages([key for key in wanted if key not in self._staged]):
-            self._staged |= self._ask(message)
+            self._staged |= self._start_fetch(message)
 
     def settle(self, wait: bool = False) -> None:
-        """Tell the pool of the copies that are done, or of all."""
+        """Give back the slots of finished copies. With `wait`, wait for all copies first."""
         slots: list[int] = []
         filled: dict[Key, int] = {}
-        while self._flights and (wait or self._flights[0].copy.is_done()):
-            flight = self._flights.popleft()
-            self._rates.shared_byte.note(flight.copy.wait(), self._bytes(len(flight.slots)))
-            slots, filled = slots + flight.slots, filled | flight.filled
+        while self._in_flight and (wait or self._in_flight[0].copy.is_done()):
+            pending = self._in_flight.popleft()
+            self._rates.shared_byte.note(pending.copy.wait(), self._bytes(len(pending.slots)))
+            slots, filled = slots + pending.slots, filled | pending.filled
         if slots and (pool := self._external):
             self._call(lambda: pool.give_back(slots, filled, os.getpid()))
 
     def _slots_work(self, pool: ExternalKv) -> bool:
-        """Tries the way there and back on one. If that fails, the bytes are sent."""
+        """Test a round trip through one shared slot. If it fails, bytes are sent as messages."""
         slots, device = self._call(lambda: pool.reserve(1, os.getpid(), True)), self._device.device
         sent = (torch.arange(self._device.block_bytes, device=device) % 251).byte()
         stream, returned = CopyStream(device), torch.zeros_like(sent)
@@ -160,21 +160,21 @@ class Transfers:
         self._call(lambda: pool.give_back(slots, {}, os.getpid()))
         return not slots or torch.equal(sent, returned)
 
-    def _take_in(self, found: Mapping[int, Found]) -> None:
+    def _copy_to_device(self, found: Mapping[int, Found]) -> None:
         slots = {block: each for block, each in found.items() if isinstance(each, int)}
         for block, each in found.items():
             if not (each is None or isinstance(each, int)):
                 self._device.write(block, each)
         if slots:
             copy = self._device.copy_in({block: self._slot(e) for block, e in slots.items()})
-            self._flights.append(_Flight(copy, list(slots.values()), {}))
+            self._in_flight.append(_SlotCopy(copy, list(slots.values()), {}))
         self._counters.restored_bytes += self._bytes(len(found))
 
     def _await_writes(self, keys: Sequence[Key]) -> None:
-        if any(not flight.filled.keys().isdisjoint(keys) for flight in self._flights):
+        if any(not pending.filled.keys().isdisjoint(keys) for pending in self._in_flight):
             self.settle(wait=True)
 
-    def _ask(self, keys: list[Key]) -> dict[Key, _Place]:
+    def _start_fetch(self, keys: list[Key]) -> dict[Key, _Place]:
         pool, borrower = self._external, os.getpid() if self._mapped else None
         if not (pool and keys):
             return {}

@@ -19,7 +19,7 @@ WHOLE_DISTRIBUTION = {
 
 class Description(NamedTuple):
     model: str
-    """As the server was given it at its start."""
+    """The model's name or path, as given on the server's command line."""
     max_context: int
     kv_tokens: int
     max_batch: int
@@ -34,20 +34,20 @@ class ServerCall(NamedTuple):
     stop_ids: Sequence[int]
     seed: int
     salt: str
-    """It finds only the KV that calls with the same salt have left."""
+    """The prefix cache salt: a call reuses only the KV of calls with the same salt."""
     distribution: Mapping[str, float] = WHOLE_DISTRIBUTION
 
 
 class StreamChunk(NamedTuple):
     tokens: list[tuple[int, float]]
-    """Those since the last piece, each with its log-probability."""
+    """The tokens since the last chunk, each with its log-probability."""
     labels: set[str]
-    """Of the weights that have sampled for this call, as far as the server says."""
+    """The labels of the weight versions that sampled this call, where the server reports them."""
     is_last: bool
 
 
 class Load(NamedTuple):
-    """Its totals run from the server's start."""
+    """A server's load metrics. The totals count from the server's start."""
 
     label: str = ""
     waiting: int = 0
@@ -62,16 +62,16 @@ class Api(Protocol):
     name: str
     context_flag: str
     sleep_flag: str
-    """It lets the server give up its GPU's memory."""
+    """The flag that lets the server release its GPU memory."""
     memory_flag: str
-    """It takes the share of a GPU's memory that the server may fill."""
+    """The flag that sets the fraction of GPU memory that the server may use."""
 
     @staticmethod
     def command(model: Path, port: int, config: Config) -> tuple[list[str], dict[str, str]]:
-        """The interpreter's arguments, and the variables, that start a server on loopback."""
+        """The Python arguments and environment variables that start a server on loopback."""
 
     async def describe(self, temperature: float) -> Description:
-        """It changes nothing. Raises `InputError`, naming the flag, if something is missing."""
+        """Read the server's settings. Raises `InputError`, naming the flag, if one is wrong."""
 
     def generate(self, call: ServerCall) -> AsyncGenerator[StreamChunk]: ...
 
@@ -81,13 +81,13 @@ class Api(Protocol):
         """Abort every call, and keep their KV."""
 
     async def free_memory(self) -> None:
-        """Until the next `load`. The server must have `sleep_flag`, and its KV is lost."""
+        """Release GPU memory, KV included, until the next `load`. It needs `sleep_flag`."""
 
     async def load(self, folder: Path, label: str) -> None: ...
 
     async def resume(self) -> None: ...
 
     async def check_logprobs(self) -> None:
-        """As `describe`, for what shows only in a sample."""
+        """Raise `InputError` if a test sample shows log-probabilities without the temperature."""
 
     async def read_load(self) -> Load: ...

@@ -1,4 +1,4 @@
-"""What is found out about a server before a run relies on it."""
+"""Checks a server's model and seeding before a run relies on it."""
 
 import json
 from contextlib import suppress
@@ -16,7 +16,7 @@ _SEED_PROBE_TOKENS = 12
 
 
 def check_model(served: str, folder: Path) -> str | None:
-    """Its weights will be replaced, so only its config matters. Returns a warning, if any."""
+    """Compare the served model's config with ours (weights get replaced). Returns any warning."""
     theirs, ours = _settings(served), _settings(str(folder))
     if not theirs:
         return f"serves {served}, whose config is not on this node, so it was not checked"
@@ -37,7 +37,7 @@ async def draws_by_position(api: Api) -> bool:
 
     async def sample(context: list[int], count: int) -> list[int]:
         call = ServerCall(uuid4().hex, context, count, 2.0, [], seed=1, salt=uuid4().hex)
-        return [token async for piece in api.generate(call) for token, _ in piece.tokens]
+        return [token async for chunk in api.generate(call) for token, _ in chunk.tokens]
 
     half = _SEED_PROBE_TOKENS // 2
     whole = await sample([0], _SEED_PROBE_TOKENS)

@@ -1,4 +1,4 @@
-"""Makes an engine of a server: one that is running, or one that is started here."""
+"""Builds a `ServerEngine`, by attaching to a running server or by starting one."""
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
@@ -29,11 +29,11 @@ class ServerSetup(NamedTuple):
 
 @asynccontextmanager
 async def attached(
-    url: str, model: Path, terms: ServerSetup, deliver: Deliver
+    url: str, model: Path, setup: ServerSetup, deliver: Deliver
 ) -> AsyncIterator[ServerEngine]:
-    """Raises `ServerError` if it does not answer, and `InputError` if it will not do."""
-    config = terms.config
-    async with aclosing(Http(url, terms.api_key)) as http:
+    """Attach to a server. Raises `ServerError` if it does not answer, `InputError` if unfit."""
+    config = setup.config
+    async with aclosing(Http(url, setup.api_key)) as http:
         api = _kind(config)(http)
         try:
             server = await api.describe(config.sampling.temperature)
@@ -44,17 +44,17 @@ async def attached(
             if error.status not in (401, 403):
                 raise
             raise InputError(f"{url} wants its API key. Set {API_KEY_VARIABLE}.") from error
-        engine = ServerEngine(api, url, server, config, terms.salt, deliver)
+        engine = ServerEngine(api, url, server, config, setup.salt, deliver)
         engine.warnings += [warning] if warning else []
         yield engine
 
 
 @asynccontextmanager
 async def started(
-    model: Path, terms: ServerSetup, deliver: Deliver, gpus: float = 0.0
+    model: Path, setup: ServerSetup, deliver: Deliver, gpus: float = 0.0
 ) -> AsyncIterator[ServerEngine]:
-    """A `ServerError`, at its start or in the block, gets the end of the server's output."""
-    config, port = terms.config, free_port()
+    """Start a server and attach to it. Any `ServerError` gets the tail of the server's log."""
+    config, port = setup.config, free_port()
     kind, url = _kind(config), f"http://127.0.0.1:{port}"
     arguments, variables = kind.command(model, port, config)
     if shares_gpu := 0 < gpus < 1:
@@ -62,9 +62,9 @@ async def started(
     arguments += config.engine.options
     with server_process(config.engine.python, arguments, variables) as process:
         try:
-            async with aclosing(Http(url, terms.api_key)) as http:
+            async with aclosing(Http(url, setup.api_key)) as http:
                 await process.wait_until_up(http)
-            async with attached(url, model, terms, deliver) as engine:
+            async with attached(url, model, setup, deliver) as engine:
                 engine.shares_gpu = shares_gpu
                 yield engine
         except ServerError as error:

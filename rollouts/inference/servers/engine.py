@@ -2,7 +2,7 @@
 
 No call outlasts a version: a pause aborts them all, and each turn is sent again from the token
 that it had reached. So every token's version is known as it arrives, and the server's own labels
-only have to agree. A turn's KV is found again by its salt, which names its KV's first version.
+only have to agree. A turn finds its cached KV by a cache salt that names the KV's first version.
 
 The server gets no more calls than it can run. The other turns wait here, in the order of rank.
 """
@@ -45,8 +45,8 @@ from rollouts.inference.turn import EngineTurn
 POLL_INTERVAL_S = 1.0
 ABORT_GRACE_S = 5.0
 FIRST_RETRY_S = 0.1
-MAX_FRUITLESS_CALLS = 8
-"""In a row, for one turn. The wait between them doubles."""
+MAX_EMPTY_CALLS = 8
+"""The limit on a turn's consecutive calls that yield no token. The wait between them doubles."""
 
 
 @dataclass(eq=False)
@@ -69,7 +69,7 @@ class ServerEngine:
         )
         self.warnings: list[str] = []
         self.shares_gpu = False
-        """Only then is it made to give up its memory, and with that its KV, for an update."""
+        """Only a server that shares the trainer's GPU frees its memory, and KV, for an update."""
         self._api, self._salt, self._deliver = api, salt, deliver
         self._max_batch = config.engine.max_batch or server.max_batch
         self._kv_lifetime = config.kv_lifetime
@@ -79,7 +79,7 @@ class ServerEngine:
         self._waiting: set[EngineTurn] = set()
         self._running: dict[EngineTurn, _Running] = {}
         self._abandoned: Mailbox[str] = Mailbox()
-        self._orders = asyncio.Lock()
+        self._control_lock = asyncio.Lock()
         self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._version: int | None = None
         self._paused = True
@@ -107,19 +107,19 @@ class ServerEngine:
                 if message.stream in self._turns:
                     self._turns[message.stream].rank = message.rank
             elif turn := self._turns.pop(message.stream, None):
-                self._cut(turn)
+                self._cancel(turn)
                 if isinstance(message, HandOver):
                     self._deliver([turn.reply(self._version or 0, handed_over=True)])
-        self._fill()
+        self._start_waiting_turns()
 
     async def pause(self, free_memory: bool) -> None:
-        async with self._orders:
+        async with self._control_lock:
             await self._stop_sampling()
             if free_memory and self.shares_gpu:
                 await self._api.free_memory()
 
     async def load(self, folder: Path, version: int) -> None:
-        async with self._orders:
+        async with self._control_lock:
             await self._stop_sampling()
             await self._load(folder, version)
             self._version = version
@@ -127,10 +127,10 @@ class ServerEngine:
                 turn.choose_kv(version, self._kv_lifetime)
             self._advance()
             self._paused = False
-            self._fill()
+            self._start_waiting_turns()
 
     async def leave(self) -> None:
-        async with self._orders:
+        async with self._control_lock:
             if not self.shares_gpu:  # otherwise it may be asleep, and it ends with the run
                 await self._api.resume()
 
@@ -172,11 +172,11 @@ class ServerEngine:
             if late:
                 self.warnings.append("ignored an abort. What it sampled afterwards is left out.")
         for turn in list(self._running):
-            self._cut(turn)
-            self._put_back(turn)
+            self._cancel(turn)
+            self._requeue(turn)
         self._deliver_unsent()
 
-    def _fill(self) -> None:
+    def _start_waiting_turns(self) -> None:
         places = 0 if self._paused else self._max_batch - len(self._running)
         for turn in heapq.nsmallest(places, self._waiting, key=lambda turn: turn.rank):
             self._waiting.remove(turn)
@@ -184,7 +184,7 @@ class ServerEngine:
             running.task = asyncio.create_task(self._sample(turn, running))
             running.task.add_done_callback(self._note_failure)
 
-    def _cut(self, turn: EngineTurn) -> None:
+    def _cancel(self, turn: EngineTurn) -> None:
         self._waiting.discard(turn)
         if (running := self._running.pop(turn, None)) and running.task:
             running.task.cancel()
@@ -192,8 +192,8 @@ class ServerEngine:
                 self._abandoned.put(running.call_id)
 
     async def _sample(self, turn: EngineTurn, running: _Running) -> None:
-        """A call that ends early, for whatever reason, is followed by another."""
-        fruitless = 0
+        """Sample until the turn ends or the engine pauses, retrying any call that ends early."""
+        empty_calls = 0
         while not (turn.is_finished or self._paused):
             before, cause = turn.sampled, "its calls end with no token"
             try:
@@ -202,17 +202,17 @@ class ServerEngine:
                 if error.status in (400, 413, 422):
                     raise RunError(f"{self._name} refused to sample: {error}") from error
                 cause = str(error)
-            fruitless = 0 if turn.sampled > before else fruitless + 1
-            if fruitless == MAX_FRUITLESS_CALLS:
+            empty_calls = 0 if turn.sampled > before else empty_calls + 1
+            if empty_calls == MAX_EMPTY_CALLS:
                 raise ServerError(cause)
-            if fruitless and not self._paused:
-                await asyncio.sleep(FIRST_RETRY_S * 2 ** (fruitless - 1))
+            if empty_calls and not self._paused:
+                await asyncio.sleep(FIRST_RETRY_S * 2 ** (empty_calls - 1))
         self._advance()
         del self._running[turn]
-        self._put_back(turn)
-        self._fill()
+        self._requeue(turn)
+        self._start_waiting_turns()
 
-    def _put_back(self, turn: EngineTurn) -> None:
+    def _requeue(self, turn: EngineTurn) -> None:
         if not turn.is_finished:
             self._waiting.add(turn)
 
@@ -231,18 +231,18 @@ class ServerEngine:
         )
         running.call_id = call.id
         try:
-            async with aclosing(self._api.generate(call)) as pieces:
-                async for piece in pieces:
+            async with aclosing(self._api.generate(call)) as chunks:
+                async for chunk in chunks:
                     running.has_answered = True
-                    self._take(turn, piece)
-                    if turn.is_finished and not piece.is_last:
-                        break  # after a last piece, reading on keeps the connection for reuse
+                    self._take(turn, chunk)
+                    if turn.is_finished and not chunk.is_last:
+                        break  # after the last chunk, reading on keeps the connection for reuse
         finally:
             running.call_id, running.has_answered = None, False
 
-    def _take(self, turn: EngineTurn, piece: StreamChunk) -> None:
-        self._check_labels(piece.labels)
-        for token, logprob in () if turn.is_finished else piece.tokens:
+    def _take(self, turn: EngineTurn, chunk: StreamChunk) -> None:
+        self._check_labels(chunk.labels)
+        for token, logprob in () if turn.is_finished else chunk.tokens:
             if not logprob > -9999:  # which is how vLLM writes NaN
                 raise RunError(NOT_FINITE)
             turn.add(token, logprob)
@@ -277,7 +277,7 @@ class ServerEngine:
 
     async def _poll(self) -> None:
         while True:
-            async with self._orders:
+            async with self._control_lock:
                 load = await self._api.read_load()
                 self._check_labels({load.label})
             self._advance()
@@ -290,7 +290,7 @@ class ServerEngine:
             self._deliver_unsent()
 
     async def _abort(self) -> None:
-        """Closing a call's connection ends it too, but not behind every proxy."""
+        """Abort abandoned calls. Closing the connection does that too, but not via all proxies."""
         while True:
             with suppress(ServerError):
                 await self._api.abort(await self._abandoned.take())

@@ -1,4 +1,4 @@
-"""Joins a server's own load figures to those of the turns that wait for it."""
+"""Combines a server's own load metrics with those of the turns that are queued for it."""
 
 from collections.abc import Iterable
 

@@ -32,7 +32,7 @@ class ServerProcess(NamedTuple):
         raise ServerError("did not start")
 
     def last_words(self) -> str:
-        """The end of its output, after its first error, which is often the cause."""
+        """The last lines of the server's log, preceded by its first error, often the cause."""
         size = os.fstat(self.log.fileno()).st_size
         text = os.pread(self.log.fileno(), 2**17, max(0, size - 2**17)).decode(errors="replace")
         lines = [line[:300] for line in text.splitlines()]

@@ -27,7 +27,7 @@ class _Meta(Struct):
     finish_reason: dict[str, Any] | None = None
     output_token_logprobs: list[tuple[float, int, str | None]] = []
     output_token_logprobs_length: int = 0
-    """Of the whole call. By a server's flag, the list has them all or only the newest."""
+    """The count for the whole call. By a server flag, the list has all or only the newest."""
     weight_versions: list[_Span] = []
 
 
@@ -109,9 +109,9 @@ class Sglang:
         seen = 0
         async with aclosing(self._http.events("/generate", body, _Chunk)) as chunks:
             async for chunk in chunks:
-                piece = _piece(chunk.meta_info, seen)
-                seen += len(piece.tokens)
-                yield piece
+                parsed = _stream_chunk(chunk.meta_info, seen)
+                seen += len(parsed.tokens)
+                yield parsed
 
     async def abort(self, call_ids: Sequence[str]) -> None:
         for each in call_ids:
@@ -121,7 +121,7 @@ class Sglang:
         await self._http.post("/pause_generation", {"mode": "abort"})
 
     async def free_memory(self) -> None:
-        """It refuses while its hierarchical cache is still writing."""
+        """Retries, because SGLang refuses while its hierarchical cache is still writing."""
         for left in reversed(range(_RELEASE_TRIES)):
             try:
                 await self._http.post("/release_memory_occupation", timeout_s=LOAD_TIMEOUT_S)
@@ -142,7 +142,7 @@ class Sglang:
 
     async def check_logprobs(self) -> None:
         call = ServerCall(uuid4().hex, [0], 8, _FLAT, [], seed=0, salt=uuid4().hex)
-        values = [value async for piece in self.generate(call) for _, value in piece.tokens]
+        values = [value async for parsed in self.generate(call) for _, value in parsed.tokens]
         if values and max(values) - min(values) > 0.1:
             raise InputError(
                 "does not give log-probabilities with the temperature applied. "
@@ -166,7 +166,7 @@ class Sglang:
         )
 
 
-def _piece(meta: _Meta, seen: int) -> StreamChunk:
+def _stream_chunk(meta: _Meta, seen: int) -> StreamChunk:
     if isinstance(status := (meta.finish_reason or {}).get("status_code"), int):
         raise ServerError(f"/generate failed: {(meta.finish_reason or {}).get('message')}", status)
     listed, length = meta.output_token_logprobs, meta.output_token_logprobs_length

@@ -127,7 +127,7 @@ class Vllm:
         )
 
     async def _can_generate(self) -> bool:
-        """Without its flag the route is there, and forbids even an empty request."""
+        """Whether generation is enabled. Without its flag, the route exists but answers 403."""
         try:
             await self._http.post(_GENERATE)
         except ServerError as error:
@@ -155,7 +155,7 @@ class Vllm:
         async with aclosing(self._http.events(_GENERATE, body, _Chunk)) as chunks:
             async for chunk in chunks:
                 for choice in chunk.choices:
-                    yield _piece(choice)
+                    yield _stream_chunk(choice)
 
     async def abort(self, call_ids: Sequence[str]) -> None:
         if call_ids:  # or it would abort everything
@@ -179,7 +179,7 @@ class Vllm:
         await self._http.post("/resume")
 
     async def check_logprobs(self) -> None:
-        """Its settings have said all."""
+        """Nothing to do: `describe` has already checked vLLM's `logprobs_mode`."""
 
     async def read_load(self) -> Load:
         metrics = await self._http.metrics()
@@ -198,7 +198,7 @@ class Vllm:
         )
 
 
-def _piece(choice: _Choice) -> StreamChunk:
+def _stream_chunk(choice: _Choice) -> StreamChunk:
     tokens = (choice.logprobs and choice.logprobs.content) or []
     if [each.token_id for each in tokens] != (choice.token_ids or []):
         raise ServerError(f"{_GENERATE} gave tokens without their log-probabilities", 200)
