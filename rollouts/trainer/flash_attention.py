@@ -2,7 +2,7 @@
 
 Each branch is one sequence of a variable-length batch, whose queries end where its keys do. Those
 keys are gathered again for the backward pass, so siblings keep no copies of their prompt's. That is
-why this calls the kernel's two halves, and not `varlen_attn`.
+why this calls the kernel's forward and backward ops directly, and not `varlen_attn`.
 """
 
 from itertools import accumulate
@@ -17,14 +17,14 @@ from rollouts.trainer.packing import TokenTree
 from rollouts.trainer.tree_attention import Branch, branches_of, nodes_of
 
 GATHERED_TOKENS = 2**16
-"""The most keys that the branches of one call have together, unless one alone has more."""
+"""The most keys that one kernel call gathers, unless a single branch has more."""
 
 
 class _Call(NamedTuple):
     queries: slice
     keys: Tensor
     bounds: tuple[Tensor, Tensor, int, int]
-    """Where each branch's queries and keys begin, and the most that any has."""
+    """The kernel's `cu_seqlens` for queries and keys, then the longest query and key lengths."""
 
 
 class FlashAttention:
@@ -63,7 +63,7 @@ def _call(batch: list[tuple[Branch, Tensor]], depth: int, device: torch.device) 
 
 
 class _Flash(torch.autograd.Function):
-    """On tensors of [tokens, heads, width]."""
+    """FlashAttention with gathered keys, on tensors of [tokens, heads, width]."""
 
     @staticmethod
     def forward(

@@ -1,7 +1,7 @@
 """Tree attention by torch's `scaled_dot_product_attention`, on any device and in any dtype.
 
-Short branches go together, under a mask of a few rows. A long one goes in tiles, whose masks are
-views of a band that all share.
+Short branches share one call, under a mask of a few rows. A long branch is cut into tiles, whose
+masks are views of one shared banded mask.
 """
 
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ MASK_ALIGNMENT = {"cpu": 1, "cuda": 8}
 class _Tile(NamedTuple):
     keys: slice
     mask: Tensor | None
-    """None for a plain causal one."""
+    """None means plain causal attention."""
 
 
 class _Run(NamedTuple):
@@ -49,7 +49,7 @@ class MaskedAttention:
             key, value = (
                 e.repeat_interleave(query.shape[1] // e.shape[1], 1) for e in (key, value)
             )
-        # Gathered once and split: each slice of its own would have a gradient of the whole size.
+        # Gather once and split, since each separate slice would get a full-size gradient.
         depths, sizes = [len(e.path) for e in self._runs], [sum(e.sizes) for e in self._runs]
         keys, values = (
             zip(
@@ -88,7 +88,7 @@ class MaskedAttention:
         return _Run(path, sizes, tiles)
 
     def _causal(self, queries: int, keys: int) -> Tensor:
-        """For queries that end where their keys do."""
+        """A causal mask whose last query lines up with the last key, as a view of a shared band."""
         step, longest = MASK_ALIGNMENT[self._device.type], self._longest
         rows, shift = min(TILE_TOKENS[self._device.type], longest), keys % step
         width = -(-min(longest, rows + (self._window or longest)) // step) * step
@@ -99,7 +99,7 @@ class MaskedAttention:
         return self._bands[shift][-queries:, width + shift - keys : width + shift]
 
     def _plan_short(self, run: list[Branch]) -> _Run:
-        """The path of its first branch has every other's ancestors, but for those in the run."""
+        """Plan one call for short branches. The first one's path has all earlier ancestors."""
         tree, path = self._tree, nodes_of(run[0].path)
         own = torch.arange(run[0].own.start, run[-1].own.stop, device="cpu")
         positions = own.new_tensor([*range(tree.depth), *tree.positions])
@@ -112,7 +112,7 @@ class MaskedAttention:
         return _Run(path, [len(own)], [_Tile(slice(None), self._mask(distance))])
 
     def _mask(self, distance: Tensor) -> Tensor:
-        """Not booleans, or each layer would keep a copy in the queries' type."""
+        """An additive mask. Each layer would keep its own converted copy of a boolean one."""
         sees = (distance >= 0) & (distance < (self._window or 2**62))
         return sees.to(self._device).to(self._dtype).log()
 

@@ -1,4 +1,4 @@
-"""How small a trainer cuts its work, and what it does when that still does not fit."""
+"""The trainer's micro-batch sizes, and how they shrink when it runs out of memory."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ MIN_TOKENS = 512
 class MicroBatches(NamedTuple):
     tokens: int
     activation_tokens: int
-    """A tree that holds more, with its trunks, has its activations recomputed."""
+    """A tree with more tokens than this, trunks included, uses activation checkpointing."""
     is_forced: bool = False
     """Memory has run out, so the config's larger sizes no longer count."""
 
@@ -24,7 +24,7 @@ class MicroBatches(NamedTuple):
         )
 
     def smaller(self, longest: int) -> "MicroBatches":
-        """Last comes one sequence at a time, recomputed. After that, it raises `RunError`."""
+        """The sizes to try after an OOM. Raises `RunError` if one checkpointed sequence failed."""
         if (self.tokens, self.activation_tokens) == (1, 0):
             raise RunError(
                 f"the trainer has no memory for even one sequence of {longest:,} tokens. Resume "
@@ -42,4 +42,4 @@ class MicroBatches(NamedTuple):
 
 
 class OutOfMemory(RunError):
-    """One of several ranks has. New ones are to do the job, with the sizes in its argument."""
+    """One of several ranks ran out of memory. New ranks must retry with the sizes in `args[0]`."""

@@ -14,15 +14,15 @@ from rollouts.models.memory_plan import CHUNK_LOGITS
 from rollouts.models.onednn import fast_linear
 
 Objective = Callable[[Tensor, Tensor], Tensor]
-"""From some targets' log-probabilities, and their places among all targets, to their loss."""
+"""Computes a loss from some targets' log-probabilities and their indices among all targets."""
 
 
 class Targets(NamedTuple):
     rows: Tensor
-    """For each, the row of hidden states that predicts it."""
+    """For each target, the row of hidden states that predicts it."""
     tokens: Tensor
     places: Tensor
-    """Among all the targets of the batch."""
+    """Each target's index among all the targets of the batch."""
     temperature: float
 
 
@@ -88,7 +88,7 @@ class _ChunkedLoss(torch.autograd.Function):
 def _differentiate(
     objective: Objective, table: Tensor, picks: tuple[Tensor, Tensor], places: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The loss, and its gradient for the logits, which takes the place of the log-probabilities."""
+    """The loss, and its gradient with respect to the logits, which overwrites `table`."""
     with torch.enable_grad():
         picked = table[picks].requires_grad_()
         loss = objective(picked, places)

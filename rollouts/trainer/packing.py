@@ -14,28 +14,28 @@ import numpy as np
 from rollouts.types.examples import Example
 
 MIN_TRUNK_SAVING = 256
-"""Tokens. A trunk that saves fewer is not worth a pass of its own."""
+"""The tokens that a trunk must save to be worth a forward pass of its own."""
 
 
 @dataclass
 class TokenTree:
-    """One forward pass. Its nodes are tokens, depth first."""
+    """The input of one forward pass: a prefix tree of tokens, in depth-first order."""
 
     depth: int = 0
-    """How many tokens its trunks hold, which all its nodes follow."""
+    """The number of tokens in the trunks above this tree, which precede all its nodes."""
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     last_descendant: list[int] = field(default_factory=list)
     target_nodes: list[int] = field(default_factory=list)
-    """For each target that is predicted here, the node whose logits do that."""
+    """For each target that this tree predicts, the node whose logits predict it."""
     target_tokens: list[int] = field(default_factory=list)
     target_places: list[int] = field(default_factory=list)
-    """Among the targets of all the examples, in their order."""
+    """Each target's index among the targets of all the examples, in their order."""
     children: list["TokenTree"] = field(default_factory=list)
 
     @property
     def held_tokens(self) -> int:
-        """The most whose activations are needed at once, by it and its children."""
+        """The most tokens whose activations this tree and its children hold at once."""
         return len(self.tokens) + max((each.held_tokens for each in self.children), default=0)
 
     def walk(self) -> Iterator["TokenTree"]:
@@ -47,10 +47,10 @@ class TokenTree:
 def pack(
     examples: Sequence[Example], max_tokens: int, part: int = 0, parts: int = 1
 ) -> list[TokenTree]:
-    """The trees of one of `parts` shares of the batch, which are of about equal work.
+    """Pack share number `part` of the batch, which is cut into `parts` shares of about equal work.
 
     A tree and its trunks have at most `max_tokens` nodes, where the examples' lengths allow. With
-    1, each example is a tree of its own.
+    `max_tokens` of 1, each example is a tree of its own.
     """
     packer = _Packer(examples, max_tokens)
     start, end = packer.share(part, parts)
@@ -58,7 +58,7 @@ def pack(
 
 
 class _Packer:
-    """Works on runs of the examples in sorted order, in which each branch is one run."""
+    """Sorts the examples by their tokens, so that those with a common prefix form one range."""
 
     def __init__(self, examples: Sequence[Example], max_tokens: int) -> None:
         self._limit = max_tokens
@@ -80,7 +80,7 @@ class _Packer:
         return cut(part), len(self._rows) if part + 1 == parts else cut(part + 1)
 
     def trees(self, start: int, end: int, depth: int) -> list[TokenTree]:
-        """Of a run whose first `depth` tokens are in trunks."""
+        """Pack the examples from `start` to `end`, whose first `depth` tokens are in trunks."""
         trees, cuts = [], list[list[int]]()
         for first, last, trunk in self._branches(start, end, depth):
             if trunk:
@@ -94,7 +94,7 @@ class _Packer:
         return [each for each in trees if each.tokens]
 
     def _branches(self, start: int, end: int, depth: int) -> Iterator[tuple[int, int, int]]:
-        """The largest runs that make one tree, with 0, or that get a trunk, with its end."""
+        """Yield the largest ranges that fit one tree or get a trunk, with the trunk's end or 0."""
         stack = [(start, end)]
         while stack:
             start, end = stack.pop()
@@ -113,7 +113,7 @@ class _Packer:
         return self._shared[start] + self._added[end] - self._added[start] - depth
 
     def _room(self, depth: int) -> int:
-        """After a long prompt, there is still enough to make a pass worth its cost."""
+        """A tree's token budget below `depth`. It has a floor, so that a pass is worth its cost."""
         return max(self._limit - depth, self._limit // 4, 1)
 
     def _fits(self, start: int, end: int, depth: int) -> bool:

@@ -17,16 +17,16 @@ from rollouts.trainer.tree_attention import KeysAndValues
 from rollouts.trainer.tree_model import TreeModel
 
 Nesting: TypeAlias = list["Nesting"]
-"""An entry for each pass, holding those of its children."""
+"""The shape of a list of passes: one entry per pass, which lists its children's entries."""
 
 
 def nesting_of(trees: Sequence[TokenTree]) -> Nesting:
     return [nesting_of(each.children) for each in trees]
 
 
-def covering(nestings: Sequence[Nesting]) -> Nesting:
-    """Ranks make their passes together, so each makes those of all, with or without a tree."""
-    return [covering([e or [] for e in column]) for column in zip_longest(*nestings)]
+def merge_nestings(nestings: Sequence[Nesting]) -> Nesting:
+    """The union of all ranks' nestings. FSDP ranks run the same passes, some on dummy trees."""
+    return [merge_nestings([e or [] for e in column]) for column in zip_longest(*nestings)]
 
 
 class Passes:
@@ -36,7 +36,7 @@ class Passes:
         self._model, self._temperature, self._objective = model, temperature, objective
         self.loss = torch.zeros((), device=model.model.device)
         self.logprobs = self.loss.new_zeros(targets)
-        """For each target of the batch that has been in a pass."""
+        """The log-probability of each target of the batch, filled in as its pass runs."""
 
     def run(self, tree: TokenTree | None, children: Nesting, past: KeysAndValues) -> None:
         if tree is None:

@@ -1,4 +1,4 @@
-"""The processes that share one model through PyTorch FSDP. A lone trainer is the one rank of one.
+"""The processes that share one model through PyTorch FSDP. A single trainer is rank 0 of 1.
 
 Every rank is given the whole batch, and takes its own part of it. Gradients are summed.
 """
@@ -25,20 +25,20 @@ class Ranks(NamedTuple):
     size: int = 1
 
     def gather(self, value: T) -> list[T]:
-        """Each rank's, in their order. All must call it."""
+        """All-gather `value`, in rank order. Every rank must call it."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value)
         return values
 
-    def add_up(self, tensor: Tensor) -> Tensor:
-        """In place. All must call it."""
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sum `tensor` over the ranks, in place. Every rank must call it."""
         if self.size > 1:
             distributed.all_reduce(tensor)
         return tensor
 
     def shard(self, model: TreeModel, device: torch.device) -> None:
-        """Moves it to the device, where of several ranks none ever holds all of it."""
+        """Move the model to the device. With several ranks, each only ever holds its FSDP shard."""
         if self.size == 1:
             model.to(device)
             return
@@ -50,14 +50,14 @@ class Ranks(NamedTuple):
 
 
 def listen(host: str) -> socket.socket:
-    """For rank 0, on that address alone. Left to itself, torch would listen on all."""
+    """Open rank 0's rendezvous socket on `host` only. Torch would listen on every interface."""
     return socket.create_server(
         (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
     )
 
 
 def join(ranks: Ranks, host: str, meeting: tuple[str, int], listener: socket.socket | None) -> None:
-    """`host` is this rank's address, and `meeting` is that of rank 0's listener."""
+    """Join the process group. `host` is this rank's address, and `meeting` is rank 0's socket."""
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == host for each in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
@@ -71,7 +71,7 @@ def join(ranks: Ranks, host: str, meeting: tuple[str, int], listener: socket.soc
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """Every rank must call it."""
+    """Gather a sharded tensor in full. Every rank must call it."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
@@ -80,7 +80,7 @@ def own_part(tensor: Tensor) -> Tensor:
 
 
 def laid_out_as(parameter: Any, tensor: Tensor) -> Tensor:
-    """A copy of this rank's part of a whole tensor."""
+    """Copy this rank's shard of the full `tensor`, sharded and placed like `parameter`."""
     if isinstance(parameter, DTensor):
         mesh, placements = parameter.device_mesh, parameter.placements
         return distribute_tensor(tensor, mesh, placements, src_data_rank=None).clone()

@@ -21,7 +21,7 @@ from rollouts.trainer.masked_attention import MaskedAttention
 from rollouts.trainer.micro_batches import MicroBatches, OutOfMemory
 from rollouts.trainer.objectives import PolicyTokens, supervised
 from rollouts.trainer.output_layer import Objective
-from rollouts.trainer.passes import Passes, covering, nesting_of
+from rollouts.trainer.passes import Passes, merge_nestings, nesting_of
 from rollouts.trainer.ranks import Ranks, whole
 from rollouts.trainer.speedups import speed_up
 from rollouts.trainer.tree_model import TreeModel
@@ -41,12 +41,12 @@ class Trainer:
         ranks: Ranks = _ALONE,
         plan: MemoryPlan | None = None,
     ) -> None:
-        """With no `plan`, it has the device to itself."""
+        """Without a `plan`, the trainer assumes that it has the device to itself."""
         plan = plan or plan_for(
             folder, Config(train=config), device, DeviceUsers(engines=0, ranks=1)
         )
         self.micro_batches = MicroBatches(plan.micro_batch_tokens, plan.activation_tokens)
-        """Smaller ones take their place when memory runs out."""
+        """The micro-batch sizes, which shrink when memory runs out."""
         self.notices: list[str] = []
         self._trees = TreeModel(load_model(folder, device if ranks.size == 1 else HOST))
         self._model = self._trees.model
@@ -76,7 +76,7 @@ class Trainer:
 
     @property
     def micro_batch_tokens(self) -> int:
-        """In force now. The step's last bits depend on it."""
+        """The micro-batch size now in force. A step's floating-point rounding depends on it."""
         return self.micro_batches.within(self._config).tokens
 
     def sft_step(self, examples: Sequence[Example]) -> StepMetrics:
@@ -100,7 +100,7 @@ class Trainer:
         checkpoints.publish(self._model, self._ranks, self._files, file, dtype, is_for_server)
 
     def snapshot(self) -> checkpoints.TrainerState:
-        """Of the weights and optimizer as they are now. Another thread may write it."""
+        """Snapshot the current weights and optimizer state, for another thread to save."""
         self._snapshot = checkpoints.TrainerState(
             self._model, self.tokenizer, self._optimizer, self._ranks
         )
@@ -110,7 +110,7 @@ class Trainer:
         checkpoints.load_optimizer(self._model, self._optimizer, folder)
 
     def move_to(self, device: torch.device) -> None:
-        """The weights and the optimizer. They must be back on the trainer's own for a step."""
+        """Move the weights and optimizer state. They must be moved back before the next step."""
         if self._snapshot:
             self._snapshot.wait_until_on_host()
         states = [self._optimizer.state.pop(each, {}) for each in self._model.parameters()]
@@ -125,7 +125,7 @@ class Trainer:
     def _accumulate(
         self, examples: Sequence[Example], temperature: float, objective: Objective, divisor: int
     ) -> tuple[float, Tensor]:
-        """The loss, and each target's log-probability. What does not fit is cut smaller."""
+        """Accumulate gradients; return the loss and log-probabilities. On OOM, retry smaller."""
 
         def mean(logprobs: Tensor, places: Tensor) -> Tensor:
             return objective(logprobs, places) / divisor
@@ -141,7 +141,7 @@ class Trainer:
             gc.collect()
             give_back_memory()
             self.micro_batches = sizes.smaller(max(each.targets[-1] for each in examples) + 1)
-            if self._ranks.size > 1:  # the others wait in a collective, for good
+            if self._ranks.size > 1:  # the other ranks are stuck in a collective
                 raise OutOfMemory(self.micro_batches)
             self.notices.append(self.micro_batches.notice())
 
@@ -153,16 +153,16 @@ class Trainer:
         sizes: MicroBatches,
     ) -> tuple[float, Tensor]:
         trees = self._trees.pack(examples, sizes.tokens, *self._ranks)
-        trees.sort(key=lambda tree: -tree.held_tokens)  # so that passes side by side take as long
-        nesting = covering(self._ranks.gather(nesting_of(trees)))
+        trees.sort(key=lambda tree: -tree.held_tokens)  # so that the ranks' passes take equal time
+        nesting = merge_nestings(self._ranks.gather(nesting_of(trees)))
         passes = Passes(self._trees, temperature, objective, sum(len(e.targets) for e in examples))
         for tree, children in zip_longest(trees, nesting):
             with self._trees.recomputing(bool(tree) and tree.held_tokens > sizes.activation_tokens):
                 passes.run(tree, children, {})
-        return self._ranks.add_up(passes.loss).item(), self._ranks.add_up(passes.logprobs)
+        return self._ranks.all_reduce(passes.loss).item(), self._ranks.all_reduce(passes.logprobs)
 
     def _step(self) -> float:
-        """Returns the gradient's norm. If that is not finite, nothing has changed."""
+        """Take an optimizer step, unless the gradient norm is not finite. Returns that norm."""
         parameters = list(self._model.parameters())
         norm = whole(torch.nn.utils.clip_grad_norm_(parameters, self._config.max_grad_norm)).item()
         if isfinite(norm):

@@ -14,7 +14,7 @@ from torch import Tensor
 from rollouts.trainer.packing import TokenTree
 
 KeysAndValues = Mapping[int, tuple[Tensor, Tensor]]
-"""By layer."""
+"""The keys and values of each layer, by layer index."""
 
 
 class Branch(NamedTuple):
@@ -22,10 +22,10 @@ class Branch(NamedTuple):
 
     own: range
     path: list[range]
-    """The ancestors of its first node."""
+    """The ancestors of the branch's first node."""
 
     def seen(self, window: int | None) -> list[range]:
-        """The part of its path that it attends to."""
+        """The part of `path` that is within the sliding window of the branch's first node."""
         if window is None:
             return self.path
         left, parts = window - 1, list[range]()
@@ -45,9 +45,9 @@ class AttentionKind(NamedTuple):
 
 
 Kernel = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
-"""From the tree's queries, its trunks' and its own keys and values, and the scale."""
+"""Attention from a tree's queries, the keys and values of its trunks and itself, and a scale."""
 Planner = Callable[[TokenTree, int | None, Tensor], Kernel]
-"""From a tree, a window, and a tensor like the queries."""
+"""Builds a `Kernel` from a tree, a sliding window, and a tensor like the queries."""
 
 
 def branches_of(tree: TokenTree) -> list[Branch]:
@@ -79,7 +79,7 @@ class TreeAttention:
         self._kernels: dict[int | None, Kernel] = {}
 
     def take_kept(self) -> KeysAndValues:
-        """After a trunk's forward pass: what its children read. A recomputation keeps nothing."""
+        """Take the KV that a trunk's children read. A later recomputation keeps no KV."""
         kept, self._kept, self._keeps = self._kept, {}, False
         return kept
 

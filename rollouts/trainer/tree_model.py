@@ -29,9 +29,9 @@ from rollouts.types.examples import Example
 class Pass(NamedTuple):
     loss: Tensor
     logprobs: Tensor
-    """Of the tree's targets. They have no gradient."""
+    """The log-probabilities of the tree's targets, without gradient."""
     kept: KeysAndValues
-    """Of a trunk, for its children."""
+    """If the tree is a trunk, the keys and values that its children attend to."""
 
 
 class TreeModel(nn.Module):
@@ -40,7 +40,7 @@ class TreeModel(nn.Module):
         super().__init__()
         self.model = model
         self.dtype = torch.float32
-        """Of activations and matrix products. Weights and their gradients stay in float32."""
+        """The dtype of activations and matrix products. Weights and gradients stay in float32."""
         self.planner: Planner = MaskedAttention
         self.attention_kinds: set[AttentionKind] = set()
         with probing(model) as (tokens, plain):
@@ -104,7 +104,7 @@ class TreeModel(nn.Module):
     def _hidden(
         self, run: Callable[[], tuple[Tensor, KeysAndValues]], layer: nn.Module
     ) -> tuple[Tensor, KeysAndValues]:
-        """What the output layer would be given. It is given no row instead."""
+        """Run the model, and return the output layer's input. The layer itself gets zero rows."""
         given = []
 
         def intercept(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -118,7 +118,7 @@ class TreeModel(nn.Module):
 
 @cache
 def _under_autocast(kind: Any) -> type[nn.Module]:
-    """For a layer's experts, whose grouped products autocast does not reach."""
+    """Subclass an MoE experts module to cast to bfloat16: autocast misses its grouped products."""
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(experts: nn.Module, hidden_states: Tensor, *inputs: Tensor, **named: Tensor) -> Any:
@@ -132,7 +132,7 @@ def _under_autocast(kind: Any) -> type[nn.Module]:
 
 
 def _ends_in_a_linear_layer(model: PreTrainedModel, tokens: Tensor) -> bool:
-    """Some families scale or cap their logits after it."""
+    """Whether the logits are the linear output layer's own. Some families scale or cap them."""
     layer, outputs = model.get_output_embeddings(), []
     if type(layer) is not nn.Linear:
         return False

@@ -20,7 +20,7 @@ CALLS_AT_ONCE = 64
 RETRY_INTERVAL_S = 2.0
 PROBE_TOKENS = 96
 SPARE_TOKENS = 8
-"""A server must have room to sample after a prompt."""
+"""Context that a server needs beyond the prompt, since it must have room to sample."""
 
 
 class _Logprobs(Struct):
@@ -47,7 +47,7 @@ class _Models(Struct):
 
 class ServedTeacher:
     def __init__(self, url: str, model: str | None, wait_s: float) -> None:
-        """`model` is its name at the server: by default, the first that is served there."""
+        """`model` is the teacher's name at the server. The default is the first model served."""
         self._http = Http(url, os.environ.get(API_KEY_VARIABLE))
         self._model, self._wait_s = model, wait_s
         self._slots = asyncio.Semaphore(CALLS_AT_ONCE)
@@ -56,14 +56,14 @@ class ServedTeacher:
         await self._http.aclose()
 
     async def examine(self, student_tokenizer: Any, max_context: int) -> None:
-        """A server does not list its vocabulary, so ids from all over ours must read the same."""
+        """Check the context limit and, as servers list no vocabulary, that ids decode as ours."""
         url, added = self._http.url, student_tokenizer.added_tokens_decoder
         ids = sorted(set(student_tokenizer.get_vocab().values()) - added.keys())
         words = [each for each in ids if student_tokenizer.decode([each]).isprintable()]
         words = [each for each in words if student_tokenizer.decode([each]).isascii()]
         probe = [*words[:: len(words) // PROBE_TOKENS + 1], *sorted(added)[:16], words[-1]]
         try:
-            limit = (await self._described()).max_model_len
+            limit = (await self._find_model()).max_model_len
             if limit and limit < max_context + SPARE_TOKENS:
                 raise InputError(
                     f"{url} reads {limit:,} tokens, and contexts reach {max_context:,}. Raise its "
@@ -102,7 +102,7 @@ class ServedTeacher:
                         ) from error
                 await asyncio.sleep(RETRY_INTERVAL_S)
 
-    async def _described(self) -> _Model:
+    async def _find_model(self) -> _Model:
         served = (await self._http.get("/v1/models", _Models)).data
         for each in served:
             if self._model in (None, each.id):
@@ -112,7 +112,7 @@ class ServedTeacher:
 
     async def _echo(self, token_ids: Sequence[int]) -> _Choice:
         if not self._model:
-            await self._described()
+            await self._find_model()
         body = {
             "model": self._model,
             "prompt": token_ids,

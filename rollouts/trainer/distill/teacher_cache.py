@@ -1,6 +1,6 @@
-"""Teachers that are models of our own: loaded on demand, and kept within a limit of host memory.
+"""Local teacher models: loaded on demand, and kept in an LRU cache within a limit of host memory.
 
-One at a time is on the device, for as long as it scores.
+Only one teacher is on the device at a time, and only while it scores.
 """
 
 import gc
@@ -26,12 +26,12 @@ from rollouts.types.examples import Example
 class TeacherCache:
     def __init__(self, config: Config, device: torch.device) -> None:
         self.loaded: dict[str, TreeModel] = {}
-        """By name, the least recently used first."""
+        """The teachers in memory, by name, least recently used first."""
         self._config, self._device = config, device
         self._sizes: dict[str, int] = {}
 
     def examine(self, name: str, folder: Path, student_tokenizer: Any, max_context: int) -> None:
-        """It reads no weights. Raises `InputError` if the model cannot teach this student."""
+        """Raise `InputError` if the model cannot teach this student. No weights are read."""
         theirs, ours = load_tokenizer(folder).get_vocab(), student_tokenizer.get_vocab()
         if unlike := {token for token, _ in theirs.items() ^ ours.items()}:
             raise InputError(
@@ -40,13 +40,13 @@ class TeacherCache:
             )
         try:
             with torch.device("meta"):
-                outline = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+                meta_model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
         except (OSError, ValueError) as error:
             raise InputError(f"{name} is no causal language model: {error!s:.200}") from error
-        limit = getattr(outline.config, "max_position_embeddings", None) or max_context
+        limit = getattr(meta_model.config, "max_position_embeddings", None) or max_context
         if limit < max_context:
             raise InputError(f"{name} reads {limit:,} tokens. Set sampling.max_context to that.")
-        size = self._sizes[name] = outline.num_parameters() * torch.float32.itemsize
+        size = self._sizes[name] = meta_model.num_parameters() * torch.float32.itemsize
         if size > self._config.distill.memory_bytes:
             raise InputError(
                 f"{name} takes {size:,} bytes. Raise distill.memory_bytes, or put it behind a "

@@ -1,6 +1,6 @@
-"""All the teachers of a run. Each scores its own lessons, once for each update.
+"""All the teachers of a run. Each scores the requests that name it, once for each update.
 
-A lesson has every token of a trajectory, so it does not matter which versions sampled them.
+A request has every token of a trajectory, so it does not matter which versions sampled them.
 """
 
 import asyncio
@@ -48,24 +48,24 @@ class Teachers:
                 elif servers_too:
                     await self._servers[number].examine(self._tokenizer, max_context)
             except InputError as error:
-                raise _blamed(number, error) from error
+                raise _teacher_error(number, error) from error
 
     async def score(
         self, score_requests: Mapping[Segment, ScoreRequest], fetch: Fetch
     ) -> dict[Segment, list[float]]:
-        """Each target's log-probability, under the lessons' own keys."""
-        classes: dict[int, dict[Segment, Example]] = defaultdict(dict)
+        """The teachers' log-probability of each target token, keyed like `score_requests`."""
+        by_teacher: dict[int, dict[Segment, Example]] = defaultdict(dict)
         for key, score_request in score_requests.items():
-            classes[score_request.teacher][key] = score_request.example
+            by_teacher[score_request.teacher][key] = score_request.example
         scores: dict[Segment, list[float]] = {}
 
         async def ask(number: int) -> None:
-            scored = await self._servers[number].score([*classes[number].values()])
-            scores.update(zip(classes[number], scored, strict=True))
+            scored = await self._servers[number].score([*by_teacher[number].values()])
+            scores.update(zip(by_teacher[number], scored, strict=True))
 
-        await asyncio.gather(*map(ask, classes.keys() & self._servers.keys()))
-        # Those in memory go first, or a cycle through too many would find none there.
-        local = classes.keys() - self._servers.keys()
+        await asyncio.gather(*map(ask, by_teacher.keys() & self._servers.keys()))
+        # Loaded teachers go first, or cycling through more than fit would always miss the cache.
+        local = by_teacher.keys() - self._servers.keys()
         for number in sorted(
             local, key=lambda each: self._name(each) not in self.teacher_cache.loaded
         ):
@@ -74,14 +74,14 @@ class Teachers:
                     try:
                         self.teacher_cache.load(name, folder)
                     except InputError as error:
-                        raise _blamed(number, error) from error
-            scored = self.teacher_cache.score(name, [*classes[number].values()])
-            scores.update(zip(classes[number], scored, strict=True))
+                        raise _teacher_error(number, error) from error
+            scored = self.teacher_cache.score(name, [*by_teacher[number].values()])
+            scores.update(zip(by_teacher[number], scored, strict=True))
         return scores
 
     def _name(self, number: int) -> str:
         return str(self._teachers[number].model)
 
 
-def _blamed(number: int, error: InputError) -> InputError:
+def _teacher_error(number: int, error: InputError) -> InputError:
     return InputError(f"teachers[{number}]: {str(error).removeprefix('model.name: ')}")
