@@ -44,9 +44,9 @@ class Bounds(NamedTuple):
     output_bytes: int = 2**22
     tmp_bytes: int = 2**26
     ulimit: str = "-c 0"
-    """Options for bash's command of that name, where there is a workspace."""
+    """Arguments for bash's `ulimit`. They apply only to a command that has a workspace."""
     watch: Callable[[int], Limit | None] = lambda _: None
-    """Given the first process, it says which other limit the command is past."""
+    """Polled with the pid of the sandbox's first process. Returns a limit that is exceeded."""
 
 
 class Ended(NamedTuple):
@@ -57,7 +57,7 @@ class Ended(NamedTuple):
 
 @cache
 def sandbox_problem() -> str | None:
-    """Why no command can run here, if none can."""
+    """Why bubblewrap cannot run commands on this machine, or None if it can."""
     if not shutil.which("bwrap"):
         return f"bubblewrap is not installed. {INSTALL}"
     if platform.machine() not in MACHINES:
@@ -68,14 +68,14 @@ def sandbox_problem() -> str | None:
 
 @cache
 def is_root() -> bool:
-    """A limit on processes does not hold for root, so its commands run as another user."""
+    """Whether we are root. Root ignores process limits, so commands then run as `nobody`."""
     mapped = Path("/proc/self/uid_map").read_text().split()[2::3]
     return os.geteuid() == 0 and sum(map(int, mapped)) > NOBODY
 
 
 @cache
 def _may_mount_proc() -> bool:
-    """Not in a container that hides parts of its own."""
+    """Whether /proc can be mounted. It cannot in a container that masks parts of its /proc."""
     return not _trial("--proc", "/proc").returncode
 
 
@@ -91,42 +91,42 @@ def run(
     bounds: Bounds,
     environment: Mapping[str, str],
 ) -> Ended:
-    """It blocks. Standard error is kept only where there is a workspace."""
+    """Run a command and block until it ends. Without a workspace, stderr is discarded."""
     if problem := sandbox_problem():
         raise SandboxError(problem)
     with ExitStack() as stack:
         passed: list[int] = []
-        holding = partial(_holding, stack, passed)
-        options = _options(mounts, bounds, environment, holding)
-        told, telling = os.pipe()
+        as_descriptor = partial(_as_descriptor, stack, passed)
+        options = _options(mounts, bounds, environment, as_descriptor)
+        info_read, info_write = os.pipe()
         waiting, release = os.pipe()
-        for each in (told, release):
+        for each in (info_read, release):
             stack.callback(os.close, each)
-        options += ["--info-fd", str(telling)]
+        options += ["--info-fd", str(info_write)]
         if changes_user := bool(mounts.workspace and is_root()):
             options += ["--unshare-user", "--userns-block-fd", str(waiting)]
             options += [
                 w for cap in ("SETUID", "SETGID", "SETPCAP") for w in ("--cap-add", f"CAP_{cap}")
             ]
             command = [*_AS_NOBODY, *command]
-        if mounts.workspace:  # it stays the first process: a change of user would unbind it from us
+        if mounts.workspace:  # bash stays pid 1: changing user would undo --die-with-parent
             first = f'ulimit {bounds.ulimit} || exit; exec 3>&2 2>&-; "$@" 2>&3 3>&-; exit $?'
             command = ["/bin/bash", "-c", first, "bash", *command]
         try:
             process = subprocess.Popen(
                 ["bwrap", *_CONFINED, *options, *command],
-                stdin=int(holding(stdin)),
+                stdin=int(as_descriptor(stdin)),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT if mounts.workspace else subprocess.DEVNULL,
-                pass_fds=[*passed[:-1], telling, *[waiting] * changes_user],
+                pass_fds=[*passed[:-1], info_write, *[waiting] * changes_user],
                 env={"PATH": os.environ.get("PATH", os.defpath)},
             )
         finally:
-            os.close(telling)
+            os.close(info_write)
             os.close(waiting)
         stack.enter_context(process)
         stack.callback(process.kill)
-        first_pid = _first_process(told)
+        first_pid = _first_process(info_read)
         if changes_user:
             assert process.stdout
             for each in (passed[-1], process.stdout.fileno()):  # or /dev/stdout would not open
@@ -134,35 +134,35 @@ def run(
             for kind in ("uid", "gid"):
                 Path(f"/proc/{first_pid}/{kind}_map").write_text(f"0 0 1\n{NOBODY} {NOBODY} 1\n")
             os.write(release, b"1")
-        return _follow(process, first_pid, bounds)
+        return _wait_for_exit(process, first_pid, bounds)
 
 
 def service_command(
     mounts: Mounts, writable: Sequence[Path], has_network: bool, tmp_bytes: int, stack: ExitStack
 ) -> tuple[list[str], list[int]]:
-    """What stands before a command that runs for long, and the descriptors that it needs.
+    """The bubblewrap prefix for a long-running command, and the descriptors to pass to it.
 
     The command keeps the environment that it is started with. It starts in the first of
-    `writable`, and each of those is at the host's path.
+    `writable`, and each of those is mounted at the same path as on the host.
     """
     if problem := sandbox_problem():
         raise SandboxError(problem)
     passed: list[int] = []
-    holding = partial(_holding, stack, passed)
+    as_descriptor = partial(_as_descriptor, stack, passed)
     options = [
         _ISOLATED,
         ("--share-net",) if has_network else (),
-        *_mount_options(mounts, tmp_bytes, holding),
+        *_mount_options(mounts, tmp_bytes, as_descriptor),
         *(("--bind", str(each), str(each)) for each in writable),
         ("--proc", "/proc") if _may_mount_proc() else (),
         ("--remount-ro", "/", "--chdir", str(writable[0])),
-        ("--seccomp", holding(filter_of(may_start_processes=True))),
+        ("--seccomp", as_descriptor(filter_of(may_start_processes=True))),
     ]
     return ["bwrap", *(word for each in options for word in each), "--"], passed
 
 
-def _holding(stack: ExitStack, passed: list[int], data: bytes) -> str:
-    """The number of a descriptor from which bubblewrap can read `data`."""
+def _as_descriptor(stack: ExitStack, passed: list[int], data: bytes) -> str:
+    """Put `data` in a temporary file for bubblewrap, and return its descriptor's number."""
     file = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
     file.write(data)
     file.seek(0)
@@ -171,21 +171,24 @@ def _holding(stack: ExitStack, passed: list[int], data: bytes) -> str:
 
 
 def _options(
-    mounts: Mounts, bounds: Bounds, environment: Mapping[str, str], holding: Callable[[bytes], str]
+    mounts: Mounts,
+    bounds: Bounds,
+    environment: Mapping[str, str],
+    as_descriptor: Callable[[bytes], str],
 ) -> list[str]:
     options = [
         *(("--setenv", *each) for each in environment.items()),
-        *_mount_options(mounts, bounds.tmp_bytes, holding),
+        *_mount_options(mounts, bounds.tmp_bytes, as_descriptor),
         ("--bind", str(mounts.workspace), WORKSPACE) if mounts.workspace else (),
         ("--proc", "/proc") if mounts.workspace and _may_mount_proc() else (),
         ("--remount-ro", "/", "--chdir", WORKSPACE if mounts.workspace else "/tmp"),
-        ("--seccomp", holding(filter_of(may_start_processes=bool(mounts.workspace)))),
+        ("--seccomp", as_descriptor(filter_of(may_start_processes=bool(mounts.workspace)))),
     ]
     return [word for each in options for word in each]
 
 
 def _mount_options(
-    mounts: Mounts, tmp_bytes: int, holding: Callable[[bytes], str]
+    mounts: Mounts, tmp_bytes: int, as_descriptor: Callable[[bytes], str]
 ) -> list[tuple[str, ...]]:
     scratch = ("--perms", "1777", "--size", str(tmp_bytes), "--tmpfs")
     return [
@@ -195,7 +198,7 @@ def _mount_options(
         *(("--ro-bind-try", host, inside) for inside, host in mounts.bound.items()),
         *(("--tmpfs", path, "--remount-ro", path) for path in mounts.emptied),
         *(
-            ("--perms", "0444", "--ro-bind-data", holding(data), path)
+            ("--perms", "0444", "--ro-bind-data", as_descriptor(data), path)
             for path, data in mounts.files.items()
         ),
     ]
@@ -210,8 +213,8 @@ def _first_process(pipe: int) -> int:
     return int(json.loads(info)["child-pid"])
 
 
-def _follow(process: subprocess.Popen[bytes], first_pid: int, bounds: Bounds) -> Ended:
-    """The first process keeps the output open, and takes all the others with it as it ends."""
+def _wait_for_exit(process: subprocess.Popen[bytes], first_pid: int, bounds: Bounds) -> Ended:
+    """Read output until exit or a limit. When the first process ends, all the others die too."""
     assert process.stdout
     output, began = bytearray(), time.monotonic()
     limit: Limit | None = None
@@ -230,7 +233,7 @@ def _follow(process: subprocess.Popen[bytes], first_pid: int, bounds: Bounds) ->
             elif now >= watch_at:
                 limit = bounds.watch(first_pid)
                 watch_at = time.monotonic() + WATCH_INTERVAL_S
-    if limit and process.poll() is None:  # so its child's id is still that child's
+    if limit and process.poll() is None:  # while bwrap lives, `first_pid` cannot have been reused
         with suppress(ProcessLookupError):
             os.kill(first_pid, signal.SIGKILL)
     return Ended(process.wait(), bytes(output[: bounds.output_bytes]), limit)

@@ -29,20 +29,20 @@ from rollouts.sandbox.tree import FileTree, remove_tree
 T = TypeVar("T")
 
 MAX_AT_ONCE = 128
-"""Commands and copies, in one worker."""
+"""The most commands and file operations that one worker runs at once."""
 
 
 class EmbeddedSandboxes:
     def __init__(
         self, config: SandboxConfig, limits_each_process: bool = True, hidden: Sequence[str] = ()
     ) -> None:
-        """A browser maps far more memory than it uses, so only the sum in use can be limited."""
+        """Turn `limits_each_process` off for a browser, which maps far more than it uses."""
         self.config, self.limits_each_process = config, limits_each_process
         user = (NOBODY, NOBODY) if bubblewrap.is_root() else (os.getuid(), os.getgid())
         self.mounts = system_mounts(config.mounts, hidden, *user)
         self.threads = ThreadPoolExecutor(MAX_AT_ONCE, "sandbox")
         self._stack = ExitStack()
-        self._folder = self._stack.enter_context(scratch_folder())  # it sweeps dead workers' too
+        self._folder = self._stack.enter_context(scratch_folder())  # removes dead workers' too
         self._numbers = count()
 
     async def create(self, owner: str, snapshots: Sequence[bytes] = ()) -> "EmbeddedSandbox":
@@ -67,7 +67,7 @@ class EmbeddedSandboxes:
 class EmbeddedSandbox:
     def __init__(self, maker: EmbeddedSandboxes, tree: FileTree) -> None:
         self._maker, self._tree, self._config = maker, tree, maker.config
-        self._busy = threading.Lock()  # a thread goes on when whoever awaits it is cancelled
+        self._busy = threading.Lock()  # a thread runs on if the task awaiting it is cancelled
         self._is_destroyed = False
 
     async def run(self, command: str, stdin: bytes = b"") -> CommandResult:
@@ -80,10 +80,10 @@ class EmbeddedSandbox:
         return await self.do(partial(self._tree.read, path, self._config.output_bytes))
 
     async def pause(self) -> None:
-        """No process outlives its command."""
+        """There is nothing to pause, as no process outlives its command."""
 
     async def resume(self) -> None:
-        """Its files have stayed where they were."""
+        """There is nothing to resume, as the files stay on disk."""
 
     async def snapshot(self) -> Snapshot:
         return await self.do(self._tree.snapshot)
@@ -117,7 +117,7 @@ class EmbeddedSandbox:
         return CommandResult(ended.exit_code, ended.output.decode(errors="replace"), limit)
 
     def _watch(self, first_process: int) -> Limit | None:
-        """The kernel bounds each process and each file. This bounds their sums."""
+        """Check total memory and disk use, as the kernel limits only each process and file."""
         if self._is_destroyed:
             return "time"
         if _memory_is_over(first_process, self._config.memory_bytes):
@@ -131,7 +131,7 @@ def _memory_is_over(first_process: int, limit_bytes: int) -> bool:
         for each in psutil.Process(first_process).children(recursive=True):
             with suppress(psutil.Error):
                 resident[each] = each.memory_info().rss
-    if sum(resident.values()) > limit_bytes:  # only then the slow count, of shared pages once
+    if sum(resident.values()) > limit_bytes:  # PSS counts shared pages once, but is slow to read
         for each in resident:
             with suppress(psutil.Error):
                 resident[each] = each.memory_full_info().pss

@@ -21,7 +21,7 @@ from rollouts.sandbox.providers import open_sandboxes
 
 T = TypeVar("T")
 
-_LEAST = {
+_MIN_LIMITS = {
     "timeout_s": 180.0,
     "output_bytes": 32_000_000,
     "processes": 2048,
@@ -35,12 +35,12 @@ class GradingSandboxes:
     def __init__(self, config: Config, run_id: str) -> None:
         self.config, self._run_id = config.sandbox, run_id
         self._tries = 1 + config.env.retries
-        self._places = asyncio.Semaphore(config.env.processes)
+        self._slots = asyncio.Semaphore(config.env.processes)
         self._sandboxes: Sandboxes | None = None
         self._names = (f"grader.{token_hex(4)}.{number}" for number in count())
 
     async def use(self, work: Callable[[Sandbox], Awaitable[T]]) -> T:
-        """A failure is tried again in another, as the episode may have taken hours."""
+        """Run `work` in a new sandbox. Retry failures, as the episode may have taken hours."""
         for _ in range(self._tries - 1):
             with suppress(SandboxError):
                 return await self._try(work)
@@ -51,16 +51,16 @@ class GradingSandboxes:
             await self._sandboxes.close()
 
     async def _try(self, work: Callable[[Sandbox], Awaitable[T]]) -> T:
-        async with self._places:
+        async with self._slots:
             self._sandboxes = self._sandboxes or open_sandboxes(
-                _raised(self.config), self._run_id, limits_each_process=False
+                _with_grader_limits(self.config), self._run_id, limits_each_process=False
             )
             async with discarding(await self._sandboxes.create(next(self._names))) as sandbox:
                 return await work(sandbox)
 
 
-def _raised(config: SandboxConfig) -> SandboxConfig:
-    limits = {name: max(getattr(config, name), least) for name, least in _LEAST.items()}
+def _with_grader_limits(config: SandboxConfig) -> SandboxConfig:
+    limits = {name: max(getattr(config, name), least) for name, least in _MIN_LIMITS.items()}
     browser = shutil.which(config.chromium)
     homes = [Path(browser), Path(browser).resolve().parent] if browser else []
     mounts = (*_BROWSER_FILES, *(str(e) for e in homes if not e.is_relative_to("/usr")))

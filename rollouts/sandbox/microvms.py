@@ -1,6 +1,6 @@
 """Sandboxes on AgentENV or E2B, through the e2b SDK, which reads its own environment variables.
 
-Each is marked with its run and its owner, and nothing without that mark is ever destroyed.
+Each is tagged with its run and its owner, and a sandbox without those tags is never destroyed.
 """
 
 import shlex
@@ -25,10 +25,10 @@ from rollouts.sandbox.protocol import (
 )
 
 SPARE_S = 300
-"""How long one stays awake past a command's limit, should its worker die."""
+"""How long a microVM outlives a command's timeout, so that it expires if its worker dies."""
 _PATHS_PER_COMMAND = 50
 _FOLDER = "workspace"
-"""In the home of the template's user."""
+"""The workspace folder, in the home directory of the template's user."""
 
 
 class MicroVms:
@@ -38,7 +38,7 @@ class MicroVms:
     async def create(self, owner: str, snapshots: Sequence[bytes] = ()) -> "MicroVm":
         config, mark = self._config, self._mark | {"rollover_owner": owner}
         known = decode(snapshots[-1], type=list[str]) if snapshots else []
-        with _serving():
+        with _service_errors():
             for stale in await _find(mark):
                 uncommitted = set(await _snapshots_of(stale)) - set(known)
                 await AsyncSandbox.kill(stale)
@@ -53,11 +53,11 @@ class MicroVms:
         return MicroVm(machine, config, known)
 
     async def close(self) -> None:
-        """Each episode destroys its own."""
+        """There is nothing to close, as each episode destroys its own microVM."""
 
     async def reap(self) -> None:
-        """Destroy all of the run's, once it has no worker. Their snapshots stay."""
-        with _serving():
+        """Destroy the run's microVMs, but not their snapshots. Call only when no worker is left."""
+        with _service_errors():
             for each in await _find(self._mark):
                 await AsyncSandbox.kill(each)
 
@@ -77,7 +77,7 @@ class MicroVm:
             f"timeout {config.timeout_s + 1} stdbuf -o0 head -c {config.output_bytes + 1}; "
             "exit ${PIPESTATUS[0]}"
         )
-        with _serving():
+        with _service_errors():
             await self._machine.set_timeout(_lifetime_s(config))
             if stdin:
                 await self._machine.files.write(".stdin", stdin)
@@ -91,7 +91,7 @@ class MicroVm:
 
     async def write(self, files: Mapping[str, bytes]) -> None:
         entries = [WriteEntry(path=_inside(path), data=data) for path, data in files.items()]
-        with _serving():
+        with _service_errors():
             for start in range(0, len(entries), _PATHS_PER_COMMAND):
                 paths = shlex.join(e["path"] for e in entries[start : start + _PATHS_PER_COMMAND])
                 making = 'mkdir -p -- "${p%/*}" && rm -f -- "$p" || exit'
@@ -104,7 +104,7 @@ class MicroVm:
 
     async def read(self, path: str) -> bytes:
         inside, limit = _inside(path), self._config.output_bytes
-        with _serving():
+        with _service_errors():
             finding = f"cd; find {shlex.quote(inside)} -maxdepth 0 -type f -size -{limit + 1}c"
             exit_code, found = await self._shell(finding)
             if exit_code or not found:
@@ -112,37 +112,37 @@ class MicroVm:
             return bytes(await self._machine.files.read(inside, format="bytes"))
 
     async def pause(self) -> None:
-        with _serving():
+        with _service_errors():
             await self._machine.pause()
 
     async def resume(self) -> None:
-        with _serving():
+        with _service_errors():
             await self._machine.connect(_lifetime_s(self._config))
 
     async def snapshot(self) -> Snapshot:
-        """It names the one before it too, which is deleted only once this one is stored."""
-        with _serving():
+        """The result also lists the previous snapshot, which is kept until this one is stored."""
+        with _service_errors():
             await self._delete(keep=1)
             self._snapshots.append((await self._machine.create_snapshot()).snapshot_id)
         return Snapshot(encode(self._snapshots), is_whole=True)
 
     async def fork(self) -> "MicroVm":
-        with _serving():
+        with _service_errors():
             [child] = await self._machine.fork(_lifetime_s(self._config), count=1)
             if isinstance(child, Exception):
                 raise child
         return MicroVm(child, self._config, [])
 
     async def destroy(self, keep_snapshots: bool = False) -> None:
-        with _serving():
+        with _service_errors():
             await self._machine.kill()
         if not keep_snapshots:
             await self._delete(keep=0)
 
     async def _delete(self, keep: int) -> None:
-        """One that the service will not let go of yet is tried again the next time."""
+        """Delete all but the last `keep` snapshots. A failed deletion is retried next time."""
         for each in self._snapshots[: -keep or None]:
-            with suppress(SandboxError), _serving():
+            with suppress(SandboxError), _service_errors():
                 await AsyncSandbox.delete_snapshot(each)
                 self._snapshots.remove(each)
 
@@ -178,7 +178,7 @@ async def _snapshots_of(sandbox_id: str) -> list[str]:
 
 
 @contextmanager
-def _serving() -> Iterator[None]:
+def _service_errors() -> Iterator[None]:
     try:
         yield
     except (PathError, SandboxError):

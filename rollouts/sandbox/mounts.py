@@ -15,25 +15,25 @@ _SETTINGS = ("alternatives", "ld.so.cache", "localtime", "services", "protocols"
 
 
 class Mounts(NamedTuple):
-    """All but the workspace are read-only, and each kind covers those before it."""
+    """A sandbox's files, read-only except the workspace. `emptied` and `files` cover `bound`."""
 
     bound: Mapping[str, str] = {}
-    """The host's path for each path inside. One that is missing is left out."""
+    """The host path for each path in the sandbox. Missing host paths are skipped."""
     emptied: Sequence[str] = ()
     files: Mapping[str, bytes] = {}
     links: Mapping[str, str] = {}
-    """Symbolic ones, which cost far less than a mount."""
+    """Symbolic links to create, which cost far less than mounts."""
     folders: Sequence[str] = ()
-    """Made first, and open to all users, as those that bubblewrap makes on its way are not."""
+    """Folders to create first, open to all users. Those that bubblewrap makes itself are not."""
     workspace: Path | None = None
-    """Without one, the command can start no process or thread."""
+    """The writable folder. Without one, the command cannot start processes or threads."""
 
 
 def system_mounts(extra: Iterable[str], hidden: Iterable[str], uid: int, gid: int) -> Mounts:
     """The system's programs, this Python with its packages, and the `extra` paths.
 
-    Each of `hidden` is covered where a mount would show it. So are Rollover's own packages, as
-    their generators hold the experts' solutions.
+    Each `hidden` path is masked wherever a mount would expose it. So are Rollover's own packages,
+    as their task generators contain the expert solutions.
     """
     present = {*_system_paths(), *(each for each in map(Path, extra) if each.exists())}
     targets = {each: each.resolve() for each in present}
@@ -61,12 +61,12 @@ def system_mounts(extra: Iterable[str], hidden: Iterable[str], uid: int, gid: in
 
 
 def installation_of(program: Path) -> list[str]:
-    """The program, and the environments that it, its link's target and its interpreter lie in."""
+    """Paths to mount for a program: its installation, its link target's and its interpreter's."""
     with program.open("rb") as file:
         first_line = file.readline(4096)
     words = first_line[2:].split() if first_line.startswith(b"#!") else []
     programs = [program, *(Path(os.fsdecode(each)) for each in words[:1])]
-    programs += [each.with_name("python") for each in programs]  # a venv's leads to its base
+    programs += [each.with_name("python") for each in programs]  # a venv links to its base
     found = [e for one in programs if one.exists() for e in (one, one.resolve())]
     roots = {each.parents[1] for each in found if each.parent.name == "bin"}
     paths = [str(root / name) for root in sorted(roots) for name in _INSTALLATION]

@@ -1,4 +1,4 @@
-"""What every sandbox does. Its files are under one folder, the workspace, where commands start."""
+"""The sandbox interface. A sandbox's files are in its workspace, where commands start."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -13,19 +13,19 @@ MAX_COMMAND_BYTES = 100_000
 
 
 class SandboxError(Exception):
-    """The sandbox failed, by no fault of what ran in it."""
+    """The sandbox itself failed, through no fault of the command that ran in it."""
 
 
 class PathError(ValueError):
-    """A file cannot be copied in or out. The message is for whoever named it."""
+    """A file cannot be copied in or out. The message is meant for whoever gave the path."""
 
 
 class CommandResult(Struct, frozen=True):
     exit_code: int
     output: str
-    """Standard output and standard error, as they came."""
+    """Standard output and standard error, interleaved."""
     limit: Limit | None = None
-    """The one at which it was ended."""
+    """The limit that ended the command, if any."""
 
     @property
     def has_failed(self) -> bool:
@@ -35,37 +35,37 @@ class CommandResult(Struct, frozen=True):
 class Snapshot(Struct, frozen=True):
     data: bytes
     is_whole: bool
-    """Otherwise it holds the changes since the one before it."""
+    """If false, `data` holds only the changes since the previous snapshot."""
 
 
 class Sandbox(Protocol):
     async def run(self, command: str, stdin: bytes = b"") -> CommandResult:
-        """In bash."""
+        """Run a command in bash."""
 
     async def write(self, files: Mapping[str, bytes]) -> None: ...
 
     async def read(self, path: str) -> bytes:
-        """Raises `PathError` unless it is a plain file, within the limit on output."""
+        """Raises `PathError` unless the path is a regular file within the output size limit."""
 
     async def pause(self) -> None:
-        """It then holds no CPU and no memory, and only `resume` and `destroy` may be called."""
+        """Free the sandbox's CPU and memory. Only `resume` or `destroy` may be called next."""
 
     async def resume(self) -> None: ...
 
     async def snapshot(self) -> Snapshot:
-        """Asking for one says that the one before it is stored."""
+        """Take a snapshot. The caller must have stored the previous one, which may be deleted."""
 
     async def fork(self) -> "Sandbox":
-        """Neither sees what the other does from here on."""
+        """Make an independent copy of the sandbox."""
 
     async def destroy(self, keep_snapshots: bool = False) -> None: ...
 
 
 class Sandboxes(Protocol):
     async def create(self, owner: str, snapshots: Sequence[bytes] = ()) -> Sandbox:
-        """From a whole snapshot and those after it, taken on any node.
+        """Create a sandbox, restoring a whole snapshot and the later ones, taken on any node.
 
-        What a dead process had made for the same owner is destroyed.
+        Any sandbox that a dead process left for the same owner is destroyed.
         """
 
     async def close(self) -> None: ...
@@ -73,7 +73,7 @@ class Sandboxes(Protocol):
 
 @asynccontextmanager
 async def discarding(sandbox: Sandbox) -> AsyncIterator[Sandbox]:
-    """Destroys it after the block. If that fails, what the block has found still stands."""
+    """Destroy the sandbox after the block. A failure to do so does not lose the block's result."""
     try:
         yield sandbox
     finally:
@@ -82,7 +82,7 @@ async def discarding(sandbox: Sandbox) -> AsyncIterator[Sandbox]:
 
 
 def path_parts(path: str) -> tuple[str, ...]:
-    """Of a path within the workspace."""
+    """Split a path into its parts. Raises `PathError` unless it is within the workspace."""
     parts = PurePosixPath(path.removeprefix("/workspace/")).parts
     if not parts or parts[0].startswith("/") or ".." in parts or "\0" in path:
         raise PathError(f"{path!r:.100} is not a file's path within the workspace")
@@ -92,7 +92,7 @@ def path_parts(path: str) -> tuple[str, ...]:
 
 
 def refusal(command: str) -> CommandResult | None:
-    """For one that no shell could be given."""
+    """An error result if the command is too long for a shell or contains NUL, or else None."""
     if "\0" in command or len(command.encode(errors="replace")) > MAX_COMMAND_BYTES:
         return CommandResult(2, f"A command may have {MAX_COMMAND_BYTES:,} bytes, and no NUL.")
     return None

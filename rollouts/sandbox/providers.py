@@ -1,4 +1,4 @@
-"""The kind of sandbox that a config names."""
+"""Opens the sandbox provider that a config names: bubblewrap or microVMs."""
 
 import asyncio
 import os
@@ -23,7 +23,7 @@ def open_sandboxes(
 
 
 def provider_problem(config: SandboxConfig) -> str | None:
-    """What is missing on this machine, if anything is."""
+    """What the sandbox provider lacks on this machine, or None if it is usable."""
     if config.kind == "embedded":
         from rollouts.sandbox.bubblewrap import sandbox_problem
 
@@ -36,7 +36,7 @@ def provider_problem(config: SandboxConfig) -> str | None:
 
 
 def reap_sandboxes(config: SandboxConfig, run_id: str) -> None:
-    """Those that dead workers have left on a server. Embedded ones die with their worker."""
+    """Destroy the microVMs that dead workers left. Embedded sandboxes die with their worker."""
     if config.kind == "e2b" and not provider_problem(config):
         from rollouts.sandbox.microvms import MicroVms
 

@@ -1,4 +1,4 @@
-"""This Python in a sandbox, with its standard library, and with no other copy of that."""
+"""Runs this Python in a sandbox, where no second copy of the standard library is visible."""
 
 import marshal
 import os
@@ -33,20 +33,20 @@ class Session(Struct, frozen=True):
 
 
 class Module(Struct, frozen=True):
-    """It takes the place of the installed one."""
+    """A module's source, which replaces the installed module in the sandbox."""
 
     path: str
-    """From the root of the standard library, or from that of installed packages."""
+    """Relative to the standard library's root, or to site-packages."""
     source: str
 
 
 class SessionOutputs(NamedTuple):
     outputs: list[list[str | None]]
-    """For each statement of each session. None for those that were not reached."""
+    """The output of each statement of each session, or None if it was not reached."""
     lines: list[list[set[tuple[str, int]]]]
-    """The modules' paths and lines that each executed, if it was traced."""
+    """The (module path, line number) pairs that each statement executed, if traced."""
     packages: tuple[str, ...]
-    """The installed ones that were imported."""
+    """The installed packages that were imported."""
 
 
 def run_sessions(
@@ -55,7 +55,7 @@ def run_sessions(
     module: Module | None = None,
     is_traced: bool = False,
 ) -> SessionOutputs:
-    """With None for `packages`, all that are installed are there. It blocks."""
+    """Run the sessions, blocking. If `packages` is None, every installed package is visible."""
     job = marshal.dumps(([(e.setup, e.statements) for e in sessions], is_traced, str(_PACKAGES)))
     command = [os.path.realpath(sys.executable), "-SBP", "-c", _PROGRAM.read_text()]
     printed = run(command, _mounts(packages, module), job, Bounds(TIMEOUT_S), _ENVIRONMENT).output
@@ -95,7 +95,7 @@ def _mounts(packages: Sequence[str] | None, module: Module | None) -> Mounts:
 
 @cache
 def _system() -> Mounts:
-    """The interpreter and the shared libraries, less any other Python that lies among them."""
+    """Mounts for the interpreter and shared libraries, with any other Python among them hidden."""
     triplet = sysconfig.get_config_var("MULTIARCH") or "none"
     roots = [Path("/lib"), Path("/usr/lib")]
     libraries = [each / triplet for each in roots if (each / triplet).is_dir()] or roots

@@ -7,7 +7,7 @@ from functools import cache
 
 MACHINES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 
-# A call's number on each of the machines, in that order.
+# Each pair is a system call's number on each of `MACHINES`, in that order.
 _CLONE, _CLONE3, _PRCTL, _FALLOCATE = (56, 220), (435, 435), (157, 167), (285, 47)
 _FORKS = [(57, None), (58, None)]
 _NAMESPACES = [(272, 97), (308, 268)]  # unshare and setns, which would give capabilities back

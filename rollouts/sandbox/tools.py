@@ -19,11 +19,11 @@ class SandboxTools:
 
     async def bash(self, command: str) -> str:
         """Run a command in a new shell, in the workspace. Files that it leaves there are kept."""
-        return _told(await (await self._sandbox()).run(command))
+        return _describe(await (await self._sandbox()).run(command))
 
     async def python(self, code: str) -> str:
         """Run a Python program in the workspace, and see what it prints."""
-        return _told(await (await self._sandbox()).run("python3 -", code.encode()))
+        return _describe(await (await self._sandbox()).run("python3 -", code.encode()))
 
     async def read_file(self, path: str) -> str:
         """Read a file of the workspace."""
@@ -48,7 +48,7 @@ def for_programming(workspace: Workspace) -> list[Callable[..., Awaitable[str]]]
     return [tools.bash, tools.write_file, tools.edit_file]
 
 
-def _told(outcome: CommandResult) -> str:
+def _describe(outcome: CommandResult) -> str:
     status = f"Exit status {outcome.exit_code}." if outcome.exit_code else ""
     ending = _LIMITS[outcome.limit] if outcome.limit else status
     return "\n".join(filter(None, (outcome.output.rstrip("\n"), ending))) or "(no output)"

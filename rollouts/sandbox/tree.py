@@ -1,6 +1,6 @@
-"""A workspace's files on the host: what has changed in them, and how they are put back.
+"""A workspace's files on the host, with incremental snapshots and restoring from them.
 
-No link is ever followed. Nothing runs in a workspace while it is read or written, so none can
+No symlink is ever followed. Nothing runs in a workspace while it is read or written, so none can
 appear meanwhile. Plain files, folders and links are kept, with their modes and times.
 """
 
@@ -22,7 +22,7 @@ from rollouts.sandbox.protocol import MAX_PATH_BYTES, PathError, SandboxError, S
 ENTRY_BYTES = 4096
 """What each file, folder and link costs besides its content, which also bounds their number."""
 CLOCK_TICK_NS = 20_000_000
-"""A file that is changed twice within this time may show the same times."""
+"""A file that is changed twice within this interval may keep the same timestamps."""
 SLACK_BYTES = 2**16
 
 
@@ -45,11 +45,11 @@ class FileTree:
         self._prefix = os.fsencode(root) + b"/"
         self._own(self._prefix)
         self._stamps: dict[bytes, int] = {}
-        self._unsure: dict[bytes, int] = {}  # the checksums of those that changed within a tick
+        self._unsure: dict[bytes, int] = {}  # checksums of files that changed within a clock tick
         self._chain_bytes = 0
 
     def snapshot(self) -> Snapshot:
-        """A whole one again, once the changes since the last would take longer to restore."""
+        """Snapshot the changes, or all files once the chain of changes is too slow to restore."""
         began, found = time.time_ns(), dict(self._scan(opening=True))
         whole_bytes = sum(len(path) + 16 + _content_bytes(each) for path, each in found.items())
         is_whole = not 0 < self._chain_bytes <= 2 * whole_bytes + SLACK_BYTES
@@ -72,7 +72,7 @@ class FileTree:
         return Snapshot(data, is_whole)
 
     def restore(self, snapshots: Sequence[bytes]) -> None:
-        """Into an empty tree. Its next snapshot follows these."""
+        """Restore snapshots into an empty tree. Its next snapshot continues their chain."""
         entries: _Changes = {}
         for each in snapshots:
             entries |= _DECODER.decode(each)
@@ -99,7 +99,7 @@ class FileTree:
             raise PathError(f"{path}: {error.strerror}") from error
 
     def write(self, files: Mapping[str, bytes]) -> None:
-        """A link that has a file's name is replaced."""
+        """Write the files. A symlink at a file's path is replaced, not followed."""
         if files and self.is_over(sum(ENTRY_BYTES + len(each) for each in files.values())):
             raise PathError(f"the workspace may hold {self._max_bytes:,} bytes")
         for path, data in files.items():
@@ -113,7 +113,7 @@ class FileTree:
                 raise PathError(f"{path}: {error.strerror}") from error
 
     def is_over(self, more_bytes: int = 0) -> bool:
-        """It changes nothing, so a command may be running. What it cannot see counts as over."""
+        """Whether the tree is over its limits, or unreadable. Safe while a command is running."""
         try:
             for path, status in self._scan(opening=False):
                 more_bytes += ENTRY_BYTES + _content_bytes(status)
@@ -124,7 +124,7 @@ class FileTree:
         return more_bytes > self._max_bytes
 
     def trim(self, since_ns: int) -> bool:
-        """Remove what was written since then, the largest first, until it is within its limits."""
+        """Remove files written since `since_ns`, largest first, to fit. True if it was over."""
         found = list(self._scan(opening=True))
         deep = [path for path, _ in found if len(path) > MAX_PATH_BYTES]
         excess = sum(ENTRY_BYTES + _content_bytes(each) for _, each in found) - self._max_bytes
@@ -142,7 +142,7 @@ class FileTree:
         return is_over
 
     def _scan(self, opening: bool) -> Iterator[tuple[bytes, os.stat_result]]:
-        """Folders come before what they hold. With `opening`, owners get back their access."""
+        """List entries, parents first. With `opening`, restore the owner's access to each."""
         folders = [b""]
         if opening:
             self.root.chmod(0o755)
@@ -225,7 +225,7 @@ class FileTree:
 
 
 def remove_tree(path: Path) -> None:
-    """With rm, which no depth defeats."""
+    """Remove a tree with `rm`, which handles any depth of nesting."""
     script = 'rm -rf -- "$0" 2>&- || { chmod -R u+rwx -- "$0"; rm -rf -- "$0"; }'
     subprocess.run(["/bin/sh", "-c", script, path], check=False)
 
@@ -235,7 +235,7 @@ def _content_bytes(status: os.stat_result) -> int:
 
 
 def _stamp(status: os.stat_result) -> int:
-    """A command can set every time but that of the last change."""
+    """A value that changes when a file does. It uses ctime, which a command cannot forge."""
     if stat.S_ISDIR(status.st_mode):
         return status.st_mode
     return hash((status.st_mode, status.st_ino, status.st_size, status.st_ctime_ns))

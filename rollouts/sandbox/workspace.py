@@ -42,13 +42,13 @@ class Workspace:
         return self._sandbox
 
     async def text(self, path: str, max_bytes: int) -> str:
-        """Raises `PathError` unless the agent has left such a file."""
+        """Read a text file. Raises `PathError` if it is missing or larger than `max_bytes`."""
         if len(data := await (await self.awake()).read(path)) > max_bytes:
             raise PathError(f"{path} may have {max_bytes:,} bytes")
         return data.decode(errors="replace")
 
     async def rest(self) -> Snapshot | None:
-        """None if it has not been used since it last rested."""
+        """Snapshot and pause the sandbox. Returns None if it is unused since the last call."""
         if not (self._sandbox and self._is_awake):
             return None
         snapshot = await self._sandbox.snapshot()
@@ -67,7 +67,7 @@ class Workspace:
 
     @asynccontextmanager
     async def untouched(self, files: Mapping[str, bytes]) -> AsyncIterator[Sandbox]:
-        """Another sandbox, with these files alone."""
+        """A fresh sandbox that holds only these files."""
         async with self.for_grading(with_its_files=False) as sandbox:
             try:
                 await sandbox.write(files)
@@ -76,7 +76,7 @@ class Workspace:
             yield sandbox
 
     async def close(self, is_over: bool) -> None:
-        """Unless its episode is over, another process will take it up from its snapshots."""
+        """Destroy the sandbox. Its snapshots are kept for resuming unless the episode is over."""
         with suppress(SandboxError):
             if is_over and self._snapshots:  # only a sandbox can remove them
                 await self.awake()

@@ -15,7 +15,7 @@ from rollouts.types.tasks import EnvError
 
 class HostedFunction(Protocol):
     facts: dict[str, Any]
-    """What the worker is told once the function has loaded."""
+    """What the host reports to the worker once the function has loaded."""
 
     def begin(self, call: int, payload: str) -> Any:
         """Calls the function. It may return an awaitable."""

@@ -1,7 +1,7 @@
 """A user's function, a reward or a tool, in processes that can be killed.
 
 A sync function has a process to itself for each call, so a failure is that call's own. An async
-one shares a process, and if that is lost, each call that was in it is made again alone.
+one shares a process. If that dies, each call that was in it is retried in a process of its own.
 """
 
 import asyncio
@@ -18,12 +18,12 @@ class FunctionHosts:
         self._hosted, self._timeout_s = hosted, config.timeout_s
         self._idle: list[HostProcess] = []
         self._shared: HostProcess | None = None
-        self._room = asyncio.Semaphore(config.processes)
+        self._slots = asyncio.Semaphore(config.processes)
         self._loading = asyncio.Lock()
         self._facts: dict[str, Any] | None = None
 
     async def facts(self) -> dict[str, Any]:
-        """Whether it is async, and a tool's schema. Raises `EnvError` unless it loads."""
+        """The `is_async` flag and any tool schema. Raises `EnvError` if loading fails."""
         async with self._loading:
             if self._facts is None:
                 self._idle.append(host := self._start())
@@ -38,7 +38,7 @@ class FunctionHosts:
                 return (await self._shared.call(0, Invoke(payload))).value
             except HostLostError:
                 pass
-        async with self._room:
+        async with self._slots:
             host = self._take()
             try:
                 return (await host.call(0, Invoke(payload))).value

@@ -1,4 +1,4 @@
-"""The start of every host process."""
+"""The entry point of every host process."""
 
 import os
 import pkgutil
@@ -18,7 +18,7 @@ def main() -> None:
     del sys.argv[1:]  # users' modules may parse it
     channel = socket.socket(fileno=int(descriptor))
     channel.set_inheritable(False)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's would pass to whatever a hook starts
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # or subprocesses inherit Ray's signal mask
     _end_with_parent()
     pin(receive_code(channel))
     try:
@@ -30,7 +30,7 @@ def main() -> None:
 def _end_with_parent() -> None:
     """Once the parent's pipe closes, kill this process group: the host, and what hooks started.
 
-    From another process, because this one may be stuck in a hook, or already killed.
+    A separate process does the killing, as this one may be stuck in a hook, or already dead.
     """
     subprocess.Popen(["/bin/sh", "-c", "read _; kill -KILL 0"])
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

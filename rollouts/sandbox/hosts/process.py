@@ -36,17 +36,17 @@ _BOOT = (
 
 class Hosted(NamedTuple):
     serve: Callable[[socket.socket, str], None]
-    """What the child runs, with its end of the channel and `code`."""
+    """The function that the child runs, given its end of the channel and `code`."""
     what: str
     """For messages: "environment", "reward" or "tool"."""
     code: str
-    """As "file.py:name"."""
+    """The user's class or function, as "file.py:name"."""
     texts: Mapping[str, bytes] = {}
-    """The host runs these in place of what the files at their paths now hold."""
+    """Source code by path, which the host runs instead of the files' current contents."""
 
 
 class HostLostError(EnvError):
-    """The host died, or was killed, during a call: by that call's fault or by another's."""
+    """The host died or was killed during a call, possibly because of a different call."""
 
 
 class HostProcess:

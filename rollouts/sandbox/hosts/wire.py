@@ -1,4 +1,4 @@
-"""The messages between an episode worker and a host process, each sent after its length."""
+"""The length-prefixed messages between an episode worker and a host process."""
 
 import asyncio
 import socket
@@ -33,11 +33,11 @@ class Close(Struct, frozen=True, tag=True):
 
 
 class Inspect(Struct, frozen=True, tag=True):
-    """Give a checksum of each of the instance's attributes."""
+    """Return a checksum of each of the instance's attributes."""
 
 
 class Invoke(Struct, frozen=True, tag=True):
-    """Call the function that the host holds in place of a class."""
+    """Call the user's function, in a host that serves a function rather than a class."""
 
     payload: str
 
@@ -58,7 +58,7 @@ class HostResult(Struct, frozen=True):
     step: Step = Step("", 0.0)
     error: str | None = None
     value: str = ""
-    """From a function."""
+    """The result of an `Invoke` or an `Inspect`, or a function's facts once it has loaded."""
 
 
 def frame(message: HostCall | HostResult | Mapping[str, bytes]) -> bytes:
