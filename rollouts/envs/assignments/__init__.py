@@ -1,1 +1,1 @@
-"""Long work with tools of its own, graded on the state that the agent leaves behind."""
+"""Assignments: long tasks with their own tools, graded on the state that the agent leaves."""

@@ -1,6 +1,6 @@
 """Makes the assignment of a generated task, and says what it needs on a machine.
 
-They are imported when the first is met, as most runs have none and must start quickly.
+Assignments are imported on first use, as most runs have none and must start quickly.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from rollouts.types.synthesized import SynthesizedRow
 
 
 def brief_of(row: SynthesizedRow, bundle: bytes) -> Brief:
-    """Raises `ValueError` unless the two go together."""
+    """Decode a task's bundle. Raises `ValueError` if it does not fit the row's type."""
     return decode(bundle, type=_kind(row)[0])
 
 
@@ -25,7 +25,7 @@ def assignment_of(row: SynthesizedRow, brief: Brief, resources: AssignmentResour
 
 
 async def need_of(kind: str, config: SandboxConfig, grading: GradingSandboxes) -> str | None:
-    """What tasks of this type lack here, found by trying where they are graded."""
+    """What this machine lacks for tasks of this type, found by a trial in a grading sandbox."""
     from rollouts.envs.assignments.kernel.assignment import kernel_problem
     from rollouts.envs.assignments.web.browser import browser_problem
 

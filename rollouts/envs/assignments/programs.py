@@ -10,7 +10,7 @@ source_of = cache(Path.read_text)
 
 
 async def run_program(sandbox: Sandbox, path: Path, job: object, setup: str = ":") -> CommandResult:
-    """Its `main` gets `job` as JSON. Neither is ever a file, which other code there could read."""
+    """Call a file's `main` with `job` as JSON. Both go by stdin, so other code cannot read them."""
     script = f"{source_of(path)}\nmain({json.dumps(job)!r})\n"
     return await sandbox.run(f"{setup}; exec python3 -I -", script.encode())
 

@@ -1,4 +1,4 @@
-"""What every assignment does, and what it is given to do it with."""
+"""The interface of an assignment, and the resources that it is given."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -13,11 +13,11 @@ Tool = Callable[..., Awaitable[str]]
 
 
 class ToolError(Exception):
-    """The call was the model's mistake, and has changed nothing. The message is its result."""
+    """The model called a tool wrongly, and nothing changed. The message is the tool's result."""
 
 
 class Brief(Struct, frozen=True, kw_only=True):
-    """An assignment's bundle. The agent sees `files`, and of the rest only what a tool tells."""
+    """An assignment's bundle. The agent sees `files`, and other fields only through tools."""
 
     files: dict[str, str] = {}
 
@@ -31,9 +31,9 @@ class Assignment(Protocol):
     def tools(self) -> Sequence[Tool]: ...
 
     def snapshot(self) -> bytes | None:
-        """Its state beside the workspace. None if that is as the last snapshot has it."""
+        """The state kept outside the workspace, or None if unchanged since the last snapshot."""
 
     def restore(self, snapshot: bytes) -> None: ...
 
     async def grade(self) -> float:
-        """From 0 to 1. Raises `SandboxError` where the fault is not the agent's."""
+        """The reward, from 0 to 1. Raises `SandboxError` for failures not due to the agent."""

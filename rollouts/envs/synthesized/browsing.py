@@ -49,7 +49,7 @@ class BrowsingEnv:
         return Step(observation, 0.0, truncated=self._turns >= self._row.max_turns)
 
     async def close(self) -> None:
-        """There is nothing to let go of."""
+        """This environment holds no resources."""
 
     def _search(self, query: str) -> str:
         return results(self._library, self._library.search(query, RESULTS)) or "Nothing found."
@@ -74,7 +74,7 @@ class BrowsingEnv:
         if len(text) - start <= SCREEN_CHARS:
             self._shown = len(text)
             return text[start:]
-        # At a line's end if there is one, and never between a label and its number.
+        # Cut at a line's end if possible, and never between a link's label and its number.
         screen = text[start : start + SCREEN_CHARS]
         cut = re.match(r"(?s).+\n", screen) or re.match(r".+ (?=[^[])", screen)
         self._shown += cut.end() if cut else SCREEN_CHARS
@@ -87,7 +87,7 @@ def results(library: Library, numbers: list[int]) -> str:
 
 
 def is_right(given: str, row: SynthesizedRow) -> bool:
-    """The whole of it must be the answer, so a list of guesses earns nothing."""
+    """The whole reply must match the answer, so a list of guesses earns nothing."""
     if row.form.startswith("total"):
         number = re.fullmatch(r"(\d{1,3}(?:,\d{3})+|\d+)(\.\d+)?(?: ?[^\W\d]+| ?%)?", normal(given))
         value = number and Decimal(number[1].replace(",", "") + (number[2] or ""))

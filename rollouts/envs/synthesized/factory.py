@@ -13,13 +13,13 @@ from rollouts.types.tasks import Environment
 
 
 def is_on_a_library(row: SynthesizedRow) -> bool:
-    """Then its bundle is large, and is shared by all the tasks of its site."""
+    """Whether the task's bundle is a library: a large one that all tasks of its site share."""
     return row.type not in ("navigate", "repair", *ASSIGNMENT_TYPES)
 
 
 @lru_cache(maxsize=64)
 def _menus(bundle: bytes) -> tuple[Menu, ...]:
-    """A group's episodes start together, and share one copy."""
+    """Cached, so that a group's episodes, which start together, share one decoded copy."""
     return decode(bundle, type=tuple[Menu, ...])
 
 
@@ -28,7 +28,7 @@ class SynthesizedEnvs:
         self._libraries: dict[str, Library] = {}
 
     def environment(self, row: SynthesizedRow, bundle: bytes) -> Environment:
-        """A library is kept, so its bundle is needed only the first time."""
+        """Libraries are cached, so a library's bundle is needed only the first time."""
         if row.type == "navigate":
             return NavigationEnv(row, _menus(bundle))
         if row.type == "repair":

@@ -1,4 +1,4 @@
-"""The entries that a research task is played on, and their search index.
+"""The entries that a question about a site is answered from, and their search index.
 
 A link is its label, followed by the number of its entry: `textwrap.wrap [#12]`.
 """
@@ -42,7 +42,7 @@ class Library:
         return self._by_title.get(normal(title))
 
     def search(self, query: str, limit: int) -> list[int]:
-        """By BM25, after the entry that has the query as its title. No word is an operator."""
+        """Rank by BM25, but put an exact title match first. No query word is an operator."""
         words = words_of(query)[:MAX_QUERY_WORDS]
         terms = [(Occur.Should, Query.term_query(self._schema, "words", word)) for word in words]
         hits = self.searcher.search(Query.boolean_query(terms), limit, count=False).hits
@@ -50,7 +50,7 @@ class Library:
         return [each for each in dict.fromkeys(found) if each is not None][:limit]
 
     def count(self, phrase: str) -> int:
-        """The entries that have these words in this order."""
+        """The number of entries that contain the phrase."""
         if not (words := words_of(phrase)):
             return 0
         query = (
@@ -92,7 +92,7 @@ def targets(text: str) -> list[int]:
 
 
 def own_text(text: str) -> str:
-    """Without the last lines, which only lead up and down."""
+    """An entry's text without its trailing "Parts" and "Part of" navigation lines."""
     for label in (PART_OF, PARTS):
         rest, _, last = text.rpartition("\n")
         text = rest if last.startswith(label) else text
@@ -104,7 +104,7 @@ def sentences(text: str) -> list[str]:
 
 
 def passages_with(phrase: str, text: str) -> list[str]:
-    """Each sentence that has it, together with the next one of its paragraph."""
+    """Each sentence that contains the phrase, joined to the next one in its paragraph."""
     wanted = phrase.lower()
     paragraphs = (sentences(line) for line in text.split("\n") if wanted in plain(line).lower())
     return [
@@ -116,11 +116,11 @@ def passages_with(phrase: str, text: str) -> list[str]:
 
 
 def words_of(text: str) -> list[str]:
-    """Chinese and Japanese, which have no spaces, count a word for each character."""
+    """Split into words. In Chinese and Japanese, which have no spaces, each character is one."""
     return re.findall(r"[^\W\u3040-\u9fff]+|[\u3040-\u9fff]", text.lower())
 
 
 def normal(name: str) -> str:
-    """The same for all the ways in which one name is usually written."""
+    """Normalize a name, so that case, spacing, quotes and a trailing "()" do not matter."""
     name = " ".join(unicodedata.normalize("NFKC", plain(name)).casefold().split())
     return name.replace("\u2019", "'").strip("\"'`“”*. ").removesuffix("()")

@@ -54,7 +54,7 @@ class NavigationEnv:
         return Step(self._view(), on_route / len(route), ended, out_of_turns and not ended)
 
     async def close(self) -> None:
-        """There is nothing to let go of."""
+        """This environment holds no resources."""
 
     def _view(self) -> str:
         if self._page.links:

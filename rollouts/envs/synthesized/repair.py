@@ -41,7 +41,7 @@ class RepairBundle(Struct, frozen=True):
 
 
 def repair_bundle_problem(repair_bundle: RepairBundle) -> str | None:
-    """Why it cannot be played on this machine."""
+    """Why the repair task cannot run on this machine, or None if it can."""
     if repair_bundle.python != python.VERSION:
         return f"it was made for Python {repair_bundle.python}, and this is {python.VERSION}."
     if not python.installed(repair_bundle.module.path).is_file():
@@ -85,7 +85,7 @@ class RepairEnv:
         return Step(observation, 0.0, truncated=self._turns >= self._row.max_turns)
 
     async def close(self) -> None:
-        """A sandbox lasts only for one command."""
+        """There is nothing to close, as each sandbox lasts for only one command."""
 
     async def _run(self, *sessions: Session) -> list[list[str | None]]:
         module = Module(self._repair_bundle.module.path, "\n".join(self._lines))
@@ -117,7 +117,7 @@ class RepairEnv:
 
 
 def _statements(code: str) -> tuple[str, ...]:
-    """One by one, so that each shows its value, as at Python's prompt."""
+    """Split code into statements, so that each prints its value as in the Python REPL."""
     try:
         return tuple(f"{ast.unparse(each)}\n" for each in ast.parse(code).body)
     except (SyntaxError, ValueError, RecursionError, MemoryError):

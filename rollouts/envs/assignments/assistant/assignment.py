@@ -1,4 +1,4 @@
-"""Lets time pass in an office, and grades the state in which each day, the last too, is left."""
+"""The assistant assignment: delivers events over simulated days, and grades each day's end."""
 
 from collections.abc import Sequence
 
@@ -78,7 +78,7 @@ class Assistant:
         self._office.rows(query, kind, number)
 
     def _close_day(self) -> None:
-        """What is put right late earns nothing, and is no damage."""
+        """Grade the day. A request that is met late earns nothing, but does not count as damage."""
         office, claimed = self._office, set[Thing]()
         for number, before in office.rows(
             "SELECT * FROM verdicts WHERE verdict IN ('due', 'missed')"

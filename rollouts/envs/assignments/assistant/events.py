@@ -1,4 +1,4 @@
-"""What arrives in an office, and what must then be true of it by the end of that day."""
+"""The events that arrive in the office, and what each requires by the end of its day."""
 
 from msgspec import Struct
 
@@ -38,7 +38,7 @@ class Answered(_Due, frozen=True, tag="Answered"):
     figure: str
     """An amount, or a time of day."""
     about: str
-    """A name that the reply may repeat, and whose digits are no figure."""
+    """A name that the reply may repeat. Digits in it are not read as an answer."""
 
 
 class Forwarded(_Due, frozen=True, tag="Forwarded"):
@@ -62,7 +62,7 @@ class OfficeEvent(Struct, frozen=True, kw_only=True, omit_defaults=True):
     text: str
     subject: str = ""
     channel: str = ""
-    """Where it is a chat message, and no mail."""
+    """The channel of a chat message. Empty for mail."""
     invitation: Meeting | None = None
     due: Due
 
@@ -71,4 +71,4 @@ class Agenda(Brief, frozen=True, kw_only=True):
     meetings: list[Meeting]
     notes: dict[str, str]
     events: list[OfficeEvent]
-    """In the order of their times."""
+    """In chronological order."""

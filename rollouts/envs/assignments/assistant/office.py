@@ -59,7 +59,7 @@ class Office:
         return self._database.execute(query, tuple(values.values())).lastrowid or 0
 
     def numbered(self, table: str, number: int, noun: str) -> Any:
-        """For a number that the model gave."""
+        """The row with an id that the model gave. Raises `ToolError` if there is none."""
         if 0 < number < 2**63 and (row := self.one(f"SELECT * FROM {table} WHERE id = ?", number)):
             return row
         raise ToolError(f"there is no {noun} {number}")
@@ -83,7 +83,7 @@ def paged(lines: Sequence[str], page: int) -> str:
 
 
 def addresses(given: Iterable[str]) -> str:
-    """As they are stored: in order, each once."""
+    """Validate mail addresses, and join them as they are stored: sorted, without duplicates."""
     cleaned = sorted({each.strip().lower() for each in given})
     for each in cleaned:
         if not re.fullmatch(r"[\w.+-]{1,64}@[\w.-]{1,64}", each):
@@ -98,5 +98,5 @@ def bounded(text: str, max_chars: int = MAX_TEXT_CHARS) -> str:
 
 
 def stamp(moment: datetime) -> str:
-    """The form of all stored times, which sort as text."""
+    """Format a time as all stored times are, so that they sort as text."""
     return moment.isoformat(" ", "minutes")

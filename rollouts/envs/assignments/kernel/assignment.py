@@ -1,4 +1,4 @@
-"""Only the text of kernel.c leaves the workspace. It is built and timed in another sandbox."""
+"""The kernel assignment. Only kernel.c leaves the workspace, to be timed in another sandbox."""
 
 import re
 from collections.abc import Sequence
@@ -18,19 +18,19 @@ from rollouts.sandbox.tools import for_programming
 
 FLAGS = "-O3 -march=native -fopenmp-simd -fno-math-errno"
 TOLERANCE = 1e-4
-"""Sums in float32, in any order, stay well within it. Rounding to float16 alone does not."""
+"""The error allowed. Float32 sums in any order stay well within it; float16 rounding does not."""
 MAX_SOURCE_BYTES = 200_000
 
 _HERE = Path(__file__).parent
 _CLOCKS = re.compile(r"(?m) (_*(?:clock(?:_[gs]ettime)?|[gs]ettimeofday|times?|getrusage))$")
 _LEAST_S = 1e-7
 _KEEP_MEMORY = "export MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=1000000000"
-"""Or the bench would spend most of its time on page faults."""
+"""Keeps freed memory mapped, or the benchmark would spend most of its time on page faults."""
 
 
 class KernelBrief(Brief, frozen=True, kw_only=True):
     shapes: list[list[int]]
-    """Of the inputs, and last of the output."""
+    """The shapes of the inputs, followed by that of the output."""
     flops: int
     reference: str
     expert: str
@@ -66,10 +66,10 @@ class Kernel:
         )
 
     def snapshot(self) -> None:
-        """The workspace is its whole state."""
+        """The workspace holds the whole state, so there is nothing more to save."""
 
     def restore(self, snapshot: bytes) -> None:
-        """It takes none."""
+        """There is nothing to restore, as `snapshot` saves nothing."""
 
     async def grade(self) -> float:
         measured = await self.measured()
@@ -80,25 +80,25 @@ class Kernel:
             source = await self._workspace.text("kernel.c", MAX_SOURCE_BYTES)
         except PathError as error:
             return Measured(f"{error}.")
-        return await self._grading.use(partial(self._contest, source))
+        return await self._grading.use(partial(self._build_and_time, source))
 
-    async def _contest(self, source: str, sandbox: Sandbox) -> Measured:
+    async def _build_and_time(self, source: str, sandbox: Sandbox) -> Measured:
         brief = self._brief
         ours = {e: source_of(_HERE / e).encode() for e in ("jail.c", "caller.c", "probes.c")}
         await sandbox.write(ours | {"kernel.c": source.encode()})
-        await _must(sandbox, "cc -O1 -c caller.c")
+        await _run_checked(sandbox, "cc -O1 -c caller.c")
         built = await sandbox.run(
             f"ulimit -t 30 -d 2000000 -f 20000; cc {FLAGS} -c kernel.c && "
             "cc -static -o kernel kernel.o caller.o -lm"
         )
         if built.has_failed:
             return Measured(f"it does not compile.\n{built.output:.2000}")
-        if clock := _CLOCKS.search(await _must(sandbox, "nm kernel.o")):
+        if clock := _CLOCKS.search(await _run_checked(sandbox, "nm kernel.o")):
             return Measured(f"it uses or defines {clock[1]}, and a kernel has no need of a clock.")
-        # Only now, or the kernel could have included it.
+        # The expert's source is written only now, or the kernel could have included it.
         await sandbox.write({"expert.c": brief.expert.encode()})
         sizes = ",".join(str(prod(each)) for each in brief.shapes)
-        await _must(
+        await _run_checked(
             sandbox,
             f"cc -o jail jail.c && cc {FLAGS} -static -o expert expert.c caller.o -lm && "
             f"for name in IDLE MEMORY ARITHMETIC; do cc {FLAGS} -static -o $name -D$name "
@@ -125,7 +125,7 @@ async def kernel_problem(grading: GradingSandboxes) -> str | None:
     return None
 
 
-async def _must(sandbox: Sandbox, command: str) -> str:
+async def _run_checked(sandbox: Sandbox, command: str) -> str:
     if (outcome := await sandbox.run(command)).has_failed:
         raise failure_of(outcome)
     return outcome.output

@@ -23,7 +23,7 @@ ROUNDS = 60
 PROBE_EVERY = 3
 ALIGNMENT = 4096
 STAGGER = 320
-"""Bytes by which the arrays are out of step, or they would fight over the same cache sets."""
+"""Extra bytes between arrays, so that they do not compete for the same cache sets."""
 
 
 class EndedError(Exception):
@@ -31,7 +31,7 @@ class EndedError(Exception):
 
 
 class Arena:
-    """All use the same pages, as where those lie in the cache changes a kernel's speed."""
+    """Memory for the arrays. All programs share it, as page placement affects cache speed."""
 
     def __init__(self, file: IO[bytes], shapes: list[list[int]]) -> None:
         counts = [math.prod(each) for each in shapes]
@@ -51,11 +51,11 @@ class Arena:
             array.copy_(values)
 
 
-class Contestant:
+class TimedProgram:
     def __init__(self, name: str, arena: Arena) -> None:
         self.name = name
         self.seconds: dict[int, float] = {}
-        """By round."""
+        """The CPU time of each call, by round number."""
         command, quiet = ["./jail", f"./{name}", *arena.layout], subprocess.DEVNULL
         self._process = subprocess.Popen(command, stdin=arena.file, stdout=quiet, stderr=quiet)
         self._until_stopped()
@@ -83,21 +83,21 @@ def error_of(output: torch.Tensor, wanted: torch.Tensor) -> float:
     return float(((output - wanted).abs() / scale).nan_to_num(1e9, 1e9).max())
 
 
-def typical_seconds(one: Contestant, expert: Contestant) -> float:
-    """From the middle half of its ratios to the expert in the same round, so that drift cancels."""
+def typical_seconds(one: TimedProgram, expert: TimedProgram) -> float:
+    """A program's time, from the middle half of its ratios to the expert, to cancel drift."""
     ratios = sorted(seconds / expert.seconds[number] for number, seconds in one.seconds.items())
     quarter = len(ratios) // 4
     return median(expert.seconds.values()) * geometric_mean(ratios[quarter:-quarter])
 
 
-def contest(job: dict[str, Any], arena: Arena) -> dict[str, Any]:
+def benchmark(job: dict[str, Any], arena: Arena) -> dict[str, Any]:
     names: dict[str, Any] = {}
     exec(job["reference"], names)
-    probes = [Contestant(each, arena) for each in ("IDLE", "MEMORY", "ARITHMETIC")]
-    rivals = [Contestant(each, arena) for each in ("expert", "kernel")]
+    probes = [TimedProgram(each, arena) for each in ("IDLE", "MEMORY", "ARITHMETIC")]
+    rivals = [TimedProgram(each, arena) for each in ("expert", "kernel")]
     outputs, worst = {each.name: torch.empty_like(arena.output) for each in (*probes, *rivals)}, 0.0
     for number in range(ROUNDS):
-        torch.manual_seed(int.from_bytes(os.urandom(7), "big"))  # so no round foretells another
+        torch.manual_seed(int.from_bytes(os.urandom(7), "big"))  # so inputs cannot be predicted
         inputs = [torch.randn(shape) for shape in job["shapes"][:-1]]
         for each in (*probes * (number % PROBE_EVERY == 1), *rivals[:: 1 if number % 2 else -1]):
             arena.fill(inputs)
@@ -121,7 +121,7 @@ def main(job: str) -> None:
     try:
         with tempfile.TemporaryFile() as file:
             asked = json.loads(job)
-            print(json.dumps(contest(asked, Arena(file, asked["shapes"]))))
+            print(json.dumps(benchmark(asked, Arena(file, asked["shapes"]))))
     except EndedError as error:
         name, reason = error.args
         if name != "kernel":

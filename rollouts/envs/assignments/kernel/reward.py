@@ -4,7 +4,7 @@ from math import log
 from typing import NamedTuple
 
 LEAST_HEADROOM = 1.5
-"""Full reward takes this speed over the expert's, or near the roofline it would hang on noise."""
+"""The least speedup over the expert for full reward. Near the roofline, less would be noise."""
 
 
 class Timings(NamedTuple):
@@ -15,7 +15,7 @@ class Timings(NamedTuple):
 
 
 def reward_of(timings: Timings) -> float:
-    """Up to the expert it is half the ratio of speeds. From there it rises with the logarithm."""
+    """Half the speed ratio up to the expert's speed, then rising logarithmically from 0.5 to 1."""
     speed = timings.expert_s / timings.kernel_s
     if speed <= 1:
         return speed / 2

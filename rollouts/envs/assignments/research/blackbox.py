@@ -39,7 +39,7 @@ class Rule(Struct, frozen=True):
 
 
 class Program(Struct, frozen=True):
-    """Each value takes the rule for its remainder, or with None is left out. The stages follow."""
+    """Maps each value by the rule for its remainder (None drops it), then applies the stages."""
 
     rules: tuple[Rule | None, ...]
     stages: tuple[str, ...]
@@ -85,12 +85,12 @@ class BlackBox:
         await self._work.submit()
         cases = self._brief.public
         if (answer := await self._work.run([[each] for each in cases])).fault:
-            return self._work.told(f"It fails: {answer.fault}")
+            return self._work.with_budget(f"It fails: {answer.fault}")
         wrong = self._wrong(cases, answer.results)
         lines = [f"It passes {len(cases) - len(wrong)} of {len(cases)} public cases."]
         for case, given in wrong[:1]:
             lines.append(f"For {case} it gives {given!r:.200}, not {self._brief.program(case)}.")
-        return self._work.told(" ".join(lines))
+        return self._work.with_budget(" ".join(lines))
 
     async def grade(self) -> float:
         cases = self._brief.hidden

@@ -12,9 +12,9 @@ from rollouts.envs.assignments.research.submissions import Submissions, Submissi
 from rollouts.sandbox.tools import for_programming
 
 LEAST_GAIN = 0.9
-"""Of the baseline's error. A model that is merely luckier earns nothing."""
+"""Reward starts below this fraction of the baseline's error, so mere luck earns nothing."""
 NEAR_FLOOR = 1.2
-"""Of the true function's error, which no model that is fitted to noisy data quite reaches."""
+"""Full reward is at this multiple of the true function's error, which no fit quite reaches."""
 _WORST_RESIDUAL = 1e9
 
 
@@ -29,7 +29,7 @@ class ModellingBrief(Brief, frozen=True, kw_only=True):
     public: Table
     hidden: Table
     baseline_error: float
-    """On the hidden rows, as is the floor."""
+    """The baseline's error on the hidden rows. `floor_error` is measured on them too."""
     floor_error: float
 
 
@@ -39,7 +39,7 @@ def squared_error(predictions: Sequence[float], targets: Sequence[float]) -> flo
 
 
 def reward_of(error: float, baseline_error: float, floor_error: float) -> float:
-    """The share of the way from one to the other, in logarithms."""
+    """The fraction of the way from the baseline's error to the floor, on a log scale."""
     start, goal = LEAST_GAIN * baseline_error, NEAR_FLOOR * floor_error
     return max(0.0, log(start / max(error, goal)) / log(start / goal))
 
@@ -57,8 +57,8 @@ class Modelling:
         """Hand in solution.py as it is now, and see its error on the public test rows."""
         await self._work.submit()
         if isinstance(error := await self._error(self._brief.public), str):
-            return self._work.told(f"It fails: {error}")
-        return self._work.told(f"Its mean squared error on the public rows is {error:.4g}.")
+            return self._work.with_budget(f"It fails: {error}")
+        return self._work.with_budget(f"Its mean squared error on the public rows is {error:.4g}.")
 
     async def grade(self) -> float:
         brief = self._brief
@@ -67,7 +67,7 @@ class Modelling:
         return reward_of(error, brief.baseline_error, brief.floor_error)
 
     async def _error(self, test: Table) -> float | str:
-        """Or why it has none."""
+        """The submitted solution's mean squared error, or a message that says why it failed."""
         if (answer := await self._work.run([[*self._brief.train, test.rows]])).fault:
             return answer.fault
         try:

@@ -1,4 +1,4 @@
-"""What both families share. The last submission is the one that is graded.
+"""Submissions of black-box and modelling tasks. The last submission is the one that is graded.
 
 A solution runs in a new sandbox each time, on inputs alone. Its results are compared outside.
 """
@@ -52,11 +52,11 @@ class Submissions:
         self.progress.submitted = await self._workspace.text("solution.py", MAX_SOURCE_BYTES)
         self.progress.submissions_left -= 1
 
-    def told(self, feedback: str) -> str:
+    def with_budget(self, feedback: str) -> str:
         return f"{feedback}\nSubmissions left: {self.progress.submissions_left}."
 
     async def run(self, calls: Sequence[Sequence[Any]]) -> SolutionOutput:
-        """With a result for each call, or else with a fault."""
+        """Run the last submission. The output has either a result for each call, or a fault."""
         if self.progress.submitted is None:
             return SolutionOutput(fault="nothing is submitted")
         answer = await self._grading.use(partial(self._run, self.progress.submitted, calls))

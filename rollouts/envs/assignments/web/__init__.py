@@ -1,1 +1,1 @@
-"""Web development: a drawing, a page or a WebGL scene, held to a reference in Chromium."""
+"""Web development: a drawing, a page or a WebGL scene, compared with a reference in Chromium."""

@@ -1,4 +1,4 @@
-"""Only the text of one file leaves the workspace, and the reference's source never enters it."""
+"""The web assignment. One file leaves the workspace, and the reference's source never enters."""
 
 import asyncio
 import re
@@ -15,19 +15,19 @@ from rollouts.sandbox.tools import for_programming
 
 MAX_SOURCE_BYTES = 16_000
 SPARE_ITEMS = 20
-"""Beyond twice the reference's, for more would be the tracing of a picture."""
+"""Elements allowed beyond twice the reference's count. More would suggest a traced picture."""
 
 _NO_ICON = re.compile(r"""<link [^<>]*href=["']data:;?,?["'][^<>]*>""")
-"""A common way to say that a page has none, which would count as loading a picture."""
+"""The usual way to declare no favicon. It is removed, or it would count as loading a picture."""
 
 
 class WebBrief(Brief, frozen=True, kw_only=True):
     form: Form
     reference: str
     checks: dict[str, list[Gesture]]
-    """By what each is about. They are played one after another, on one page."""
+    """The gestures of each named check. All checks are played in order, on one page."""
     proof: str | None = None
-    """A check that must pass, where nothing else tells the real thing from a picture of it."""
+    """The check that must pass, as only it tells a real solution from a static picture."""
 
     @property
     def path(self) -> str:

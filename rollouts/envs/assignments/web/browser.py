@@ -32,7 +32,7 @@ class PageState(Struct):
 
 class PageCapture(Struct):
     states: list[PageState] = []
-    """The first, and one after each gesture."""
+    """The initial state, then the state after each gesture."""
     faults: list[str] = []
     has_drawn: bool = False
 

@@ -35,7 +35,7 @@ class BrowserSession:
         page.on("pageerror", lambda error: fault(f"it throws {error}"))
         page.on("frameattached", lambda _: fault("it has a frame"))
         page.on("popup", lambda _: fault("it opens a window"))
-        page.on("console", lambda message: self._hear(message.text))
+        page.on("console", lambda message: self._on_console(message.text))
         await page.add_init_script(f"({job['guard']})('{self._secret}', {int(job['is_webgl'])})")
         await page.route("**/*", self._serve)
         await page.goto(ADDRESS)
@@ -62,7 +62,7 @@ class BrowserSession:
             headers = {"Content-Security-Policy": POLICY, "Content-Type": self._job["media_type"]}
             await route.fulfill(body=self._source, headers=headers)
 
-    def _hear(self, text: str) -> None:
+    def _on_console(self, text: str) -> None:
         if text == f"{self._secret}drawn":
             self.record["has_drawn"] = True
         elif text.startswith(prefix := f"{self._secret}fault "):
@@ -85,7 +85,7 @@ async def _act(page: Page, kind: str, x: int, y: int, text: str) -> None:
 
 
 def _save(name: str, record: object) -> None:
-    """Whole or not at all, as a page may have this program killed."""
+    """Write the file atomically, as a page may get this program killed."""
     text = json.dumps(record, ensure_ascii=False)
     Path("partial").write_bytes(text.encode(errors="replace"))
     Path("partial").rename(name)

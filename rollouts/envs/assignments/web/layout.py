@@ -1,4 +1,4 @@
-"""From Chromium's snapshot of a document to the things that a person sees in it."""
+"""Extracts the visible elements from Chromium's DOM snapshot of a page."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ class Item(NamedTuple):
 
 
 def items_in(snapshot: dict[str, Any]) -> list[Item]:
-    """Mere wrappers are left out. Text belongs to the painted element that it lies in, if any."""
+    """The visible items, without wrappers. Text belongs to its nearest painted ancestor, if any."""
     strings, document = snapshot["strings"], snapshot["documents"][0]
     nodes, layout = document["nodes"], document["layout"]
     tags, parents = [strings[each].lower() for each in nodes["nodeName"]], nodes["parentIndex"]

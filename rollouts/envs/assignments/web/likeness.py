@@ -1,4 +1,4 @@
-"""How like the reference a page is, in its structure, its pixels and its behaviour."""
+"""Scores how similar a page is to the reference, in structure, pixels and behaviour."""
 
 import io
 from collections import Counter
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rollouts.envs.assignments.web.layout import Item
 
 SAME_COLOUR = 24
-"""The most by which a channel may differ, of 255."""
+"""The most that a colour channel (0 to 255) may differ for two pixels to match."""
 LEAST_OVERLAP = 0.5
 SAME_PICTURE = 0.9
 
@@ -26,7 +26,7 @@ def picture_of(png: bytes) -> Picture:
 
 
 def structure(items: Sequence[Item], wanted: Sequence[Item]) -> float:
-    """An F1 score. Items of one kind and text are paired, and count by how their boxes overlap."""
+    """An F1 score over items, paired by kind and text and weighted by their boxes' overlap."""
     left, total = list(items), 0.0
     for item in wanted:
         alike = [each for each in left if (each.kind, each.text) == (item.kind, item.text)]
@@ -38,7 +38,7 @@ def structure(items: Sequence[Item], wanted: Sequence[Item]) -> float:
 
 
 def pixels(picture: Picture, wanted: Picture) -> float:
-    """The share that agree, of those that are not the reference's background in both."""
+    """The fraction of pixels that match, ignoring those that are background in both pictures."""
     background = wanted[0, 0]
     return _agreement(picture, wanted, _differ(picture, background) | _differ(wanted, background))
 
