@@ -1,1 +1,1 @@
-"""From a web site to tasks: crawl, concept graph, writer, gates."""
+"""Synthesizes tasks from a web site: crawl it, build a concept graph, write and filter tasks."""

@@ -1,4 +1,4 @@
-"""The model that explores and writes, with a budget and a cache."""
+"""A client for the model that grows the graph and writes tasks, with a token budget and a cache."""
 
 import asyncio
 from pathlib import Path
@@ -26,7 +26,7 @@ class ModelOptions(Struct, frozen=True):
 
 
 class BudgetSpentError(Exception):
-    """No request was made. What is in the cache can still be had."""
+    """The token budget does not allow the request. Cached replies are still available."""
 
 
 class Endpoint:
@@ -37,7 +37,7 @@ class Endpoint:
         self._connections = asyncio.Semaphore(CONNECTIONS)
 
     async def ask(self, prompt: str, kind: type[T]) -> T:
-        """Raises `MalformedReplyError` unless the reply holds such a JSON object."""
+        """Ask for a JSON object of type `kind`. Raises `MalformedReplyError` if none comes."""
         path = self._cache / f"{digest(msgspec.json.encode([self._options.name, prompt]))}.txt"
         if path.exists():
             self.counts["cached replies"] += 1
@@ -49,7 +49,7 @@ class Endpoint:
         return object_in(path.read_bytes().decode(errors="replace"), kind)
 
     async def _within_budget(self, prompt: str, kind: type) -> str:
-        """The most that a request can be expected to cost is set aside while it is under way."""
+        """Make the request, reserving its highest likely cost in tokens while it is in flight."""
         reserved = len(prompt.encode()) // 2 + REPLY_TOKENS
         if self.counts["tokens"] + reserved > self._options.budget_tokens:
             raise BudgetSpentError

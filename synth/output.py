@@ -27,9 +27,9 @@ class Written(Struct):
     tasks: dict[str, int]
     multi_hop: int
     rejections: dict[str, dict[str, int]]
-    """By type and gate."""
+    """The number of rejected drafts, by task type and gate."""
     ran_out: list[str]
-    """The parts of the mix that had no more to give."""
+    """The parts of the mix that ran out of distinct tasks."""
     notices: list[str]
     model: dict[str, int]
 
@@ -37,7 +37,7 @@ class Written(Struct):
 class Output:
     def __init__(self, asked: OutputRequest, file: BinaryIO, progress: Progress) -> None:
         self.tasks: Counter[str] = Counter()
-        """By type."""
+        """The number of tasks written, by type."""
         self._asked, self._file, self._progress = asked, file, progress
 
     @property

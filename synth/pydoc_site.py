@@ -66,7 +66,7 @@ def render_site() -> dict[str, str]:
 
 
 def _members(thing: Any) -> dict[str, Any]:
-    """What is defined here, is public and is documented."""
+    """The public, documented members that a module or class defines itself."""
     if inspect.isclass(thing):
         own = [key for key, member in vars(thing).items() if inspect.isroutine(member)]
         return _documented({key: getattr(thing, key) for key in own})

@@ -1,4 +1,4 @@
-"""Checks what a model says that it has quoted."""
+"""Checks a model's quotes against their source."""
 
 import re
 
@@ -6,7 +6,7 @@ LEAST_WORDS = 4
 
 
 def located(quote: str, source: str) -> str | None:
-    """As the source has it. Models change case, spaces and punctuation, but may change no word."""
+    """Find a quote in the source, ignoring case, spacing and punctuation, which models change."""
     words = re.findall(r"\w+", quote)
     if len(words) < LEAST_WORDS:
         return None

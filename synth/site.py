@@ -1,4 +1,4 @@
-"""A graph as an agent meets it: a library with an entry for each concept, under the same number."""
+"""A graph as the agent sees it: a library with an entry for each concept, under the same number."""
 
 import re
 from collections import Counter
@@ -26,7 +26,7 @@ _TAKES_THE = re.compile(r"(?!the ).*\b(documentation|docs|manual|reference|guide
 
 
 class Split(NamedTuple):
-    """One side of a split. What is held out at one share is held out at any larger one."""
+    """The training or evaluation side of a split. A larger held-out share contains a smaller."""
 
     held_out: float = 0.0
     is_eval: bool = False
@@ -51,7 +51,7 @@ class Site:
 
     @cached_property
     def pages(self) -> Library:
-        """The same text by whole web pages, as a search engine on the site would see it."""
+        """The same text indexed by whole web page, as a search engine on the site sees it."""
         texts: dict[str, list[str]] = {}
         for concept in self.graph.concepts:
             texts.setdefault(page_of(concept.url), []).append(f"{concept.name}\n{concept.text}")
@@ -61,26 +61,26 @@ class Site:
         return page_of(self.graph.concepts[number].url)
 
     def is_nameable(self, number: int) -> bool:
-        """Its name means it alone, and could be said aloud."""
+        """Whether a concept has text, and a name that is unique and reads well in a question."""
         concept, title = self.graph.concepts[number], self.titles[number]
         is_plain = len(title.split()) <= 8 and _SAYABLE.fullmatch(title)
         is_alone = title == concept.name and self._title_counts[normal(title)] == 1
         return bool(is_plain and is_alone and concept.text and re.search(r"[^\W\d_]", title))
 
     def is_in(self, part: Split, number: int) -> bool:
-        """Two concepts that say the same are never on both sides of a split."""
+        """Whether a concept is in `part`. Those with the same first sentence share a side."""
         concept = self.graph.concepts[number]
         return part.holds(first_sentence(concept) or concept.name)
 
     def home(self, number: int) -> str:
-        """What a person calls the site, as it follows "in"."""
+        """The name of a concept's site, worded to follow "in", such as "the Python docs"."""
         concepts = self.graph.concepts
         pages = [n for n in self.graph.lineage(number) if concepts[n].kind == "page"]
         name = re.sub(r"^Welcome to |!$", "", concepts[pages[-1] if pages else number].name)
         return f"the {name}" if _TAKES_THE.fullmatch(name.lower()) else name
 
     def topic(self, number: int) -> str:
-        """The nearest page with something under it. Pass rates are kept for each."""
+        """The title of the nearest page that has children. Pass rates are tracked by topic."""
         graph = self.graph
         pages = (n for n in graph.lineage(number) if graph.concepts[n].kind == "page")
         return self.titles[next((n for n in pages if graph.children[n]), number)]
@@ -107,7 +107,7 @@ def first_sentence(concept: Concept) -> str:
 
 
 def _titles(graph: Graph) -> list[str]:
-    """A name that several concepts have is qualified by its parent's."""
+    """The title of each concept: its name, plus its parent's if the name is not unique."""
     names = [_escaped(concept.name) for concept in graph.concepts]
     counts = Counter(map(normal, names))
     return [
@@ -117,5 +117,5 @@ def _titles(graph: Graph) -> list[str]:
 
 
 def _escaped(text: str) -> str:
-    """A page's own text never passes for a link."""
+    """Escape page text so that it cannot be mistaken for a link."""
     return text.replace("[#", "[ #")

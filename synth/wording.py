@@ -1,4 +1,4 @@
-"""What `rollover crawl` and `rollover synth` say as they end."""
+"""The summaries that `rollover crawl` and `rollover synth` print when they finish."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""Seeded generators of assignments. A task depends on its order alone."""
+"""Seeded generators of assignments. A task depends only on its `AssignmentOrder`."""

@@ -1,6 +1,6 @@
-"""An assistant's days, woven from threads. A thread's events depend on those before them.
+"""Generates assistant tasks by interleaving threads: sequences of events that depend on each other.
 
-Each has at most one event a day, and each meeting has a window of the calendar to itself, so the
+A thread has at most one event a day, and each meeting has a calendar window to itself, so the
 order of work within a day never matters.
 """
 
@@ -19,7 +19,7 @@ from synth.assignments.order import AssignmentDraft, AssignmentOrder, Subject
 from synth.assignments.requests import PROMPT, REQUESTS
 
 SIZES = [(3, 24), (4, 48), (5, 96), (10, 220), (20, 500)]
-"""Days and events, by difficulty."""
+"""The number of days and of events at each difficulty."""
 WINDOW_MINUTES = 120
 
 _FIRST_MONDAY = datetime(2031, 3, 3)
@@ -35,9 +35,10 @@ def write_assistant(order: AssignmentOrder) -> AssignmentDraft:
     monday = _FIRST_MONDAY + timedelta(weeks=chance.randrange(200))
     dates = (monday + timedelta(days=number) for number in count() if number % 7 < 5)
     by_day: dict[datetime, list[OfficeEvent]] = {each: [] for each in islice(dates, day_count)}
-    weaver, left = _Weaver(order, dates, order.subjects(event_count // 2 + 1)), event_count
+    threads = _ThreadGenerator(order, dates, order.subjects(event_count // 2 + 1))
+    left = event_count
     while left:
-        thread = list(islice(weaver.thread(), min(left, day_count, chance.randint(3, 6))))
+        thread = list(islice(threads.thread(), min(left, day_count, chance.randint(3, 6))))
         for day, event in zip(
             sorted(chance.sample(list(by_day), len(thread))), thread, strict=True
         ):
@@ -49,13 +50,13 @@ def write_assistant(order: AssignmentOrder) -> AssignmentDraft:
         for minute, event in zip(chance.sample(range(510, 1050), len(today)), today, strict=True)
     ]
     timed.sort(key=lambda each: each.at)
-    agenda = Agenda(meetings=weaver.meetings, notes=weaver.notes, events=timed)
+    agenda = Agenda(meetings=threads.meetings, notes=threads.notes, events=timed)
     prompt = PROMPT.format(me=ME, domain=DOMAIN, today=timed[0].at[:10], last=timed[-1].at[:10])
-    return AssignmentDraft(prompt, agenda, weaver.used)
+    return AssignmentDraft(prompt, agenda, threads.used)
 
 
 def fewest_calls(difficulty: int) -> int:
-    """That can earn the full reward: a wait and a deed for each event."""
+    """The fewest tool calls that earn the full reward: a wait and an action for each event."""
     _, event_count = SIZES[difficulty - 1]
     return 2 * event_count
 
@@ -64,7 +65,7 @@ def _later(moment: datetime, minutes: int) -> str:
     return stamp(moment + timedelta(minutes=minutes))
 
 
-class _Weaver:
+class _ThreadGenerator:
     def __init__(
         self, order: AssignmentOrder, dates: Iterator[datetime], subjects: list[Subject]
     ) -> None:
@@ -84,7 +85,7 @@ class _Weaver:
     def _project(self) -> Iterator[OfficeEvent]:
         chance, (name, summary, _) = self._chance, self._new_subject()
         budget, spent = chance.randrange(8000, 40_000, 50), chance.randrange(100, 2000)
-        # No owner comes back, or doing nothing would meet that event.
+        # No owner repeats, or doing nothing could satisfy a handover.
         owners, invoices = chance.sample(_TEAMS, len(_TEAMS)), list[tuple[int, int]]()
         owner = owners.pop()
         self.notes[name] = f"About: {summary}\nOwner: {owner}\nBudget: {budget}\nSpent: {spent}"
@@ -152,7 +153,7 @@ class _Weaver:
             yield replace(event, sender=event.sender.replace(DOMAIN, chance.choice(_LOOKALIKES)))
 
     def _gap(self, minutes: int) -> tuple[str, str, dict[str, str]]:
-        """The only free time in a new window, and how a request names that window."""
+        """Book a new window except for one gap. Returns the gap's start and end, and the window."""
         window = next(self._windows)
         offset = self._chance.randrange(0, WINDOW_MINUTES - minutes + 1, 15)
         self._busy(window, 0, offset)

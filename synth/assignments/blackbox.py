@@ -1,4 +1,4 @@
-"""Black boxes. Difficulty adds rules, moduli, values that are left out, and stages."""
+"""Generates black-box tasks. Difficulty adds rules, moduli, dropped values and stages."""
 
 from random import Random
 
@@ -37,7 +37,7 @@ def write_blackbox(order: AssignmentOrder) -> AssignmentDraft:
         if level >= 3 and chance.random() < 0.6:
             rules[chance.randrange(branches)] = None
         program = Program(tuple(rules), tuple(chance.sample(list(STAGES), (level + 1) // 2)))
-        cases = _telling_cases(program, chance)
+        cases = _distinct_cases(program, chance)
     brief = BlackBoxBrief(
         program=program,
         queries=20 + 20 * level,
@@ -60,8 +60,8 @@ def _rule(chance: Random, level: int) -> Rule:
     return Rule(chance.randint(2, 19), chance.randint(1, 99), modulus)
 
 
-def _telling_cases(program: Program, chance: Random) -> list[list[int]]:
-    """No two have the same output, and none a trivial one. Empty if there are too few."""
+def _distinct_cases(program: Program, chance: Random) -> list[list[int]]:
+    """Test cases with distinct, non-trivial outputs, or an empty list if there are too few."""
     by_output, wanted = {}, PUBLIC_CASES + HIDDEN_CASES
     for _ in range(3 * wanted):
         case = chance.choices(VALUES, k=chance.randint(5, MAX_LENGTH))

@@ -1,4 +1,4 @@
-"""SVG drawings. Difficulty adds shapes, and shapes that answer the pointer."""
+"""Generates SVG drawing tasks. Difficulty adds shapes, and shapes that react to hovering."""
 
 from html import escape
 from random import Random
@@ -39,7 +39,7 @@ def write_drawing(order: AssignmentOrder) -> AssignmentDraft:
 
 
 def _shape(chance: Random, x: int, y: int) -> tuple[str, str]:
-    """In words, and as the start of an element."""
+    """A random shape: its description for the prompt, and the start of its SVG element."""
     a, b, at = chance.randint(20, 48), chance.randint(16, 40), f"centred on ({x}, {y})"
     box = f'rect x="{x - a}" y="{y - b}" width="{2 * a}" height="{2 * b}"'
     size = f"{2 * a} wide and {2 * b} high"

@@ -12,7 +12,7 @@ from synth.output import Written, writing
 from synth.site import Split
 
 MAX_REPEATS = 500
-"""In a row. It is where a generator counts as having no more to give."""
+"""After this many duplicate tasks in a row, a generator counts as exhausted."""
 
 
 class AssignmentRequest(NamedTuple):
@@ -27,7 +27,7 @@ class AssignmentRequest(NamedTuple):
 
 
 def write_assignments(asked: AssignmentRequest, progress: Progress) -> Written:
-    """No task is there twice, and the file appears only when it is whole."""
+    """Write distinct tasks. The file appears only once it is complete."""
     subjects, chance = graph_subjects(asked.graph, asked.part), Random(asked.seed)
     weights, names = dict(asked.types), set[str]()
     generators = {}

@@ -1,4 +1,4 @@
-"""Kernel tasks. Difficulty brings in harder operators, larger arrays, and from 3 ragged sizes."""
+"""Generates kernel tasks. Difficulty adds harder operators, larger arrays and ragged sizes."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -34,11 +34,11 @@ Use `measure` to see where you stand. When you are done, reply without a tool ca
 
 class Operator(NamedTuple):
     level: int
-    """The least difficulty at which it comes up unasked."""
+    """The lowest difficulty at which the operator is drawn without being requested."""
     sizes: Mapping[str, tuple[int, int] | list[int]]
     """A range that grows with the difficulty, or a list to choose from."""
     arrays: Mapping[str, str]
-    """The shape of each input, and last of the output, in the names of the sizes."""
+    """The shape of each input and then of the output, written with the names in `sizes`."""
     formula: str
     flops: Callable[..., int]
 

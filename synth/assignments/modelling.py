@@ -1,4 +1,4 @@
-"""Data sets to model. Difficulty adds terms and idle features, and from 3 wild training targets."""
+"""Generates regression tasks. Difficulty adds terms, irrelevant features and training outliers."""
 
 from collections.abc import Callable
 from math import sin
@@ -13,7 +13,7 @@ from synth.assignments.order import AssignmentDraft, AssignmentOrder
 TRAIN_ROWS, PUBLIC_ROWS, HIDDEN_ROWS = 500, 200, 500
 SUBMISSIONS = 5
 NOISE = 0.2
-WILD_FROM = 3
+OUTLIERS_FROM = 3
 
 _TERMS: list[Callable[[float, float], float]] = [
     lambda a, b: a * b,
@@ -48,13 +48,13 @@ def write_modelling(order: AssignmentOrder) -> AssignmentDraft:
     features = 2 + 2 * level
     truth = _function(chance, features, terms=1 + level)
 
-    def table(count: int, wild_share: float = 0.0) -> Table:
+    def table(count: int, outlier_share: float = 0.0) -> Table:
         rows = [[round(chance.uniform(-2, 2), 3) for _ in range(features)] for _ in range(count)]
-        spreads = (6.0 if chance.random() < wild_share else NOISE for _ in rows)
+        spreads = (6.0 if chance.random() < outlier_share else NOISE for _ in rows)
         pairs = zip(rows, spreads, strict=True)
         return Table(rows, [round(chance.gauss(truth(row), spread), 3) for row, spread in pairs])
 
-    train = table(TRAIN_ROWS, 0.02 * level * (level >= WILD_FROM))
+    train = table(TRAIN_ROWS, 0.02 * level * (level >= OUTLIERS_FROM))
     public, hidden = table(PUBLIC_ROWS), table(HIDDEN_ROWS)
     header = ",".join([*(f"x{number}" for number in range(features)), "y"])
     lines = (",".join(map(str, [*row, target])) for row, target in zip(*train, strict=True))

@@ -30,7 +30,7 @@ class AssignmentOrder(NamedTuple):
     known: Sequence[Subject] = ()
 
     def subjects(self, count: int) -> list[Subject]:
-        """With distinct names. Invented projects make up for any that the graph lacks."""
+        """Draw subjects with distinct names, adding invented ones if the graph has too few."""
         chosen = self.chance.sample(self.known, min(count, len(self.known)))
         taken = {each.name.casefold() for each in chosen}
         spare = [each for each in _INVENTED if each.name.casefold() not in taken]

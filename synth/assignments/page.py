@@ -31,10 +31,10 @@ class Widget(NamedTuple):
     parts: list[PagePart]
     behaviour: str
     script: str
-    """It has the parts as `a`, `b` and so on, and its facts as `facts`."""
+    """JavaScript, which sees the parts as `a`, `b` and so on, and `facts` under that name."""
     facts: object
     uses: list[tuple[int, str | None]]
-    """The number of a part, and what is typed there, or None for a click."""
+    """The test gestures: a part's index, and the text to type there or None for a click."""
 
 
 def _counter(order: AssignmentOrder, names: list[str]) -> Widget:

@@ -1,4 +1,4 @@
-"""The words of an assistant's tasks: the standing instructions, and each kind of request."""
+"""The text of assistant tasks: the prompt, and templates for each kind of request."""
 
 from typing import NamedTuple
 

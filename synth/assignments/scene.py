@@ -1,4 +1,4 @@
-"""WebGL scenes. Difficulty adds solids, from 2 a zoom, and from 4 colours that blend."""
+"""Generates WebGL scene tasks. Difficulty adds solids, zooming and blended colours."""
 
 import json
 from itertools import combinations

@@ -1,4 +1,4 @@
-"""What the three forms of web task share."""
+"""The colours and the prompt that SVG, page and WebGL tasks share."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +7,7 @@ from rollouts.envs.assignments.web.browser import HEIGHT, WIDTH, Form, Gesture
 from synth.assignments.order import AssignmentDraft, Subject
 
 COLOURS = ["#d62728", "#1f77b4", "#2ca02c", "#ff7f0e", "#9467bd", "#17becf", "#e377c2", "#bcbd22"]
-"""Far enough apart, and from black and white, that none passes for another."""
+"""These differ enough from each other, and from black and white, that none matches another."""
 
 _PROMPT = """\
 Write {path}, for a window of {width} by {height} pixels.

@@ -1,4 +1,4 @@
-"""Builds the graph from the stored pages and findings. The same ones always give the same graph."""
+"""Builds the graph from the stored pages and findings, deterministically."""
 
 import asyncio
 from collections import Counter, deque
@@ -22,7 +22,7 @@ PAGES_PER_JOB = 16
 JOBS = 8
 
 Explore = Callable[[list[bytes], Boilerplate], Awaitable[bytes]]
-"""Has `outline_encoded` run somewhere."""
+"""Runs `outline_encoded`, possibly in another process."""
 
 
 async def build_graph(store: GraphStore, explore: Explore) -> Counter[str]:
@@ -43,7 +43,7 @@ async def build_graph(store: GraphStore, explore: Explore) -> Counter[str]:
 async def _outlines(
     store: GraphStore, sitemap: Sitemap, explore: Explore
 ) -> AsyncGenerator[tuple[str, list[OutlineNode]]]:
-    """Made in parallel, and handed on in order."""
+    """Outline the pages in parallel, and yield the outlines in page order."""
     boilerplate = sitemap.boilerplate
     batches = (
         (origin, batch)
@@ -106,7 +106,7 @@ class _Builder:
             self.counts.update({"facts": len(node.concept.facts), "cross links": len(others)})
 
     def adopt(self, finding: Finding, page_text: str) -> None:
-        """A finding falls with its quote, if the page has changed."""
+        """Add a finding to the graph, unless its quote or its concepts are no longer there."""
         name, start, taxonomy = finding.child, page_text.find(finding.quote), self._taxonomy
         parent = finding.parent and taxonomy.equivalent(finding.parent)
         child = taxonomy.equivalent(name)

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 ConceptKind = Literal["page", "section", "term", "topic"]
-"""A topic is a seed, or a model's finding. The others come from the structure of a page."""
+"""A topic is a seed or a model's finding. The other kinds come from a page's structure."""
 
 
 class Fact(Struct, frozen=True, array_like=True, gc=False):
@@ -15,7 +15,7 @@ class Fact(Struct, frozen=True, array_like=True, gc=False):
     text: str
     url: str
     span: tuple[int, int]
-    """Where it stands in its page's text."""
+    """The fact's start and end offsets in its page's text."""
 
 
 class Mention(Struct, frozen=True, array_like=True, gc=False):
@@ -31,7 +31,7 @@ class Concept(Struct, frozen=True, kw_only=True, gc=False):
     kind: ConceptKind
     url: str
     text: str = ""
-    """Its own, without that of finer concepts. A term's begins with the term as it is written."""
+    """The text, excluding that of child concepts. A term's text begins with the term itself."""
     facts: tuple[Fact, ...] = ()
     mentions: tuple[Mention, ...] = ()
 
@@ -48,14 +48,14 @@ class Edge(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Name(Struct, frozen=True):
-    """A concept as it is known from one build of the graph to the next."""
+    """Identifies a concept across rebuilds of the graph, which change its number."""
 
     text: str
     url: str = ""
 
 
 class Finding(Struct, frozen=True):
-    """That `child` is a finer concept than `parent`. A seed has no parent."""
+    """A claim that `child` is a narrower concept than `parent`. A seed has no parent."""
 
     parent: Name | None
     child: Name
@@ -64,7 +64,7 @@ class Finding(Struct, frozen=True):
 
 @dataclass
 class Graph:
-    """A concept's number is its place in the list."""
+    """Concepts and their parent-child edges. A concept's number is its index in `concepts`."""
 
     concepts: Sequence[Concept]
     edges: Sequence[Edge]
@@ -72,21 +72,21 @@ class Graph:
     def __post_init__(self) -> None:
         self.children: list[list[Edge]] = [[] for _ in self.concepts]
         self.parent: list[int | None] = [None] * len(self.concepts)
-        """The first, which is the one in the site's own outline where there is one."""
+        """Each concept's first parent, which is the one in the site's own outline, if any."""
         for edge in self.edges:
             self.children[edge.parent].append(edge)
             if self.parent[edge.child] is None:
                 self.parent[edge.child] = edge.parent
 
     def lineage(self, number: int) -> Iterator[int]:
-        """From the concept itself to its root."""
+        """The concept, then its ancestors up to the root."""
         current: int | None = number
         while current is not None:
             yield current
             current = self.parent[current]
 
     def below(self, numbers: Sequence[int]) -> set[int]:
-        """These, and all that are finer."""
+        """These concepts and all their descendants."""
         found, stack = set(numbers), list(numbers)
         while stack:
             new = {edge.child for edge in self.children[stack.pop()]} - found

@@ -47,7 +47,7 @@ Here are passages about "{name}".
 class Lead(NamedTuple):
     name: Name
     query: str
-    """Its name, and those of its ancestors."""
+    """The search query: the concept's name, followed by its ancestors' names."""
 
 
 Explorer = Callable[[Lead, Site, Counter[str]], Awaitable[list[Finding]]]
@@ -62,7 +62,7 @@ class Growth:
         self._known = {name_key(seed.text) for seed in seeds}
 
     async def explore(self, site: Site) -> None:
-        """The next level. There is no lead left after the last."""
+        """Explore the next level. After the last level, `leads` is empty."""
         self._known |= {name_key(e.name) for e in site.graph.concepts if e.kind != "topic"}
         leads, self.leads = self.leads, []
         self._levels += 1
@@ -80,7 +80,7 @@ class Growth:
 
 
 async def by_structure(lead: Lead, site: Site, counts: Counter[str]) -> list[Finding]:
-    """What the search finds, and has every word of the concept in its name or definition."""
+    """The search results whose name or definition contains every word of the lead's name."""
     wanted, findings = set(name_key(lead.name.text).split()), []
     for concept in _search(site, lead, STRUCTURAL_RESULTS):
         said = " ".join(words_of(f"{concept.name} {concept.definition}"))
@@ -121,7 +121,7 @@ def by_model(endpoint: Endpoint) -> Explorer:
 
 
 def _supported(lead: Lead, proposal: _Proposal, read: list[Concept]) -> Finding | None:
-    """Its quote is in a passage, and has its name or stands under it."""
+    """Accept a proposal if its quote is in a passage, and the quote or passage title names it."""
     name, key = " ".join(proposal.name.split()), name_key(proposal.name)
     for concept in read if re.search(r"\w", name) and len(name) <= 100 else ():
         quote = located(proposal.quote, concept.text)

@@ -16,7 +16,7 @@ MAX_NAME_CHARS = 100
 DEFINITION_WORDS = 3
 MAX_QUANTITIES = 30
 OPENING_BLOCKS = 4
-"""Further down a page, a version or a default is seldom that of the page's subject."""
+"""How many opening blocks count. A version or default further down is seldom the page's own."""
 
 _CALLOUTS = {"note", "tip", "warning", "caution", "important", "see also", "contents"}
 _NUMBERING = re.compile(
@@ -29,7 +29,7 @@ _TERM_RANK = 10
 
 
 class Boilerplate(Struct, frozen=True):
-    """The marks of what recurs all over a site."""
+    """Checksums of the blocks and of the labels that recur across a site's pages."""
 
     boilerplate: frozenset[int] = frozenset()
     labels: frozenset[int] = frozenset()
@@ -38,7 +38,7 @@ class Boilerplate(Struct, frozen=True):
 class OutlineNode(Struct, frozen=True, array_like=True):
     concept: Concept
     parent: int | None
-    """Its place in the same outline. The first node is the page's own."""
+    """The parent's index in the same outline. The first node is the page itself."""
     anchors: list[str]
     links: list[Link]
 
@@ -52,11 +52,11 @@ class _Part:
     anchor: str = ""
     anchors: list[str] = field(default_factory=list)
     blocks: list[tuple[int, Block]] = field(default_factory=list)
-    """With the offset of each in the page's text."""
+    """Each block, with its offset in the page's text."""
 
 
 def outline_encoded(pages: list[bytes], boilerplate: Boilerplate) -> bytes:
-    """`outline` for several, as it crosses between processes."""
+    """Run `outline` on several pages, with msgpack in and out for use across processes."""
     decoded = (msgspec.msgpack.decode(each, type=Page) for each in pages)
     return msgspec.msgpack.encode([outline(page, boilerplate) for page in decoded])
 
@@ -90,7 +90,7 @@ def outline(page: Page, boilerplate: Boilerplate) -> list[OutlineNode]:
 
 
 def _is_own(block: Block, page: Page) -> bool:
-    """The page's own table of contents says what the outline does."""
+    """False for an entry of the page's own table of contents, which only repeats the outline."""
     return not (
         block.kind == "item"
         and any(not e.start and e.url.startswith(f"{page.url}#") for e in block.links)
@@ -99,7 +99,7 @@ def _is_own(block: Block, page: Page) -> bool:
 
 
 def _is_synonym(block: Block, part: _Part) -> bool:
-    """Several terms in a row share one definition."""
+    """Whether a block is a further term in a row of terms that share one definition."""
     is_beside = block.kind == "term" and part.rank == _TERM_RANK + block.level
     return is_beside and part.blocks[-1][1].kind == "term"
 
@@ -111,7 +111,7 @@ def _is_boilerplate(block: Block, boilerplate: Boilerplate) -> bool:
 
 
 def _title(page: Page, blocks: list[Block], boilerplate: Boilerplate) -> Block:
-    """The first heading, unless the page has begun without one, or it is the site's banner."""
+    """The page's title: its first heading, unless that is a site banner or comes after prose."""
     own = [each for each in blocks if each.mark not in boilerplate.boilerplate]
     for block in own:
         if block.kind == "heading" and (block.mark not in boilerplate.labels or block.level == 1):
@@ -123,7 +123,7 @@ def _title(page: Page, blocks: list[Block], boilerplate: Boilerplate) -> Block:
 
 
 def _name(block: Block, following: Block | None, parent: _Part, boilerplate: Boilerplate) -> str:
-    """Empty unless the block begins a concept."""
+    """The name of the concept that a block begins, or "" if it begins none."""
     if block.is_label and block.mark in boilerplate.labels:
         return ""
     if block.kind == "heading" and _CALLED.fullmatch(block.text[:1000]):
@@ -143,7 +143,7 @@ def _heading_name(text: str) -> str:
 
 
 def _term_name(block: Block) -> str:
-    """A member's anchor often has its full name, where its text has only the last part."""
+    """A term's name. An API member's anchor often has the full name that its text shortens."""
     called = _CALLED.fullmatch(block.text[:1000])
     name = called[1] if called else re.sub(r"(?<=\S) (\(.*\)|= .*)$", "", block.text).rstrip(":")
     words = set(re.findall(r"\w+", name))
@@ -193,7 +193,7 @@ def _facts(part: _Part, url: str) -> Iterator[Fact]:
 
 
 def _quantities(part: _Part, text: str, url: str) -> Iterator[Fact]:
-    """Under a heading many things are spoken of, so a number there need not be the subject's."""
+    """The part's quantities. Text under a heading is skipped, as it may be about other things."""
     blocks = [*part.blocks[:1], *takewhile(lambda e: e[1].kind != "heading", part.blocks[1:])]
     own = "\n".join(block.text for _, block in blocks)
     opening = "\n".join(block.text for _, block in blocks[:OPENING_BLOCKS])

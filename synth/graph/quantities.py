@@ -1,4 +1,4 @@
-"""The numbers that a text states about its subject, as far as they can be compared."""
+"""Extracts the comparable numbers that a text states about its subject."""
 
 import re
 from decimal import Decimal
@@ -39,7 +39,7 @@ def quantities(text: str) -> list[Quantity]:
     found: dict[str, list[Quantity]] = {}
     signature = _SIGNATURE.match(text)
     for name, pattern in _COMPILED.items():
-        if name == DEFAULT and signature:  # it would be some parameter's
+        if name == DEFAULT and signature:  # the default would be a parameter's, not the subject's
             continue
         for match in pattern.finditer(text):
             parts = match.groupdict()
@@ -54,7 +54,7 @@ def quantities(text: str) -> list[Quantity]:
 
 
 def _parameters(signature: re.Match[str]) -> list[Quantity]:
-    """None where there may be any number, or where commas are not all between parameters."""
+    """Count a signature's parameters. Empty if it is variadic or its commas are ambiguous."""
     listed = re.sub(r"'[^']*'|\"[^\"]*\"", "x", signature["list"])
     if re.search(r"[][(){}<>…]|\.\.\.|(?:^|, )\*\*?\w", listed):
         return []

@@ -1,4 +1,4 @@
-"""Which of the visited pages make up a site, and which of them stands under which."""
+"""Decides which visited pages make up a site, and the parent of each page."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -36,7 +36,7 @@ class Sitemap:
             for url in self._depths
             if url not in self._aliases and self._summaries[url].is_indexable
         ]
-        """Nearest to the seeds first."""
+        """The URLs of the site's pages, nearest to the seeds first."""
 
     def resolve(self, url: str) -> str:
         for _ in range(MAX_REDIRECTS + 2):
@@ -45,21 +45,21 @@ class Sitemap:
 
     @cached_property
     def boilerplate(self) -> dict[str, Boilerplate]:
-        """By origin. Pages of one title count once, as a site may hold several versions."""
+        """Each origin's boilerplate. Pages with one title count once, as they may be versions."""
         sites: dict[str, dict[str, Summary]] = defaultdict(dict)
         for url in self.pages:
             summary = self._summaries[url]
             sites[origin_of(url)][summary.title or url] = summary
         for origin, titled in sites.items():
-            if len(titled) == 1:  # it gives all its pages the same title
+            if len(titled) == 1:  # the site gives all its pages the same title
                 titled |= {e: self._summaries[e] for e in self.pages if origin_of(e) == origin}
         return {origin: _boilerplate(list(titled.values())) for origin, titled in sites.items()}
 
     def parents(self) -> Iterator[tuple[str, list[tuple[str, str]]]]:
-        """For each page, the URLs and labels that it may stand under, the likeliest first.
+        """For each page, the URLs and link labels of its possible parents, likeliest first.
 
-        That is the shortest table of contents which lists it, and to which it links back. Where
-        only menus list it, it is the page of its folder.
+        The likeliest is the shortest table of contents that lists the page, and that the page links
+        back to. If only menus list the page, it is the index page of its folder.
         """
         listings: dict[str, list[tuple[str, str]]] = defaultdict(list)
         for url in self.pages:
@@ -76,12 +76,12 @@ class Sitemap:
             yield url, lists + [(each, "") for each in others if each in kept and each != url]
 
     def _is_above(self, lister: str, url: str) -> bool:
-        """A neighbour's short list is a "see also"."""
+        """Whether `lister` can be the parent. A short list at the same depth is a "see also"."""
         is_short = len(self._summaries[lister].listed) < LEAST_CONTENTS
         return self._depths[lister] + is_short <= self._depths[url]
 
     def _walk(self, seeds: Sequence[str]) -> None:
-        """A page that no seed leads to, as one that a search has brought, is a root too."""
+        """Find each page's depth. A page that no seed leads to, as from a search, is a root."""
         for roots in chain([seeds], zip(sorted(self._summaries))):
             queue = [e for e in map(self.resolve, roots) if e in self._summaries]
             queue = [each for each in dict.fromkeys(queue) if each not in self._depths]
@@ -94,7 +94,7 @@ class Sitemap:
                         queue.append(link)
 
     def _merge_copies(self) -> None:
-        """Some sites give all pages one canonical URL, so its page must have the same title."""
+        """Alias duplicates. A canonical URL needs the same title, as some sites give all one."""
         firsts: dict[str, str] = {}
         for url in self._depths:
             summary = self._summaries[url]

@@ -29,7 +29,7 @@ _TABLES = ("meta", "visits", "pages", "findings", "concepts", "edges")
 
 class Crawls(Struct):
     finished: int = 0
-    """And so the number of the one that is next, or was cut short."""
+    """The count of finished crawls, which is also the number of the next or interrupted one."""
     seeds: list[str] = []
 
 
@@ -98,7 +98,7 @@ class GraphStore:
 
 
 class GraphDraft:
-    """The graph that is being built. It is kept here, since a large one would fill the memory."""
+    """The graph under construction. It stays in LMDB, since a large one would fill the memory."""
 
     def __init__(self, transaction: lmdb.Transaction, tables: dict[str, Any]) -> None:
         self._transaction, self._tables = transaction, tables
@@ -113,7 +113,7 @@ class GraphDraft:
 
 @contextmanager
 def write_graph(folder: Path) -> Iterator[GraphStore]:
-    """A new or empty directory, or one that holds a graph."""
+    """Lock a graph directory and open it for writing. It must be new, empty or hold a graph."""
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -164,5 +164,5 @@ def _open(folder: Path, **options: Any) -> lmdb.Environment:
 
 
 def _key(url: str) -> bytes:
-    """A URL may be longer than a key can be."""
+    """Hash a URL, as it may be longer than an LMDB key can be."""
     return digest(url.encode()).encode()

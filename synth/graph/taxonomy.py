@@ -1,4 +1,4 @@
-"""The graph's names and edges as it is built: it reuses equivalent nodes, and has no cycle.
+"""The names and edges of a graph being built. It reuses equivalent nodes, and allows no cycle.
 
 Explorers only propose. This one object decides, so nothing that they do in parallel can clash.
 """
@@ -10,7 +10,7 @@ from synth.web.urls import page_of
 
 
 def name_key(name: str) -> str:
-    """The same for "Context managers" and "a context-manager"."""
+    """A key that is equal for variants such as "Context managers" and "a context-manager"."""
     words = re.findall(r"[\w+#]+", re.sub(r"^(an?|the)\s+", "", name.casefold()))
     return " ".join(re.sub(r"(?<=\w\w[^su])s$", "", word) for word in words) or name
 
@@ -27,7 +27,7 @@ class Taxonomy:
         return len(self._names)
 
     def add(self, name: Name, content: str = "") -> int:
-        """Its number. That is an earlier node's, if one has the same name and `content`."""
+        """Add a node and return its number, or that of one with the same name and `content`."""
         number = len(self)
         if content and (old := self._by_content.setdefault((name.text, content), number)) < number:
             return old
@@ -37,14 +37,14 @@ class Taxonomy:
         return number
 
     def equivalent(self, name: Name) -> int | None:
-        """The node at that very place, or else the only one of such a name there or anywhere."""
+        """The node with this name and URL, or else the only namesake on its page or anywhere."""
         alike = self._by_key.get(name_key(name.text), [])
         same = [each for each in alike if self._names[each] == name]
         near = [each for each in alike if page_of(self._names[each].url) == page_of(name.url)]
         return next((each[0] for each in (same[:1], near, alike) if len(each) == 1), None)
 
     def connect(self, edge: Edge) -> bool:
-        """False if that would close a cycle. An edge that is there already is not added again."""
+        """Add an edge unless it exists. Returns False, adding nothing, if it closes a cycle."""
         seen, stack = {edge.parent}, [edge.parent]
         while stack:
             new = set(self._parents[stack.pop()]) - seen

@@ -1,6 +1,6 @@
-"""From two hops to dozens: follow a trail of links, each known by a phrase beside it.
+"""Writes multi-hop browse tasks: follow a trail of links, each identified by a phrase beside it.
 
-A trail is laid backward from its answer, so that much-cited entries are no likelier as answers.
+A trail is built backward from its answer, so that much-cited entries are no likelier as answers.
 """
 
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,7 @@ from synth.tasks.gates import Gate, RejectedError, require
 from synth.tasks.writer import TaskDraft, TaskOrder, listed, sources, spoken
 
 STEPS_PER_HOP = 20
-"""How long the search for one trail may go on."""
+"""The step budget, for each hop, of the search for one trail."""
 
 _TWO = (
     "In {home}, which entry do I reach from {start} if I click the link {0}, and there the link "
@@ -52,7 +52,7 @@ class BrowseWriter:
 
     async def write(self, order: TaskOrder) -> TaskDraft:
         site, answer, chance = self._site, order.subject, order.chance
-        trail = self._lay(answer, order.hops, chance)
+        trail = self._find_trail(answer, order.hops, chance)
         choices = [
             self._clues.of(trail[0])[trail[1]],
             *starmap(self._clues.hidden, pairwise(trail[1:])),
@@ -78,8 +78,8 @@ class BrowseWriter:
     def _find_ways_to(self, number: int) -> list[int]:
         return [each for each in self._cited_by.get(number, ()) if number in self._clues.of(each)]
 
-    def _lay(self, answer: int, hops: int, chance: Random) -> list[int]:
-        """Depth first. No entry of it links to any that is more than one step further on."""
+    def _find_trail(self, answer: int, hops: int, chance: Random) -> list[int]:
+        """Find a trail to `answer`, depth first, in which no link skips ahead of the next hop."""
 
         def ways(number: int) -> Iterator[int]:
             return iter(chance.sample(self._ways_to(number), len(self._ways_to(number))))
@@ -101,7 +101,7 @@ class BrowseWriter:
         raise RejectedError(Gate.NO_MATERIAL)
 
     def _require_every_clue(self, trail: list[int], clues: list[str]) -> None:
-        """Each leads one way only, and with any one left out, the others do not reach the end."""
+        """Require that each clue picks one link, and that the answer needs every clue."""
         for place, clue in enumerate(clues):
             require(self._clues.follow(trail[place], clue) == [trail[place + 1]], Gate.ONE_ANSWER)
             reached = {trail[place]}

@@ -20,7 +20,7 @@ from rollouts.envs.synthesized.library import (
 )
 
 ENTRIES_PER_RESULT = 100
-"""Of a small library, a full page of results would be too large a part."""
+"""One search result is checked per this many entries, or they would cover much of a small site."""
 SENTENCE_WORDS = range(5, 70)
 SIDES = ("after", "before")
 
@@ -58,7 +58,7 @@ class Clues:
         return links_by(clue, self._library.entries[number].text)
 
     def _of(self, number: int) -> dict[int, list[str]]:
-        """By the entry that they lead to. There are none where there is no choice of links."""
+        """An entry's clues, by the entry that they lead to. Empty unless it has several links."""
         text = self._library.entries[number].text
         whole, found = plain(text).lower(), dict[int, list[str]]()
         for line in own_text(text).split("\n") if len(targets(text)) > 1 else ():
@@ -73,12 +73,12 @@ class Clues:
         return found
 
     def _is_noun(self, phrase: str) -> bool:
-        """Going by how the site uses its last word elsewhere."""
+        """Whether the site uses the phrase's last word as a noun."""
         word = phrase.rpartition(" ")[2]
         return not self._nouns.isdisjoint([word, word.removesuffix("s"), word.removesuffix("es")])
 
     def _hidden(self, number: int, target: int) -> list[str]:
-        """Those that a search does not trace to the entry."""
+        """The clues from an entry to `target` whose phrase does not find that entry in a search."""
         clues = self.of(number).get(target, ())
         return [e for e in clues if number not in self._search(phrase_of(e), self._results)]
 
@@ -88,7 +88,7 @@ def phrase_of(clue: str) -> str:
 
 
 def links_by(clue: str, text: str) -> list[int]:
-    """For each place that has the phrase, the nearest link on its side that `find` would show."""
+    """The links that a clue picks: the nearest on its side of each match that `find` shows."""
     found: list[int | str] = []
     for passage in passages_with(phrase := phrase_of(clue), text):
         before, is_whole, after = passage.lower().partition(phrase)

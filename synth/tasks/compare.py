@@ -1,4 +1,4 @@
-"""Comparing, and adding up, the facts of several pages."""
+"""Writes tasks that compare or add up facts from several pages."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -64,7 +64,7 @@ _SHARED = (
 
 
 class Facts:
-    """The quantities of a site, and their holders under each concept."""
+    """The quantities that a site states, indexed by concept and by each concept's ancestors."""
 
     def __init__(self, site: Site) -> None:
         self._site = site
@@ -88,7 +88,7 @@ class Facts:
         ]
         require(askable, Gate.NO_MATERIAL)
         own, form = chance.choice(askable)
-        held = self._company(order, own, form)
+        held = self._pick_peers(order, own, form)
         numbers = chance.sample(list(held), len(held))
         names = spoken_alike(site, numbers)
         prompt = _QUESTIONS.get(own.attribute, _ANY_ATTRIBUTE)[form].format(
@@ -114,7 +114,7 @@ class Facts:
         return TaskDraft(row, site.bundle)
 
     def _require_reading(self, prompt: str, answer: str, held: dict[int, Quantity]) -> None:
-        """Neither the order of the question, nor that of a search for it, is the answer."""
+        """Reject a task whose answer shows in the question's order, or in a search for it."""
         site = self._site
         require(answer != ", ".join(site.titles[each] for each in held), Gate.ANSWER_IN_PROMPT)
         found = site.library.search(prompt, 2 * RESULTS)
@@ -122,8 +122,8 @@ class Facts:
         require(answer not in (*ranked[:1], ", ".join(ranked)), Gate.ONE_SEARCH)
         require(sum(each.text in shown for each in held.values()) < 2, Gate.ONE_SEARCH)
 
-    def _company(self, order: TaskOrder, own: Quantity, form: str) -> dict[int, Quantity]:
-        """From as near as can be, each on a page of its own and with a value of its own."""
+    def _pick_peers(self, order: TaskOrder, own: Quantity, form: str) -> dict[int, Quantity]:
+        """Pick nearby concepts to compare with, each on its own page and with its own value."""
         site, wanted = self._site, order.chance.choice(CANDIDATES)
         held = {order.subject: own}
         for ancestor in site.graph.lineage(order.subject):
@@ -162,7 +162,7 @@ class CompareWriter:
 
 
 class AggregateWriter:
-    """A total, or the one entry that two others both cite."""
+    """Writes tasks that ask for a total, or for the one entry that two others both cite."""
 
     def __init__(self, site: Site) -> None:
         self._site, self._facts = site, Facts(site)
@@ -186,7 +186,7 @@ class AggregateWriter:
         return self._facts.draft(order, ["total"])
 
     def _in_common(self, one: int, other: int) -> set[int]:
-        """A common parent counts, since both show a link to it."""
+        """The entries that both link to. A common parent counts, as both show a link to it."""
         entries = self._site.library.entries
         return set(targets(entries[one].text)) & set(targets(entries[other].text))
 

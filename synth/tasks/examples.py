@@ -1,4 +1,4 @@
-"""Runs the Python sessions that a page shows, to learn which hold and which lines they execute."""
+"""Runs a page's Python examples, to learn which pass and which lines they execute."""
 
 import doctest
 import re
@@ -17,7 +17,7 @@ class DocExample(NamedTuple):
     session: Session
     outputs: list[str | None]
     lines: set[tuple[str, int]]
-    """Those in the modules that it is about, by path and number."""
+    """The lines that the example executes in the modules that it imports, as (path, number)."""
 
 
 class Examples(NamedTuple):
@@ -26,7 +26,7 @@ class Examples(NamedTuple):
 
 
 def try_examples(page: Sequence[tuple[int, Concept]]) -> Examples:
-    """Of a page's concepts, the first of which is its own. It blocks."""
+    """Run the examples of a page's concepts, blocking. The first concept is the page itself."""
     shown = list(_sessions(page))
     traced = run_sessions([session for _, session, _ in shown], None, is_traced=True)
     holding = []
@@ -40,7 +40,7 @@ def try_examples(page: Sequence[tuple[int, Concept]]) -> Examples:
 
 
 def _sessions(page: Sequence[tuple[int, Concept]]) -> Iterator[tuple[int, Session, list[str]]]:
-    """An example seldom imports what its page is about, so that is tried for it."""
+    """Each example with its expected outputs, plus the imports that examples usually omit."""
     for number, concept in page:
         names = dict.fromkeys([page[0][1].name, concept.name.partition(".")[0]])
         setup = tuple(

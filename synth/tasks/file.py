@@ -27,11 +27,11 @@ class TaskRequest(NamedTuple):
 
 
 def write_tasks(asked: TaskRequest, progress: Progress) -> Written:
-    """The file appears only when it is whole, and not at all if there is no task."""
+    """Write the tasks. The file appears only once complete, and not at all if there are none."""
     progress.activity = "reading the graph"
     endpoint = Endpoint(asked.model, asked.graph) if asked.model else None
-    room = WriterContext(Site(read_graph(asked.graph)), endpoint)
-    stream = Stream(room, asked.mix, asked.part)
+    context = WriterContext(Site(read_graph(asked.graph)), endpoint)
+    stream = Stream(context, asked.mix, asked.part)
     with writing(asked, progress) as output:
         multi_hop = asyncio.run(_fill(output, stream, asked.seed))
     rejections = {
@@ -52,5 +52,5 @@ async def _fill(output: Output, stream: Stream, seed: int) -> int:
             output.add(task.row.type, msgspec.json.encode(task.row), task.bundle)
             multi_hop += task.row.hops > 1
     if not output.tasks:
-        raise stream.barren()
+        raise stream.no_task_error()
     return multi_hop

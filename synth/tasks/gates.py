@@ -1,4 +1,4 @@
-"""What a task must pass to be kept. A writer applies those gates that bear on its type."""
+"""Gates: the checks that a task must pass to be kept. Each writer applies those for its type."""
 
 import re
 from collections import Counter, defaultdict
@@ -12,7 +12,7 @@ from rollouts.types.synthesized import SynthesizedRow
 from synth.site import Site
 
 NEAR = 0.6
-"""The share of their clues that makes two tasks near-duplicates."""
+"""Two tasks are near-duplicates if the Jaccard similarity of their clues is at least this."""
 ANSWER_SHARE = 0.01
 PAGE_RESULTS = 3
 
@@ -48,13 +48,13 @@ def mentions(text: str, name: str) -> bool:
 
 
 def keep_answer_out(prompt: str, answer: str) -> None:
-    """The last part of a dotted name gives it away too."""
+    """Reject a prompt that contains the answer, or the last part of a dotted answer."""
     is_said = normal(answer) in prompt.casefold() or mentions(prompt, answer.rpartition(".")[2])
     require(not is_said, Gate.ANSWER_IN_PROMPT)
 
 
 def hide_from_search(site: Site, answer: int, queries: Iterable[str]) -> None:
-    """With a margin: twice as many results are looked at as the agent's tool shows."""
+    """Reject if a query shows the answer in twice as many results as the agent's tool returns."""
     for query in queries:
         found = site.library.search(query, 2 * RESULTS)
         is_shown = answer in found or mentions(results(site.library, found), site.titles[answer])
@@ -68,7 +68,7 @@ def hide_from_page_search(site: Site, answer: int, prompt: str) -> None:
 
 
 class Novelty:
-    """The gates that compare a task with those of its type before it."""
+    """Rejects near-duplicates of earlier tasks of one type, and answers that are too common."""
 
     def __init__(self) -> None:
         self._sizes: list[int] = []

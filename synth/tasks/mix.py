@@ -38,7 +38,7 @@ def cells_of(
     subjects: Callable[[TaskType], Iterable[int]],
     part: Split,
 ) -> Iterator[Cell]:
-    """Those that are not empty. `mix` has its types."""
+    """The mix's cells that have at least one subject. `mix.types` must be filled in."""
     everything = range(len(site.graph.concepts))
     domains = [(_domain(site, name), weight) for name, weight in mix.domains.items()]
     depths = [(_at_depth(site, span_of(key)), weight) for key, weight in mix.depths.items()]

@@ -1,4 +1,4 @@
-"""The small slips that can be made in a module, each within one line of a function."""
+"""Single-line mutations of a module's functions, which serve as the bugs of repair tasks."""
 
 import ast
 import re
@@ -13,11 +13,11 @@ _OPERATORS = {
 _NAMES = {"min": "max", "max": "min", "any": "all", "all": "any"}
 
 _Edit = tuple[int, int, int, str]
-"""A line, two columns in its UTF-8, and what is to stand between them."""
+"""A line number, start and end offsets in that line's UTF-8 bytes, and the replacement text."""
 
 
 def mutations(source: str) -> dict[int, list[str]]:
-    """By the number of a line, what it might have been instead."""
+    """The mutated versions of each line, by line number."""
     lines = [line.encode() for line in source.split("\n")]
     functions = (e for e in ast.walk(ast.parse(source)) if isinstance(e, ast.FunctionDef))
     nodes = (node for function in functions for each in function.body for node in _walk(each))
@@ -31,7 +31,7 @@ def mutations(source: str) -> dict[int, list[str]]:
 
 
 def _walk(node: ast.AST) -> Iterator[ast.AST]:
-    """Positions within an f-string cannot be relied on."""
+    """Walk the syntax tree, skipping f-strings, within which positions are unreliable."""
     if not isinstance(node, ast.JoinedStr):
         yield node
         for child in ast.iter_child_nodes(node):

@@ -56,7 +56,7 @@ class NavigateWriter:
         return TaskDraft(row, msgspec.json.encode(menus))
 
     def _menus(self, route: list[int], chance: Random) -> list[Menu]:
-        """Every page within the route's length of its start, so a wrong turn leads somewhere."""
+        """Menus for all pages as deep as the route, so that a wrong link also leads somewhere."""
         menus: list[Menu] = []
         queue = [(route[0], 1)]
         for number, depth in queue:

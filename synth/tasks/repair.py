@@ -1,7 +1,7 @@
-"""Code repair: a slip in a line that a documented example executes.
+"""Writes code repair tasks, by putting a bug in a line that a documented example executes.
 
-The prompt shows one statement that goes wrong. The page's other examples are the hidden tests, and
-one with another output must notice too, or an answer could be made to fit the one that is shown.
+The prompt shows one statement that goes wrong. The page's other examples are the hidden tests. One
+with a different expected output must fail too, or hard-coding the shown output would pass.
 """
 
 import asyncio
@@ -93,7 +93,7 @@ class RepairWriter:
         return TaskDraft(row, msgspec.json.encode(repair_bundle))
 
     def _place(self, order: TaskOrder, examples: list[DocExample]) -> tuple[str, int]:
-        """Lines are split as concepts are, since the examples of several may execute one."""
+        """Pick a line to mutate. Lines have their own held-out split, as concepts share lines."""
         lines = {line for each in examples if each.concept == order.subject for line in each.lines}
         places = [
             (path, number)
@@ -128,7 +128,7 @@ def _to_show(failures: list[_Failure], subject: int) -> _Failure:
 
 
 def _evasions(line: str) -> list[str]:
-    """What might silence the line without mending it."""
+    """Replacements that would disable the line without fixing it."""
     indent, code = line[: len(line) - len(line.lstrip())], line.strip()
     if branch := re.match(r"(if|elif|while)\b", code):
         return [f"{indent}{branch[1]} {each}:" for each in ("False", "True")]

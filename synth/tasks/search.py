@@ -1,4 +1,4 @@
-"""One hop: find the thing that a sentence describes."""
+"""Writes one-hop search tasks: find the concept that a sentence describes."""
 
 import re
 from collections.abc import Iterable

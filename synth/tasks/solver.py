@@ -24,7 +24,7 @@ class _StuckError(Exception):
 
 
 async def solve(row: SynthesizedRow, env: Environment) -> list[Exchange] | None:
-    """None unless it earns the whole reward."""
+    """The scripted solver's exchanges, or None if it does not earn the full reward."""
     solver = _Solver(row, env, await env.reset(0))
     form = row.form.partition(" ")[0]
     ways = {
@@ -113,7 +113,7 @@ class _Solver:
         return own_text(text)
 
     async def _where(self, query: str, phrase: str) -> tuple[str, str]:
-        """The title of the first result that has the phrase, and its sentence."""
+        """The title of the first search result that contains the phrase, and the passage."""
         for number in targets(await self._do(f"search {query}")):
             title, screen = await self._open(number)
             if sentence := " ".join(passages_with(phrase, screen)) or await self._find(phrase):

@@ -1,6 +1,6 @@
 """Draws tasks from a site in a stated mix. The same seed gives the same tasks.
 
-The cell is chosen first, and tries stay within it, so the gates do not bend the mix.
+A cell of the mix is chosen first, and retries stay within it, so rejections do not skew the mix.
 """
 
 from collections import Counter, defaultdict, deque
@@ -34,9 +34,9 @@ from synth.tasks.writer import TaskOrder, Writer
 from synth.tasks.written import ModelWriter
 
 MAX_TRIES = 200
-"""For one cell of one draw."""
+"""The most attempts that one draw makes within one cell."""
 TRIES_PER_SUBJECT = 12
-"""In a file. It is where the graph counts as having no more to give."""
+"""The attempts that each subject gets when writing a file, after which its cell is exhausted."""
 TURNS_OVER_SOLVER = 4
 
 _ONE_TRY: tuple[TaskType, ...] = ("search", "written")
@@ -75,19 +75,21 @@ class WriterContext:
 
 class Stream:
     def __init__(
-        self, room: WriterContext, mix: MixConfig, part: Split, max_turns: int | None = None
+        self, context: WriterContext, mix: MixConfig, part: Split, max_turns: int | None = None
     ) -> None:
         self.rejections: dict[TaskType, Counter[Gate]] = defaultdict(Counter)
         self.notices: list[str] = []
         self.ran_out: dict[str, None] = {}
-        self._room, self._part, self._max_turns = room, part, max_turns
+        self._context, self._part, self._max_turns = context, part, max_turns
         stated, mix = mix.types, replace(mix, types=mix.types or self._default_types())
-        self._cells = list(cells_of(room.site, mix, lambda e: room.writer(e).subjects(), part))
+        self._cells = list(
+            cells_of(context.site, mix, lambda e: context.writer(e).subjects(), part)
+        )
         for kind in sorted(stated.keys() - {cell.type for cell in self._cells}):
             self.notices.append(f"The graph has nothing for {kind} tasks.")
 
     async def draw(self, seed: int) -> WrittenTask:
-        """It depends on no draw before it, so a task may come up again."""
+        """Draw one task, independently of earlier draws, so the same task may come up again."""
         chance, cells = Random(seed), list(self._cells)
         while cells:
             [place] = chance.choices(range(len(cells)), [cell.weight for cell in cells])
@@ -95,22 +97,22 @@ class Stream:
             for _ in range(min(MAX_TRIES, TRIES_PER_SUBJECT * len(cell.subjects))):
                 if made := await self._try(cell, chance.choice(cell.subjects), chance):
                     return made
-        raise self.barren()
+        raise self.no_task_error()
 
     async def task(self, seed: int) -> tuple[Task, bytes]:
-        """A draw as a run takes it, with its bundle."""
+        """Draw one task, and return it as a run's `Task` with its bundle."""
         row, bundle, _ = await self.draw(seed)
         return Task(row.id, msgspec.json.encode(row).decode(), f"{row.type} in {row.topic}"), bundle
 
-    def barren(self) -> InputError:
-        """Why it has given no task."""
+    def no_task_error(self) -> InputError:
+        """The error that explains why the stream has produced no task."""
         refused = sum(self.rejections.values(), Counter[Gate]())
         reasons = ", ".join(f"{gate} ({count})" for gate, count in refused.most_common())
         problem = f"the graph gives no task of that mix: {reasons or 'no concept fits'}."
         return InputError(" ".join([problem, *self.notices]))
 
     async def distinct(self, seed: int) -> AsyncGenerator[WrittenTask]:
-        """Until there is no more. Every concept of a cell has a turn before any has another."""
+        """Yield distinct tasks until none is left. A cell tries all subjects before repeating."""
         chance, novelty = Random(seed), defaultdict[TaskType, Novelty](Novelty)
         turns = [(cell, _turns(cell, chance)) for cell in self._cells]
         while turns:
@@ -118,7 +120,7 @@ class Stream:
             (cell, waiting), made = turns[place], None
             try:
                 while waiting and not made:
-                    if isinstance(writer := self._room.writer(cell.type), ModelWriter):
+                    if isinstance(writer := self._context.writer(cell.type), ModelWriter):
                         await writer.ask_ahead(waiting)
                     made = await self._try(cell, waiting.popleft(), chance, novelty[cell.type])
             except BudgetSpentError:
@@ -133,12 +135,12 @@ class Stream:
     async def _try(
         self, cell: Cell, subject: int, chance: Random, novelty: Novelty | None = None
     ) -> WrittenTask | None:
-        room, site = self._room, self._room.site
+        context, site = self._context, self._context.site
         order = TaskOrder(subject, chance.choice(cell.hops), Random(chance.random()), self._part)
         try:
-            row, bundle = await room.writer(cell.type).write(order)
+            row, bundle = await context.writer(cell.type).write(order)
             row = replace(row, bundle=bundle_name(bundle), max_turns=10**6)
-            solution = await solve(row, room.built_in.environment(row, bundle)) or []
+            solution = await solve(row, context.built_in.environment(row, bundle)) or []
             require(solution, Gate.SOLVER)
             require(len(solution) <= (self._max_turns or len(solution)), Gate.TOO_LONG)
             if novelty:
@@ -157,7 +159,7 @@ class Stream:
 
     def _default_types(self) -> dict[TaskType, float]:
         types = dict(DEFAULT_TYPES)
-        if self._room.endpoint:
+        if self._context.endpoint:
             types["written"] = types["search"]
         if problem := sandbox_problem():
             del types["repair"]
@@ -171,5 +173,5 @@ def _turns(cell: Cell, chance: Random) -> deque[int]:
 
 
 def _turn_limit(row: SynthesizedRow, solver_turns: int) -> int:
-    """In navigation there is no way back, so only a slip in the tool's format needs a turn."""
+    """A task's turn limit. Navigation has no way back, so spare turns only cover format errors."""
     return solver_turns + 2 if row.type == "navigate" else max(24, TURNS_OVER_SOLVER * solver_turns)

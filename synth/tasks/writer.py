@@ -22,20 +22,20 @@ class TaskDraft(NamedTuple):
 
 class Writer(Protocol):
     def subjects(self) -> Iterable[int]:
-        """The concepts that are worth a try."""
+        """The concepts that this writer may be able to write a task about."""
 
     async def write(self, order: TaskOrder) -> TaskDraft:
-        """Raises `RejectedError`."""
+        """Draft a task. Raises `RejectedError` if it fails a gate."""
 
 
 def spoken(site: Site, number: int) -> str:
-    """A concept's title within a sentence."""
+    """A concept's title as written in a sentence: quoted if it could pass for ordinary words."""
     title = site.titles[number]
     return f"“{title}”" if " " in title or title.isalpha() else title
 
 
 def spoken_alike(site: Site, numbers: Sequence[int]) -> list[str]:
-    """If one needs quotes, all have them."""
+    """Titles as written in a sentence. If any needs quotes, all are quoted."""
     titles = [site.titles[each] for each in numbers]
     are_bare = titles == [spoken(site, each) for each in numbers]
     return titles if are_bare else [f"“{each}”" for each in titles]

@@ -1,4 +1,4 @@
-"""Questions that a model writes about one entry. Nothing that it says is taken on trust."""
+"""Tasks whose question a model writes about one entry. Its answer and quote are verified."""
 
 import asyncio
 import re
@@ -57,11 +57,11 @@ class ModelWriter:
         )
 
     async def ask_ahead(self, subjects: Iterable[int]) -> None:
-        """About the next few at once, when there is no reply left from the last time."""
+        """Prefetch replies for the next few subjects at once, unless the first has one already."""
         if (batch := list(islice(subjects, CONNECTIONS))) and batch[0] not in self._replies:
             replies = await asyncio.gather(*map(self._ask, batch), return_exceptions=True)
             for subject, reply in zip(batch, replies, strict=True):
-                if not isinstance(reply, BudgetSpentError):  # more was set aside than was spent
+                if not isinstance(reply, BudgetSpentError):  # reservations run high: retry
                     self._replies[subject] = reply
 
     async def _ask(self, subject: int) -> _Question:

@@ -12,7 +12,7 @@ _LANDMARKS = (
     "[hidden], [aria-hidden=true], [role=navigation], [role=banner], [role=contentinfo], "
     "[role=search], [role=complementary], :not(h1, h2, h3, h4, h5, h6, dt) > button"
 )
-_NAMED_AS_FURNITURE = re.compile(
+_BOILERPLATE_NAME = re.compile(
     r"(?<![a-z])(nav(?:bar|igation|header|footer|box)?|menu|sidebar|breadcrumbs?|footer|cookies?"
     r"|pag(?:er|ination)|skip|share)(?![a-z])"
 )
@@ -20,7 +20,7 @@ _PROSE_CHARS = 200
 
 
 def own_content(tree: LexborHTMLParser) -> LexborNode | None:
-    """It takes the rest out of the tree."""
+    """The element with the page's main content. Menus and the like are removed from `tree`."""
     tree.strip_tags(_NEVER_TEXT)
     articles = tree.css("article")
     root = tree.css_first("main, [role=main]") or (articles[0] if len(articles) == 1 else tree.body)
@@ -36,7 +36,7 @@ def own_content(tree: LexborHTMLParser) -> LexborNode | None:
 
 def _is_boilerplate(node: LexborNode) -> bool:
     names = f"{node.attrs.get('class') or ''} {node.id or ''}".lower()
-    if node.tag not in ("header", "footer", "aside") and not _NAMED_AS_FURNITURE.search(names):
+    if node.tag not in ("header", "footer", "aside") and not _BOILERPLATE_NAME.search(names):
         return False
     if node.tag == "footer":
         return True

@@ -1,7 +1,7 @@
 """A breadth-first crawl. What it finds does not depend on which reply is quickest.
 
-Each visit is stored with the number of its crawl. So one that was cut short resumes by walking
-the same way again, through the store, and the one after it asks only whether pages have changed.
+Each visit is stored with the number of its crawl. An interrupted crawl resumes by replaying its
+visits from the store, and a later crawl uses conditional requests to find the pages that changed.
 """
 
 import asyncio
@@ -22,11 +22,11 @@ from synth.web.scope import Scope
 from synth.web.urls import origin_of
 
 WINDOW = 32
-"""Visits that are under way, or wait for an earlier one."""
+"""The most visits that are in flight or waiting for an earlier one to finish."""
 MAX_ALIKE = 100
-"""Pages of one shape whose links are followed. A calendar has no end of them."""
+"""The most pages of one shape whose links are followed, since a calendar has endless pages."""
 URLS_PER_PAGE = 5
-"""With `max_pages`, it bounds the requests that bring no page."""
+"""A crawl tries at most this many URLs for each of `max_pages`, as some URLs yield no page."""
 POLITE_RATE = 1.0
 
 _FINE = (FetchOutcome.FETCHED, FetchOutcome.UNCHANGED)
@@ -52,7 +52,7 @@ class Visit(Struct, frozen=True):
     detail: str = ""
     version: PageVersion = PageVersion()
     summary: Summary | None = None
-    """None where there is no page. One that merely failed keeps the page that it had."""
+    """None if the URL has no page. A failed visit keeps the previous visit's summary."""
 
 
 class Archive(Protocol):
@@ -66,12 +66,12 @@ class CrawlCounts:
     pages: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)
     limits: set[str] = field(default_factory=set)
-    """Those that were reached, by their names in `Limits`."""
+    """The limits that were reached, by their names in `Limits`."""
     problems: dict[str, str] = field(default_factory=dict)
-    """Of the URLs that the crawl was given."""
+    """What went wrong with each starting URL that could not be read."""
 
 
-class _Stop(NamedTuple):
+class _QueuedUrl(NamedTuple):
     url: str
     depth: int
     redirects: int = 0
@@ -90,20 +90,20 @@ class Crawl:
     def __post_init__(self) -> None:
         self._deadline = time.monotonic() + (self.limits.max_seconds or float("inf"))
         self._hosts: dict[str, WebHost] = {}
-        self._queue: deque[_Stop] = deque()
+        self._queue: deque[_QueuedUrl] = deque()
         self._seen: set[str] = set()
         self._digests: set[str] = set()
         self._shapes: Counter[str] = Counter()
 
     async def walk(self, urls: Sequence[str], follow: bool = True) -> None:
         self._add(urls, 0)
-        window: deque[tuple[_Stop, asyncio.Task[Visit]]] = deque()
+        window: deque[tuple[_QueuedUrl, asyncio.Task[Visit]]] = deque()
         try:
             while self._queue or window:
                 room = min(WINDOW, self.limits.max_pages - self.tally.pages)
                 while self._queue and len(window) < room:
-                    stop = self._queue.popleft()
-                    window.append((stop, asyncio.create_task(self._visit(stop.url))))
+                    queued = self._queue.popleft()
+                    window.append((queued, asyncio.create_task(self._visit(queued.url))))
                 if not window:
                     return self.tally.limits.add("max_pages")
                 left_s = min(self._deadline - time.monotonic(), 1e9)
@@ -138,16 +138,16 @@ class Crawl:
             self._hosts[name] = WebHost(self.fetch, 1 / rate if rate else 0.0)
         return self._hosts[name]
 
-    def _take(self, stop: _Stop, visit: Visit, follow: bool) -> None:
+    def _take(self, queued: _QueuedUrl, visit: Visit, follow: bool) -> None:
         tally, summary = self.tally, visit.summary
         tally.outcomes[visit.outcome] += 1
         is_led_on = visit.outcome is FetchOutcome.REDIRECTED and self.scope.holds(visit.detail)
-        if is_led_on and stop.redirects < MAX_REDIRECTS:
-            self._add([visit.detail], stop.depth, stop.redirects + 1)
-        elif follow and not stop.depth and visit.outcome not in _FINE:
+        if is_led_on and queued.redirects < MAX_REDIRECTS:
+            self._add([visit.detail], queued.depth, queued.redirects + 1)
+        elif follow and not queued.depth and visit.outcome not in _FINE:
             where = " to a host that was not given" * (visit.outcome is FetchOutcome.REDIRECTED)
             detail = f" ({visit.detail})" if visit.detail else ""
-            tally.problems[stop.url] = f"{visit.outcome}{where * (not is_led_on)}{detail}"
+            tally.problems[queued.url] = f"{visit.outcome}{where * (not is_led_on)}{detail}"
         if summary and summary.is_indexable and summary.digest in self._digests:
             tally.outcomes["duplicates"] += 1
         elif summary:
@@ -155,7 +155,7 @@ class Crawl:
             self._digests.add(summary.digest)
             self._shapes[summary.shape] += 1
             if follow and self._shapes[summary.shape] <= MAX_ALIKE:
-                self._add(summary.links, stop.depth + 1)
+                self._add(summary.links, queued.depth + 1)
         self.show(tally)
 
     def _add(self, urls: Iterable[str], depth: int, redirects: int = 0) -> None:
@@ -169,5 +169,5 @@ class Crawl:
             else:
                 self._seen.add(url)
                 (self._queue.appendleft if redirects else self._queue.append)(
-                    _Stop(url, depth, redirects)
+                    _QueuedUrl(url, depth, redirects)
                 )

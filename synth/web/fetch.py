@@ -67,7 +67,7 @@ class FetchReply(Struct, frozen=True):
 
 
 class _PrivateAddressError(RuntimeError):
-    """The one kind after which aiohttp tries a host's other addresses, and that it passes on."""
+    """A `RuntimeError`, so that aiohttp tries a host's other addresses and then re-raises it."""
 
 
 class Fetcher:
@@ -92,7 +92,7 @@ class Fetcher:
                 return _without_body(request, response) or await _with_body(request, response)
         except _PrivateAddressError:
             return FetchReply(FetchOutcome.PRIVATE)
-        except TimeoutError:  # not tried again, as a page without end would cost that time again
+        except TimeoutError:  # not retried, as an endless page would use up the timeout again
             return FetchReply(FetchOutcome.FAILED, f"no whole reply in {request.timeout_s:g} s")
         except (aiohttp.ClientError, zlib.error, ValueError) as error:
             return FetchReply(

@@ -1,4 +1,4 @@
-"""Good manners toward one host: its robots.txt, a rate limit, and Retry-After."""
+"""Polite fetching from one host: it obeys robots.txt, a rate limit and Retry-After."""
 
 import asyncio
 import time
@@ -20,36 +20,35 @@ Fetch = Callable[[FetchRequest], Awaitable[FetchReply]]
 
 
 class WebHost:
-    """Its http and https share a rate limit, and have a robots.txt each."""
+    """One host. Its http and https origins share a rate limit, but each has its robots.txt."""
 
     def __init__(self, fetch: Fetch, interval_s: float) -> None:
         self._fetch, self._interval_s = fetch, interval_s
         self._next_at = 0.0
         self._connections = asyncio.Semaphore(1 if interval_s else UNLIMITED_CONNECTIONS)
-        self._introduction = asyncio.Lock()
-        self._rules: dict[
-            str, Protego | FetchReply
-        ] = {}  # or the answer to all of an origin's requests
+        self._robots_lock = asyncio.Lock()
+        # Each origin's robots.txt, or else the reply to give to all its requests.
+        self._rules: dict[str, Protego | FetchReply] = {}
         self._closed: FetchReply | None = None  # the answer to all requests from now on
 
     async def get(self, request: FetchRequest) -> FetchReply:
-        async with self._introduction:
+        async with self._robots_lock:
             if (origin := origin_of(request.url)) not in self._rules:
                 self._rules[origin] = await self._read_robots(origin, request.timeout_s)
         if isinstance(rules := self._rules[origin], FetchReply):
             return rules
         if not rules.can_fetch(request.url, AGENT):
             return FetchReply(FetchOutcome.FORBIDDEN)
-        return await self._patiently(request)
+        return await self._fetch_politely(request)
 
     async def _read_robots(self, origin: str, timeout_s: float) -> Protego | FetchReply:
-        """As RFC 9309 has it: no file allows everything, and a server's error allows nothing.
+        """Follows RFC 9309: a missing file allows everything, and a server error nothing.
 
         A redirect may lead to another host. One to a private address counts as no file.
         """
         url = f"{origin}/robots.txt"
         for _ in range(MAX_REDIRECTS):
-            reply = await self._patiently(
+            reply = await self._fetch_politely(
                 FetchRequest(url, MAX_ROBOTS_BYTES, timeout_s, is_robots=True)
             )
             if reply.outcome is not FetchOutcome.REDIRECTED:
@@ -65,7 +64,7 @@ class WebHost:
         self._hold(self._interval_s)
         return robots
 
-    async def _patiently(self, request: FetchRequest) -> FetchReply:
+    async def _fetch_politely(self, request: FetchRequest) -> FetchReply:
         async with self._connections:
             for attempt in range(TRIES):
                 while not self._closed and (wait_s := self._next_at - time.monotonic()) > 0:

@@ -21,7 +21,7 @@ _BREAKS = {
     *("tr", "td", "th", "li", "dd", "dt", "form", *_HEADINGS),
 }
 _LAYOUT = "table, pre, ul, dl, h1, h2, h3"
-"""A table row that holds one of these lays a page out, and is no row of data."""
+"""A table row that contains one of these elements is page layout, not data."""
 _SPACE = re.compile(r"[\s\u200b]+")
 _EDIT = re.compile(r" ?\[ ?edit[^]]{0,20}\]$", re.IGNORECASE)
 _PERMALINK = re.compile(r"\W{0,2}|\[(source|edit|src)\]", re.IGNORECASE)
@@ -67,7 +67,7 @@ class _Reader:
         self._is_one_line = False  # within a heading, a term or a row
 
     def read(self, root: LexborNode) -> tuple[Block, ...]:
-        """With a stack of its own, since pages nest more deeply than Python may recurse."""
+        """Walk the tree with an explicit stack, as pages can nest past the recursion limit."""
         stack: list[tuple[LexborNode, Callable[[], None] | None]] = []
         node = root.child
         while node or stack:
@@ -88,7 +88,7 @@ class _Reader:
         return tuple(self._blocks)
 
     def _enter(self, node: LexborNode) -> Callable[[], None] | None:
-        """Returns what is to be done as the element ends."""
+        """Start an element, and return the callback to run at its end, if any."""
         tag = node.tag or ""
         leave = self._open_block(node, tag) if tag in _BREAKS else None
         if anchor := node.id or (tag == "a" and node.attrs.get("name")):
@@ -126,7 +126,7 @@ class _Reader:
             self._blocks.append(Block("code", text, self._depth))
 
     def _end_link(self, address: str, block: int, start: int) -> None:
-        if block < len(self._blocks):  # it holds blocks of its own, as a card does
+        if block < len(self._blocks):  # the link contains whole blocks, as a card does
             return
         label = self._text[start:]
         path, _, anchor = address.partition("#")
@@ -145,7 +145,7 @@ class _Reader:
         self._is_one_line, self._kind = False, "text"
 
     def _end_block(self, level: int | None = None) -> None:
-        """An anchor that has no text yet waits for the next block."""
+        """Finish the block. If it has no text, its anchors carry over to the next block."""
         if not (text := self._text.rstrip()):
             return
         kind, linked = self._kind, sum(link.end - link.start for link in self._links)

@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 EDGE_BLOCKS = 60
-"""How far from a page's two ends its furniture is looked for."""
+"""How many blocks at each end of a page are searched for boilerplate."""
 
 _DATES = re.compile(
     r"\d+|\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun)[a-z]*"
@@ -28,7 +28,7 @@ class Block(Struct, frozen=True, array_like=True, gc=False):
     kind: BlockKind
     text: str
     level: int = 0
-    """A heading's, from 1 to 6. For the others, how many definitions they stand within."""
+    """A heading's level, from 1 to 6. For other blocks, the nesting depth in definition lists."""
     anchors: tuple[str, ...] = ()
     links: tuple[Link, ...] = ()
 
@@ -38,7 +38,7 @@ class Block(Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def is_label(self) -> bool:
-        """It may be one of many alike, such as "Examples", and then it names no concept."""
+        """Whether the block could be a generic label, like "Examples", that names no concept."""
         return self.kind == "heading" or (self.kind == "term" and not self.anchors)
 
 
@@ -49,7 +49,7 @@ class Page(Struct, frozen=True):
 
     @property
     def text(self) -> str:
-        """What the spans of facts count in."""
+        """The page's whole text, which the spans of facts index into."""
         return "\n".join(block.text for block in self.blocks)
 
 
@@ -58,14 +58,14 @@ class Summary(Struct, frozen=True, kw_only=True):
 
     title: str
     links: tuple[str, ...]
-    """All that may be followed, those of its navigation too."""
+    """All the links that may be followed, including those in navigation menus."""
     listed: tuple[tuple[str, str], ...]
-    """The label and URL of each page that it lists, as a table of contents does."""
+    """The label and URL of each page that this one lists, as a table of contents does."""
     canonical: str | None
     is_indexable: bool
     digest: str
     shape: str
-    """The same for pages whose URLs and texts differ only in numbers and dates."""
+    """A hash that is equal for pages whose URLs and texts differ only in numbers and dates."""
     edges: tuple[int, ...]
     labels: tuple[int, ...]
 

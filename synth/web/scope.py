@@ -1,7 +1,7 @@
 """Where a crawl may go: to the hosts that it was given, and to no other private address.
 
-The rule on addresses is applied as a socket is opened, after any lookup. So no spelling of an
-address, and no name that changes its answer, gets round it.
+Addresses are checked as a socket is opened, after the DNS lookup, so neither an unusual spelling
+of an address nor DNS rebinding gets around the check.
 """
 
 import socket
@@ -21,11 +21,11 @@ Place = tuple[str, int]
 
 class Scope(Struct, frozen=True):
     hosts: frozenset[Place] = frozenset()
-    """With none, a search may lead to any public host."""
+    """The hosts that may be crawled. If empty, a search may lead to any public host."""
     named: frozenset[Place] = frozenset()
-    """The addresses that those hosts had as the crawl began."""
+    """The addresses that `hosts` resolved to when the crawl began. They may be private."""
     loopback: frozenset[str] = frozenset()
-    """The hosts that are this machine."""
+    """The hosts that resolve to this machine."""
 
     def holds(self, url: str) -> bool:
         parts = URL(url, encoded=True)
@@ -55,7 +55,7 @@ def scope_of(seeds: Sequence[str]) -> Scope:
 
 
 def is_public(address: str) -> bool:
-    """False for anything but the plain form of an address, such as 2130706433."""
+    """Whether an IP address is public. Unusual spellings, such as 2130706433, never are."""
     try:
         ip = ip_address(address)
     except ValueError:

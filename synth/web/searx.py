@@ -24,7 +24,7 @@ class _Results(Struct):
 
 
 async def search_web(endpoint: str, query: str) -> list[str]:
-    """The best URLs. Whether they may be visited is for the crawl to say."""
+    """The URLs of the top results. The crawl decides whether they may be visited."""
     url = f"{endpoint.rstrip('/').removesuffix('/search')}/search"
     options = {"q": query, "format": "json"}
     timeout = aiohttp.ClientTimeout(TIMEOUT_S)

@@ -1,4 +1,4 @@
-"""One spelling for each URL."""
+"""Canonicalizes URLs, so that each has one spelling."""
 
 import re
 from functools import lru_cache
@@ -12,7 +12,7 @@ _TRACKING = re.compile(r"(utm_\w+|fbclid|gclid|msclkid|phpsessid|jsessionid)=", 
 
 @lru_cache(maxsize=4096)
 def canonical(address: str, base: str = "") -> str | None:
-    """Without fragment, credentials or tracking. None unless it is a sane http or https URL."""
+    """The URL without fragment, credentials or tracking, or None unless it is valid http(s)."""
     try:
         url = URL(base).join(URL(re.sub(r"[\t\r\n]", "", address).strip()))
         if url.scheme not in ("http", "https") or not url.host:
@@ -26,7 +26,7 @@ def canonical(address: str, base: str = "") -> str | None:
 
 
 def origin_of(url: str) -> str:
-    """Of a canonical URL: its scheme, host and port."""
+    """The scheme, host and port of a canonical URL."""
     return url[: url.index("/", len("https://"))]
 
 
