@@ -1,7 +1,7 @@
-"""Writes checkpoints behind the run, one at a time, and says when the next is due.
+"""Writes checkpoints in the background, one at a time, and decides when the next is due.
 
-The trainer writes to hidden folders, and only the driver gives them a version's name. One that a
-trainer's death cuts short is forgotten: its successor starts from the one before.
+The trainer writes to hidden folders, and only the driver renames them to a version. If the trainer
+dies while writing, that checkpoint is discarded, and the next trainer loads the previous one.
 """
 
 import asyncio
@@ -43,12 +43,12 @@ class Checkpoints:
             await asyncio.shield(self._writing)
 
     async def snapshot(self, ranks: RankActors) -> None:
-        """It waits for the disk only where the config asks for more than that can write."""
+        """Waits for the last write, which delays only a config that asks for too many writes."""
         await self.until_written()
         await ranks.all("snapshot")
 
-    def write_behind(self, ranks: RankActors, version: int) -> None:
-        """The ranks' snapshot, which must be of a committed version."""
+    def write_in_background(self, ranks: RankActors, version: int) -> None:
+        """Starts saving the ranks' snapshot, which must be of a committed version."""
 
         async def write() -> None:
             try:
@@ -73,7 +73,7 @@ class Checkpoints:
 
     @asynccontextmanager
     async def new_folders(self, version: int) -> AsyncIterator[list[Path]]:
-        """Yields the hidden folders of its weights and, after version 0, its optimizer."""
+        """Yields hidden folders for the version's weights and, after version 0, its optimizer."""
         run_dir = self._context.run_dir
         folders = [run_dir.checkpoint(version), *([run_dir.optimizer(version)] if version else [])]
         with ExitStack() as stack:
@@ -81,7 +81,7 @@ class Checkpoints:
             for partial in partials:
                 partial.mkdir()
             yield partials
-            for partial in partials:  # aside, so that pieces go on being committed meanwhile
+            for partial in partials:  # on a thread, so that pieces can be committed meanwhile
                 await asyncio.to_thread(sync_tree, partial)
 
     @property

@@ -1,4 +1,4 @@
-"""The one way to a Ray cluster: a private one on loopback, or one that the user names."""
+"""Connects to Ray: either a private instance on loopback, or a cluster that the user names."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ from rollouts.base.errors import InputError
 from rollouts.base.scratch import scratch_folder
 
 OBJECT_STORE_BYTES = 512 * 2**20
-"""Only batches and KV in transit pass through it. Ray's default is a third of the machine."""
+"""Only batches and KV in transit use the object store. Ray's default is a third of all memory."""
 JOIN_TIMEOUT_S = 10.0
 
 _TOKEN = secrets.token_hex(32)  # one for the process, because Ray reads it only once
@@ -30,7 +30,7 @@ _PRIVATE_SETTINGS = {
     "RAY_num_server_call_thread": "1",
     "RAY_gcs_server_rpc_server_thread_num": "1",
     "RAY_gcs_server_rpc_client_thread_num": "1",
-    # Its head never comes back. If it dies, the driver would wait a minute for that.
+    # A private head is never restarted. If it dies, the driver would wait a minute for it.
     "RAY_gcs_rpc_server_reconnect_timeout_s": "5",
 }
 _IN_A_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
@@ -59,7 +59,7 @@ def private_ray(metrics_port: int | None = None, **options: Any) -> Iterator[str
     """Starts a Ray that listens on loopback alone, and yields its address.
 
     None of its processes or files outlives the block. `options` go to `ray.init`.
-    Nobody else knows its token, so with a `metrics_port` that one endpoint asks for none.
+    Only this process knows the token, so the `metrics_port` endpoint does not require it.
     """
     settings = _PRIVATE_SETTINGS | {"RAY_AUTH_SKIP_METRICS": "1" if metrics_port else "0"}
     secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}
@@ -69,7 +69,7 @@ def private_ray(metrics_port: int | None = None, **options: Any) -> Iterator[str
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         real_home = str(Path.home())
         try:
-            with _environment({"HOME": str(home)} | mark | settings), _shielded():
+            with _environment({"HOME": str(home)} | mark | settings), _signals_blocked():
                 _init(
                     address="local",
                     object_store_memory=OBJECT_STORE_BYTES,
@@ -84,10 +84,10 @@ def private_ray(metrics_port: int | None = None, **options: Any) -> Iterator[str
 
 
 @contextmanager
-def _shielded() -> Iterator[None]:
-    """What starts in the block is deaf to signals for our whole group, so it is there as we stop.
+def _signals_blocked() -> Iterator[None]:
+    """Processes started in the block have SIGHUP and SIGTERM blocked, so Ray is up as we stop.
 
-    Ray does this for SIGINT alone. A closed terminal, `timeout` and systemd send the other two.
+    A closed terminal, `timeout` and systemd send these to the whole group. Ray blocks only SIGINT.
     """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGTERM})
     try:
@@ -117,7 +117,7 @@ def _joined_ray(address: str) -> Iterator[None]:
 
 
 def _init(**options: Any) -> None:
-    """Ray takes SIGTERM for itself, and exits on it. That is an interruption like any other."""
+    """Calls `ray.init`, whose SIGTERM handler exits. Treats that as Ctrl-C, and restores ours."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(logging_level=logging.ERROR, **options)
@@ -131,7 +131,7 @@ def _shut_down(mark: dict[str, str]) -> None:
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # a second Ctrl-C would leave orphans
     started = marked(mark)
     try:
-        # Ray would wait a second for each of its helpers, which are deaf to its SIGTERM.
+        # Ray would wait a second for each of its helper processes, which have SIGTERM blocked.
         kill(started & set(psutil.Process().children()), but=("gcs_server", "raylet"))
         ray.shutdown()
     finally:

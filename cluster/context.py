@@ -24,7 +24,7 @@ Dispatch = Callable[[Iterable[Command]], None]
 
 
 class ActorClasses(NamedTuple):
-    """The classes of the actors. A benchmark puts ones that cost nothing in their place."""
+    """The classes that actors are made from. Benchmarks substitute stubs that do no work."""
 
     engine: type = EngineActor
     trainer: type = TrainerActor
@@ -36,18 +36,18 @@ class DriverContext:
     config: Config
     run_dir: RunDir
     model: Path
-    """What actors start from: version 0 if the run has it, and else the config's model."""
+    """The model folder that actors start from: version 0 if the run has it, else the config's."""
     coordinator: Coordinator
     supervisor: Supervisor
     progress: Progress
     cast: ActorClasses
     material: SftData
     teachers: Mapping[int, Path]
-    """The folders of those that are not behind a server."""
+    """The model folders of the teachers that are not behind a server, by teacher number."""
     own_trainer: OwnTrainer | None
     needs: dict[str, int]
     code: Mapping[str, bytes]
-    """The texts of the files that give rewards, by path."""
+    """The source of each file that computes rewards, by path."""
     boards: MetricsLoggers
     published: Published
     transfer: FileTransfer = field(default_factory=FileTransfer)

@@ -54,7 +54,7 @@ def demo(run_dir: RunDir) -> None:
 
 
 async def crawl_library(run_dir: RunDir, feed: TaskFeed, progress: Progress) -> None:
-    """Does nothing in another run's directory, or where the demo has its graph already."""
+    """Builds the demo's concept graph, unless it exists or the run is not the demo."""
     if run_dir.demo_config.exists() and not run_dir.demo_graph.exists():
         async with serve_site() as url:
             plan, scope = CrawlPlan(urls=(url,)), scope_of([url])

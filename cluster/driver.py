@@ -1,4 +1,4 @@
-"""Carries out the scheduler's commands on Ray actors, and brings back what happened.
+"""Carries out the scheduler's commands on Ray actors, and reports their events back to it.
 
 It decides nothing. Commands for the engines run in the order given, and an update begins only
 after those before it. Each worker's orders keep their order too.
@@ -27,9 +27,9 @@ from rollouts.scheduler import commands, events
 MEASURE_INTERVAL_S = 1.0
 STOP_TIMEOUT_S = 3.0
 LAST_WRITE_TIMEOUT_S = 1.0
-"""For a checkpoint that is being written as the run stops. None is begun."""
+"""How long a stopping run waits for a checkpoint that is being written. It starts no new one."""
 ARCHIVE_EVERY = 4096
-"""Trajectories, for a run whose updates are far apart, or which has none."""
+"""Also archive after this many trajectories, for runs whose updates are rare or absent."""
 
 _Control = commands.PauseEngines | commands.StartUpdate | commands.LoadWeights
 _Order = commands.RankTrajectory | commands.MoveTrajectory | commands.CancelTrajectory
@@ -40,7 +40,7 @@ class Driver:
         self._context = context
         self._coordinator, self._progress = context.coordinator, context.progress
         self._feed = feed
-        self._episodes = Episodes(context, self._hear, lambda n: self._engines.drop_client(n))
+        self._episodes = Episodes(context, self._on_reports, lambda n: self._engines.drop_client(n))
         self._engines: Engines = Engines(context, self._dispatch, self._episodes.add_engine)
         self._training = Training(context, self._dispatch)
         self._judging = Judging(context, self._dispatch)
@@ -49,19 +49,19 @@ class Driver:
         )
         self._controls: Mailbox[_Control] = Mailbox()
         self._draws: Mailbox[commands.DrawTask] = Mailbox()
-        self._settled = asyncio.Event()
+        self._archive_due = asyncio.Event()
         self._end: asyncio.Future[commands.EndRun] = asyncio.get_running_loop().create_future()
 
     async def run(
-        self, prelude: Callable[[], Awaitable[None]], owed: list[commands.Command]
+        self, prelude: Callable[[], Awaitable[None]], unanswered: list[commands.Command]
     ) -> commands.EndRun:
-        """Until the scheduler ends the run, something fails, or this is cancelled.
+        """Runs until the scheduler ends the run, something fails, or this is cancelled.
 
-        `owed` has the commands that a driver before this one left unanswered.
+        `unanswered` has the commands that were still open when the previous driver stopped.
         """
         supervisor = self._context.supervisor
         try:
-            return await supervisor.watch(self._work(prelude, owed))
+            return await supervisor.watch(self._work(prelude, unanswered))
         finally:
             supervisor.is_stopping = True
             await self._wind_down()
@@ -69,13 +69,13 @@ class Driver:
             await self._judging.close()
 
     async def _work(
-        self, prelude: Callable[[], Awaitable[None]], owed: list[commands.Command]
+        self, prelude: Callable[[], Awaitable[None]], unanswered: list[commands.Command]
     ) -> commands.EndRun:
         supervisor, coordinator = self._context.supervisor, self._coordinator
-        supervisor.start(self._reconciler.keep())
+        supervisor.start(self._reconciler.run())
         supervisor.start(watch(self._context, lambda: self._engines.pool_shares))
-        self._engines.staff_home()
-        self._feed.synthesizers.staff(supervisor)
+        self._engines.start_local_actors()
+        self._feed.synthesizers.start(supervisor)
         await self._judging.check()
         await prelude()
         for notice in await self._feed.check_generators():
@@ -83,7 +83,7 @@ class Driver:
         self._progress.activity = f"loading {self._model_name()}"
         await self._plan_memory()
         is_behind = coordinator.has_checkpoint and not self._training.is_checkpointed
-        if not coordinator.has_checkpoint or is_behind or self._engines.must_make_room:
+        if not coordinator.has_checkpoint or is_behind or self._engines.must_free_memory:
             await self._engines.pause(free_memory=True)
         if not coordinator.has_checkpoint:
             await self._training.make_first_version(self._feed)
@@ -95,10 +95,10 @@ class Driver:
         await asyncio.to_thread(
             context.boards.open, context.config, context.run_dir, coordinator.run_id
         )
-        await self._until_staffed()  # or the first to be ready would get all the work
+        await self._until_actors_ready()  # or the first one ready would get all the work
         for trajectory in coordinator.scheduler.running():
             self._episodes.begin(trajectory)
-        self._dispatch([*owed, *coordinator.start(self._engines.open())])
+        self._dispatch([*unanswered, *coordinator.start(self._engines.open())])
         for loop in (self._control, self._draw, self._measure, self._archive):
             supervisor.start(loop())
         end = await self._end
@@ -114,12 +114,12 @@ class Driver:
             await self._engines.pause(free_memory=True)
             await self._training.catch_up(writes=True)
 
-    async def _until_staffed(self) -> None:
+    async def _until_actors_ready(self) -> None:
         while (len(self._engines.live), len(self._episodes.live)) != self._reconciler.size():
             await asyncio.sleep(0.02)
 
     async def _plan_memory(self) -> None:
-        """Settles the longest context, and says what the engines and the trainer have chosen."""
+        """Fixes the maximum context length, and prints the engines' and trainer's memory plans."""
         config, status = self._context.config, self._coordinator.status
         wanted, before = config.sampling.max_context, status.max_context
         facts = await asyncio.shield(self._engines.facts)
@@ -133,7 +133,7 @@ class Driver:
         if status.max_context < before:
             notice = f"tokens past the first {status.max_context:,} of a context are not trained"
         self._episodes.max_context.set_result(status.max_context)
-        await self._until_staffed()
+        await self._until_actors_ready()
         timings = self._coordinator.timings
         timings.token_bytes, timings.plan = facts.token_bytes, facts.plan
         timings.host_pool_bytes = await self._engines.host_pool_bytes()
@@ -146,23 +146,24 @@ class Driver:
             "the run's weights" if self._coordinator.has_checkpoint else context.config.model.name
         )
 
-    def _hear(self, reports: list[Report]) -> None:
+    def _on_reports(self, reports: list[Report]) -> None:
         decided = self._coordinator.submit(reports)
         for report in reports:
             if isinstance(report, events.TrajectoryFinished):
                 self._episodes.release(report.trajectory)
-                if not self._coordinator.scheduler.is_training:  # or it would excuse a trainer
+                # Not during an update, where this would hide a trainer that keeps dying.
+                if not self._coordinator.scheduler.is_training:
                     self._context.supervisor.note_progress()
             elif isinstance(report, events.AttemptFailed):
                 self._progress.warn(f"an attempt failed: {report.reason}", f"t{report.trajectory}")
             elif isinstance(report, events.EngineLost):
                 self._episodes.remove_engine(report.engine)
-                self._engines.retire(report.engine)
+                self._engines.kill(report.engine)
         self._dispatch(decided)
 
     def _dispatch(self, decided: Iterable[commands.Command]) -> None:
         if self._context.supervisor.is_stopping:
-            return  # they are committed, and a resumed run takes them up
+            return  # the commands are committed, so a resumed run will carry them out
         for command in decided:
             match command:
                 case commands.DrawTask():
@@ -174,18 +175,18 @@ class Driver:
                 case commands.SettleTrajectory():
                     self._episodes.release(command.trajectory)
                     if command.trajectory % ARCHIVE_EVERY == ARCHIVE_EVERY - 1:
-                        self._settled.set()
+                        self._archive_due.set()
                 case _ if isinstance(command, _Order):
                     self._episodes.forward(command)
                 case _ if isinstance(command, _Control):
                     self._controls.put(command)
                 case commands.RecordEvaluation():
-                    self._announce(command)
+                    self._report_evaluation(command)
                 case commands.EndRun() if not self._end.done():
                     self._end.set_result(command)
         self._episodes.assign()
 
-    def _announce(self, command: commands.RecordEvaluation) -> None:
+    def _report_evaluation(self, command: commands.RecordEvaluation) -> None:
         name, results = (
             self._context.config.tasks[command.source].name,
             self._coordinator.status.evaluations,
@@ -220,14 +221,14 @@ class Driver:
         context, version = self._context, loads[0].version
         await self._engines.load(loads)
         self._progress.activity = f"sampling with version {version}"
-        # Here, because no engine can still be reading an older version.
+        # Pruning is safe now, because no engine can still be reading an older version.
         saved = min(version, self._coordinator.checkpoint_version)
         context.run_dir.prune(saved, context.config.train.keep_checkpoints)
-        self._settled.set()
+        self._archive_due.set()
 
     async def _archive(self) -> None:
-        while await self._settled.wait():
-            self._settled.clear()
+        while await self._archive_due.wait():
+            self._archive_due.clear()
             while self._coordinator.archive():
                 await asyncio.sleep(0.01)
 
@@ -237,7 +238,7 @@ class Driver:
             await asyncio.sleep(MEASURE_INTERVAL_S)
 
     async def _wind_down(self) -> None:
-        """Store what has been sampled, as far as the actors and the store still answer."""
+        """Stores what has been sampled, as far as the actors and the store still respond."""
         self._progress.activity = "stopping"
         with suppress(Exception):
             async with asyncio.timeout(STOP_TIMEOUT_S):

@@ -1,6 +1,6 @@
 """The run's engines and their KV pool, as the driver sees them.
 
-An engine that takes a dead one's seat is a new engine, with a new number. So is a server that
+An engine that replaces a dead one counts as a new engine, with a new number. So does a server that
 answers again after it was lost.
 """
 
@@ -38,7 +38,7 @@ class Engines:
         """`announce` tells the episode workers of an engine, before any work can go to it."""
         self.live: dict[int, tuple[Actor, ActorSlot]] = {}
         self.facts: asyncio.Future[EngineFacts] = asyncio.get_running_loop().create_future()
-        """Of the first to start."""
+        """The facts that the first engine to start reported."""
         self.pool_shares: dict[str, float] = {}
         """How full each tier of the pool was when it was last asked."""
         self._context = context
@@ -47,35 +47,35 @@ class Engines:
         self._numbers = count(context.coordinator.scheduler.unused_engine())
         self._pool: Actor | None = None
         self._is_open = False
-        self._terms = ServerSetup(
+        self._server_setup = ServerSetup(
             context.config, uuid4().hex[:12], os.environ.get(API_KEY_VARIABLE)
         )
         self._last_seen_at = time.monotonic()
 
     @property
-    def must_make_room(self) -> bool:
+    def must_free_memory(self) -> bool:
         """Whether a colocated update is under way, perhaps from before the run was resumed."""
         is_colocated = self._context.config.schedule.placement == "colocated"
         return is_colocated and self._context.coordinator.scheduler.is_training
 
-    def staff_home(self) -> None:
-        """Start what needs no room: the KV pool, and a connection to each running server."""
-        context, home = self._context, ActorSlot(this_node())
+    def start_local_actors(self) -> None:
+        """Starts the actors that reserve nothing: the KV pool, and a client for each server URL."""
+        context, slot = self._context, ActorSlot(this_node())
         start, hold = context.supervisor.start, context.supervisor.hold
         if context.config.engine.kind == "embedded":
             arguments = (context.config.kv, context.run_dir.kv)
-            start(hold("KV pool", PoolActor, home, self._run_pool, *arguments))
+            start(hold("KV pool", PoolActor, slot, self._run_pool, *arguments))
         for url in context.config.engine.urls:
-            start(hold("engine", context.cast.engine, home, partial(self.run_engine, url=url)))
+            start(hold("engine", context.cast.engine, slot, partial(self.run_engine, url=url)))
 
     def open(self) -> list[int]:
-        """Those there now. From here on, the scheduler hears of each that comes or goes."""
+        """Returns the live engines. From now on, the scheduler is told of each join and loss."""
         self._is_open = True
         return list(self.live)
 
     async def run_engine(self, actor: Actor, slot: ActorSlot, url: str | None = None) -> None:
         try:
-            self._compare(await self._start(actor, slot, url))
+            self._check_context_limit(await self._start(actor, slot, url))
             await self._serve(actor, slot)
         except RayTaskError as error:
             if not isinstance(error.cause, ServerError):
@@ -89,15 +89,15 @@ class Engines:
             await until_death(actor)
 
     async def _start(self, actor: Actor, slot: ActorSlot, url: str | None) -> EngineFacts:
-        """A lost server is waited for while another engine works, and then for `cluster.wait_s`."""
+        """Retries a lost server while any other engine is live, and then for `cluster.wait_s`."""
         context, wait_s = self._context, self._context.config.cluster.wait_s
         model = context.transfer.model(slot, context.model)
-        while 0 < slot.share.gpus < 1 and self._is_open and self.must_make_room:
-            await asyncio.sleep(0.1)  # the trainer may be using the memory that it would take
+        while 0 < slot.share.gpus < 1 and self._is_open and self.must_free_memory:
+            await asyncio.sleep(0.1)  # the trainer may be using the engine's GPU memory
         while True:
             try:
                 facts: EngineFacts = await actor.start.remote(
-                    model, self._terms, slot.share, slot.tenants, url
+                    model, self._server_setup, slot.share, slot.tenants, url
                 )
                 return facts
             except RayTaskError as error:
@@ -110,7 +110,7 @@ class Engines:
                     ) from error
             await asyncio.sleep(REATTACH_INTERVAL_S)
 
-    def _compare(self, facts: EngineFacts) -> None:
+    def _check_context_limit(self, facts: EngineFacts) -> None:
         if not self.facts.done():
             self.facts.set_result(facts)
         wanted = self._context.config.sampling.max_context
@@ -124,19 +124,19 @@ class Engines:
     async def _serve(self, actor: Actor, slot: ActorSlot) -> None:
         number = next(self._numbers)
         given = None
-        while given is not self._pool:  # which may be replaced meanwhile
+        while given is not self._pool:  # the pool may be replaced during the call
             await actor.use_pool.remote(given := self._pool, slot.node == this_node())
-        if self._is_open and self.must_make_room:
+        if self._is_open and self.must_free_memory:
             actor.pause.remote(True)
         self.live[number] = (actor, slot)
         self._announce(number, actor)
         try:
-            self._tell(events.EngineJoined(number))
+            self._submit(events.EngineJoined(number))
             await actor.serve.remote()
         finally:
             del self.live[number]
             self._last_seen_at = time.monotonic()
-            self._tell(events.EngineLost(number))
+            self._submit(events.EngineLost(number))
 
     async def _run_pool(self, actor: Actor, slot: ActorSlot) -> None:
         self._pool = actor
@@ -149,13 +149,13 @@ class Engines:
             await asyncio.sleep(PING_INTERVAL_S)
 
     async def host_pool_bytes(self) -> int:
-        """Once an engine has opened it."""
+        """The size of the pool's host tier, which is final once an engine has opened the pool."""
         if self._pool:
             with unless_dead(self._pool):
                 return int((await self._pool.usage.remote()).get("host", (0, 0))[1])
         return 0
 
-    def retire(self, number: int) -> None:
+    def kill(self, number: int) -> None:
         if number in self.live:
             ray.kill(self.live[number][0])
 
@@ -170,18 +170,18 @@ class Engines:
         await self._ask(self.live, lambda _, actor, __: actor.leave.remote())
 
     async def load(self, loads: list[LoadWeights]) -> None:
-        """They are all of one version."""
+        """Loads new weights into the engines. All of `loads` must name the same version."""
         context, began = self._context, time.monotonic()
         version, numbers = loads[0].version, [each.engine for each in loads]
         folder, model = context.published.folder(version), context.transfer.model
-        # All stop first, or a trajectory on its way between two could meet the older weights last.
+        # Pause all first, or a trajectory that moves between engines could go back a version.
         await self._ask(numbers, lambda _, actor, __: actor.pause.remote(False))
         loaded = await self._ask(
             numbers, lambda _, actor, slot: actor.load.remote(model(slot, folder), version)
         )
         context.coordinator.timings.loads += 1
         context.coordinator.timings.load_s += time.monotonic() - began
-        self._tell(*(events.WeightsLoaded(number, version) for number in loaded))
+        self._submit(*(events.WeightsLoaded(number, version) for number in loaded))
 
     async def measure(self) -> None:
         coordinator = self._context.coordinator
@@ -204,7 +204,7 @@ class Engines:
     async def _ask(
         self, numbers: Iterable[int], call: Callable[[int, Actor, ActorSlot], Any]
     ) -> dict[int, Any]:
-        """The answers of those that live to give one."""
+        """Calls the engines concurrently. Returns the results by number, without any that died."""
         answers = {}
 
         async def ask(number: int, actor: Actor, slot: ActorSlot) -> None:
@@ -214,6 +214,6 @@ class Engines:
         await asyncio.gather(*(ask(n, *self.live[n]) for n in numbers if n in self.live))
         return dict(sorted(answers.items()))
 
-    def _tell(self, *news: events.Event) -> None:
+    def _submit(self, *new_events: events.Event) -> None:
         if self._is_open and not self._context.supervisor.is_stopping:
-            self._dispatch(self._context.coordinator.submit(news))
+            self._dispatch(self._context.coordinator.submit(new_events))

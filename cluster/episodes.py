@@ -42,13 +42,13 @@ class Episodes:
     def __init__(
         self,
         context: DriverContext,
-        hear: Callable[[list[Report]], None],
+        on_reports: Callable[[list[Report]], None],
         on_death: Callable[[int], None],
     ) -> None:
         self.live: dict[int, _Worker] = {}
         self.max_context: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._context = context
-        self._hear = hear
+        self._on_reports = on_reports
         self._on_death = on_death
         self._numbers = count()
         self._engines: dict[int, Actor] = {}
@@ -70,7 +70,7 @@ class Episodes:
             for engine in self._engines.items():
                 worker.orders.put(Connect(*engine))
             self.assign()
-            await first_of(self._listen(actor), self._order(worker), actor.serve.remote())
+            await first_of(self._collect(actor), self._send(worker), actor.serve.remote())
         finally:
             del self.live[number]
             worker.has_left.set()
@@ -89,7 +89,7 @@ class Episodes:
         self._engines.pop(number, None)
 
     def begin(self, trajectory: int) -> None:
-        """It leaves at the next `assign`, as the scheduler and the store have it then."""
+        """Queues a trajectory. The next `assign` sends it to a worker, in its state by then."""
         self.release(trajectory)
         self._waiting[trajectory] = None
 
@@ -128,12 +128,12 @@ class Episodes:
         remote_dir, paths = self._context.transfer.remote_dir, code_paths(self._context.config)
         return {e: remote_dir(slot, import_root(Path(e)), code_files(Path(e))) for e in paths}
 
-    async def _listen(self, actor: Actor) -> None:
+    async def _collect(self, actor: Actor) -> None:
         while reports := await actor.collect.remote():
-            self._hear(reports)
+            self._on_reports(reports)
 
-    async def _order(self, worker: _Worker) -> None:
+    async def _send(self, worker: _Worker) -> None:
         while True:
             orders = await worker.orders.take()
             for start in range(0, len(orders), ORDERS_PER_MESSAGE):
-                await worker.actor.obey.remote(orders[start : start + ORDERS_PER_MESSAGE])
+                await worker.actor.handle_orders.remote(orders[start : start + ORDERS_PER_MESSAGE])

@@ -36,25 +36,25 @@ class ActorSlot(NamedTuple):
 
 
 def this_node() -> str:
-    """In the driver, the one that holds the run's directory."""
+    """The id of the caller's node. The driver's node is the one with the run's directory."""
     return str(ray.get_runtime_context().get_node_id())
 
 
 def has_had_gpus() -> bool:
-    """Dead nodes count: a model that was on a GPU must wait for one, not fall on a head's CPU."""
+    """Counts dead nodes too, so that a model waits for a new GPU instead of moving to a CPU."""
     return any(each["Resources"].get("GPU") for each in ray.nodes())
 
 
-def survey(known: dict[str, Node]) -> dict[str, Node]:
-    """The `known` nodes that are still alive, and after them any others that have room."""
-    home, free = this_node(), available_resources_per_node()
+def usable_nodes(known: dict[str, Node]) -> dict[str, Node]:
+    """Returns the `known` nodes that are still alive, followed by new ones with free resources."""
+    driver_node, free = this_node(), available_resources_per_node()
     alive = {each["NodeID"]: each["Resources"] for each in ray.nodes() if each["Alive"]}
-    if home not in alive:
+    if driver_node not in alive:
         raise RunError("Ray has died on this node, which holds the run.")
     nodes = {name: node for name, node in known.items() if name in alive}
-    for name in sorted(alive.keys() - known.keys(), key=lambda name: (name != home, name)):
+    for name in sorted(alive.keys() - known.keys(), key=lambda name: (name != driver_node, name)):
         cpus, gpus = (int(free.get(name, {}).get(kind, 0)) for kind in ("CPU", "GPU"))
-        if name == home and hasattr(os, "sched_getaffinity"):
+        if name == driver_node and hasattr(os, "sched_getaffinity"):
             cpus = min(cpus, len(os.sched_getaffinity(0)))
         if cpus and (gpus or not alive[name].get("GPU")):
             nodes[name] = Node(name, cpus, gpus)
@@ -62,10 +62,10 @@ def survey(known: dict[str, Node]) -> dict[str, Node]:
 
 
 @asynccontextmanager
-async def reservation(node: str, site: NodePlan) -> AsyncIterator[PlacementGroup | None]:
-    """None if something else has taken the room first."""
-    gpus = {"GPU": site.gpus / site.bundles} if site.gpus else {}
-    bundles = [gpus | {"CPU": float(site.cpus)}, *[gpus] * (site.bundles - 1)]
+async def reservation(node: str, plan: NodePlan) -> AsyncIterator[PlacementGroup | None]:
+    """Yields a placement group on the node, or None if its resources were taken in the meantime."""
+    gpus = {"GPU": plan.gpus / plan.bundles} if plan.gpus else {}
+    bundles = [gpus | {"CPU": float(plan.cpus)}, *[gpus] * (plan.bundles - 1)]
     group = placement_group(
         bundles, bundle_label_selector=[{"ray.io/node-id": node}] * len(bundles)
     )
@@ -79,11 +79,11 @@ async def reservation(node: str, site: NodePlan) -> AsyncIterator[PlacementGroup
 
 
 def spawn(kind: type, slot: ActorSlot, *arguments: object, **options: object) -> Actor:
-    """A group's CPUs are shared by thread counts, as actors that take turns use the same ones."""
+    """Starts an actor. It gets a thread count but no CPUs, as actors that alternate share cores."""
     variables = {
         "OMP_NUM_THREADS": str(slot.share.threads),
         "TOKENIZERS_PARALLELISM": "false",
-        # The engine waits for the KV pool on a thread of its own, which Ray takes for its loop.
+        # The engine blocks on the KV pool in a separate thread, which Ray mistakes for its loop.
         "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
     }
     if malloc := getattr(kind, "MALLOC", None):

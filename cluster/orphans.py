@@ -1,8 +1,8 @@
 """Keeps a private Ray's processes from outliving a driver that is killed.
 
-Ray's own ways fall short. Its agents, and workers that are starting, look for their head for a
+Ray's own cleanup is not enough. Its agents, and workers that are starting, retry the head for a
 minute. Other workers leave only once their node's process has been reaped, which in a container
-with no init is never. So a watchdog knows them all by a mark in their environment.
+with no init is never. So a watchdog finds them all by a marker in their environment.
 """
 
 import os
@@ -19,7 +19,7 @@ _MARK = "ROLLOVER_PRIVATE_RAY"
 
 @contextmanager
 def watchdog() -> Iterator[dict[str, str]]:
-    """Yields variables. Whatever inherits them is killed when the block ends, or we do."""
+    """Yields environment variables. Processes that inherit them die with the block or with us."""
     mark = secrets.token_hex(16)
     command = [sys.executable, "-P", __file__, mark]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
@@ -45,5 +45,5 @@ def kill(processes: set[psutil.Process], but: tuple[str, ...] = ()) -> None:
 
 if __name__ == "__main__":
     os.read(0, 1)  # until the driver's end of the pipe closes
-    while left := marked({_MARK: sys.argv[1]}):  # again, as one may have been starting another
+    while left := marked({_MARK: sys.argv[1]}):  # repeat, as one may have just started another
         kill(left)

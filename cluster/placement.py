@@ -21,7 +21,7 @@ MAX_EPISODE_WORKERS = 4
 
 
 class Node(NamedTuple):
-    """With what was free on it as the run first saw it."""
+    """A Ray node, with the CPUs and GPUs that were free when the run first saw it."""
 
     id: str
     cpus: int
@@ -35,7 +35,7 @@ class Share(NamedTuple):
 
 
 class NodePlan(NamedTuple):
-    """The models of one node, and what a placement group reserves for them."""
+    """The engines and trainer ranks of one node, and what its placement group reserves."""
 
     engines: tuple[Share, ...]
     trainers: tuple[Share, ...]
@@ -44,11 +44,11 @@ class NodePlan(NamedTuple):
 
     @property
     def bundles(self) -> int:
-        """Several, of one GPU each, where Ray would otherwise pack two ranks on one."""
+        """The number of bundles: one per GPU where Ray might otherwise put two ranks on one GPU."""
         return 1 + max((each.bundle for each in (*self.engines, *self.trainers)), default=0)
 
     def tenants(self, share: Share, is_engine: bool) -> DeviceUsers:
-        """Ray chooses which engines get a rank's GPU, so each reckons with one."""
+        """Who shares an actor's device. Any engine may get a rank's GPU, so each plans for that."""
         if not share.gpus:
             return DeviceUsers(len(self.engines), len(self.trainers))
         if share.gpus >= 1:
@@ -67,11 +67,11 @@ def lay_out(config: Config, nodes: Sequence[Node], needs_gpus: bool) -> dict[str
     ranks = Counter(slots[: config.trainer_ranks])
     count, size = config.engine.count, config.engine.gpus
     if config.engine.urls:
-        return {node.id: _site(config, node, 0, ranks[node], True) for node in ranks or hosts[:1]}
+        return {node.id: _plan(config, node, 0, ranks[node], True) for node in ranks or hosts[:1]}
     is_apart = config.schedule.placement == "disaggregated"
-    # Ray shares no GPU of an actor that has several.
-    are_own = size > 1 or (is_apart and needs_gpus and len(slots) >= ranks.total() + (count or 1))
-    room = {node: (max(1, node.gpus) - are_own * ranks[node]) // size for node in hosts}
+    # An actor with several GPUs cannot share any of them under Ray.
+    exclusive = size > 1 or (is_apart and needs_gpus and len(slots) >= ranks.total() + (count or 1))
+    room = {node: (max(1, node.gpus) - exclusive * ranks[node]) // size for node in hosts}
     if config.engine.kind != "embedded" and needs_gpus and sum(room.values()) < (count or 1):
         return {}
     order = sorted(hosts, key=lambda node: is_apart and node in ranks)
@@ -80,7 +80,7 @@ def lay_out(config: Config, nodes: Sequence[Node], needs_gpus: bool) -> dict[str
         return {}
     engines = Counter(islice(cycle(places), count or len(places)))
     return {
-        node.id: _site(config, node, engines[node], ranks[node], are_own)
+        node.id: _plan(config, node, engines[node], ranks[node], exclusive)
         for node in hosts
         if engines[node] or ranks[node]
     }
@@ -90,20 +90,20 @@ def episode_workers(node: Node) -> int:
     return min(MAX_EPISODE_WORKERS, max(1, node.cpus // CORES_PER_EPISODE_WORKER))
 
 
-def _site(config: Config, node: Node, engines: int, ranks: int, are_own: bool) -> NodePlan:
-    """`are_own` says whether the ranks have GPUs to themselves."""
+def _plan(config: Config, node: Node, engines: int, ranks: int, exclusive: bool) -> NodePlan:
+    """`exclusive` says whether the trainer's ranks have GPUs to themselves."""
     overlap = ranks and engines and choose_policy(config.schedule).samples_while_training()
-    side = node.cpus // 2 if overlap else node.cpus
-    engine_threads = config.engine.threads or _threads(side // max(1, engines))
-    rank_threads = config.train.threads or _threads(side // max(1, ranks))
-    own_gpus = min(ranks, node.gpus) if are_own or not engines else 0
+    cores_per_role = node.cpus // 2 if overlap else node.cpus
+    engine_threads = config.engine.threads or _threads(cores_per_role // max(1, engines))
+    rank_threads = config.train.threads or _threads(cores_per_role // max(1, ranks))
+    own_gpus = min(ranks, node.gpus) if exclusive or not engines else 0
     gpus, engine_gpus = min(engines, node.gpus - own_gpus), 0.0
     if gpus and config.engine.gpus > 1:
         gpus, engine_gpus = engines * config.engine.gpus, config.engine.gpus
     elif gpus:
         # Ray packs fractions, so each is large enough that the engines spread over all GPUs.
-        is_user_s_too = config.train.kind == "own" and config.schedule.placement == "colocated"
-        parts = ceil(engines / gpus) + (0.5 if is_user_s_too or (ranks and not own_gpus) else 0)
+        shares_with_user = config.train.kind == "own" and config.schedule.placement == "colocated"
+        parts = ceil(engines / gpus) + (0.5 if shares_with_user or (ranks and not own_gpus) else 0)
         engine_gpus = floor(1000 / parts) / 1000
     rank_gpus, bundles = 1.0 if own_gpus else engine_gpus / 2, 1
     if gpus and ranks > 1 and not own_gpus:

@@ -5,12 +5,12 @@ import time
 from collections.abc import Awaitable, Callable
 
 from cluster.context import DriverContext
-from cluster.nodes import Actor, ActorSlot, has_had_gpus, reservation, survey
+from cluster.nodes import Actor, ActorSlot, has_had_gpus, reservation, usable_nodes
 from cluster.placement import Node, NodePlan, episode_workers, lay_out
 from cluster.supervisor import cancel, first_of
 from rollouts.base.errors import RunError
 
-SURVEY_INTERVAL_S = 1.0
+POLL_INTERVAL_S = 1.0
 
 Work = Callable[[Actor, ActorSlot], Awaitable[None]]
 
@@ -21,31 +21,31 @@ class NodeReconciler:
         self._engine, self._trainer, self._episodes = engine, trainer, episodes
         self._nodes: dict[str, Node] = {}
         self._workers: dict[Node, asyncio.Task[None]] = {}
-        self._sites: dict[tuple[str, NodePlan], asyncio.Task[None]] = {}
+        self._plans: dict[tuple[str, NodePlan], asyncio.Task[None]] = {}
 
     def size(self) -> tuple[int, int]:
-        """The engines and the episode workers that there are seats for."""
+        """How many engines and how many episode workers the current nodes should run."""
         servers = len(self._context.config.engine.urls)
-        engines = servers + sum(len(site.engines) for _, site in self._sites)
+        engines = servers + sum(len(plan.engines) for _, plan in self._plans)
         return engines, sum(map(episode_workers, self._workers))
 
-    async def keep(self) -> None:
+    async def run(self) -> None:
         wait_s, progress = self._context.config.cluster.wait_s, self._context.progress
         seen_at = time.monotonic()
         while True:
-            self._nodes = survey(self._nodes)
-            await self._follow(list(self._nodes.values()))
-            if self._sites:
+            self._nodes = usable_nodes(self._nodes)
+            await self._reconcile(list(self._nodes.values()))
+            if self._plans:
                 seen_at = time.monotonic()
             elif time.monotonic() - seen_at > wait_s:
                 raise RunError(
                     f"no node of the cluster has had {self._needs()} for {wait_s:g} s. "
                     "Add a node, or raise cluster.wait_s."
                 )
-            elif time.monotonic() - seen_at > 3 * SURVEY_INTERVAL_S:
+            elif time.monotonic() - seen_at > 3 * POLL_INTERVAL_S:
                 progress.activity = f"waiting up to {wait_s:g} s for a node with {self._needs()}"
                 progress.warn(progress.activity)
-            await asyncio.sleep(SURVEY_INTERVAL_S)
+            await asyncio.sleep(POLL_INTERVAL_S)
 
     def _needs(self) -> str:
         engine = self._context.config.engine
@@ -55,38 +55,38 @@ class NodeReconciler:
             return f"room for the last of {ranks} ranks (train.ranks), at a GPU or a core each"
         return "a free CPU (and GPU, if any has had one)"
 
-    async def _follow(self, nodes: list[Node]) -> None:
+    async def _reconcile(self, nodes: list[Node]) -> None:
         start, say = self._context.supervisor.start, self._context.progress.say
-        sites = lay_out(self._context.config, nodes, has_had_gpus()).items()
+        plans = lay_out(self._context.config, nodes, has_had_gpus()).items()
         for node in self._workers.keys() - nodes:
             say(f"node {node.id:.8} has gone, and its work goes on where there is room")
             await cancel(self._workers.pop(node))
-        for place, task in list(self._sites.items()):
-            if task.done() or place not in sites:
-                await cancel(self._sites.pop(place))
+        for node_plan, task in list(self._plans.items()):
+            if task.done() or node_plan not in plans:
+                await cancel(self._plans.pop(node_plan))
         for node in nodes:
             if node not in self._workers:
                 if self._workers or len(nodes) > 1:
                     say(f"node {node.id:.8} joins, with {node.cpus} CPUs and {node.gpus} GPUs")
                 self._workers[node] = start(self._keep_workers(node))
-        for place in sites - self._sites.keys():
-            self._sites[place] = start(self._keep_models(*place))
+        for node_plan in plans - self._plans.keys():
+            self._plans[node_plan] = start(self._keep_models(*node_plan))
 
     async def _keep_workers(self, node: Node) -> None:
         hold, kind = self._context.supervisor.hold, self._context.cast.episodes
         slots = [ActorSlot(node.id)] * episode_workers(node)
         await first_of(*(hold("episode worker", kind, slot, self._episodes) for slot in slots))
 
-    async def _keep_models(self, node: str, site: NodePlan) -> None:
+    async def _keep_models(self, node: str, plan: NodePlan) -> None:
         hold, cast = self._context.supervisor.hold, self._context.cast
-        async with reservation(node, site) as group:
+        async with reservation(node, plan) as group:
             if group is None:
-                self._nodes.pop(node, None)  # so that the next survey looks at it afresh
+                self._nodes.pop(node, None)  # so that the next poll rereads its free resources
                 return
-            engines = [ActorSlot(node, e, group, site.tenants(e, True)) for e in site.engines]
-            trainers = [ActorSlot(node, e, group, site.tenants(e, False)) for e in site.trainers]
+            engines = [ActorSlot(node, e, group, plan.tenants(e, True)) for e in plan.engines]
+            trainers = [ActorSlot(node, e, group, plan.tenants(e, False)) for e in plan.trainers]
             await first_of(
                 *(hold("engine", cast.engine, slot, self._engine) for slot in engines),
                 *(hold("trainer", cast.trainer, slot, self._trainer) for slot in trainers),
-                asyncio.Event().wait(),  # running servers and a user's trainer need no seat
+                asyncio.Event().wait(),  # external servers and a user's trainer have no slot here
             )

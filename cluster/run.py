@@ -1,4 +1,4 @@
-"""A run, from its start or from its store. However it ends, what it has stored is whole."""
+"""Starts or resumes a run. However the run ends, its store is left consistent."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -34,7 +34,7 @@ from rollouts.store.writer import StoreWriter, remove_uncommitted, write_run
 Prelude = Callable[[RunDir, TaskFeed, Progress], Awaitable[None]]
 
 
-async def _nothing(run_dir: RunDir, feed: TaskFeed, progress: Progress) -> None:
+async def _no_prelude(run_dir: RunDir, feed: TaskFeed, progress: Progress) -> None:
     """Most runs need no prelude."""
 
 
@@ -43,8 +43,8 @@ class Runner:
     run_dir: RunDir
     prepared: Prepared
     address: str | None = None
-    prelude: Prelude = _nothing
-    """It runs once Ray is up, and before any task is drawn."""
+    prelude: Prelude = _no_prelude
+    """A hook that runs once Ray is up, before any task is drawn."""
     cast: ActorClasses = field(default_factory=ActorClasses)
     own_trainer: OwnTrainer | None = None
 
@@ -70,8 +70,8 @@ class Runner:
             old_config, old = view.config(), view.status()
         state, reason = RunState.STOPPED, "interrupted"
         try:
-            owed = coordinator.resume(resumed, self.prepared.reward_changes) if resumed else []
-            state, reason = RunState.FINISHED, self._on_ray(coordinator, progress, owed)
+            pending = coordinator.resume(resumed, self.prepared.reward_changes) if resumed else []
+            state, reason = RunState.FINISHED, self._on_ray(coordinator, progress, pending)
         except Exception as error:
             explained = self._explain(error)
             state, reason = RunState.FAILED, str(explained)
@@ -87,7 +87,7 @@ class Runner:
             except SandboxError as error:
                 progress.warn(f"some of the run's sandboxes may be left: {error}")
 
-    def _on_ray(self, coordinator: Coordinator, progress: Progress, owed: list[Command]) -> str:
+    def _on_ray(self, coordinator: Coordinator, progress: Progress, pending: list[Command]) -> str:
         run_dir, config = self.run_dir, self.prepared.config
         feed = TaskFeed(config, self.prepared.files, run_dir.bundles)
 
@@ -96,8 +96,8 @@ class Runner:
             coordinator.take_pulse(activity, {})
 
         announce(f"fetching {config.model.name}")
-        has_own = coordinator.has_checkpoint
-        model = run_dir.checkpoint(0) if has_own else model_folder(config.model.name)
+        has_checkpoint = coordinator.has_checkpoint
+        model = run_dir.checkpoint(0) if has_checkpoint else model_folder(config.model.name)
         teachers = teacher_folders(config)
 
         async def drive() -> str:
@@ -111,7 +111,7 @@ class Runner:
                 published=published,
             )
             prelude = partial(self.prelude, run_dir, feed, progress)
-            end = await Driver(context, feed).run(prelude, owed)
+            end = await Driver(context, feed).run(prelude, pending)
             if not end.complete:
                 raise RunError(end.reason)
             status = coordinator.status
@@ -128,7 +128,7 @@ class Runner:
             return asyncio.run(drive())
 
     def _explain(self, error: Exception) -> Exception:
-        """The error as a message, where it is not a fault in Rollover whose traceback is wanted."""
+        """Converts expected failures to plain messages. A bug in Rollover keeps its traceback."""
         cause: BaseException = error
         while isinstance(cause, RayTaskError):
             cause = cause.cause
@@ -147,17 +147,17 @@ class Runner:
 def _close(
     store: StoreWriter, coordinator: Coordinator, config: Config, state: RunState, reason: str
 ) -> None:
-    remove_uncommitted(store)  # first, as it makes room
+    remove_uncommitted(store)  # first, because it frees disk space
     if state is RunState.FAILED:
         with suppress(OSError, lmdb.Error):  # the failure may be the disk's
             coordinator.end(state, reason)
-            _tidy(store, config)
+            _prune_and_archive(store, config)
     else:
-        _tidy(store, config)
+        _prune_and_archive(store, config)
         coordinator.end(state, reason)
 
 
-def _tidy(store: StoreWriter, config: Config) -> None:
+def _prune_and_archive(store: StoreWriter, config: Config) -> None:
     with store.view() as view:
         store.run_dir.prune(view.checkpoint_version(), config.train.keep_checkpoints)
     while store.archive():

@@ -1,7 +1,7 @@
 """Runs the driver's tasks, and replaces the actors that die under them.
 
-Whoever finds an actor unreachable kills it, so one that was only cut off never comes back to work
-beside its successor. An exception that an actor raises is no death: it ends the run.
+Any caller that finds an actor unreachable kills it, so an actor that was only disconnected never
+runs beside its replacement. An exception raised by an actor is not a death: it ends the run.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from rollouts.base.errors import RunError
 T = TypeVar("T")
 
 MAX_DEATHS = 10
-"""In one seat, with no update between them, and no episode that finishes outside one."""
+"""The run fails after this many deaths in one slot with no call of `note_progress` between."""
 PING_INTERVAL_S = 1.0
 RETRY_INTERVAL_S = 0.2
 
@@ -31,7 +31,7 @@ def is_death(error: BaseException) -> bool:
 
 @contextmanager
 def unless_dead(actor: Actor) -> Iterator[None]:
-    """Leave the block if the actor has died. Whatever holds its seat will notice that too."""
+    """Leaves the block if the actor has died. `Supervisor.hold` notices too, and replaces it."""
     try:
         yield
     except RayError as error:
@@ -42,7 +42,7 @@ def unless_dead(actor: Actor) -> Iterator[None]:
 
 class Supervisor:
     def __init__(self, progress: Progress, replaced: dict[str, int]) -> None:
-        """`replaced` gets a count for each kind of actor."""
+        """`replaced` is updated in place with the number of replacements of each kind of actor."""
         self.is_stopping = False
         self._progress = progress
         self._replaced = replaced
@@ -52,7 +52,7 @@ class Supervisor:
 
     def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
-        task.add_done_callback(self._retire)
+        task.add_done_callback(self._on_task_done)
         self._tasks.add(task)
         return task
 
@@ -82,7 +82,7 @@ class Supervisor:
         work: Callable[[Actor, ActorSlot], Awaitable[None]],
         *arguments: object,
     ) -> None:
-        """Keep an actor in a seat, each at `work` for as long as it lives."""
+        """Spawns an actor in `slot` and runs `work` on it, and does so again whenever it dies."""
         while not self.is_stopping:
             actor = spawn(kind, slot, *arguments)
             try:
@@ -94,57 +94,57 @@ class Supervisor:
             finally:
                 ray.kill(actor)
             await asyncio.sleep(RETRY_INTERVAL_S)
-        await asyncio.Event().wait()  # until `close`, so that its neighbours can finish stopping
+        await asyncio.Event().wait()  # until `close`, so the node's other actors can stop cleanly
 
     def _count_death(self, name: str, slot: ActorSlot, error: RayError) -> None:
         if self.is_stopping:
             return
-        holder = asyncio.current_task()
-        self._deaths[holder] += 1
-        if self._deaths[holder] == MAX_DEATHS:
+        slot_task = asyncio.current_task()
+        self._deaths[slot_task] += 1
+        if self._deaths[slot_task] == MAX_DEATHS:
             raise RunError(
                 f"the {name} on node {slot.node:.8} died {MAX_DEATHS} times with no progress "
                 f"between, perhaps for lack of memory. Ray says: {error}"
             )
-        if isinstance(error, ActorUnschedulableError):  # it never lived: its node has gone
+        if isinstance(error, ActorUnschedulableError):  # it never started: its node has gone
             return
         self._replaced[name] = self._replaced.get(name, 0) + 1
         cause = " for lack of memory" if isinstance(error, OutOfMemoryError) else ""
         self._progress.say(f"the {name} on node {slot.node:.8} died{cause}, and is being replaced")
 
-    def _retire(self, task: asyncio.Task[Any]) -> None:
+    def _on_task_done(self, task: asyncio.Task[Any]) -> None:
         self._tasks.remove(task)
         if not task.cancelled() and (error := task.exception()) and not self._failure.done():
             self._failure.set_result(error)
 
 
 class RetryingActor:
-    """Takes jobs for whichever actor holds a seat. A job that a death cuts short is done again."""
+    """Runs jobs on the current actor of a slot. If it dies, its replacement repeats the job."""
 
     def __init__(self) -> None:
-        self._holder: tuple[Actor, ActorSlot] | None = None
-        self._is_held = asyncio.Event()
+        self._current: tuple[Actor, ActorSlot] | None = None
+        self._is_attached = asyncio.Event()
 
     async def staff(self, actor: Actor, slot: ActorSlot) -> None:
-        self._holder = (actor, slot)
-        self._is_held.set()
+        self._current = (actor, slot)
+        self._is_attached.set()
         try:
             await until_death(actor)
         finally:
-            self._vacate(actor)
+            self._detach(actor)
 
     async def do(self, job: Callable[[Actor, ActorSlot], Awaitable[T]]) -> T:
         while True:
-            await self._is_held.wait()
-            assert self._holder
-            actor, slot = self._holder
+            await self._is_attached.wait()
+            assert self._current
+            actor, slot = self._current
             with unless_dead(actor):
                 return await job(actor, slot)
-            self._vacate(actor)
+            self._detach(actor)
 
-    def _vacate(self, actor: Actor) -> None:
-        if self._holder and self._holder[0] is actor:
-            self._is_held.clear()
+    def _detach(self, actor: Actor) -> None:
+        if self._current and self._current[0] is actor:
+            self._is_attached.clear()
 
 
 async def until_death(actor: Actor) -> None:
@@ -154,7 +154,7 @@ async def until_death(actor: Actor) -> None:
 
 
 async def first_of(*work: Awaitable[object]) -> None:
-    """Until one returns or raises. The others are cancelled."""
+    """Waits until one of the awaitables returns or raises, and cancels the others."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

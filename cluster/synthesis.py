@@ -23,18 +23,18 @@ from synth.web.scope import Scope, scope_of
 class Synthesizers:
     def __init__(self, count: int, config: Config | None = None) -> None:
         self._config = config
-        self._desks = [RetryingActor() for _ in range(count)]
-        self._turns = cycle(self._desks)
+        self._workers = [RetryingActor() for _ in range(count)]
+        self._round_robin = cycle(self._workers)
 
-    def staff(self, supervisor: Supervisor) -> None:
-        for caller in self._desks:
+    def start(self, supervisor: Supervisor) -> None:
+        for worker in self._workers:
             slot, name = ActorSlot(this_node()), "synthesis worker"
             supervisor.start(
-                supervisor.hold(name, SynthesisActor, slot, caller.staff, self._config)
+                supervisor.hold(name, SynthesisActor, slot, worker.staff, self._config)
             )
 
     async def do(self, job: Callable[[Actor], Awaitable[Any]]) -> Any:
-        return await next(self._turns).do(lambda actor, _: job(actor))
+        return await next(self._round_robin).do(lambda actor, _: job(actor))
 
     async def survey(
         self, store: GraphStore, plan: CrawlPlan, scope: Scope, progress: Progress
@@ -55,7 +55,7 @@ class Synthesizers:
 def crawl(plan: CrawlPlan, folder: Path, workers: int, address: str | None) -> CrawlReport:
     async def drive() -> CrawlReport:
         supervisor, synthesizers = Supervisor(progress, {}), Synthesizers(workers)
-        synthesizers.staff(supervisor)
+        synthesizers.start(supervisor)
         try:
             return await supervisor.watch(synthesizers.survey(store, plan, scope, progress))
         except RayError as error:

@@ -1,7 +1,7 @@
 """The trainer's ranks, which work together or not at all.
 
-A process group cannot take a newcomer. So when one rank dies the others are killed, their seats are
-filled again, and the job that was under way is done from its start.
+A process group cannot take a new member. So when one rank dies, the others are killed, all are
+replaced, and the job that was under way is repeated from its start.
 """
 
 import asyncio
@@ -18,17 +18,17 @@ from rollouts.base.errors import InputError, RunError
 
 T = TypeVar("T")
 
-INQUEST_S = 15.0
-"""A rank's peers often meet an error before Ray has noticed its death."""
+DEATH_NOTICE_TIMEOUT_S = 15.0
+"""How long to wait for a death after a rank's error: peers often fail before Ray notices one."""
 
 
 class RankActors:
-    """One whole set of them."""
+    """The actors of all the ranks in one process group."""
 
     def __init__(self, members: list[tuple[Actor, ActorSlot]]) -> None:
         self.members = members
         self.version: int | None = None
-        """Of the weights that they hold."""
+        """The version of the weights that the ranks hold."""
         self._broken = asyncio.Event()
 
     async def each(self, call: Callable[[int, Actor, ActorSlot], Awaitable[T]]) -> list[T]:
@@ -37,62 +37,62 @@ class RankActors:
         except RayTaskError as error:
             if len(self.members) > 1 and not isinstance(error.cause, InputError | RunError):
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._broken.wait(), INQUEST_S)
+                    await asyncio.wait_for(self._broken.wait(), DEATH_NOTICE_TIMEOUT_S)
                     raise RayError("another rank has died") from error
             raise
 
     async def all(self, method: str, *arguments: object) -> Any:
-        """What rank 0 answers."""
+        """Calls `method` on every rank, and returns rank 0's result."""
         return (await self.each(lambda _, e, __: getattr(e, method).remote(*arguments)))[0]
 
-    def disband(self) -> None:
+    def kill(self) -> None:
         self._broken.set()
         for actor, _ in self.members:
             ray.kill(actor)
 
 
 class TrainerGroup:
-    def __init__(self, size: int, induct: Callable[[RankActors], Awaitable[None]]) -> None:
-        """`induct` is the first job of each new set of ranks."""
-        self._size, self._induct = size, induct
-        self._newcomers: list[tuple[Actor, ActorSlot]] = []
+    def __init__(self, size: int, set_up: Callable[[RankActors], Awaitable[None]]) -> None:
+        """`set_up` runs on each new set of ranks, before any job."""
+        self._size, self._set_up = size, set_up
+        self._waiting: list[tuple[Actor, ActorSlot]] = []
         self._ranks: RankActors | None = None
         self._arrived = asyncio.Event()
 
-    async def staff(self, actor: Actor, slot: ActorSlot) -> None:
+    async def add_rank(self, actor: Actor, slot: ActorSlot) -> None:
         member = (actor, slot)
-        self._newcomers.append(member)
+        self._waiting.append(member)
         self._arrived.set()
         try:
             await until_death(actor)
         finally:
-            self._newcomers = [each for each in self._newcomers if each is not member]
+            self._waiting = [each for each in self._waiting if each is not member]
             if self._ranks and any(each is member for each in self._ranks.members):
-                self._disband()
+                self._kill_ranks()
 
     async def do(self, job: Callable[[RankActors], Awaitable[T]]) -> T:
-        """One job at a time."""
+        """Runs `job`, and repeats it on new ranks if one dies. Callers must not overlap jobs."""
         while True:
             try:
-                return await job(self._ranks or await self._form())
+                return await job(self._ranks or await self._form_group())
             except RayError as error:
                 if not is_death(error):
                     raise
-                self._disband()
+                self._kill_ranks()
 
-    async def _form(self) -> RankActors:
-        while len(self._newcomers) < self._size:
+    async def _form_group(self) -> RankActors:
+        while len(self._waiting) < self._size:
             self._arrived.clear()
             await self._arrived.wait()
-        ranks = self._ranks = RankActors(self._newcomers)
-        self._newcomers = []
+        ranks = self._ranks = RankActors(self._waiting)
+        self._waiting = []
         if self._size > 1:
-            meeting = await ranks.members[0][0].convene.remote()
-            await ranks.each(lambda rank, actor, _: actor.join.remote(rank, self._size, meeting))
-        await self._induct(ranks)
+            rendezvous = await ranks.members[0][0].open_rendezvous.remote()
+            await ranks.each(lambda rank, actor, _: actor.join.remote(rank, self._size, rendezvous))
+        await self._set_up(ranks)
         return ranks
 
-    def _disband(self) -> None:
+    def _kill_ranks(self) -> None:
         if self._ranks:
-            self._ranks.disband()
+            self._ranks.kill()
             self._ranks = None

@@ -1,8 +1,8 @@
 """The run's trainer, as the driver sees it.
 
-An update is committed by its batch, which is in the store. Every job names the version that it
-starts from, and ranks that do not hold it load the newest checkpoint and make the updates since
-again. So any trainer can do any job, and each trajectory is in the weights once.
+An update is durable once its batch is committed to the store. Every job names the version that it
+starts from. Ranks that lack that version load the newest checkpoint and replay the later updates.
+So any trainer can do any job, and each trajectory affects the weights exactly once.
 """
 
 import asyncio
@@ -44,7 +44,7 @@ class _Step(NamedTuple):
     threads: int = 1
     micro_batch_tokens: int | None = None
     to_checkpoint: RankActors | None = None
-    """They hold a snapshot of the new version."""
+    """The ranks that hold a snapshot of the new version, if it is still to be written."""
 
 
 class Training:
@@ -53,15 +53,15 @@ class Training:
         self.plan: MemoryPlan | None = None
         self._context = context
         self._dispatch = dispatch
-        self._trainers = TrainerGroup(context.config.trainer_ranks, self._induct)
-        self._cut: MicroBatches | None = None  # after memory has run out
+        self._trainers = TrainerGroup(context.config.trainer_ranks, self._set_up_ranks)
+        self._reduced: MicroBatches | None = None  # set once memory has run out
 
     async def run_trainer(self, actor: Actor, slot: ActorSlot) -> None:
         await actor.start.remote(self._context.config, slot.share, slot.tenants)
-        await self._trainers.staff(actor, slot)
+        await self._trainers.add_rank(actor, slot)
 
     async def check(self) -> None:
-        """Its memory and its teachers. Each new set of ranks does that before its first job."""
+        """Waits for the ranks' set-up, which plans their memory and checks the teachers."""
         if self._context.config.trainer_ranks:
             await self._trainers.do(lambda _: asyncio.sleep(0))
 
@@ -72,10 +72,10 @@ class Training:
             await self._load(ranks, 0, context.model)
             if config.cold_start.steps:
                 await self._cold_start(ranks, feed)
-            remove(context.run_dir.checkpoint(0))  # of ranks that died before they were done
+            remove(context.run_dir.checkpoint(0))  # left by ranks that died partway
             await self.checkpoints.snapshot(ranks)
             await self.checkpoints.write(ranks, 0)
-            if ranks.members[0][1].share.gpus:  # which pins both places now, and not in an update
+            if ranks.members[0][1].share.gpus:  # pin both buffers now, not during an update
                 await self._publish(ranks, -1)
                 await self._publish(ranks, 0)
             await self._offload(ranks)
@@ -94,16 +94,16 @@ class Training:
         return coordinator.checkpoint_version == coordinator.scheduler.version
 
     async def catch_up(self, writes: bool = False) -> None:
-        """Have the newest version ready for engines, and with `writes` on disk."""
+        """Makes the newest version available to the engines and, with `writes`, saves it."""
         version = self._context.coordinator.scheduler.version
 
         async def job(ranks: RankActors) -> None:
             await self._load_checkpoint(ranks, version)
             await self._publish(ranks, version)
             if writes:
-                await self.checkpoints.until_written()  # which may be this very version
+                await self.checkpoints.until_written()  # that write may be of this version
                 if not self.is_checkpointed:
-                    await self._write_behind(ranks, version)
+                    await self._start_checkpoint(ranks, version)
             await self._offload(ranks)
             if writes or not self._context.published.is_used:
                 await self.checkpoints.until_written()
@@ -117,25 +117,25 @@ class Training:
             examples = examples_of(view, command, coordinator.status.max_context)
             score_requests = score_requests_of(view, examples, context.config)
         scores = await self._score(score_requests) if score_requests else {}
-        taught: dict[int, list[float]] = {}
+        scored: dict[int, list[float]] = {}
         for (trajectory, _), logprobs in sorted(scores.items()):
-            taught.setdefault(trajectory, []).extend(logprobs)
+            scored.setdefault(trajectory, []).extend(logprobs)
         context.progress.activity = f"training on {len(command.members)} trajectories"
         prepared_s = time.monotonic() - began
         if context.own_trainer:
             tokens = sum(len(each.targets) for each in examples.values())
-            step = _Step(StepMetrics(loss_tokens=tokens), await self._hand_out(command, taught))
+            step = _Step(StepMetrics(loss_tokens=tokens), await self._offer(command, scored))
         else:
             batch = [replace(e, teacher_logprobs=scores.get(n, [])) for n, e in examples.items()]
             step = await self._do(lambda ranks: self._step(ranks, command, batch))
         is_saved = not context.published.is_used
         update, decided = coordinator.update_finished(
-            *(command, step.metrics, prepared_s + step.seconds, step.threads, taught),
+            *(command, step.metrics, prepared_s + step.seconds, step.threads, scored),
             micro_batch_tokens=step.micro_batch_tokens,
             is_saved=is_saved,
         )
         if step.to_checkpoint:
-            self.checkpoints.write_behind(step.to_checkpoint, update.version)
+            self.checkpoints.write_in_background(step.to_checkpoint, update.version)
         context.supervisor.note_progress()
         context.progress.say(update_line(update, context.config.updates))
         scalars = run_scalars(coordinator.status) | update_scalars(update)
@@ -145,35 +145,35 @@ class Training:
         self._dispatch(decided)
 
     async def _do(self, job: Callable[[RankActors], Awaitable[T]]) -> T:
-        """Ranks that run out of memory, or are killed for it, are followed by more frugal ones."""
+        """Runs `job`. If the ranks run out of memory, new ones retry with smaller micro-batches."""
 
-        async def frugally(ranks: RankActors) -> T:
+        async def shrink_on_oom(ranks: RankActors) -> T:
             try:
                 return await job(ranks)
             except RayTaskError as error:
                 if not isinstance(error.cause, OutOfMemory):
                     raise
-                self._cut_to(error.cause.args[0])
+                self._reduce(error.cause.args[0])
                 raise RayError("a rank ran out of memory") from error
             except OutOfMemoryError:
                 if self.plan:
                     sizes = MicroBatches(self.plan.micro_batch_tokens, self.plan.activation_tokens)
-                    sizes = (self._cut or sizes).within(self._context.config.train)
-                    self._cut_to(sizes.smaller(self._context.coordinator.status.max_context))
+                    sizes = (self._reduced or sizes).within(self._context.config.train)
+                    self._reduce(sizes.smaller(self._context.coordinator.status.max_context))
                 raise
 
-        return await self._trainers.do(frugally)
+        return await self._trainers.do(shrink_on_oom)
 
-    def _cut_to(self, sizes: MicroBatches) -> None:
-        self._cut = sizes
+    def _reduce(self, sizes: MicroBatches) -> None:
+        self._reduced = sizes
         self._context.progress.say(f"the trainer {sizes.notice()}")
 
     async def _cold_start(self, ranks: RankActors, feed: TaskFeed) -> None:
         context, cold, history = self._context, self._context.config.cold_start, []
-        async with aclosing(SftBatches(context.config, context.material, feed)) as supply:
+        async with aclosing(SftBatches(context.config, context.material, feed)) as batches:
             for step in range(cold.steps):
                 context.progress.count("cold start, steps", step, cold.steps)
-                history.append(await ranks.all("sft_step", step, await supply.batch(step)))
+                history.append(await ranks.all("sft_step", step, await batches.batch(step)))
         if all(each.skipped for each in history):
             raise RunError("the cold start had no finite gradient. Check the model's weights.")
         context.progress.say(cold_start_line(history, cold.batch_size))
@@ -185,7 +185,7 @@ class Training:
         metrics, tokens = await ranks.all("update", batch, command.sampled_tokens)
         ranks.version, ended = version, time.monotonic()
         await self._publish(ranks, version)
-        # A lone rank that leaves its GPU has copied everything then. Several gather on theirs.
+        # One rank can snapshot from its offloaded copy. Several must gather on their GPUs first.
         if is_alone := len(ranks.members) == 1:
             await self._offload(ranks)
         if is_due := self.checkpoints.is_due(version):
@@ -196,14 +196,14 @@ class Training:
             await self.checkpoints.write(ranks, version)
         context.coordinator.timings.load_s += time.monotonic() - ended
         threads = ranks.members[0][1].share.threads
-        behind = ranks if is_due and context.published.is_used else None
-        return _Step(metrics, ended - began, threads, tokens, behind)
+        to_checkpoint = ranks if is_due and context.published.is_used else None
+        return _Step(metrics, ended - began, threads, tokens, to_checkpoint)
 
-    async def _hand_out(self, command: StartUpdate, taught: Mapping[int, list[float]]) -> float:
+    async def _offer(self, command: StartUpdate, scored: Mapping[int, list[float]]) -> float:
         context, began = self._context, time.monotonic()
         assert context.own_trainer
         with context.coordinator.view() as view:
-            batch = batch_of(view, command, taught)
+            batch = batch_of(view, command, scored)
         async with self.checkpoints.new_folders(command.version + 1) as [weights, state]:
             await context.own_trainer.offer(batch, weights, state)
             copy_model(context.run_dir.checkpoint(0), weights, weights=False)  # the tokenizer
@@ -212,7 +212,7 @@ class Training:
     async def _score(
         self, score_requests: Mapping[Segment, ScoreRequest]
     ) -> dict[Segment, list[float]]:
-        """A teacher is always the same rank's, so that it is loaded on no other."""
+        """Gets the teachers' log-probabilities. Each teacher is only ever loaded on one rank."""
         self._context.progress.activity = f"teachers score {len(score_requests)} contexts"
 
         async def job(ranks: RankActors) -> list[dict[Segment, list[float]]]:
@@ -232,7 +232,7 @@ class Training:
             key: each for scores in await self._trainers.do(job) for key, each in scores.items()
         }
 
-    async def _induct(self, ranks: RankActors) -> None:
+    async def _set_up_ranks(self, ranks: RankActors) -> None:
         context = self._context
 
         def student(slot: ActorSlot) -> RemoteDir:
@@ -243,11 +243,11 @@ class Training:
             self.plan = min(plans, key=lambda plan: plan.trainable_tokens)
         if context.config.teachers:
             await ranks.each(
-                lambda _, actor, slot: actor.meet_teachers.remote(
+                lambda _, actor, slot: actor.set_up_teachers.remote(
                     student(slot),
                     self._teachers(slot, weights=False),
                     context.coordinator.status.max_context,
-                    not context.coordinator.has_started,  # later, a server is waited for
+                    not context.coordinator.has_started,  # later, wait for a server instead
                 )
             )
 
@@ -272,13 +272,13 @@ class Training:
             await ranks.all("redo", examples, update.sampled_tokens, update.train)
             ranks.version = update.version
             if self.checkpoints.is_required(update.version):
-                await self._write_behind(ranks, update.version)
+                await self._start_checkpoint(ranks, update.version)
 
     async def _load(self, ranks: RankActors, version: int, weights: Path) -> None:
         model, optimizer = self._context.transfer.model, self._context.run_dir.optimizer(version)
         await ranks.each(
             lambda _, actor, slot: actor.load.remote(
-                model(slot, weights), model(slot, optimizer) if version else None, self._cut
+                model(slot, weights), model(slot, optimizer) if version else None, self._reduced
             )
         )
         ranks.version = version
@@ -293,9 +293,9 @@ class Training:
                     )
                 )
 
-    async def _write_behind(self, ranks: RankActors, version: int) -> None:
+    async def _start_checkpoint(self, ranks: RankActors, version: int) -> None:
         await self.checkpoints.snapshot(ranks)
-        self.checkpoints.write_behind(ranks, version)
+        self.checkpoints.write_in_background(ranks, version)
 
     async def _offload(self, ranks: RankActors) -> None:
         for notice in await ranks.all("offload"):

@@ -1,4 +1,4 @@
-"""Carries folders between the driver's node and the others, through Ray: nodes share no disk.
+"""Copies folders between the driver's node and the others through Ray, as nodes share no disk.
 
 On the driver's node nothing is copied.
 """
@@ -18,13 +18,13 @@ CHUNK_BYTES = 2**24
 
 
 class FileServer:
-    """The driver's disk, for other nodes. It has no state, and each call can be repeated."""
+    """Serves the driver's disk to other nodes. It is stateless, and every call is idempotent."""
 
     def read(self, file: Path, offset: int) -> bytes | None:
         try:
             with file.open("rb") as opened:
                 return os.pread(opened.fileno(), CHUNK_BYTES, offset)
-        except FileNotFoundError:  # since it was listed
+        except FileNotFoundError:  # it was removed after it was listed
             return None
 
     def write(self, file: Path, offset: int, chunk: bytes) -> None:
@@ -41,11 +41,11 @@ class RemoteDir(NamedTuple):
     folder: Path
     files: tuple[Path, ...] = ()
     file_server: Actor | None = None
-    """None for an actor on that node."""
+    """None for an actor on the driver's node, which uses the folder directly."""
 
 
 class FileTransfer:
-    """Makes parcels, in the driver."""
+    """Runs in the driver, and makes a `RemoteDir` for each folder that an actor needs."""
 
     def remote_dir(self, slot: ActorSlot, folder: Path, files: Iterable[Path] = ()) -> RemoteDir:
         if slot.node == this_node():
@@ -83,7 +83,7 @@ async def fetched(remote_dir: RemoteDir) -> AsyncIterator[Path]:
 
 @asynccontextmanager
 async def sending(remote_dir: RemoteDir) -> AsyncIterator[Path]:
-    """Yields a folder to make and fill. When the block ends, its files are in the parcel's."""
+    """Yields a path to create and fill. When the block ends, its files are in `remote_dir`."""
     if remote_dir.file_server is None:
         yield remote_dir.folder
         return

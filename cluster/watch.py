@@ -1,6 +1,6 @@
-"""Once a second, shows how the run stands: in its store, on the terminal and to Prometheus.
+"""Once a second, publishes the run's status to its store, the terminal and Prometheus.
 
-It waits for no actor, so it goes on saying why while the run itself is stuck.
+It waits for no actor, so it keeps reporting what the run is waiting for even when that is stuck.
 """
 
 import asyncio

@@ -19,41 +19,41 @@ from rollouts.models.memory_plan import DeviceUsers
 
 
 class EngineActor:
-    """`start` and `serve` raise `ServerError` where a server is lost, and no other method does."""
+    """Only `start` and `serve` raise `ServerError` when the inference server is lost."""
 
     MALLOC = ("hugetlb=1",)
 
     async def start(
         self,
         model: RemoteDir,
-        terms: ServerSetup,
+        setup: ServerSetup,
         share: Share,
-        tenants: DeviceUsers,
+        device_users: DeviceUsers,
         url: str | None,
     ) -> EngineFacts:
         self._multiplexer = EngineMultiplexer()
         self._lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._held = AsyncExitStack()
+        self._resources = AsyncExitStack()
         self._engine: Engine
         deliver = self._multiplexer.deliver
-        if terms.config.engine.kind == "embedded":
-            self._engine = await self._embedded(model, terms, share.threads, tenants)
+        if setup.config.engine.kind == "embedded":
+            self._engine = await self._embedded(model, setup, share.threads, device_users)
         else:
-            folder = await self._held.enter_async_context(fetched(model))
+            folder = await self._resources.enter_async_context(fetched(model))
             server = (
-                attached(url, folder, terms, deliver)
+                attached(url, folder, setup, deliver)
                 if url
-                else started(folder, terms, deliver, share.gpus)
+                else started(folder, setup, deliver, share.gpus)
             )
-            self._engine = await self._held.enter_async_context(server)
+            self._engine = await self._resources.enter_async_context(server)
         return self._engine.facts
 
     async def use_pool(self, pool: Actor, is_on_this_node: bool) -> None:
-        """Only an embedded engine is given one."""
+        """Connects the engine to the KV pool. Only embedded engines use a pool."""
         await self._service.use_pool(RemotePool(pool, is_on_this_node))
 
     async def serve(self) -> None:
-        async with self._held:
+        async with self._resources:
             await first_of(self._engine.serve(), self._lost)
 
     async def send(self, client: int, messages: list[Message]) -> None:
@@ -81,7 +81,7 @@ class EngineActor:
         return await self._engine.measure(number)
 
     async def _embedded(
-        self, model: RemoteDir, terms: ServerSetup, threads: int, tenants: DeviceUsers
+        self, model: RemoteDir, setup: ServerSetup, threads: int, device_users: DeviceUsers
     ) -> Engine:
         import_libraries()
         import torch
@@ -92,7 +92,7 @@ class EngineActor:
 
         torch.set_num_threads(threads)
         async with fetched(model) as folder:
-            make = partial(EmbeddedEngine, folder, terms.config, best_device(), tenants)
+            make = partial(EmbeddedEngine, folder, setup.config, best_device(), device_users)
             self._service = EmbeddedService(make, self._multiplexer.deliver)
         return self._service
 
@@ -103,4 +103,4 @@ class EngineActor:
         except ServerError as error:
             if not self._lost.done():
                 self._lost.set_exception(error)
-            await asyncio.Event().wait()  # until the driver has heard, and ends this actor
+            await asyncio.Event().wait()  # until the driver sees `serve` fail, and kills this actor

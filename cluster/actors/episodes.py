@@ -24,9 +24,9 @@ from rollouts.inference.client import EngineClient
 from rollouts.models.chat import ChatFormat
 from rollouts.scheduler.events import EngineLost
 
-YOUNG_OBJECTS = 10_000
-"""Between collections of cycles, which episodes seldom leave. At Python 3.11's 700, scanning
-10,000 live episodes takes a third of the worker's time."""
+GC_THRESHOLD = 10_000
+"""The garbage collector's first threshold. Episodes seldom leave cycles, and at Python 3.11's
+default of 700, scanning 10,000 live episodes takes a third of the worker's time."""
 
 
 class Connect(NamedTuple):
@@ -43,20 +43,19 @@ class EpisodeActor:
         needs: dict[str, int],
         files: RunFiles,
     ) -> None:
-        """`code` has the folder of each file of the user's that episodes run."""
+        """`code` maps each user file that episodes run to the folder that contains it."""
         self._files = AsyncExitStack()
-        here, texts = {}, {}
+        local_paths, texts = {}, {}
         for path, remote_dir in code.items():
             folder = await self._files.enter_async_context(fetched(remote_dir))
-            here[path] = str(folder / Path(path).relative_to(remote_dir.folder))
+            local_paths[path] = str(folder / Path(path).relative_to(remote_dir.folder))
             for file, text in files.code.items():
                 if Path(file).is_relative_to(remote_dir.folder):
                     texts[str(folder / Path(file).relative_to(remote_dir.folder))] = text
         self._run_files = files._replace(code=texts)
-        self._config = with_code_moved(config, here.__getitem__)
-        if (
-            tokenizer.file_server
-        ):  # or a node that lacks a package would fail every attempt that it got
+        self._config = with_code_moved(config, local_paths.__getitem__)
+        # Other nodes are checked now, since one that lacks a package would fail every attempt.
+        if tokenizer.file_server:
             where = f", on node {this_node():.8}"
             await check_code(self._config, where)
             await check_needs(self._config, needs, where)
@@ -70,10 +69,10 @@ class EpisodeActor:
         return ChatFormat(load_tokenizer(model), end_token_ids(model))
 
     async def configure(self, number: int, max_context: int, run_id: str) -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's would pass to sandboxes and agents
-        gc.set_threshold(YOUNG_OBJECTS)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # or children inherit Ray's mask
+        gc.set_threshold(GC_THRESHOLD)
         self._number, self._reporter = number, Reporter()
-        # An episode that names an engine which is lost gets a client that never connects.
+        # An episode that is sent to a lost engine gets a client that never connects.
         self._clients: dict[int, EngineClient] = defaultdict(EngineClient)
         self._channels: set[asyncio.Task[None]] = set()
         sampling = self._config.sampling
@@ -87,7 +86,7 @@ class EpisodeActor:
     async def serve(self) -> None:
         await self._worker.serve()
 
-    async def obey(self, orders: list[EpisodeOrder | Connect]) -> None:
+    async def handle_orders(self, orders: list[EpisodeOrder | Connect]) -> None:
         for order in orders:
             if isinstance(order, Connect):
                 self._connect(*order)

@@ -1,4 +1,4 @@
-"""The KV pool's process, and an engine's way to it. While the pool is dead, every read misses."""
+"""The KV pool's actor, and the engines' client for it. While the pool is dead, reads miss."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,13 +21,13 @@ T = TypeVar("T")
 
 class PoolActor(TieredPool):
     def __init__(self, config: KvConfig, folder: Path) -> None:
-        remove(folder)  # what a pool before this one left
+        remove(folder)  # files left by a previous pool
         host_bytes = default_host_pool_bytes() if config.host_bytes is None else config.host_bytes
         super().__init__(host_bytes, config.disk_bytes, folder)
         self._disk_bytes = config.disk_bytes
 
     def usage(self) -> dict[str, tuple[int, int]]:
-        """The bytes that each tier holds, and its limit, of those that it has."""
+        """Returns (used bytes, limit) for each tier whose limit is not zero."""
         tiers = {
             "host": (self.host_used_bytes, self.host_bytes),
             "disk": (self.disk.used_bytes, self._disk_bytes),
@@ -40,35 +40,35 @@ class RemotePool:
         self._actor, self._is_on_this_node = actor, is_on_this_node
 
     def open(self, block_bytes: int, most_bytes: int) -> Path | None:
-        path: Path | None = self._ask("open", block_bytes, most_bytes, otherwise=None)
+        path: Path | None = self._call("open", block_bytes, most_bytes, if_dead=None)
         return path if self._is_on_this_node else None
 
     def holds(self, keys: Sequence[Key]) -> dict[Key, bool]:
-        return self._ask("holds", keys, otherwise={})
+        return self._call("holds", keys, if_dead={})
 
     def read(self, keys: Sequence[Key], borrower: int | None) -> list[Found]:
-        return self._ask("read", keys, borrower, otherwise=[None] * len(keys))
+        return self._call("read", keys, borrower, if_dead=[None] * len(keys))
 
     def write(self, entries: Mapping[Key, Payload]) -> None:
-        self._ask("write", entries, otherwise=None)
+        self._call("write", entries, if_dead=None)
 
     def reserve(self, count: int, borrower: int, spills: bool) -> list[int]:
-        return self._ask("reserve", count, borrower, spills, otherwise=[])
+        return self._call("reserve", count, borrower, spills, if_dead=[])
 
     def give_back(self, slots: Sequence[int], filled: Mapping[Key, int], borrower: int) -> None:
-        if filled:  # another engine may be about to ask for them
-            self._ask("give_back", slots, filled, borrower, otherwise=None)
+        if filled:  # wait for it, since another engine may be about to read these blocks
+            self._call("give_back", slots, filled, borrower, if_dead=None)
         else:
             self._actor.give_back.remote(slots, filled, borrower)
 
     def discard(self, keys: Sequence[Key]) -> None:
         self._actor.discard.remote(keys)  # Ray keeps one caller's calls in order
 
-    def _ask(self, method: str, *arguments: object, otherwise: T) -> T:
+    def _call(self, method: str, *arguments: object, if_dead: T) -> T:
         try:
             answer: T = ray.get(getattr(self._actor, method).remote(*arguments))
         except RayError as error:
             if not is_death(error):
                 raise
-            return otherwise
+            return if_dead
         return answer

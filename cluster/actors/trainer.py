@@ -24,9 +24,9 @@ from rollouts.types.memory_plan import MemoryPlan
 
 class TrainerActor:
     MALLOC = ("hugetlb=1", "arena_max=1", "mmap_max=0", f"trim_threshold={2**40}")
-    """Or on a CPU, each micro-batch would fault in the pages that the last one gave back."""
+    """Keeps freed memory. Otherwise, on a CPU, every micro-batch faults the same pages in again."""
 
-    async def start(self, config: Config, share: Share, tenants: DeviceUsers) -> None:
+    async def start(self, config: Config, share: Share, device_users: DeviceUsers) -> None:
         import_libraries()
         import torch
 
@@ -35,43 +35,43 @@ class TrainerActor:
 
         torch.set_num_threads(share.threads)
         self._config, self._device, self._ranks = config, best_device(), Ranks()
-        self._share, self._tenants = share, tenants
+        self._share, self._device_users = share, device_users
 
     async def plan(self, model: RemoteDir) -> MemoryPlan:
         from rollouts.models.sizes import plan_for
 
         async with fetched(model) as folder:
-            self._plan = plan_for(folder, self._config, self._device, self._tenants)
+            self._plan = plan_for(folder, self._config, self._device, self._device_users)
         return self._plan
 
-    async def convene(self) -> tuple[str, int]:
-        """For rank 0: where the others are to meet it."""
+    async def open_rendezvous(self) -> tuple[str, int]:
+        """Called on rank 0. Returns the address at which the other ranks connect to it."""
         from rollouts.trainer.ranks import listen
 
         self._listener = listen(get_node_ip_address())
         host, port, *_ = self._listener.getsockname()
         return host, port
 
-    async def join(self, rank: int, size: int, meeting: tuple[str, int]) -> None:
+    async def join(self, rank: int, size: int, rendezvous: tuple[str, int]) -> None:
         from rollouts.trainer.ranks import Ranks, join
 
         self._ranks = Ranks(rank, size)
-        join(self._ranks, get_node_ip_address(), meeting, None if rank else self._listener)
+        join(self._ranks, get_node_ip_address(), rendezvous, None if rank else self._listener)
 
-    async def meet_teachers(
+    async def set_up_teachers(
         self,
         student: RemoteDir,
         teachers: Mapping[int, RemoteDir],
         max_context: int,
         servers_too: bool,
     ) -> None:
-        """None of these parcels needs its weights."""
+        """Sets up and checks the distillation teachers. No folder needs to hold weights."""
         from rollouts.models.loading import load_tokenizer
         from rollouts.trainer.distill.teachers import Teachers
 
         async with fetched(student) as folder:
-            self._all_teachers = Teachers(self._config, load_tokenizer(folder), self._device)
-        await self._all_teachers.examine(
+            self._teachers = Teachers(self._config, load_tokenizer(folder), self._device)
+        await self._teachers.examine(
             lambda number: fetched(teachers[number]), max_context, servers_too
         )
 
@@ -80,7 +80,7 @@ class TrainerActor:
     ) -> dict[Segment, list[float]]:
         from rollouts.models.loading import give_back_memory
 
-        scores = await self._all_teachers.score(
+        scores = await self._teachers.score(
             score_requests, lambda number: fetched(teachers[number])
         )
         if self._config.train.kind == "own":
@@ -88,9 +88,9 @@ class TrainerActor:
         return scores
 
     async def load(
-        self, weights: RemoteDir, optimizer: RemoteDir | None, cut: MicroBatches | None
+        self, weights: RemoteDir, optimizer: RemoteDir | None, reduced: MicroBatches | None
     ) -> None:
-        """`cut` has the sizes to use, if a trainer before this one ran out of memory."""
+        """`reduced` has smaller micro-batch sizes, if an earlier trainer ran out of memory."""
         from rollouts.trainer.trainer import Trainer
 
         train, temperature = self._config.train, self._config.sampling.temperature
@@ -98,7 +98,7 @@ class TrainerActor:
             self._trainer: Trainer = Trainer(
                 folder, train, temperature, self._device, self._ranks, self._plan
             )
-        self._trainer.micro_batches = cut or self._trainer.micro_batches
+        self._trainer.micro_batches = reduced or self._trainer.micro_batches
         if optimizer:
             async with fetched(optimizer) as folder:
                 self._trainer.load_optimizer(folder)
@@ -108,7 +108,7 @@ class TrainerActor:
             self._trainer.move_to(self._device)
 
     async def sft_step(self, step: int, batch: Sequence[Demonstration]) -> StepMetrics:
-        """The cold start has an optimizer of its own, which ends with it."""
+        """One step of the SFT cold start, whose optimizer is discarded after the last step."""
         trainer, train, cold = self._trainer, self._config.train, self._config.cold_start
         if not step:
             trainer.start_optimizer(replace(train, learning_rate=cold.learning_rate))
@@ -120,24 +120,24 @@ class TrainerActor:
         return metrics
 
     async def update(self, examples: list[Example], sampled_tokens: int) -> tuple[StepMetrics, int]:
-        """With the size of its micro-batches."""
+        """Returns the step's metrics, and the micro-batch size in tokens."""
         return self._trainer.update(examples, sampled_tokens), self._trainer.micro_batch_tokens
 
-    async def redo(self, examples: list[Example], sampled_tokens: int, then: TrainConfig) -> None:
-        """A committed update, with the settings that it was made with."""
+    async def redo(self, examples: list[Example], sampled_tokens: int, old: TrainConfig) -> None:
+        """Repeats a committed update, with the `old` settings that it was made with."""
         import torch
 
-        torch.set_num_threads(then.threads or self._share.threads)
-        self._trainer.configure(replace(then, fused=self._config.train.fused))
+        torch.set_num_threads(old.threads or self._share.threads)
+        self._trainer.configure(replace(old, fused=self._config.train.fused))
         self._trainer.update(examples, sampled_tokens)
         self._trainer.configure(self._config.train)
         torch.set_num_threads(self._share.threads)
 
-    async def publish(self, place: RemoteDir, name: str) -> None:
+    async def publish(self, target: RemoteDir, name: str) -> None:
         from rollouts.models.loading import chosen_dtype
 
         engine = self._config.engine
-        async with sending(place) as folder:
+        async with sending(target) as folder:
             folder.mkdir(exist_ok=True)
             dtype = chosen_dtype(engine.dtype, self._device)
             self._trainer.publish(folder / name, dtype, is_for_server=engine.kind != "embedded")
@@ -146,7 +146,7 @@ class TrainerActor:
         self._snapshot = self._trainer.snapshot()
 
     async def write(self, weights: RemoteDir, optimizer: RemoteDir | None = None) -> float:
-        """The last snapshot, on a thread, so that other calls go on. Returns its seconds."""
+        """Saves the last snapshot on a thread, so other calls go on. Returns the seconds taken."""
         snapshot = self._snapshot
         del self._snapshot
 
@@ -156,12 +156,12 @@ class TrainerActor:
             return time.monotonic() - began
 
         async with AsyncExitStack() as stack:
-            parcels = filter(None, (weights, optimizer))
-            folders = [await stack.enter_async_context(sending(each)) for each in parcels]
+            remote_dirs = filter(None, (weights, optimizer))
+            folders = [await stack.enter_async_context(sending(each)) for each in remote_dirs]
             return await asyncio.to_thread(write, *folders)
 
     async def offload(self) -> list[str]:
-        """Leave the device to whatever takes turns with it. Returns the trainer's new notices."""
+        """Frees device memory for whatever shares the device. Returns the trainer's new notices."""
         from rollouts.models.loading import HOST, give_back_memory
 
         notices, self._trainer.notices = self._trainer.notices, []
@@ -171,7 +171,7 @@ class TrainerActor:
             gc.collect()
         elif self._plan.trainer_leaves:
             self._trainer.move_to(HOST)
-        elif not (self._device.type == "cuda" and self._tenants.engines):
+        elif not (self._device.type == "cuda" and self._device_users.engines):
             return notices
         give_back_memory()
         return notices
