@@ -23,7 +23,7 @@ from rollouts.scheduler.work import Work
 from rollouts.simulator.simulation import SimulatedPolicy
 
 DEFAULT_DROP_AGE = 8
-"""Of verl and prime-rl, where `release_age` is not set."""
+"""The age past which verl and prime-rl drop work, unless the config sets an age bound."""
 _FOR_EVER = 10**9
 
 
@@ -34,7 +34,7 @@ def _drop_age(config: ScheduleConfig) -> int:
 
 @dataclass
 class Slime:
-    """A fixed number of groups in flight, and an update at a batch of whole ones, of any age."""
+    """Keeps a fixed number of groups in flight, and trains on complete groups of any age."""
 
     config: ScheduleConfig
     limit: int
@@ -78,7 +78,7 @@ class _Asynchronous(Slime):
 
 @dataclass
 class Areal(_Asynchronous):
-    """Admits no further ahead of the trainer than the bound, which a straggler can still pass."""
+    """Limits admission by the staleness bound, though a straggler can still exceed the bound."""
 
     def groups_to_admit(self, work: Work, version: int) -> int:
         config = self.config
@@ -88,7 +88,7 @@ class Areal(_Asynchronous):
 
 @dataclass
 class Verl(_Asynchronous):
-    """`limit` trajectories between two syncs, those left over included. Stale ones are dropped."""
+    """Allows `limit` trajectories per weight sync, leftovers included, and drops stale ones."""
 
     sync_every: int = 1
     _synced: int = -1
@@ -96,7 +96,7 @@ class Verl(_Asynchronous):
 
     def groups_to_admit(self, work: Work, version: int) -> int:
         idle = not work.active and len(work.ready) < self.config.batch_size
-        if version // self.sync_every != self._synced or idle:  # idle, where too much was dropped
+        if version // self.sync_every != self._synced or idle:  # idle if too much was dropped
             self._synced = version // self.sync_every
             left_over = work.ledger.pending + work.active - len(work.running)
             self._budget = max(self.limit - left_over, self.config.group_size if idle else 0)
@@ -111,7 +111,7 @@ class Verl(_Asynchronous):
 
 @dataclass
 class PrimeRl(_Asynchronous):
-    """A cap on episodes that follows KV use, up to `limit`. A stale group is cancelled."""
+    """Adapts a cap on running episodes to KV use, up to `limit`, and cancels stale groups."""
 
     cap: float = field(init=False)
     _growing: bool = True
@@ -146,27 +146,27 @@ class PrimeRl(_Asynchronous):
 
 
 def probe_then_longest(standing: Standing) -> Rank:
-    """Seer's order. A group with no finished member is taken to be the longest."""
+    """Seer's ranking: first members, then longer groups. A group with none finished is longest."""
     if standing.place == 0:
         return (0, standing.sampled_tokens)
     return (1, -(standing.longest_sibling_tokens or _FOR_EVER))
 
 
-def _own(overdue: str) -> Callable[[ScheduleConfig, int], SimulatedPolicy]:
-    def contender(config: ScheduleConfig, limit: int) -> SimulatedPolicy:
+def _fixed_rollover(overdue: str) -> Callable[[ScheduleConfig, int], SimulatedPolicy]:
+    def make_policy(config: ScheduleConfig, limit: int) -> SimulatedPolicy:
         policy = Rollover(replace(config, overdue=overdue), Admission(limit, fixed=True))
         return SimulatedPolicy(name=overdue, policy=policy)
 
-    return contender
+    return make_policy
 
 
 def _verl(interval: int) -> Callable[[ScheduleConfig, int], SimulatedPolicy]:
-    def contender(config: ScheduleConfig, limit: int) -> SimulatedPolicy:
+    def make_policy(config: ScheduleConfig, limit: int) -> SimulatedPolicy:
         sync_every = min(interval, _drop_age(config) + 1)  # or all would be dropped between syncs
         policy = Verl(config, max(limit, config.batch_size) * sync_every, sync_every)
         return SimulatedPolicy(name="verl", policy=policy, kv_lifetime=1, sync_every=sync_every)
 
-    return contender
+    return make_policy
 
 
 def _slime(config: ScheduleConfig, limit: int) -> SimulatedPolicy:
@@ -182,7 +182,7 @@ def _prime_rl(config: ScheduleConfig, limit: int) -> SimulatedPolicy:
 
 
 def seer(config: ScheduleConfig) -> SimulatedPolicy:
-    """Synchronous, so it has no concurrency to tune."""
+    """Seer is synchronous, so it has no concurrency to tune."""
     return SimulatedPolicy(name="seer", policy=Barrier(config, 1.0), ranking=probe_then_longest)
 
 
@@ -191,6 +191,6 @@ TUNED: dict[str, list[Callable[[ScheduleConfig, int], SimulatedPolicy]]] = {
     "verl": [_verl(interval=1), _verl(interval=4)],
     "areal": [_areal],
     "prime-rl": [_prime_rl],
-    **{overdue: [_own(overdue)] for overdue in ("split", "hold", "wait", "drop")},
+    **{overdue: [_fixed_rollover(overdue)] for overdue in ("split", "hold", "wait", "drop")},
 }
-"""Each one's variants, which make a contender from a concurrency."""
+"""The variants of each tuned baseline, as functions from a schedule and a concurrency."""

@@ -1,4 +1,4 @@
-"""Virtual time. Things due at the same moment happen in the order that they were set."""
+"""Virtual time. Timers that are due at the same moment fire in the order that they were set."""
 
 import heapq
 from collections.abc import Callable
@@ -18,7 +18,7 @@ class Clock:
         heapq.heappush(self._timers, (self.now + seconds, next(self._order), action, argument))
 
     def run(self) -> None:
-        """Until nothing is due, or `stop`."""
+        """Fires timers until none is left, or until `stop` is called."""
         while self._timers:
             self.now, _, action, argument = heapq.heappop(self._timers)
             action(argument)

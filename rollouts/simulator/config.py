@@ -33,4 +33,4 @@ class SimulationConfig(Struct, frozen=True, kw_only=True):
     model: Model
     cluster: Cluster = Cluster()
     costs: Costs | None = None
-    """Derived from the three tables above, or calibrated on a run, except where it is set."""
+    """Overrides for costs that are derived from the three tables above, or fitted to a run."""

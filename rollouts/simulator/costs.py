@@ -31,9 +31,9 @@ class Model(Struct, frozen=True, kw_only=True):
     parameters: Amount
     active_parameters: Amount
     kv_bytes: Amount
-    """Of one token."""
+    """The size of one token's KV."""
     attention_flops: NonNegativeFloat
-    """For one token to attend to one other, in all layers."""
+    """The FLOPs for one token to attend to one other, summed over all layers."""
 
 
 GPUS = {
@@ -78,7 +78,7 @@ class Cluster(Struct, frozen=True, kw_only=True):
 
 
 class Costs(Struct, frozen=True, kw_only=True):
-    """Seconds, and capacities in tokens. A pair is one token attending to one other."""
+    """Costs in seconds, and capacities in tokens. A pair is one token attending to one other."""
 
     step_s: PositiveFloat
     step_sequence_s: NonNegativeFloat
@@ -130,12 +130,12 @@ def derive_costs(gpu: Gpu, model: Model, cluster: Cluster, engines: int, colocat
 
 
 def pairs(start: float, end: float) -> float:
-    """The attention that the tokens from `start` up to `end` of a context take."""
+    """The number of attention pairs for the tokens from `start` up to `end` of a context."""
     return (end * end - start * start) / 2
 
 
 def training_work(batch: Sequence[tuple[object, WorkloadEpisode]]) -> tuple[int, float]:
-    """The tokens and pairs of episodes, each with its group. Siblings share their prompt's."""
+    """Counts a batch's tokens and attention pairs. Each group's shared prompt counts once."""
     prompts: dict[object, int] = {}
     for group, episode in batch:
         prompts[group] = min(episode.prompt_tokens, prompts.get(group, episode.prompt_tokens))

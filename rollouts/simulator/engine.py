@@ -19,7 +19,7 @@ from rollouts.simulator.memory import IdleKv, KvSpan, Tier
 from rollouts.simulator.workload import WorkloadEpisode
 
 HEADROOM_TOKENS = 16
-"""Each turn's room to grow, without which one that is let in would be preempted at once."""
+"""KV reserved for each turn to grow into. Without it, a new turn would be preempted at once."""
 _ROUNDING_STEPS = 1e-4
 _RANK = attrgetter("rank")
 
@@ -34,18 +34,18 @@ class Sequence:
     rank: Rank
     context: int
     shared: int
-    """Of its prompt's tokens, those that all its siblings have."""
+    """The number of prompt tokens that it shares with all its siblings."""
     turn: int = 0
     left: int = 0
-    """Of this turn's tokens."""
+    """The number of tokens still to be sampled in this turn."""
     sampled: int = 0
     by_version: dict[int, int] = field(default_factory=dict)
     kv: tuple[KvSpan, KvSpan] | None = None
-    """Its prompt's, and its own."""
+    """The KV of the shared prompt, and the KV of the tokens after it."""
     released: bool = False
     began_step: float = 0.0
     ticket: int | None = None
-    """Names its one valid entry in an engine's heaps."""
+    """Identifies its one valid entry in an engine's heaps. Entries with other tickets are stale."""
 
 
 @dataclass(frozen=True)
@@ -58,28 +58,28 @@ class EngineContext:
     max_batch: int
     kv_lifetime: int
     sampled: Callable[[Sequence, int, int], None]
-    """Told the version and the number of new tokens."""
-    let_in: Callable[[Sequence], None]
+    """Called with the sequence, the weights' version and the number of new tokens."""
+    turn_started: Callable[[Sequence], None]
     turn_ended: Callable[[Sequence], None]
     report: Callable[[EngineReported], None]
     tickets: Iterator[int] = field(default_factory=count)
-    """One series, because a trajectory that moves leaves entries in its old engine's heaps."""
+    """Shared, because a trajectory that moves leaves stale entries in its old engine's heaps."""
 
 
 class SimulatedEngine:
-    def __init__(self, number: int, around: EngineContext) -> None:
+    def __init__(self, number: int, context: EngineContext) -> None:
         self.number = number
         self.version = 0
         self.preemptions = 0
-        self._around, self._clock, self._costs = around, around.clock, around.costs
-        self._idle = IdleKv(around.pool)
+        self._shared, self._clock, self._costs = context, context.clock, context.costs
+        self._idle = IdleKv(context.pool)
         self._prompts: dict[int, KvSpan] = {}  # of this version, by group
-        self._holders: dict[Sequence, None] = {}  # those with KV
+        self._holders: dict[Sequence, None] = {}  # the sequences that have KV
         self._waiting: dict[Sequence, None] = {}
         self._queue: list[tuple[Rank, int, Sequence]] = []
         self._running: dict[Sequence, None] = {}
         self._ends: list[tuple[float, int, Sequence]] = []
-        self._tickets = around.tickets
+        self._tickets = context.tickets
         self._alarm: int | None = None
         self._paused = True
         self._reporting = False
@@ -104,7 +104,7 @@ class SimulatedEngine:
         self._free(sequence)
 
     def hand_over(self, sequence: Sequence, other: "SimulatedEngine") -> None:
-        """Its KV goes through the pool, with a copy of the prompt that it shared here."""
+        """Moves a sequence to `other`. Its KV and a copy of its prompt's go through the pool."""
         was_here = self._withdraw(sequence)
         if sequence.kv:
             prompt, own = sequence.kv
@@ -119,7 +119,7 @@ class SimulatedEngine:
             other.submit(sequence)
 
     def pause(self, free_memory: bool) -> float:
-        """Returns how long it takes."""
+        """Returns the seconds that pausing takes, to write KV back to the pool."""
         self._advance()
         self._paused, self._alarm = True, None
         for sequence in list(self._running):
@@ -162,7 +162,7 @@ class SimulatedEngine:
         self._sampled += tokens
 
     def _step_time(self) -> tuple[float, float]:
-        """(a, b), such that the next n steps take a * n + b * n * n seconds."""
+        """Returns (a, b), such that the next n steps take a * n + b * n * n seconds."""
         costs, size = self._costs, len(self._running)
         step_s = costs.step_s + size * costs.step_sequence_s + self._context * costs.step_context_s
         return step_s, size * costs.step_context_s / 2
@@ -171,18 +171,18 @@ class SimulatedEngine:
         if alarm != self._alarm:
             return
         self._advance()
-        self._step(self._alarm_step - self._steps)  # a late clock is too coarse to say it exactly
+        self._step(self._alarm_step - self._steps)  # large clock values round too coarsely
         while self._ends and self._ends[0][0] <= self._steps + _ROUNDING_STEPS:
             _, ticket, sequence = heapq.heappop(self._ends)
             if ticket == sequence.ticket:
                 self._suspend(sequence)
-                self._around.turn_ended(sequence)
+                self._shared.turn_ended(sequence)
         while self._used + len(self._running) > self._costs.device_tokens:
             self._preempt(max(self._running, key=_RANK))
         self._plan()
 
     def _plan(self) -> None:
-        """Fill the batch, and set the alarm for when it next changes by itself."""
+        """Fills the batch, and sets an alarm for when a turn next ends or the KV fills up."""
         if self._paused:
             return
         self._fill()
@@ -224,7 +224,7 @@ class SimulatedEngine:
 
     def _free_tokens(self) -> float:
         size = len(self._running)
-        if size >= self._around.max_batch:
+        if size >= self._shared.max_batch:
             return 0
         return self._costs.device_tokens - self._used - (size + 1) * HEADROOM_TOKENS
 
@@ -243,7 +243,7 @@ class SimulatedEngine:
         sequence.began_step = self._steps
         sequence.ticket = ticket = next(self._tickets)
         heapq.heappush(self._ends, (self._steps + sequence.left, ticket, sequence))
-        self._around.let_in(sequence)
+        self._shared.turn_started(sequence)
 
     def _new_kv(self, sequence: Sequence) -> tuple[KvSpan, KvSpan]:
         prompt = self._prompts.get(sequence.group)
@@ -280,12 +280,12 @@ class SimulatedEngine:
                 self._used -= span.tokens
                 self._idle.add(span)
         if not self._running:
-            self._context = self._used = 0.0  # rounding errors end here
+            self._context = self._used = 0.0  # discard accumulated rounding errors
         if tokens:
             sequence.left -= tokens
             sequence.context += tokens
             sequence.sampled += tokens
-            self._around.sampled(sequence, self.version, tokens)
+            self._shared.sampled(sequence, self.version, tokens)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.preemptions += 1
@@ -309,15 +309,15 @@ class SimulatedEngine:
     def _free(self, sequence: Sequence) -> None:
         if sequence.kv:
             prompt, own = sequence.kv
-            self._idle.let_go(prompt)
-            self._idle.let_go(own)
+            self._idle.release(prompt)
+            self._idle.release(own)
             if not prompt.holders and self._prompts.get(sequence.group) is prompt:
                 del self._prompts[sequence.group]
             sequence.kv = None
             del self._holders[sequence]
 
     def _expire(self, version: int) -> None:
-        oldest = version - self._around.kv_lifetime + 1
+        oldest = version - self._shared.kv_lifetime + 1
         for sequence in list(self._holders):
             if sequence.kv and (sequence.kv[0].version < oldest or not sequence.sampled):
                 self._free(sequence)
@@ -341,4 +341,4 @@ class SimulatedEngine:
             free_tokens=0 if self._paused else max(0, int(self._free_tokens())),
             queued=tuple(sequence.id for sequence in queued),
         )
-        self._around.report(report)
+        self._shared.report(report)

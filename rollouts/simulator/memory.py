@@ -1,4 +1,4 @@
-"""Where simulated KV lies, and what moving it costs. Methods that move any return the seconds."""
+"""Tracks which tier holds simulated KV. Methods that move KV return the seconds that it takes."""
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -13,9 +13,9 @@ class KvSpan:
     version: int
     tokens: int = 0
     holders: int = 1
-    """The trajectories that still want it."""
+    """The number of trajectories that still need this KV."""
     users: int = 0
-    """Those of them that are in the batch."""
+    """The number of holders that are in the running batch."""
     tier: "Tier | None" = None
     saved_tokens: int = 0
 
@@ -29,8 +29,8 @@ class Tier:
     spans: OrderedDict[KvSpan, None] = field(default_factory=OrderedDict)
 
     def put(self, span: KvSpan, tokens: int) -> None:
-        """What it pushes down a tier moves in the background, at no cost to an engine."""
-        unsave(span)
+        """Stores a span. Evictions to the tier below are in the background, and cost no time."""
+        remove_from_tier(span)
         span.tier, span.saved_tokens = self, tokens
         self.spans[span] = None
         self.used_tokens += tokens
@@ -39,7 +39,7 @@ class Tier:
             if self.below:
                 self.below.put(oldest, oldest.saved_tokens)
             else:
-                unsave(oldest)
+                remove_from_tier(oldest)
 
 
 def external_pool(costs: Costs) -> Tier:
@@ -47,7 +47,7 @@ def external_pool(costs: Costs) -> Tier:
     return Tier(costs.host_tokens, costs.host_token_s, below=disk)
 
 
-def unsave(span: KvSpan) -> None:
+def remove_from_tier(span: KvSpan) -> None:
     if tier := span.tier:
         del tier.spans[span]
         tier.used_tokens -= span.saved_tokens
@@ -67,17 +67,17 @@ class IdleKv:
         self.tokens += span.tokens
 
     def take(self, span: KvSpan) -> float:
-        """For a turn to use. Afterwards `span.tokens` is as much of it as was found."""
+        """Claims a span, restoring it if need be. `span.tokens` becomes the number found."""
         if self._remove(span):
             return 0.0
         span.tokens = span.saved_tokens
         return span.tokens * span.tier.token_s if span.tier else 0.0
 
-    def let_go(self, span: KvSpan) -> None:
+    def release(self, span: KvSpan) -> None:
         span.holders -= 1
         if not span.holders:
             self._remove(span)
-            unsave(span)
+            remove_from_tier(span)
 
     def shrink(self, limit_tokens: float) -> float:
         seconds = 0.0

@@ -8,7 +8,7 @@ from msgspec import structs
 from rollouts.base.errors import InputError
 from rollouts.config.ranking import load_ranking
 from rollouts.simulator.baselines import TUNED, seer
-from rollouts.simulator.saved import SimulationWriter, check_room, keep
+from rollouts.simulator.saved import SimulationWriter, require_empty_dir, save
 from rollouts.simulator.scenario import Scenario
 from rollouts.simulator.score import SimulationResult
 from rollouts.simulator.simulation import SimulatedPolicy, Simulation
@@ -24,28 +24,28 @@ def simulate(
     watch: Watch = lambda label: lambda: None,
     run_dir: Path | None = None,
 ) -> SimulationResult:
-    """With no name, under the scenario's own policy. With `run_dir`, it is kept there."""
+    """`name` defaults to the scenario's own policy. With `run_dir`, the run is saved there."""
     schedule = scenario.spec.schedule
     name = name or schedule.policy
     if name not in POLICIES + BASELINES:
         raise InputError(f"--policy {name}: use one of: {', '.join(POLICIES + BASELINES)}.")
     if run_dir:
-        check_room(run_dir)
+        require_empty_dir(run_dir)
     tuning = {}
     if name in TUNED:
-        best, contender = tune(scenario, name, watch)
+        best, policy = tune(scenario, name, watch)
         if not run_dir:
             return best
         tuning = best.tuning
     elif name == "seer":
-        contender = seer(schedule)
+        policy = seer(schedule)
     else:
         spec = structs.replace(scenario.spec, schedule=structs.replace(schedule, policy=name))
         scenario = replace(scenario, spec=spec)
-        contender = SimulatedPolicy(name=name, ranking=load_ranking(schedule.ranking))
+        policy = SimulatedPolicy(name=name, ranking=load_ranking(schedule.ranking))
 
-    def run(keeper: SimulationWriter | None = None) -> SimulationResult:
-        result = Simulation(scenario, contender, keeper).run(watch(name))
+    def run(writer: SimulationWriter | None = None) -> SimulationResult:
+        result = Simulation(scenario, policy, writer).run(watch(name))
         return structs.replace(result, tuning=tuning)
 
-    return keep(run_dir, [each.name for each in scenario.workloads], run) if run_dir else run()
+    return save(run_dir, [each.name for each in scenario.workloads], run) if run_dir else run()

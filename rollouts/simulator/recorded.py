@@ -22,18 +22,18 @@ _COLUMNS += ["segment_starts", "summary_starts"]
 
 class Recording(NamedTuple):
     sources: list[tuple[Workload, float]]
-    """Those for training, each with its weight."""
+    """The training sources, each with its weight."""
     costs: Costs
     token_bytes: int
     settings: dict[str, Any]
-    """The run's own, in the shape of a simulation's config."""
+    """The run's settings, in the shape of a simulation's config."""
 
 
 class _Member(NamedTuple):
     trajectory: int
     source: str
     episode: WorkloadEpisode
-    """As far as it got."""
+    """The episode so far, which may be unfinished."""
     unfinished_since: int | None
     """The version of its first token, if it was still running at the end."""
 
@@ -52,7 +52,7 @@ def read_recording(run_dir: RunDir) -> Recording:
         )
     if not (updates and timings.steps and timings.loads):
         raise InputError(f"{run_dir.path}: has no update to calibrate on. Let the run make one.")
-    known = _known(members, len(updates) - config.schedule.overdue_age)
+    known = _unbiased_members(members, len(updates) - config.schedule.overdue_age)
     sources = []
     for source in config.tasks:
         own = [each.episode for each in known if each.source == source.name]
@@ -75,7 +75,7 @@ def read_recording(run_dir: RunDir) -> Recording:
 
 
 def fit(products: NDArray[np.float64]) -> list[float]:
-    """Least squares with no negative cost, from the products of rows that end with their time."""
+    """Non-negative least squares. `products` is X.T @ X, where X's last column is the time."""
     size = len(products) - 1
     scale = np.sqrt(np.diag(products)[:size]).clip(min=1e-30)
     gram, moments = products[:size, :size] / np.outer(scale, scale), products[:size, size] / scale
@@ -95,9 +95,9 @@ def _member(row: dict[str, Any]) -> _Member | None:
         return None
     observed, waits = [*runs[2::2], 0], [*row["wait_seconds"], 0.0]
     for turn, (start, end) in enumerate(pairwise(list(accumulate(runs))[1::2])):
-        if start in row["segment_starts"]:  # the model's contexts only grow, so it adds nothing
+        if start in row["segment_starts"]:  # a rewritten context: simulated ones only grow
             observed[turn] = 0
-        if end - runs[2 * turn + 3] in (row["summary_starts"] or ()):  # nothing is waited for
+        if end - runs[2 * turn + 3] in (row["summary_starts"] or ()):  # a summary has no tool wait
             waits.insert(turn + 2, 0.0)
     turns = tuple(map(WorkloadTurn, runs[1::2], observed, waits[1:]))
     episode = WorkloadEpisode(row["group_id"], runs[0], turns, setup_seconds=waits[0])
@@ -105,10 +105,10 @@ def _member(row: dict[str, Any]) -> _Member | None:
     return _Member(int(row["trajectory_id"][1:]), row["source"], episode, since)
 
 
-def _known(members: list[_Member], cutoff_version: int) -> list[_Member]:
-    """The groups before the first that the run's end cut off young, whose lengths say little.
+def _unbiased_members(members: list[_Member], cutoff_version: int) -> list[_Member]:
+    """Keeps the groups before the first that the run's end cut off too early to show its length.
 
-    Taking the finished groups after it too would favour short ones.
+    Including the finished groups after that one would bias the workload towards short episodes.
     """
     for member in members:
         if member.unfinished_since is not None and member.unfinished_since > cutoff_version:

@@ -80,23 +80,23 @@ class SimulationWriter:
         self._rows = []
 
 
-def check_room(path: Path) -> None:
-    """Before the simulation, which may be long."""
+def require_empty_dir(path: Path) -> None:
+    """Called before the simulation, so that a long one does not end with nowhere to be saved."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"--run-dir {path}: is not empty. Name a new or empty directory.")
 
 
-def keep(
+def save(
     path: Path, sources: list[str], run: Callable[[SimulationWriter], SimulationResult]
 ) -> SimulationResult:
-    """The JSON file is written last, so a directory that has it is whole."""
+    """Runs a simulation and saves it. The JSON file is written last, and marks it as complete."""
     run_dir = RunDir(path)
     try:
         with _table(run_dir) as writer:
-            result = run(keeper := SimulationWriter(writer, sources))
+            result = run(simulation_writer := SimulationWriter(writer, sources))
         with replacing(run_dir.simulation) as partial:
             partial.write_bytes(
-                msgspec.json.encode(SavedSimulation(FORMAT, result, *keeper.ending))
+                msgspec.json.encode(SavedSimulation(FORMAT, result, *simulation_writer.ending))
             )
     except OSError as error:
         raise InputError(f"--run-dir {path}: cannot be written ({error.strerror}).") from error

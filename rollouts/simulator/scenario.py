@@ -1,4 +1,4 @@
-"""Everything that a simulated run is, apart from its policy."""
+"""All the inputs of a simulated run, apart from its policy."""
 
 from dataclasses import dataclass
 

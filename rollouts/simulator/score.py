@@ -23,11 +23,11 @@ class SimulationResult(Struct, frozen=True, kw_only=True):
     release_age: int
     elapsed_s: float
     mean_running: float
-    """As updates began."""
+    """The mean number of trajectories that were running when an update began."""
     preemptions: int
     moves: int
     source_shares: tuple[float, ...]
-    """Of the trajectories that reached the trainer."""
+    """Each source's share of the trajectories that reached the trainer."""
     ledger: Ledger
     tuning: dict[str, int] = {}
     """The settings that a baseline's sweep chose."""
@@ -48,7 +48,7 @@ class ResultCounter:
         self.by_source: Counter[int] = Counter()
 
     def count_release(self, sequence: Sequence, released: bool) -> None:
-        """Or take one back, where a baseline drops work that was ready."""
+        """Counts a release, or undoes it when a baseline drops work that was ready."""
         change, sequence.released = 1 if released else -1, released
         self.released += change
         self.released_tokens += change * sequence.sampled

@@ -78,7 +78,7 @@ def _settings(
         if hardware := table.keys() & {"gpu", "model", "cluster"}:
             raise InputError(f"{min(hardware)}: a run's costs are measured. Set costs.* instead.")
         defaults |= recording.settings
-    table = _over(defaults, table)
+    table = _with_defaults(defaults, table)
     config = convert({key: table[key] for key in table.keys() - {"costs"}}, SimulationConfig)
     if recording:
         costs, token_bytes = recording.costs, float(recording.token_bytes)
@@ -89,7 +89,7 @@ def _settings(
         )
         token_bytes = config.model.kv_bytes
     costs = _with_capacities(costs, config.kv, token_bytes)
-    config = convert(_over({"costs": to_builtins(costs)}, table), SimulationConfig)
+    config = convert(_with_defaults({"costs": to_builtins(costs)}, table), SimulationConfig)
     return config, config.costs or costs
 
 
@@ -107,7 +107,7 @@ def _preset(table: _Table, key: str, presets: Mapping[str, Struct], default: str
     return figures
 
 
-def _over(defaults: _Table, table: _Table) -> _Table:
+def _with_defaults(defaults: _Table, table: _Table) -> _Table:
     merged = defaults | table
     for key in defaults.keys() & table.keys():
         if isinstance(defaults[key], dict) and isinstance(table[key], dict):

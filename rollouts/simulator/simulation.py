@@ -1,6 +1,6 @@
 """One simulated run: it carries out the scheduler's commands, and tells it what happened.
 
-It holds a trajectory from its start to its outcome, and nothing of it afterwards.
+A trajectory is kept in memory only from its start until it has its outcome.
 """
 
 import random
@@ -30,7 +30,7 @@ from rollouts.store.pace import Activity
 
 @dataclass(frozen=True, kw_only=True)
 class SimulatedPolicy:
-    """A way to schedule. What it leaves out is as the scenario has it."""
+    """A scheduling policy to simulate. Fields that are None default to the scenario's settings."""
 
     name: str
     policy: Policy | None = None
@@ -42,34 +42,34 @@ class SimulatedPolicy:
 
 class Simulation:
     def __init__(
-        self, scenario: Scenario, contender: SimulatedPolicy, keeper: SimulationWriter | None = None
+        self, scenario: Scenario, policy: SimulatedPolicy, writer: SimulationWriter | None = None
     ) -> None:
-        self._scenario, self._contender, self._costs = scenario, contender, scenario.costs
-        self._scheduler = Scheduler(scenario.spec, contender.ranking, contender.policy)
+        self._scenario, self._policy, self._costs = scenario, policy, scenario.costs
+        self._scheduler = Scheduler(scenario.spec, policy.ranking, policy.policy)
         self._clock = Clock()
         pool = external_pool(scenario.costs)
-        self._tracer = Tracer(keeper, self._scheduler, self._clock, pool) if keeper else None
+        self._tracer = Tracer(writer, self._scheduler, self._clock, pool) if writer else None
         self._handle = (self._tracer or self._scheduler).handle
         self._note = self._tracer.note if self._tracer else lambda sequence, doing: None
-        around = EngineContext(
+        context = EngineContext(
             clock=self._clock,
             costs=scenario.costs,
             pool=pool,
             max_batch=scenario.max_batch,
-            kv_lifetime=contender.kv_lifetime or scenario.kv_lifetime,
+            kv_lifetime=policy.kv_lifetime or scenario.kv_lifetime,
             sampled=self._sampled,
-            let_in=lambda sequence: self._note(sequence, Activity.SAMPLING),
+            turn_started=lambda sequence: self._note(sequence, Activity.SAMPLING),
             turn_ended=self._turn_ended,
-            report=self._tell,
+            report=self._submit,
         )
-        self._engines = [SimulatedEngine(number, around) for number in range(scenario.engines)]
+        self._engines = [SimulatedEngine(number, context) for number in range(scenario.engines)]
         self._rewards = random.Random(scenario.seed)
         self._drawn: dict[int, tuple[int, int, list[WorkloadEpisode]]] = {}
         self._sequences: dict[int, Sequence] = {}
         self._running = 0
-        self._replies: deque[events.Event] = deque()
+        self._events: deque[events.Event] = deque()
         self._pausing_s = 0.0
-        self._tally = ResultCounter(scenario.spec.schedule.overdue_age)
+        self._counts = ResultCounter(scenario.spec.schedule.overdue_age)
         self._end: commands.EndRun | None = None
         self._on_update: Callable[[], None] = lambda: None
         self._handlers: dict[type, Callable[[Any], None]] = {
@@ -90,20 +90,20 @@ class Simulation:
     def run(self, on_update: Callable[[], None] = lambda: None) -> SimulationResult:
         self._on_update = on_update
         for engine in self._engines:
-            self._tell(events.EngineJoined(engine.number))
-        self._tell(events.RunStarted())
+            self._submit(events.EngineJoined(engine.number))
+        self._submit(events.RunStarted())
         self._clock.run()
         if not (self._end and self._end.complete):
             reason = self._end.reason if self._end else "it waits, and nothing is on its way"
-            raise RunError(f"the simulation of {self._contender.name} stopped early: {reason}.")
+            raise RunError(f"the simulation of {self._policy.name} stopped early: {reason}.")
         if self._tracer:
             self._tracer.end(self._sequences.values())
         return self._result()
 
-    def _tell(self, event: events.Event) -> None:
-        self._replies.append(event)
-        while self._replies:
-            for command in self._handle(self._replies.popleft()):
+    def _submit(self, event: events.Event) -> None:
+        self._events.append(event)
+        while self._events:
+            for command in self._handle(self._events.popleft()):
                 self._handlers[type(command)](command)
 
     # Episodes
@@ -114,7 +114,7 @@ class Simulation:
         episodes = scenario.workloads[command.source].draw(command.index, size, scenario.seed)
         shared = min(episode.prompt_tokens for episode in episodes)
         self._drawn[command.group] = (command.source, shared, episodes[::-1])
-        self._replies.append(events.TaskDrawn(command.group, command.index, str(episodes[0].group)))
+        self._events.append(events.TaskDrawn(command.group, command.index, str(episodes[0].group)))
 
     def _start(self, command: commands.StartTrajectory) -> None:
         source, shared, episodes = self._drawn[command.group]
@@ -143,7 +143,7 @@ class Simulation:
             sequence.engine.forget(sequence)
             self._running -= 1
             self._note(sequence, None)
-            self._tell(events.TrajectoryFinished(sequence.id, 1, self._rewards.random(), "ended"))
+            self._submit(events.TrajectoryFinished(sequence.id, 1, self._rewards.random(), "ended"))
             return
         if sequence.turn:
             sequence.context += turns[sequence.turn - 1].observation_tokens
@@ -171,7 +171,7 @@ class Simulation:
     def _move(self, command: commands.MoveTrajectory) -> None:
         sequence = self._sequences[command.trajectory]
         sequence.engine.hand_over(sequence, self._engines[command.engine])
-        self._tally.moves += 1
+        self._counts.moves += 1
 
     def _cancel(self, command: commands.CancelTrajectory) -> None:
         sequence = self._sequences[command.trajectory]
@@ -180,12 +180,12 @@ class Simulation:
         self._note(sequence, None)
 
     def _release(self, command: commands.ReleaseTrajectory) -> None:
-        self._tally.count_release(self._sequences[command.trajectory], released=True)
+        self._counts.count_release(self._sequences[command.trajectory], released=True)
 
     def _settle(self, command: commands.SettleTrajectory) -> None:
         sequence = self._sequences.pop(command.trajectory)
         if sequence.released and command.outcome is Outcome.DROPPED:
-            self._tally.count_release(sequence, released=False)
+            self._counts.count_release(sequence, released=False)
         if self._tracer:
             self._tracer.settled(sequence, command.outcome, command.trained_at)
 
@@ -197,50 +197,50 @@ class Simulation:
 
     def _update(self, command: commands.StartUpdate) -> None:
         members = [self._sequences[member.trajectory] for member in command.members]
-        self._tally.count_update(command, members, self._running)
+        self._counts.count_update(command, members, self._running)
         tokens, pairs = training_work([(each.group, each.episode) for each in members])
         costs = self._costs
         seconds = costs.train_s + tokens * costs.train_token_s + pairs * costs.train_pair_s
         seconds += self._pausing_s
-        self._clock.after(seconds, self._tell, events.UpdateFinished(command.version + 1))
+        self._clock.after(seconds, self._submit, events.UpdateFinished(command.version + 1))
         self._on_update()
 
     def _load(self, command: commands.LoadWeights) -> None:
         engine = self._engines[command.engine]
         engine.pause(free_memory=False)
-        loads = command.version and command.version % self._contender.sync_every == 0
+        loads = command.version and command.version % self._policy.sync_every == 0
         self._clock.after(self._costs.load_s if loads else 0.0, self._loaded, command)
 
     def _loaded(self, command: commands.LoadWeights) -> None:
-        version = command.version - command.version % self._contender.sync_every
+        version = command.version - command.version % self._policy.sync_every
         self._engines[command.engine].resume(version)
-        self._tell(events.WeightsLoaded(command.engine, command.version))
+        self._submit(events.WeightsLoaded(command.engine, command.version))
 
     def _stop(self, command: commands.EndRun) -> None:
         self._end = command
         self._clock.stop()
 
     def _result(self) -> SimulationResult:
-        tally, ledger, seconds = self._tally, self._scheduler.ledger, self._clock.now
+        counts, ledger, seconds = self._counts, self._scheduler.ledger, self._clock.now
         sources = self._scenario.spec.sources
         mean_tokens = fmean(
             [workload.mean_tokens for workload in self._scenario.workloads],
             [source.weight for source in sources],
         )
         return SimulationResult(
-            policy=self._contender.name,
-            goodput=tally.timely_tokens / seconds,
-            trained_tokens_per_s=tally.trained_tokens / seconds,
-            mean_batch=tally.trained / tally.updates,
-            updates=tally.updates,
+            policy=self._policy.name,
+            goodput=counts.timely_tokens / seconds,
+            trained_tokens_per_s=counts.trained_tokens / seconds,
+            mean_batch=counts.trained / counts.updates,
+            updates=counts.updates,
             dropped_share=ledger.dropped / ledger.admitted,
-            max_trained_age=tally.max_age,
-            length_bias=tally.released_tokens / tally.released / mean_tokens,
-            release_age=tally.release_age,
+            max_trained_age=counts.max_age,
+            length_bias=counts.released_tokens / counts.released / mean_tokens,
+            release_age=counts.release_age,
             elapsed_s=seconds,
-            mean_running=tally.running / tally.updates,
+            mean_running=counts.running / counts.updates,
             preemptions=sum(engine.preemptions for engine in self._engines),
-            moves=tally.moves,
-            source_shares=tuple(tally.by_source[n] / tally.trained for n in range(len(sources))),
+            moves=counts.moves,
+            source_shares=tuple(counts.by_source[n] / counts.trained for n in range(len(sources))),
             ledger=ledger,
         )

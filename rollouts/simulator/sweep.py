@@ -14,10 +14,10 @@ from rollouts.simulator.score import SimulationResult
 from rollouts.simulator.simulation import SimulatedPolicy, Simulation
 
 MAX_BATCH_GROWTH = 1.1
-"""Over `rollover`'s. Larger batches mean fewer versions and younger tokens, so do not compare."""
+"""Limits a baseline's mean batch, relative to `rollover`'s: large ones make tokens younger."""
 STEPS_PER_DOUBLING = 4
 FIRST_STEP, STEPS = 4, range(-12, 25)
-"""From an eighth of a batch to 64 batches, beginning at two."""
+"""The concurrencies to search: from an eighth of a batch to 64 batches, starting at two."""
 
 _Merit = tuple[float, float]
 Watch = Callable[[str], Callable[[], None]]
@@ -25,7 +25,7 @@ Watch = Callable[[str], Callable[[], None]]
 
 
 def tune(scenario: Scenario, name: str, watch: Watch) -> tuple[SimulationResult, SimulatedPolicy]:
-    """The best result, and a new contender that would give it again."""
+    """Returns the baseline's best result, and a fresh policy that would reproduce it."""
     policy = Rollover(scenario.spec.schedule, Admission.of(scenario.spec.schedule))
     ours = Simulation(scenario, SimulatedPolicy(name="rollover", policy=policy)).run(
         watch("rollover")
@@ -43,24 +43,24 @@ def tune(scenario: Scenario, name: str, watch: Watch) -> tuple[SimulationResult,
 def _climb(
     scenario: Scenario,
     variant: Callable[[ScheduleConfig, int], SimulatedPolicy],
-    judge: Callable[[SimulationResult], _Merit],
+    merit_of: Callable[[SimulationResult], _Merit],
     watch: Watch,
 ) -> SimulationResult:
-    """Go each way in coarse steps until two in a row gain nothing, then try the fine ones."""
+    """Searches each way in coarse steps until two in a row gain nothing, then in fine steps."""
     schedule = scenario.spec.schedule
 
     @cache
     def run(groups: int) -> SimulationResult:
         limit = groups * schedule.group_size
-        contender = variant(schedule, limit)
-        result = Simulation(scenario, contender).run(watch(f"{contender.name} at {limit:,}"))
-        return replace(result, tuning={"concurrency": limit, "sync_every": contender.sync_every})
+        candidate = variant(schedule, limit)
+        result = Simulation(scenario, candidate).run(watch(f"{candidate.name} at {limit:,}"))
+        return replace(result, tuning={"concurrency": limit, "sync_every": candidate.sync_every})
 
     def at(step: int) -> SimulationResult:
         return run(max(1, round(schedule.groups_per_update * 2 ** (step / STEPS_PER_DOUBLING))))
 
     def merit(step: int) -> _Merit:
-        return judge(at(step))
+        return merit_of(at(step))
 
     best = FIRST_STEP
     for stride in (2, -2):

@@ -1,4 +1,4 @@
-"""Episodes as counts and waits: from a file, or generated to match published reasoning lengths."""
+"""Episodes as token counts and waits, read from a file or generated to match published lengths."""
 
 import random
 import re
@@ -44,7 +44,7 @@ class WorkloadEpisode(Struct, frozen=True, gc=False):
 
     @property
     def context_tokens(self) -> int:
-        """At its end. The last observation is never shown to the model."""
+        """The context's final length. The last observation is never shown to the model."""
         observed = sum(turn.observation_tokens for turn in self.turns[:-1])
         return self.prompt_tokens + self.sampled_tokens + observed
 
@@ -53,7 +53,7 @@ class Workload:
     def __init__(
         self, name: str, episodes: list[WorkloadEpisode], keeps_order: bool = False
     ) -> None:
-        """With `keeps_order`, only the passes after the first are shuffled."""
+        """With `keeps_order`, the first epoch is in the given order. Later ones are shuffled."""
         groups: dict[str | int, list[WorkloadEpisode]] = {}
         for episode in episodes:
             groups.setdefault(episode.group, []).append(episode)
@@ -61,7 +61,7 @@ class Workload:
         self.groups = list(groups.values())
         self.group_size = Counter(map(len, self.groups)).most_common(1)[0][0]
         self.longest_context = max(episode.context_tokens for episode in episodes)
-        # By group, because each is drawn equally often, whatever its size.
+        # A mean of group means, because each group is drawn equally often, whatever its size.
         self.mean_tokens = fmean(
             fmean(episode.sampled_tokens for episode in group) for group in self.groups
         )
@@ -69,7 +69,7 @@ class Workload:
         self._order: tuple[tuple[int, int] | None, list[list[WorkloadEpisode]]] = (None, [])
 
     def draw(self, index: int, size: int, seed: int) -> list[WorkloadEpisode]:
-        """A group of `size`. Where the workload's differ in size, its members take turns."""
+        """Returns `size` episodes of one group, cycling through the group if its size differs."""
         epoch, place = divmod(index, len(self.groups))
         if self._order[0] != (seed, epoch):
             order = self.groups.copy()
@@ -126,13 +126,11 @@ BETWEEN_GROUPS = 0.75
 
 
 def reasoning_workload(name: str) -> Workload:
-    """Single turns, log-normal and cut at the longest, scaled until their mean is the paper's."""
+    """Generates single turns with log-normal lengths that have the paper's maximum and mean."""
     requests, size, mean, longest = REASONING[name]
-    chance = random.Random(name)
-    shared = [chance.gauss(0, sqrt(BETWEEN_GROUPS)) for _ in range(requests // size)]
-    scores = [
-        each + chance.gauss(0, sqrt(1 - BETWEEN_GROUPS)) for each in shared for _ in range(size)
-    ]
+    rng = random.Random(name)
+    shared = [rng.gauss(0, sqrt(BETWEEN_GROUPS)) for _ in range(requests // size)]
+    scores = [each + rng.gauss(0, sqrt(1 - BETWEEN_GROUPS)) for each in shared for _ in range(size)]
 
     def lengths(centre: float) -> list[int]:
         return [min(longest, 1 + int(exp(centre + LOG_SPREAD * score))) for score in scores]
