@@ -26,9 +26,9 @@ __all__ = ["Batch", "Checkpoint", "InputError", "LiveRun", "RunError", "Trajecto
 class Checkpoint(NamedTuple):
     version: int
     weights: Path
-    """A transformers folder."""
+    """A model folder in the transformers format."""
     state: Path
-    """A folder for whatever else the trainer needs to go on. Version 0 has none."""
+    """A folder for the rest of the trainer's state, such as its optimizer. Version 0 has none."""
 
 
 class LiveRun:
@@ -38,7 +38,7 @@ class LiveRun:
     """
 
     checkpoint: Checkpoint
-    """The newest that is committed."""
+    """The newest committed checkpoint."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class LiveRun:
         overrides: Sequence[str] = (),
         address: str | None = None,
     ) -> None:
-        """`overrides` and `address` are as `--set` and `--address`."""
+        """`overrides` and `address` mean the same as the flags `--set` and `--address`."""
         self._config, self._run_dir = Path(config).absolute(), RunDir(Path(run_dir).resolve())
         self._options = [f"--set={each}" for each in (*overrides, "train.kind=own")]
         self._options += [f"--address={address}"] if address else []
@@ -57,17 +57,17 @@ class LiveRun:
 
     def __enter__(self) -> Self:
         folder = self._run_dir.path
-        is_there = self._run_dir.resting_journal.exists()
-        words = ["resume", folder] if is_there else ["run", self._config, "--run-dir", folder]
+        resumes = self._run_dir.resting_journal.exists()
+        argv = ["resume", folder] if resumes else ["run", self._config, "--run-dir", folder]
         ours, theirs = socket.socketpair()
         with theirs:
-            words += [*self._options, f"--trainer-link={theirs.fileno()}"]
+            argv += [*self._options, f"--trainer-link={theirs.fileno()}"]
             self._driver = subprocess.Popen(
-                [sys.executable, "-P", "-m", "launch", *map(str, words)],
+                [sys.executable, "-P", "-m", "launch", *map(str, argv)],
                 stdin=subprocess.DEVNULL,
                 env=os.environ | {"TTY_COMPATIBLE": "0"},  # plain lines, as the trainer prints too
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # so that it hears of Ctrl-C once, from here
+                start_new_session=True,  # so that Ctrl-C stops it only once, through this process
             )
         self._link = Link(ours)
         try:
@@ -82,7 +82,7 @@ class LiveRun:
         self._driver.wait()
 
     def batches(self) -> Iterator[Batch]:
-        """Each as soon as it is ready, until the run has reached `updates`."""
+        """Yields each batch as soon as it is ready, until the run has reached `updates`."""
         while True:
             if self._offer:
                 raise InputError("publish the weights of a batch before asking for the next.")
@@ -100,7 +100,7 @@ class LiveRun:
         try:
             yield new
         finally:
-            if not new.state.exists():  # the driver has cleared up, and its reason is on its way
+            if not new.state.exists():  # the driver failed and removed it: wait for its error
                 self._await_commit()
         self._check(new.weights)
         self._link.send(Saved())
@@ -108,7 +108,7 @@ class LiveRun:
         self._offer = None
 
     def _check(self, weights: Path) -> None:
-        """A version that no engine can load would, once committed, end the run for good."""
+        """Rejects weights that no engine could load: once committed, they would end the run."""
         if not ((weights / "config.json").is_file() and any(weights.glob("*.safetensors"))):
             raise InputError(
                 "the new weights are missing. Call model.save_pretrained(new.weights)."

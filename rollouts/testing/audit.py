@@ -1,4 +1,4 @@
-"""Holds a scheduler to its promises, from its events and commands alone."""
+"""Checks a scheduler's invariants, using only its events and commands."""
 
 from collections import Counter, defaultdict
 from math import isclose, isfinite
@@ -19,7 +19,7 @@ class Audit:
         self.pending: dict[int, ExpectedTrajectory] = {}
         self.outcomes: dict[int, Outcome] = {}
         self.engines: dict[int, int | None] = {}
-        """Those alive, and the version that each has loaded."""
+        """The live engines, and the version that each has loaded."""
         self.version = 0
         self.end: do.EndRun | None = None
         self._spec, self._schedule = spec, spec.schedule
@@ -38,9 +38,9 @@ class Audit:
         return [each for each in self.pending.values() if each.running]
 
     def check(self, event: saw.Event, decided: list[do.Command], ledger: Ledger) -> None:
-        """`event` is news: neither a repeat, nor from an attempt that is over."""
+        """`event` must be new: neither a repeat, nor from an attempt that is over."""
         finished_update = self._training if isinstance(event, saw.UpdateFinished) else None
-        self._hear(event)
+        self._apply_event(event)
         if isinstance(event, saw.RunResumed):
             decided = self._without_repeated_update(decided)
         if self._is_rollover and any(_takes_batch(each, finished_update) for each in decided):
@@ -48,11 +48,11 @@ class Audit:
         for command in decided:
             require(command.reason, "every decision carries its reason")
             require(not self.end, "nothing is decided after the end")
-            self._obey(command)
+            self._check_command(command)
         self._check_ledger(ledger)
         self._check_bounds()
 
-    def _hear(self, event: saw.Event) -> None:
+    def _apply_event(self, event: saw.Event) -> None:
         match event:
             case saw.TaskDrawn():
                 source = self._sources[event.group]
@@ -138,7 +138,7 @@ class Audit:
     def _judged(self, group: ExpectedGroup, event: saw.GroupJudged) -> None:
         self._judging.remove(group)
         is_valid = event.rewards and all(each is None or isfinite(each) for each in event.rewards)
-        for place, expected in enumerate(group.for_the_judge()):
+        for place, expected in enumerate(group.to_judge()):
             if is_valid and (reward := event.rewards[place]) is not None:
                 self._reward(expected, reward)
             else:
@@ -159,21 +159,21 @@ class Audit:
                 elif overdue == "drop" and not (expected.due or expected.has_left_group):
                     expected.due = Outcome.DROPPED
 
-    def _obey(self, command: do.Command) -> None:
+    def _check_command(self, command: do.Command) -> None:
         match command:
             case do.DrawTask():
                 self._sources[command.group] = command.source
             case do.StartTrajectory():
                 self._start(command)
             case do.RankTrajectory():
-                self._if_running(command.trajectory).rank = command.rank
+                self._require_running(command.trajectory).rank = command.rank
             case do.MoveTrajectory():
-                self._place(self._if_running(command.trajectory), command.engine)
+                self._place(self._require_running(command.trajectory), command.engine)
             case do.CancelTrajectory():
-                self._if_running(command.trajectory).running = False
+                self._require_running(command.trajectory).running = False
             case do.JudgeGroup():
                 group = self._groups[command.group]
-                is_whole = command.members == tuple(each.id for each in group.for_the_judge())
+                is_whole = command.members == tuple(each.id for each in group.to_judge())
                 require(is_whole and group not in self._judging, "a whole group is judged once")
                 self._judging.add(group)
             case do.ReleaseTrajectory():
@@ -197,7 +197,7 @@ class Audit:
                     self._check_evaluated(is_due=True)
                 self.end = command
 
-    def _if_running(self, trajectory: int) -> ExpectedTrajectory:
+    def _require_running(self, trajectory: int) -> ExpectedTrajectory:
         expected = self.pending.get(trajectory)
         require(expected and expected.running, "only a running trajectory gets orders")
         return self.pending[trajectory]
@@ -313,7 +313,7 @@ class Audit:
                 require(expected.id in (self._training or ()), "an update settles its trajectories")
             elif expected.awaits_judge:
                 is_asked = expected.group in self._judging
-                require(is_asked == bool(expected.group.for_the_judge()), "a whole group is judged")
+                require(is_asked == bool(expected.group.to_judge()), "a whole group is judged")
             elif expected.reward is None:
                 require(
                     expected.running and not expected.due, "unfinished work runs, or is settled"
@@ -337,7 +337,7 @@ class Audit:
 
 
 def _takes_batch(command: do.Command, finished_update: set[int] | None) -> bool:
-    """A batch with no signal is settled without an update."""
+    """Whether the command takes a new batch. One with no signal is settled without an update."""
     if isinstance(command, do.SettleTrajectory):
         return command.trained_at is not None and command.trajectory not in (finished_update or ())
     return isinstance(command, do.StartUpdate)

@@ -8,7 +8,7 @@ from rollouts.scheduler.ledger import Outcome
 
 
 def require(holds: object, promise: str) -> None:
-    """Not `assert`, which `python -O` would remove."""
+    """Raises `AssertionError` unless `holds`. A plain `assert` would be removed by `python -O`."""
     if not holds:
         raise AssertionError(f"broken promise: {promise}")
 
@@ -29,7 +29,7 @@ class ExpectedGroup:
             self.frozen = {each.id: each.reward for each in self.members if each.reward is not None}
 
     def held(self) -> list["ExpectedTrajectory"]:
-        """Those that have a reward, and wait for their siblings."""
+        """The members that have a reward, and wait for their siblings."""
         waiting = (each for each in self.members if not (each.has_left_group or each.due))
         return [each for each in waiting if each.reward is not None]
 
@@ -40,7 +40,7 @@ class ExpectedGroup:
         is_held = self.is_eval or self.is_judged
         return is_old and is_unfinished and self.frozen is None and not is_held
 
-    def for_the_judge(self) -> list["ExpectedTrajectory"]:
+    def to_judge(self) -> list["ExpectedTrajectory"]:
         is_complete = not any(member.running for member in self.members)
         return [each for each in self.members if each.awaits_judge and is_complete]
 
@@ -56,19 +56,19 @@ class ExpectedTrajectory:
     carried: bool = False
     awaits_judge: bool = False
     versions: list[int] = field(default_factory=list)
-    """Of each token."""
+    """The version that sampled each token."""
     reward: float | None = None
     advantage: float | None = None
-    """Once released. A distilled trajectory's is 0."""
+    """Set when the trajectory is released. A distilled trajectory's is 0."""
     old_advantage: float | None = None
-    """Where it is released because the reward's code has changed."""
+    """The advantage under the old reward, if a change of the reward's code forced its release."""
     batched: bool = False
     due: Outcome | None = None
     """The outcome that it must get."""
 
     @property
     def has_left_group(self) -> bool:
-        """A distilled one leaves as it finishes, before anything else is decided."""
+        """Whether it is released. A distilled trajectory counts as soon as it has finished."""
         return self.advantage is not None or (self.group.is_distilled and self.reward is not None)
 
     def true_advantage(self) -> float:

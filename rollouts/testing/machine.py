@@ -1,4 +1,4 @@
-"""Drives the real scheduler through faults in any order. Then they stop, and the work must end."""
+"""Drives the real scheduler through random faults, then checks that all work ends without them."""
 
 from collections.abc import Callable
 from random import Random
@@ -62,7 +62,7 @@ def _rule(act: Callable[[World, Random], None]) -> Callable[..., None]:
 
 
 class SchedulerMachine(RuleBasedStateMachine):
-    """Subclass it to set `ranking`, as a `staticmethod`."""
+    """A Hypothesis state machine. Subclass it to set `ranking`, as a `staticmethod`."""
 
     ranking: ClassVar[Ranking | None] = None
     carried_first: ClassVar[bool] = True
@@ -99,7 +99,7 @@ class SchedulerMachine(RuleBasedStateMachine):
 def check_ranking(
     ranking: Ranking, *, examples: int = 100, seed: int = 0, carried_first: bool = True
 ) -> None:
-    """Raises, with the shortest run that shows it, if `ranking` breaks a promise."""
+    """Raises if `ranking` breaks an invariant of the scheduler, and shows the shortest such run."""
     members = {"ranking": staticmethod(ranking), "carried_first": carried_first}
     machine = type("SchedulerMachine", (SchedulerMachine,), members)
     settings = hypothesis.settings(

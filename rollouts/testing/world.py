@@ -1,4 +1,4 @@
-"""Engines, a trainer and episodes that do as the scheduler says, but late, twice or never."""
+"""Fake engines, trainer and episodes, which may answer the scheduler late, twice or never."""
 
 from collections.abc import Callable
 from math import inf, nan
@@ -34,149 +34,149 @@ class World:
         self._spec, self._ranking, self._carried_first = spec, ranking, carried_first
         self._core = Scheduler(spec, ranking)
         self._restored = Scheduler(spec, ranking)
-        self._heard: list[saw.Event] = []
+        self._history: list[saw.Event] = []
         self._replies: list[saw.Event] = []
         self._joined = self._resumes = 0
         for _ in range(engines):
             self.add_an_engine(Random(0))
-        self._tell(saw.RunStarted())
+        self._submit(saw.RunStarted())
         self._answer_all()
 
-    def sample(self, chance: Random) -> None:
+    def sample(self, rng: Random) -> None:
         for expected in self._runnable():
-            if chance.random() < 0.8:
+            if rng.random() < 0.8:
                 self._sample(expected)
 
-    def finish(self, chance: Random) -> None:
+    def finish(self, rng: Random) -> None:
         if runnable := self._runnable():
-            self._finish(chance.choice(runnable), chance.choice(_REWARDS))
+            self._finish(rng.choice(runnable), rng.choice(_REWARDS))
 
-    def fail(self, chance: Random) -> None:
+    def fail(self, rng: Random) -> None:
         if running := self.audit.running:
-            expected = chance.choice(running)
+            expected = rng.choice(running)
             attempt = (expected.id, expected.attempt)
-            if chance.random() < 0.3:
-                self._tell(saw.TrajectoryFinished(*attempt, chance.choice([nan, inf]), "ended"))
+            if rng.random() < 0.3:
+                self._submit(saw.TrajectoryFinished(*attempt, rng.choice([nan, inf]), "ended"))
             else:
-                retryable, keeps_turns = chance.random() < 0.7, chance.random() < 0.5
-                self._tell(saw.AttemptFailed(*attempt, "a fault", retryable, keeps_turns))
-            self._tell_again(saw.TokensSampled(*attempt, 0, 1000))
-            self._tell_again(saw.TrajectoryFinished(*attempt, 1.0, "late"))
+                retryable, keeps_turns = rng.random() < 0.7, rng.random() < 0.5
+                self._submit(saw.AttemptFailed(*attempt, "a fault", retryable, keeps_turns))
+            self._submit_stale(saw.TokensSampled(*attempt, 0, 1000))
+            self._submit_stale(saw.TrajectoryFinished(*attempt, 1.0, "late"))
 
-    def answer(self, chance: Random) -> None:
-        for _ in range(chance.randint(1, 4)):
+    def answer(self, rng: Random) -> None:
+        for _ in range(rng.randint(1, 4)):
             if self._replies:
-                self._tell(self._replies.pop(chance.randrange(len(self._replies))))
+                self._submit(self._replies.pop(rng.randrange(len(self._replies))))
 
-    def let_the_young_overtake(self, chance: Random) -> None:
-        """What makes groups overdue: updates go by while a few old trajectories run on."""
-        self.sample(chance)
-        for _ in range(chance.randint(1, 4) * self._spec.schedule.batch_size):
+    def let_the_young_overtake(self, rng: Random) -> None:
+        """Makes groups overdue: updates go by while a few old trajectories keep running."""
+        self.sample(rng)
+        for _ in range(rng.randint(1, 4) * self._spec.schedule.batch_size):
             self._answer_all()
             if runnable := self._runnable():
-                self._finish(chance.choice(runnable[-3:]), chance.choice(_REWARDS))
+                self._finish(rng.choice(runnable[-3:]), rng.choice(_REWARDS))
 
-    def stall_the_trainer(self, chance: Random) -> None:
-        for _ in range(chance.choice([1, 2, 8]) * most_running(self._spec.schedule)):
+    def stall_the_trainer(self, rng: Random) -> None:
+        for _ in range(rng.choice([1, 2, 8]) * most_running(self._spec.schedule)):
             self._answer_all(but=lambda reply: isinstance(reply, saw.UpdateFinished))
-            self.finish(chance)
+            self.finish(rng)
 
-    def stall_the_judge(self, chance: Random) -> None:
-        for _ in range(chance.choice([1, 2, 8]) * most_running(self._spec.schedule)):
+    def stall_the_judge(self, rng: Random) -> None:
+        for _ in range(rng.choice([1, 2, 8]) * most_running(self._spec.schedule)):
             self._answer_all(but=lambda reply: isinstance(reply, saw.GroupJudged))
-            self.finish(chance)
+            self.finish(rng)
 
-    def skip_a_step(self, chance: Random) -> None:
-        """The gradient of the update under way is not finite."""
+    def skip_a_step(self, rng: Random) -> None:
+        """Makes the update that is under way report a gradient that is not finite."""
         for place, reply in enumerate(self._replies):
             if isinstance(reply, saw.UpdateFinished):
                 self._replies[place] = saw.UpdateFinished(reply.version, skipped=True)
 
-    def load_slowly(self, chance: Random) -> None:
-        """One engine is late with new weights, and meanwhile work may need a new place."""
-        slow = chance.choice(list(self.audit.engines) or [None])
-        for _ in range(chance.randint(1, 3) * self._spec.schedule.batch_size):
+    def load_slowly(self, rng: Random) -> None:
+        """Delays one engine's weight load, while other work finishes and an engine may be lost."""
+        slow = rng.choice(list(self.audit.engines) or [None])
+        for _ in range(rng.randint(1, 3) * self._spec.schedule.batch_size):
             self._answer_all(but=lambda reply: _is_from(reply, slow))
-            self.finish(chance)
-        if chance.random() < 0.5:
-            self.lose_an_engine(chance)
+            self.finish(rng)
+        if rng.random() < 0.5:
+            self.lose_an_engine(rng)
 
-    def repeat_an_old_event(self, chance: Random) -> None:
-        for event in chance.choices(self._heard, k=8):
-            self._tell_again(event)
+    def repeat_an_old_event(self, rng: Random) -> None:
+        for event in rng.choices(self._history, k=8):
+            self._submit_stale(event)
 
-    def report_load(self, chance: Random) -> None:
-        """Twice, as work moves only after it has waited from one report to the next."""
-        crowded = {engine: chance.random() < 0.5 for engine in self.audit.engines}
+    def report_load(self, rng: Random) -> None:
+        """Each engine reports twice, since work moves only if it is queued in both reports."""
+        crowded = {engine: rng.random() < 0.5 for engine in self.audit.engines}
         for engine in 2 * list(crowded):
             here = [expected.id for expected in self.audit.running if expected.engine == engine]
-            now = len(self._heard)
+            now = len(self._history)
             report = saw.EngineReported(
                 engine=engine,
                 uptime_s=now,
-                paused_s=now * chance.uniform(0, 1),
-                request_s=now * chance.uniform(0, 9),
-                queued_s=now * chance.uniform(0, 3),
+                paused_s=now * rng.uniform(0, 1),
+                request_s=now * rng.uniform(0, 9),
+                queued_s=now * rng.uniform(0, 3),
                 sampled_tokens=now,
-                fastest_step_s=chance.choice([0.0, 0.1]),
+                fastest_step_s=rng.choice([0.0, 0.1]),
                 free_tokens=0 if crowded[engine] else 1000,
                 queued=tuple(here[-2:]) if crowded[engine] else (),
             )
-            self._tell(report)
+            self._submit(report)
 
-    def lose_an_engine(self, chance: Random) -> None:
+    def lose_an_engine(self, rng: Random) -> None:
         if self.audit.engines:
-            lost = chance.choice(list(self.audit.engines))
-            self._tell(saw.EngineLost(lost))
+            lost = rng.choice(list(self.audit.engines))
+            self._submit(saw.EngineLost(lost))
             for reply in [each for each in self._replies if _is_from(each, lost)]:
                 self._replies.remove(reply)
-                self._tell_again(reply)
-            if chance.random() < 0.7:
-                self.add_an_engine(chance)
+                self._submit_stale(reply)
+            if rng.random() < 0.7:
+                self.add_an_engine(rng)
 
-    def add_an_engine(self, chance: Random) -> None:
+    def add_an_engine(self, rng: Random) -> None:
         self._joined += 1
-        self._tell(saw.EngineJoined(self._joined - 1))
+        self._submit(saw.EngineJoined(self._joined - 1))
 
-    def restart(self, chance: Random) -> None:
+    def restart(self, rng: Random) -> None:
         self._restored = Scheduler(self._spec, self._ranking, snapshot=self._restored.snapshot())
 
-    def crash(self, chance: Random) -> None:
-        """Every process dies, with all that was on its way, and the run is resumed.
+    def crash(self, rng: Random) -> None:
+        """Kills every process, loses all pending replies, and resumes the run.
 
-        Some rewards have been edited meanwhile.
+        The reward code of some sources is changed before the resume.
         """
         self._replies.clear()
         self._resumes += 1
-        self.restart(chance)
-        edited = tuple(n for n in range(len(self._spec.sources)) if chance.random() < 0.3)
+        self.restart(rng)
+        edited = tuple(n for n in range(len(self._spec.sources)) if rng.random() < 0.3)
         groups = dict.fromkeys(each.group for each in self.audit.running)
-        regradable = (each for each in groups if each.source in edited and chance.random() < 0.5)
-        regraded = {e.id: chance.choice(_REWARDS) + 5 for group in regradable for e in group.held()}
-        self._tell(saw.RunResumed(self._resumes, self._spec, edited, regraded))
-        for _ in range(chance.randint(1, 2)):
-            self.add_an_engine(chance)
-        self._tell(saw.RunStarted())
+        regradable = (each for each in groups if each.source in edited and rng.random() < 0.5)
+        regraded = {e.id: rng.choice(_REWARDS) + 5 for group in regradable for e in group.held()}
+        self._submit(saw.RunResumed(self._resumes, self._spec, edited, regraded))
+        for _ in range(rng.randint(1, 2)):
+            self.add_an_engine(rng)
+        self._submit(saw.RunStarted())
 
     def drain(self) -> None:
-        """With no more faults, and room for one trajectory at a time: the best ranked."""
-        audit, chance = self.audit, Random(0)
-        self.add_an_engine(chance)
-        owed = set(audit.pending)
-        for _ in range(5 * (len(owed) + most_running(self._spec.schedule))):
+        """Finishes the pending work with no more faults, one trajectory at a time in rank order."""
+        audit, rng = self.audit, Random(0)
+        self.add_an_engine(rng)
+        pending_ids = set(audit.pending)
+        for _ in range(5 * (len(pending_ids) + most_running(self._spec.schedule))):
             self._answer_all()
-            if audit.end or not owed & audit.pending.keys():
+            if audit.end or not pending_ids & audit.pending.keys():
                 break
             require(self._runnable(), "the scheduler never waits while nothing is on its way")
-            self._finish(min(self._runnable(), key=lambda expected: expected.rank), chance.random())
+            self._finish(min(self._runnable(), key=lambda expected: expected.rank), rng.random())
         if audit.end and not audit.end.complete:
             outcomes = list(audit.outcomes.values())
             failing = outcomes.count(Outcome.FAILED) >= MAX_FAILED_GROUPS
             flat = outcomes.count(Outcome.NO_SIGNAL) >= MAX_BATCHES_WITHOUT_SIGNAL
-            skips = sum(getattr(event, "skipped", False) for event in self._heard)
+            skips = sum(getattr(event, "skipped", False) for event in self._history)
             flat |= skips >= MAX_SKIPPED_STEPS
             require(failing or flat, "a run ends early only after many failures or no signal")
-        require(audit.end or not owed & audit.pending.keys(), "all admitted work ends")
+        require(audit.end or not pending_ids & audit.pending.keys(), "all admitted work ends")
 
     def _runnable(self) -> list[ExpectedTrajectory]:
         engines = self.audit.engines
@@ -187,22 +187,22 @@ class World:
     def _sample(self, expected: ExpectedTrajectory) -> None:
         version, total = self.audit.engines[expected.engine], len(expected.versions) + 1
         assert version is not None
-        self._tell(saw.TokensSampled(expected.id, expected.attempt, version, total, total + 10))
+        self._submit(saw.TokensSampled(expected.id, expected.attempt, version, total, total + 10))
 
     def _finish(self, expected: ExpectedTrajectory, reward: float) -> None:
         self._sample(expected)
-        self._tell(saw.TrajectoryFinished(expected.id, expected.attempt, reward, "ended"))
+        self._submit(saw.TrajectoryFinished(expected.id, expected.attempt, reward, "ended"))
 
     def _answer_all(self, but: Callable[[saw.Event], bool] = lambda reply: False) -> None:
         while reply := next((each for each in self._replies if not but(each)), None):
             self._replies.remove(reply)
-            self._tell(reply)
+            self._submit(reply)
 
-    def _tell(self, event: saw.Event) -> None:
+    def _submit(self, event: saw.Event) -> None:
         if self.audit.end:
             return
         decided = self._handle(event)
-        self._heard.append(event)
+        self._history.append(event)
         self.audit.check(event, decided, self._core.ledger)
         self._replies += filter(None, map(self._reply_to, decided))
         if self._carried_first and decided:
@@ -213,7 +213,7 @@ class World:
             is_ahead = all(carried or last_carried < rank for carried, rank in ranks)
             require(is_ahead, "carried work ranks ahead of fresh work")
 
-    def _tell_again(self, event: saw.Event) -> None:
+    def _submit_stale(self, event: saw.Event) -> None:
         if not self.audit.end:
             before = self._core.snapshot()
             is_ignored = not self._handle(event) and self._core.snapshot() == before
@@ -231,9 +231,9 @@ class World:
                 task = command.index % (self._spec.sources[command.source].tasks or 10**9)
                 return saw.TaskDrawn(command.group, command.index, f"task-{task}")
             case do.JudgeGroup():
-                chance = Random(command.group)
-                rewards = chance.choices([*_REWARDS * 5, nan, None], k=len(command.members))
-                return saw.GroupJudged(command.group, tuple(rewards) * (chance.random() < 0.9))
+                rng = Random(command.group)
+                rewards = rng.choices([*_REWARDS * 5, nan, None], k=len(command.members))
+                return saw.GroupJudged(command.group, tuple(rewards) * (rng.random() < 0.9))
             case do.StartUpdate():
                 return saw.UpdateFinished(command.version + 1)
             case do.LoadWeights():
