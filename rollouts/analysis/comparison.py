@@ -15,7 +15,7 @@ from rollouts.store.trajectories import read_trajectories
 
 
 class HarnessFigures(Struct, frozen=True, kw_only=True):
-    """Each mean gives every task the same weight."""
+    """The results of one harness on one source. Each mean gives every task the same weight."""
 
     source: str
     harness: str
@@ -26,7 +26,7 @@ class HarnessFigures(Struct, frozen=True, kw_only=True):
     reward: float
     sampled_tokens: float
     read_tokens: float
-    """All the others, with those that a rewritten context repeats."""
+    """The tokens that were not sampled, including those that a rewritten context repeats."""
     turns: float
     seconds: float
 

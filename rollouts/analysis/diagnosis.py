@@ -5,7 +5,7 @@ from rollouts.scheduler.state import Outlook, Phase
 from rollouts.store.pace import Activity, Pace, Period, Stage, Straggler
 
 QUEUED_SHARE = 0.2
-"""From here on, a queue is worth a mention."""
+"""Queueing is mentioned once turns spend more than this share of their time queued."""
 FULL_SHARE = 0.95
 ADVICE_AFTER_S = 30.0
 
@@ -29,7 +29,7 @@ _TIERS = {"device": "device", "host": "host memory", "disk": "disk"}
 
 
 def diagnose(pace: Pace, is_running: bool) -> dict[str, str]:
-    """Of its last few updates while it runs, and of the whole of it afterwards."""
+    """Describes the last few updates of a running run, or the whole of one that has stopped."""
     period = pace.recent if is_running else pace.whole
     stragglers = [
         _straggler(each, pace.outlook if is_running else None) for each in pace.stragglers
@@ -85,7 +85,7 @@ def _waiting(pace: Pace) -> str:
 
 
 def _straggler(each: Straggler, outlook: Outlook | None) -> str:
-    """With no outlook, the run has stopped."""
+    """Describes one straggler. `outlook` is None if the run has stopped."""
     since = duration(each.doing_s)
     if each.doing is Activity.TOOL_CALL:
         doing = f"in a tool call for {since}"

@@ -18,9 +18,9 @@ from rollouts.base.terminal import duration, printable
 from rollouts.store.records import Status
 
 NEWS_INTERVAL_S = 10.0
-"""Where there is no live display, how often a line says how far the work has got."""
+"""Without a live display, the shortest time between progress lines while the activity changes."""
 QUIET_LIMIT_S = 60.0
-"""The same for a run under way, and for work that has got no further."""
+"""The time between progress lines once a run is under way, or while the activity is unchanged."""
 TICK_S = 1.0
 MAX_WARNINGS = 20
 MAX_LINE_CHARS = 500
@@ -36,7 +36,7 @@ class Progress:
         self._started_at = self._printed_at = time.monotonic()
         self._spinner = Spinner("dots")
         self._ticker = Thread(target=self._tick, daemon=True)
-        self._ended, self._speaking = Event(), Lock()
+        self._ended, self._print_lock = Event(), Lock()
         self._live = Live(
             console=self._console, get_renderable=self._render, transient=True, refresh_per_second=4
         )
@@ -68,11 +68,11 @@ class Progress:
 
     def count(self, activity: str, done: int, total: int) -> None:
         self._activity, self._bar = f"{activity}: {done:,} of {total:,}", (done, total)
-        with self._speaking:
-            self._keep_alive()
+        with self._print_lock:
+            self._print_if_due()
 
     def show(self, status: Status) -> None:
-        """Of a run that is under way."""
+        """Updates the displayed figures from the status of a running run."""
         self._figures = figures(status)
         if status.updates:
             self._bar = (status.version, status.updates)
@@ -80,23 +80,23 @@ class Progress:
     def say(self, line: str) -> None:
         self._printed_at = time.monotonic()
         stamp = duration(self._printed_at - self._started_at)
-        indented = printable(line).replace("\n", "\n" + " " * 9)  # so that it cannot pass for ours
+        indented = printable(line).replace("\n", "\n" + " " * 9)  # so it cannot fake a log line
         text = Text.assemble((f"{stamp:>5}  ", "dim"), indented)
         self._console.print(text, soft_wrap=True)
 
     def warn(self, line: str, example: str = "") -> None:
-        """Each warning once, up to a limit, with the first case of it."""
+        """Prints each warning once, with its first example, up to `MAX_WARNINGS` in all."""
         if line not in self._warnings and len(self._warnings) < MAX_WARNINGS:
             self._warnings.add(line)
             self.say(f"{line} (first in {example})" if example else line)
 
     def _tick(self) -> None:
-        """On a thread of its own, so that work that blocks, as a download does, has lines too."""
+        """Runs on its own thread, so that lines appear during blocking work such as a download."""
         while not self._ended.wait(TICK_S):
-            with self._speaking, suppress(OSError):  # no work is worth losing for this line
-                self._keep_alive()
+            with self._print_lock, suppress(OSError):  # a failed print must not matter
+                self._print_if_due()
 
-    def _keep_alive(self) -> None:
+    def _print_if_due(self) -> None:
         """Prints a line, if there is no live display and one is due."""
         is_news = not self._figures and self._activity != self._printed
         quiet_s = time.monotonic() - self._printed_at

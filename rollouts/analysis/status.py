@@ -102,7 +102,7 @@ def figures(status: Status) -> dict[str, str]:
 
 
 def read_status(run_dir: RunDir) -> tuple[Status, list[UpdateRecord], Timings]:
-    # Asked first: a driver that has gone since then stored its last state before it went.
+    # Checked before reading: a driver that exits cleanly has stored its final state by then.
     alive = has_driver(run_dir)
     with read_run(run_dir, verify=() if alive else ("meta", "updates")) as view:
         status, updates = view.status(), view.updates()

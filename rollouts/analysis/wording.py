@@ -1,4 +1,4 @@
-"""Figures and outside text, as they appear in a terminal."""
+"""Formats a run's figures as lines for the terminal."""
 
 from collections.abc import Sequence
 

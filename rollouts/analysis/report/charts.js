@@ -17,7 +17,7 @@ function ticks(low, high, step) {
   return range(Math.floor(high / step + 1e-9) - first + 1).map((each) => (first + each) * step);
 }
 
-// Returns the picture, with its axes drawn, and the two functions from values to places.
+// Returns an SVG with its axes drawn, and the two functions from values to coordinates.
 function frame({ xLow, xHigh, xTicks, xName, values, yFormat = brief }) {
   const low = Math.min(0, least(values)),
     high = Math.max(0, most(values));

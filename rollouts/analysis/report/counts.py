@@ -1,4 +1,4 @@
-"""Counts over every trajectory of a run, and the choice of those that the page shows singly."""
+"""Counts over all of a run's trajectories, and the choice of those that the page shows in full."""
 
 import heapq
 from collections import Counter
@@ -17,7 +17,7 @@ class OutcomeCounts:
     trajectories: int = 0
     tokens: int = 0
     by_length: Counter[int] = field(default_factory=Counter)
-    """By the length's number of binary digits."""
+    """A histogram of lengths in powers of two, keyed by `length.bit_length()`."""
     by_source: Counter[str] = field(default_factory=Counter)
 
     def add(self, trace: Trace) -> None:
@@ -29,7 +29,7 @@ class OutcomeCounts:
 
 @dataclass
 class Lengths:
-    """Of one update's batch."""
+    """The sampled lengths in one update's batch."""
 
     trajectories: int = 0
     tokens: int = 0
@@ -44,7 +44,7 @@ class RunCounts:
         self.ages: Counter[int] = Counter()
         self.lengths: dict[int, Lengths] = {}
         self.updates: dict[int, int] = {}
-        """By trajectory, the version that its update started from."""
+        """For each trained trajectory, the version that its update started from."""
         self._versions: dict[int, int] = {}
 
     @property
@@ -70,7 +70,7 @@ class RunCounts:
                 self.ages[trace.trained_at - version] += tokens
 
     def choose(self) -> tuple[set[int], set[int]]:
-        """Those for the timeline, and those of them for transcripts."""
+        """Returns the trajectories for the timeline, and the subset that gets transcripts."""
         versions = self._versions
         most_carried = heapq.nlargest(MOST_CARRIED, sorted(versions), key=versions.__getitem__)
         others = sorted(versions.keys() - most_carried)

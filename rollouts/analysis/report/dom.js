@@ -1,4 +1,4 @@
-// Elements and wording. Strings only ever become text nodes, so a run's text cannot be markup.
+// DOM and formatting helpers. Strings only become text nodes, so a run's text cannot be markup.
 
 const BLUE = "#0072b2",
   ORANGE = "#e69f00",

@@ -15,7 +15,7 @@ const STAGE_COLOURS = {
 };
 const NO_UPDATE = () => [note("No update has been made.")];
 
-// Neighbours are joined until there are few enough.
+// Merges neighbouring points with `join`, so that at most MAX_POINTS remain.
 function thinned(points, join) {
   const size = Math.ceil(points.length / MAX_POINTS) || 1;
   return range(Math.ceil(points.length / size)).map((at) => {

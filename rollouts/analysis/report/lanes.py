@@ -25,14 +25,14 @@ class Lane(Struct, frozen=True, kw_only=True):
     outcome: str
     trained_at: int | None
     doing: list[int]
-    """Each span's place in `Activity`."""
+    """Each span's activity, as an index into `Activity`."""
     edges_s: list[float]
-    """One more than there are spans."""
+    """The times of the spans' boundaries, so there is one more than there are spans."""
     is_coarse: bool
 
 
 def lane_of(row: Row, now_s: float, updates: Mapping[int, int]) -> Lane | None:
-    """None where it was stored without a timeline."""
+    """Returns None for a trajectory that was stored without a timeline."""
     if not (spans := row["timeline"]):
         return None
     last_s = spans[-1]["end_s"]

@@ -14,7 +14,7 @@ Row = dict[str, Any]
 
 
 class UpdateSpan(Struct, frozen=True):
-    """An update. The first starts from version 0."""
+    """The time span of one update. The first update starts from version 0."""
 
     start_s: float
     end_s: float
@@ -25,7 +25,7 @@ class UpdateSpan(Struct, frozen=True):
 class Overview(Struct, frozen=True, kw_only=True):
     is_simulated: bool
     lines: dict[str, str]
-    """As the terminal has them."""
+    """The summary lines, by label, as the terminal shows them."""
     ledger: Ledger
     release_age: int
     elapsed_s: float
@@ -36,13 +36,13 @@ class Overview(Struct, frozen=True, kw_only=True):
 
 
 class Trace(NamedTuple):
-    """The little that is read of every trajectory."""
+    """The few fields that the report reads for every trajectory."""
 
     number: int
     source: str
     is_eval: bool
     trained_at: int | None
-    """Only if it reached the trainer, which a batch with no signal at all never does."""
+    """None unless the trajectory reached the trainer. A batch with no signal never does."""
     length: int
     tokens_by_version: list[tuple[int, int]]
 

@@ -1,4 +1,4 @@
-"""A stored run as a page's subject. It may still be going on."""
+"""Reads a real run for the report. The run may still be going on."""
 
 from collections.abc import Collection, Iterator
 

@@ -1,4 +1,4 @@
-"""A kept simulation as a page's subject. It has no text, and its rewards mean nothing."""
+"""Reads a saved simulation for the report. It has no text, and its rewards are random."""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -17,15 +17,15 @@ class SimulatedRun:
     tokenizer: Path | None = None
 
     def __init__(self, run_dir: RunDir) -> None:
-        kept, self._table = read_kept(run_dir), run_dir.simulated_trajectories
+        saved, self._table = read_kept(run_dir), run_dir.simulated_trajectories
         self.overview = Overview(
             is_simulated=True,
-            lines=result_lines(kept.result) | diagnose(kept.pace, is_running=False),
-            ledger=kept.result.ledger,
-            release_age=kept.result.release_age,
-            elapsed_s=kept.result.elapsed_s,
-            steps=[UpdateSpan(each.start_s, each.end_s, each.pauses) for each in kept.updates],
-            periods=kept.periods,
+            lines=result_lines(saved.result) | diagnose(saved.pace, is_running=False),
+            ledger=saved.result.ledger,
+            release_age=saved.result.release_age,
+            elapsed_s=saved.result.elapsed_s,
+            steps=[UpdateSpan(each.start_s, each.end_s, each.pauses) for each in saved.updates],
+            periods=saved.periods,
         )
 
     def traces(self) -> Iterator[Trace]:

@@ -24,7 +24,7 @@ function updateAfter(steps, moment) {
   return low;
 }
 
-// A stretch is [kind, start, end]. This gives `kind` to the part of one that lies in any interval.
+// A stretch is [kind, start, end]. Splits one, and gives `kind` to its parts within `intervals`.
 function overlaid([own, start, end], kind, intervals) {
   const parts = [];
   for (const [from, to] of intervals.filter(([from, to]) => from < end && to > start)) {
@@ -34,7 +34,7 @@ function overlaid([own, start, end], kind, intervals) {
   return [...parts, [own, start, end]].filter(([, from, to]) => to > from);
 }
 
-// With its stretches, and the moments at which an update found it unfinished.
+// Returns the lane with its stretches, and the times at which updates began while it was running.
 function drawable(lane, { steps, doings, restarts }) {
   const [start, end] = [lane.edges_s[0], lane.edges_s.at(-1)];
   const met = steps.slice(updateAfter(steps, start), updateAfter(steps, end) + 1);

@@ -1,4 +1,4 @@
-"""A trajectory's own tokens as text, each sampled one with its version."""
+"""Decodes a trajectory's stored tokens, and labels each sampled token with its version."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -15,11 +15,11 @@ from rollouts.base.terminal import printable
 COLUMNS = ["trajectory_id", "task_id", "outcome", "stop_reason", "reward", "advantage"]
 COLUMNS += ["trained_at", "segment_starts", "token_ids", "versions", "logprobs"]
 MAX_TOKENS = 10_000
-"""A longer one loses its middle, unless it was asked for by name."""
+"""A longer transcript has its middle left out, unless `--show` names it."""
 CHARACTER_BYTES = 4
 
-_CHECKED = re.compile("[^\\t\\r\\u00a0\\u200c\\u200d\\u202f\\u3000]+")
-"""Runs of all but the spaces and joiners of ordinary text."""
+_TO_ESCAPE = re.compile("[^\\t\\r\\u00a0\\u200c\\u200d\\u202f\\u3000]+")
+"""Matches the text to escape: all but the spaces and joiners that ordinary text contains."""
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -33,7 +33,7 @@ class Read(Struct, frozen=True, tag=True):
 class Drawn(Struct, frozen=True, tag=True):
     version: int
     texts: list[str]
-    """One for each token. That of a token which ends within a character is empty."""
+    """The text of each token. It is empty for a token that ends in the middle of a character."""
     logprobs: list[float]
 
 
@@ -75,9 +75,9 @@ def transcript_of(row: Row, decode: Decode, is_whole: bool) -> TokenTranscript:
         parts = [*_parts(row, ends[0], decode), Remark(gap), *_parts(row, ends[1], decode)]
     return TokenTranscript(
         id=row["trajectory_id"],
-        task=_shown(row["task_id"]),
+        task=_escaped(row["task_id"]),
         outcome=row["outcome"],
-        stop_reason=row["stop_reason"] and _shown(row["stop_reason"]),
+        stop_reason=row["stop_reason"] and _escaped(row["stop_reason"]),
         reward=row["reward"],
         advantage=row["advantage"],
         trained_at=row["trained_at"],
@@ -100,7 +100,7 @@ def _parts(row: Row, places: range, decode: Decode) -> Iterator[Part]:
         if start in rewritten:
             yield Remark("The context is rewritten, and begins again here.")
         if version is None:
-            yield Read(_shown(decode(ids[start:end])))
+            yield Read(_escaped(decode(ids[start:end])))
         else:
             logprobs = [round(each, 3) for each in row["logprobs"][start:end]]
             yield Drawn(version, list(_texts(ids, start, end, decode)), logprobs)
@@ -114,12 +114,12 @@ def _texts(ids: list[int], start: int, end: int, decode: Decode) -> Iterator[str
         if text.endswith("\ufffd") and place - done < CHARACTER_BYTES and place < end:
             yield ""
         else:
-            yield _shown(
+            yield _escaped(
                 text[len(before) :] if text.startswith(before) else decode(ids[done:place])
             )
             lead, done = done, place
 
 
-def _shown(text: str) -> str:
+def _escaped(text: str) -> str:
     """Invisible characters are spelled out, so that none can hide or reorder the others."""
-    return _CHECKED.sub(lambda found: printable(found[0]), text)
+    return _TO_ESCAPE.sub(lambda found: printable(found[0]), text)

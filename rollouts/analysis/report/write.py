@@ -32,24 +32,24 @@ _SCRIPTS = ("dom.js", "charts.js", "figures.js", "transcripts.js", "timeline.js"
 
 
 def write_report(run_dir: RunDir, out: Path, shown: Sequence[str], progress: Progress) -> int:
-    """Returns how many trajectories it covers. `out` is replaced only by a whole page."""
+    """Returns how many trajectories the report covers. `out` is replaced atomically."""
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise InputError(f"--out {out}: name a file that ends in .html.")
-    with _opened(run_dir) as subject:
-        census = _census(subject, progress)
+    with _opened(run_dir) as run:
+        counts = _count_all(run, progress)
         data = {
             "name": printable(run_dir.path.resolve().name),
             "stages": list(Stage),
             "doings": list(Activity),
-            **_counted(subject, census),
-            **_sampled(subject, census, shown, progress),
+            **_totals_data(run, counts),
+            **_sample_data(run, counts, shown, progress),
         }
     try:
         with replacing(out) as partial:
             partial.write_text(_html(data), encoding="utf-8")
     except OSError as error:
         raise InputError(f"--out {out}: cannot be written ({error.strerror}).") from error
-    return census.size
+    return counts.size
 
 
 @contextmanager
@@ -61,52 +61,52 @@ def _opened(run_dir: RunDir) -> Iterator[ReportedRun]:
             yield RealRun(run_dir, database)
 
 
-def _census(subject: ReportedRun, progress: Progress) -> RunCounts:
-    census, total = RunCounts(), subject.overview.ledger.admitted
-    for trace in subject.traces():
-        census.add(trace)
-        if census.size % 1024 == 0:
-            progress.count("reading trajectories", census.size, max(total, census.size))
-    return census
+def _count_all(run: ReportedRun, progress: Progress) -> RunCounts:
+    counts, total = RunCounts(), run.overview.ledger.admitted
+    for trace in run.traces():
+        counts.add(trace)
+        if counts.size % 1024 == 0:
+            progress.count("reading trajectories", counts.size, max(total, counts.size))
+    return counts
 
 
-def _counted(subject: ReportedRun, census: RunCounts) -> dict[str, object]:
-    overview = subject.overview
+def _totals_data(run: ReportedRun, counts: RunCounts) -> dict[str, object]:
+    overview = run.overview
     lines = {name: printable(text) for name, text in overview.lines.items()}
     return msgspec.structs.asdict(overview) | {
         "lines": lines,
-        "size": census.size,
-        "ages": census.ages,
-        "lengths": census.lengths,
-        "admitted": census.admitted,
-        "trained": census.trained,
+        "size": counts.size,
+        "ages": counts.ages,
+        "lengths": counts.lengths,
+        "admitted": counts.admitted,
+        "trained": counts.trained,
     }
 
 
-def _sampled(
-    subject: ReportedRun, census: RunCounts, shown: Sequence[str], progress: Progress
+def _sample_data(
+    run: ReportedRun, counts: RunCounts, shown: Sequence[str], progress: Progress
 ) -> dict[str, object]:
-    overview, named = subject.overview, set()
+    overview, named = run.overview, set()
     for name in shown:
-        if (number := number_of(name, census.size, "--show")) not in census:
-            raise unknown(name, census.size, "--show")
+        if (number := number_of(name, counts.size, "--show")) not in counts:
+            raise unknown(name, counts.size, "--show")
         named.add(number)
-    drawn, told = census.choose()
+    drawn, transcribed = counts.choose()
     progress.activity = "reading the timelines"
     found = [
-        lanes.lane_of(e, overview.elapsed_s, census.updates)
-        for e in subject.rows(drawn | named, lanes.COLUMNS)
+        lanes.lane_of(e, overview.elapsed_s, counts.updates)
+        for e in run.rows(drawn | named, lanes.COLUMNS)
     ]
     progress.activity = "reading the transcripts"
-    decode = transcripts.decoder(subject.tokenizer)
-    rows = () if overview.is_simulated else subject.rows(told | named, transcripts.COLUMNS)
+    decode = transcripts.decoder(run.tokenizer)
+    rows = () if overview.is_simulated else run.rows(transcribed | named, transcripts.COLUMNS)
     return {
         "lanes": sorted(filter(None, found), key=lambda each: (each.edges_s[0], int(each.id[1:]))),
         "untimed": found.count(None),
         "most_carried": MOST_CARRIED,
         "named": len(named),
         "max_spans": lanes.MAX_SPANS,
-        "has_tokenizer": subject.tokenizer is not None,
+        "has_tokenizer": run.tokenizer is not None,
         "transcripts": [
             transcripts.transcript_of(row, decode, int(row["trajectory_id"][1:]) in named)
             for row in rows
