@@ -1,120 +1,116 @@
-"""Asks a model behind an OpenAI-compatible endpoint for a JSON object."""
+"""Asks a model behind an OpenAI-compatible endpoint for a JSON object.
+
+Requests go to that endpoint alone, never through a proxy or a redirect. They carry the key in
+ROLLOVER_API_KEY, and nothing from the user's OPENAI_* variables.
+"""
 
 import asyncio
 import json
 import os
-import time
+import ssl
+import sys
 from collections import Counter
-from itertools import count
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
-import aiohttp
 import msgspec
-from msgspec import Struct
 
 T = TypeVar("T")
 
 KEY_VARIABLE = "ROLLOVER_API_KEY"
 TRIES = 4
-BACKOFF_S = 0.5
-MAX_WAIT_S = 60.0
+_tls_context = cache(ssl.create_default_context)
 
 
 class ApiError(Exception):
-    """No reply has come, after any retries that could help."""
+    """The server gave no completion, even after retries."""
 
 
 class MalformedReplyError(Exception):
     pass
 
 
-class _Message(Struct):
-    content: str | None = None
-
-
-class _Choice(Struct):
-    message: _Message
-
-
-class _Usage(Struct):
-    total_tokens: int = 0
-
-
-class _Completion(Struct):
-    choices: list[_Choice]
-    usage: _Usage | None = None
-
-
 class Completion(NamedTuple):
     text: str
     tokens: int
-    """Of the prompt and the reply. It is 0 if the server does not say."""
+    """The tokens of the prompt and the reply together, or 0 if the server does not count them."""
 
 
 class ChatApi:
     def __init__(self, url: str, model: str, max_tokens: int, timeout_s: float) -> None:
         self.counts: Counter[str] = Counter()
-        self._url = f"{url.rstrip('/').removesuffix('/v1')}/v1/chat/completions"
-        self._model, self._max_tokens, self._timeout_s = model, max_tokens, timeout_s
+        self._url = f"{url.rstrip('/').removesuffix('/v1')}/v1"
+        self._settings, self._timeout_s = {"model": model, "max_tokens": max_tokens}, timeout_s
         self._takes_schemas = True
 
     async def ask(
         self, prompt: str, kind: type, temperature: float = 0, is_patient: bool = False
     ) -> Completion:
-        """Where the server can, it is held to the schema of `kind`.
+        """Asks for a reply in the JSON schema of `kind`, or in free text if the server refuses it.
 
-        A server that is down or busy gets a few tries, or from the patient the whole timeout.
+        A server that is down or busy is tried `TRIES` times, or until the timeout if `is_patient`.
         """
-        body = {
-            "model": self._model,
-            "messages": [{"role": "user", "content": prompt}],
-            "temperature": temperature,
-            "max_tokens": self._max_tokens,
-        }
+        import openai  # This takes a second, and most commands never need it.
+
+        failure = None
+
+        def on_retry(_: object) -> None:
+            nonlocal failure
+            failure = sys.exception()  # The SDK's event does not hold the server's message.
+            self.counts["retries"] += 1
+
+        client = openai.AsyncOpenAI(
+            base_url=self._url,
+            api_key="unused",
+            timeout=self._timeout_s,
+            max_retries=sys.maxsize if is_patient else TRIES - 1,
+            on_retry=on_retry,
+            http_client=openai.DefaultAsyncHttpxClient(
+                follow_redirects=False, trust_env=False, verify=_tls_context()
+            ),
+        )
+        body = {"messages": [{"role": "user", "content": prompt}], "temperature": temperature}
         try:
-            completion = msgspec.json.decode(
-                await self._post(body, kind, is_patient), type=_Completion
-            )
-        except msgspec.DecodeError as error:
+            async with client, asyncio.timeout(self._timeout_s * (1 if is_patient else TRIES)):
+                reply = await self._create(client, self._settings | body, kind)
+            text = "".join(choice.message.content or "" for choice in reply.choices[:1])
+            tokens = int(getattr(reply.usage, "total_tokens", 0) or 0)
+        except (openai.APIError, TimeoutError) as error:
+            cause = failure if isinstance(error, TimeoutError) else error.__cause__ or error
+            raise ApiError(f"{self._url}: {_described(cause)}") from error
+        except (AttributeError, TypeError, ValueError) as error:  # The SDK validates no reply.
             raise ApiError(f"{self._url}: its reply is no chat completion: {error}") from error
         self.counts["requests"] += 1
-        text = "".join(choice.message.content or "" for choice in completion.choices[:1])
-        return Completion(text, completion.usage.total_tokens if completion.usage else 0)
+        return Completion(text, tokens)
 
-    async def _post(self, plain: dict[str, Any], kind: type, is_patient: bool) -> bytes:
-        key, began = "".join(os.environ.get(KEY_VARIABLE, "").split()), time.monotonic()
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        timeout, has_schema = aiohttp.ClientTimeout(self._timeout_s), self._takes_schemas
-        async with aiohttp.ClientSession(headers=headers, timeout=timeout) as session:
-            for attempt in count():
-                body = plain | ({"response_format": _form(kind)} if has_schema else {})
-                wait_s = BACKOFF_S * 2 ** min(attempt, 5)
-                try:
-                    async with session.post(self._url, json=body, allow_redirects=False) as reply:
-                        if reply.status == 200:
-                            self._takes_schemas = has_schema  # a refusal may have other causes
-                            return await reply.read()
-                        text = await reply.text(errors="replace")
-                        problem = f"status {reply.status}: {text:.300}"
-                except (aiohttp.ClientError, TimeoutError) as error:
-                    problem = str(error) or "no reply in time"
-                else:
-                    if reply.status in (400, 422) and has_schema:
-                        has_schema, wait_s = False, 0.0
-                    elif reply.status not in (408, 429) and reply.status < 500:
-                        break
-                    if (asked := reply.headers.get("Retry-After", "")).isdecimal():
-                        wait_s = min(float(asked), MAX_WAIT_S)
-                is_late = time.monotonic() + wait_s > began + self._timeout_s
-                if is_late if is_patient else attempt == TRIES - 1:
-                    break
+    async def _create(self, client: Any, body: dict[str, Any], kind: type) -> Any:
+        import openai
+
+        key = "".join(os.environ.get(KEY_VARIABLE, "").split())
+        # The SDK fills its default headers from OPENAI_* variables, so all of them are left out.
+        headers = {name.title(): openai.omit for name in client.default_headers} | {
+            "Authorization": f"Bearer {key}" if key else openai.omit,
+            "Content-Type": "application/json",
+        }
+        create = partial(client.chat.completions.create, **body, extra_headers=headers)
+        if self._takes_schemas:
+            try:
+                return await create(response_format=_form(kind))
+            except (openai.BadRequestError, openai.UnprocessableEntityError):
                 self.counts["retries"] += 1
-                await asyncio.sleep(wait_s)
-        raise ApiError(f"{self._url}: {problem}")
+        reply = await create()
+        self._takes_schemas = False  # Only now, since a refusal may have other causes.
+        return reply
+
+
+def _described(error: BaseException | None) -> str:
+    if (response := getattr(error, "response", None)) is not None:
+        return f"status {response.status_code}: {response.text:.300}"
+    return str(error or "") or "no reply in time"
 
 
 def object_in(reply: str, kind: type[T]) -> T:
-    """The last one of that kind, as prose around it may have braces too."""
+    """Returns the last JSON object in the reply that is a valid `kind`, ignoring other text."""
     text, problem = reply.rpartition("</think>")[2], "it has no JSON object"
     for start in [place for place, each in enumerate(text) if each == "{"][::-1]:
         try:

@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-from rollouts.base import chat_api
 from rollouts.config.schema import Config, EnvConfig, JudgeConfig
 from rollouts.rewards.judge.judge import Judge, JudgeError
 from rollouts.rewards.judge.tournament import Candidate, Case
@@ -83,7 +82,7 @@ async def test_one_bout_that_fails_leaves_the_group_without_rewards(reply, reaso
 
 
 async def test_an_outage_is_waited_out_and_a_loose_reply_is_read(monkeypatch):
-    monkeypatch.setattr(chat_api, "BACKOFF_S", 0)
+    monkeypatch.setattr("openai._base_client.INITIAL_RETRY_DELAY", 0)
     monkeypatch.setenv("ROLLOVER_API_KEY", "key\n")
     pads = ({"notes": "{", "first": [a, 1], "second": [b, 1]} for a, b in [(7.5, 7), (1, 8.0)])
     replies = [(503, {}, "")] * 30 + [completion('In {braces}: {"criteria": ["a", "b"]} {}')]

@@ -118,7 +118,7 @@ async def test_an_endpoint_is_retried_and_kept_within_its_budget(tmp_path, monke
         assert await endpoint.ask("first", Number) == Number(1)
     assert endpoint.counts == {"tokens": 1200, "requests": 3, "retries": 2, "cached replies": 1}
     assert ["response_format" in json.loads(e.body) for e in server.requests[:2]] == [True, False]
-    assert {(e.path, e.headers["Authorization"]) for e in server.requests} == {
+    assert {(e.path, e.headers["authorization"]) for e in server.requests} == {
         ("/v1/chat/completions", "Bearer k")
     }
 
