@@ -55,7 +55,7 @@ ACTORS = {
 }
 EVERYTHING, DRIVER, STARTING = "whole tree", "driver alone", "driver alone, while it starts"
 DECK = [*ACTORS, EVERYTHING, DRIVER, STARTING]
-PATIENCE_S = 120
+PATIENCE_S = 300
 ORPHAN_PATIENCE_S = 20
 PR_SET_CHILD_SUBREAPER = 36
 

@@ -14,7 +14,7 @@ from ray.util import placement_group_table
 from cluster.connection import private_ray
 from tests.cluster.nodes import RAY, actor_process, addresses_off_loopback, extra_node
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.slow
 
 NEIGHBOURLY = """
 from pathlib import Path

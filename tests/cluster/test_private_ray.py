@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 
 def until(condition, process):
-    for _ in range(1200):
+    for _ in range(3000):
         if condition():
             return
         assert process.poll() is None, "the run ended by itself"

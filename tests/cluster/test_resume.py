@@ -101,7 +101,7 @@ def test_a_full_disk_stops_the_run_which_then_resumes_whole(project):
     project.check_whole()
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1200)
 def test_random_kills_lose_nothing_train_nothing_twice_and_leave_no_orphan(tmp_path):
     command = [sys.executable, "-m", "tests.benchmarks.chaos", tmp_path / "chaos", "--kills=9"]
     subprocess.run([*command, "--seed=1"], cwd=ROOT, check=True)

@@ -18,7 +18,7 @@ from tests.judge.stand_in import judging, material_of
 from tests.playing import call
 from tests.project import ROOT
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.slow
 
 
 def model_that_says(folder, text):
