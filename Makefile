@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SERVERS := .venv-servers
+INSTALL := install --quiet $(INSTALL_OPTIONS)
 JOBS ?= 2
 # A file stays in one process, with its fixtures. In their own order, the long files come early.
 PYTEST := $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder
@@ -11,21 +12,21 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml requirements.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --requirement requirements.txt --editable '.[dev]'
+	$(BIN)/pip $(INSTALL) --requirement requirements.txt --editable '.[dev]'
 	touch $@
 
 # For the kernels' tests alone. On the path, it would slow the start of every process that has torch.
 .venv/triton: | .venv/.installed
-	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.7.1
+	$(BIN)/pip $(INSTALL) --no-deps --target $@ triton==3.7.1
 
 $(SERVERS)/.installed: tests/servers/requirements.txt
 	$(PYTHON) -m venv $(SERVERS)
-	$(SERVERS)/bin/pip install --quiet --no-deps --requirement $<
+	$(SERVERS)/bin/pip $(INSTALL) --no-deps --requirement $<
 	touch $@
 
 # GEM pins old versions of what we use, so these come without their requirements.
 .venv/.gyms: .venv/.installed tests/envs/requirements.txt
-	$(BIN)/pip install --quiet --no-deps --ignore-requires-python -r tests/envs/requirements.txt
+	$(BIN)/pip $(INSTALL) --no-deps --ignore-requires-python -r tests/envs/requirements.txt
 	touch $@
 
 demo: install
