@@ -193,10 +193,10 @@ def _crawl(arguments: argparse.Namespace) -> None:
     plan = flags.plan_of(arguments)
 
     from cluster.synthesis import crawl
-    from synth.wording import survey_text
+    from synth.wording import crawl_summary
 
     report = crawl(plan, arguments.graph, arguments.workers, arguments.address)
-    print(f"{printable(survey_text(report, arguments.graph))}\n\nTry next:")
+    print(f"{printable(crawl_summary(report, arguments.graph))}\n\nTry next:")
     _suggest("synth", "--graph", arguments.graph, "--count", 1000, "--out", "tasks.jsonl")
 
 

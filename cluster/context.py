@@ -41,7 +41,7 @@ class DriverContext:
     supervisor: Supervisor
     progress: Progress
     cast: ActorClasses
-    material: SftData
+    sft_data: SftData
     teachers: Mapping[int, Path]
     """The model folders of the teachers that are not behind a server, by teacher number."""
     own_trainer: OwnTrainer | None

@@ -102,7 +102,7 @@ class Driver:
         for loop in (self._control, self._draw, self._measure, self._archive):
             supervisor.start(loop())
         end = await self._end
-        coordinator.take_pulse("ending", self._engines.pool_shares)
+        coordinator.record_status("ending", self._engines.pool_shares)
         await self._write_last_version()
         return end
 

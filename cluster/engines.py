@@ -97,7 +97,7 @@ class Engines:
         while True:
             try:
                 facts: EngineFacts = await actor.start.remote(
-                    model, self._server_setup, slot.share, slot.tenants, url
+                    model, self._server_setup, slot.share, slot.device_users, url
                 )
                 return facts
             except RayTaskError as error:

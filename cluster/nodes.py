@@ -32,7 +32,7 @@ class ActorSlot(NamedTuple):
     node: str
     share: Share = Share()
     group: PlacementGroup | None = None
-    tenants: DeviceUsers = DeviceUsers(engines=0, ranks=0)
+    device_users: DeviceUsers = DeviceUsers(engines=0, ranks=0)
 
 
 def this_node() -> str:

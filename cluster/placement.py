@@ -47,7 +47,7 @@ class NodePlan(NamedTuple):
         """The number of bundles: one per GPU where Ray might otherwise put two ranks on one GPU."""
         return 1 + max((each.bundle for each in (*self.engines, *self.trainers)), default=0)
 
-    def tenants(self, share: Share, is_engine: bool) -> DeviceUsers:
+    def device_users(self, share: Share, is_engine: bool) -> DeviceUsers:
         """Who shares an actor's device. Any engine may get a rank's GPU, so each plans for that."""
         if not share.gpus:
             return DeviceUsers(len(self.engines), len(self.trainers))

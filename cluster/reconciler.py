@@ -83,8 +83,10 @@ class NodeReconciler:
             if group is None:
                 self._nodes.pop(node, None)  # so that the next poll rereads its free resources
                 return
-            engines = [ActorSlot(node, e, group, plan.tenants(e, True)) for e in plan.engines]
-            trainers = [ActorSlot(node, e, group, plan.tenants(e, False)) for e in plan.trainers]
+            engines = [ActorSlot(node, e, group, plan.device_users(e, True)) for e in plan.engines]
+            trainers = [
+                ActorSlot(node, e, group, plan.device_users(e, False)) for e in plan.trainers
+            ]
             await first_of(
                 *(hold("engine", cast.engine, slot, self._engine) for slot in engines),
                 *(hold("trainer", cast.trainer, slot, self._trainer) for slot in trainers),

@@ -93,7 +93,7 @@ class Runner:
 
         def announce(activity: str) -> None:
             progress.activity = activity
-            coordinator.take_pulse(activity, {})
+            coordinator.record_status(activity, {})
 
         announce(f"fetching {config.model.name}")
         has_checkpoint = coordinator.has_checkpoint
@@ -104,7 +104,7 @@ class Runner:
             supervisor = Supervisor(progress, coordinator.status.replaced)
             context = DriverContext(
                 *(config, run_dir, model, coordinator, supervisor, progress, self.cast),
-                *(self.prepared.material, teachers, self.own_trainer),
+                *(self.prepared.sft_data, teachers, self.own_trainer),
                 needs=self.prepared.needs,
                 code=self.prepared.code,
                 boards=boards,

@@ -125,7 +125,7 @@ class RetryingActor:
         self._current: tuple[Actor, ActorSlot] | None = None
         self._is_attached = asyncio.Event()
 
-    async def staff(self, actor: Actor, slot: ActorSlot) -> None:
+    async def attach(self, actor: Actor, slot: ActorSlot) -> None:
         self._current = (actor, slot)
         self._is_attached.set()
         try:

@@ -30,7 +30,7 @@ class Synthesizers:
         for worker in self._workers:
             slot, name = ActorSlot(this_node()), "synthesis worker"
             supervisor.start(
-                supervisor.hold(name, SynthesisActor, slot, worker.staff, self._config)
+                supervisor.hold(name, SynthesisActor, slot, worker.attach, self._config)
             )
 
     async def do(self, job: Callable[[Actor], Awaitable[Any]]) -> Any:

@@ -57,7 +57,7 @@ class Training:
         self._reduced: MicroBatches | None = None  # set once memory has run out
 
     async def run_trainer(self, actor: Actor, slot: ActorSlot) -> None:
-        await actor.start.remote(self._context.config, slot.share, slot.tenants)
+        await actor.start.remote(self._context.config, slot.share, slot.device_users)
         await self._trainers.add_rank(actor, slot)
 
     async def check(self) -> None:
@@ -170,7 +170,7 @@ class Training:
 
     async def _cold_start(self, ranks: RankActors, feed: TaskFeed) -> None:
         context, cold, history = self._context, self._context.config.cold_start, []
-        async with aclosing(SftBatches(context.config, context.material, feed)) as batches:
+        async with aclosing(SftBatches(context.config, context.sft_data, feed)) as batches:
             for step in range(cold.steps):
                 context.progress.count("cold start, steps", step, cold.steps)
                 history.append(await ranks.all("sft_step", step, await batches.batch(step)))
@@ -257,7 +257,7 @@ class Training:
 
     async def _load_checkpoint(self, ranks: RankActors, version: int) -> None:
         if ranks.version == version:
-            await ranks.all("come_back")
+            await ranks.all("reload_to_device")
             return
         context = self._context
         await self.checkpoints.until_written()

@@ -70,7 +70,7 @@ async def fetched(remote_dir: RemoteDir) -> AsyncIterator[Path]:
         yield remote_dir.folder
         return
     with scratch_folder() as scratch:
-        folder = scratch / "parcel"
+        folder = scratch / "files"
         for file in remote_dir.files:
             for offset in count(0, CHUNK_BYTES):
                 chunk = await remote_dir.file_server.read.remote(remote_dir.folder / file, offset)
@@ -88,7 +88,7 @@ async def sending(remote_dir: RemoteDir) -> AsyncIterator[Path]:
         yield remote_dir.folder
         return
     with scratch_folder() as scratch:
-        folder = scratch / "parcel"
+        folder = scratch / "files"
         yield folder
         for file in filter(Path.is_file, folder.rglob("*")):
             for offset in range(0, file.stat().st_size or 1, CHUNK_BYTES):

@@ -23,7 +23,7 @@ async def watch(context: DriverContext, kv_shares: Callable[[], Mapping[str, flo
         return Gauge(f"rollover_{name.replace('/', '_')}", f"Rollover's {name}", tag_keys=("run",))
 
     while True:
-        coordinator.take_pulse(progress.activity, kv_shares())
+        coordinator.record_status(progress.activity, kv_shares())
         if coordinator.has_started:
             progress.show(coordinator.status)
             if context.config.is_collecting:

@@ -8,7 +8,7 @@ from synth.graph_job import CrawlReport
 from synth.output import Written
 
 
-def survey_text(report: CrawlReport, folder: Path) -> str:
+def crawl_summary(report: CrawlReport, folder: Path) -> str:
     crawl, totals = report.crawl, ("pages", "concepts", "edges", "cross links", "facts")
     others = {name: count for name, count in report.graph.items() if name not in totals}
     flags = ", ".join(f"--{each.replace('_', '-')}" for each in sorted(crawl.limits))

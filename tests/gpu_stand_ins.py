@@ -57,7 +57,7 @@ class RecordedGraphs:
             Recorder.current = None
         return lambda: [step() for step in recorder.steps]
 
-    require_no_wait = capture
+    require_no_sync = capture
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ class Script:
     async def generate(self, request):
         self.requests.append(request)
         await asyncio.sleep(self.wait_s)
-        ids = tuple(self.chat.spoken(next(self.replies))[: request.max_tokens])
+        ids = tuple(self.chat.encode_turn(next(self.replies))[: request.max_tokens])
         yield Reply(
             stream=request.stream,
             token_ids=ids,

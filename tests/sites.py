@@ -138,10 +138,10 @@ MARKUPS = list(_MARKUPS)
 
 def handbook(markup="semantic"):
     """A made-up site of 160 machines in eight chapters: its HTML by path, and each one's weight."""
-    chance = random.Random(0)
+    rng = random.Random(0)
     syllables = ["".join(each) for each in zip("bdfgklmnprstvz" * 5, "aeiou" * 14, strict=True)]
-    names = sorted({"".join(chance.sample(syllables, 4)).title() for _ in range(160)})
-    weights = dict(zip(names, chance.sample(range(100, 9000), len(names)), strict=True))
+    names = sorted({"".join(rng.sample(syllables, 4)).title() for _ in range(160)})
+    weights = dict(zip(names, rng.sample(range(100, 9000), len(names)), strict=True))
     phrases = [f"{one} {other}" for one in _QUALITIES.split() for other in _NOUNS.split()[:4]]
     menu = '<li><a href="/">Home</a><li><a href="/Pumps">Our best</a>'
 
@@ -155,15 +155,15 @@ def handbook(markup="semantic"):
     for number, chapter in enumerate(_CHAPTERS):
         pages[f"/{chapter}"] = html(chapter, listing(names[number :: len(_CHAPTERS)]))
     for name in names:
-        others = chance.sample([each for each in names if each != name], 3)
-        one, two, three, four = chance.sample(_NOUNS.split()[4:], 4)
+        others = rng.sample([each for each in names if each != name], 3)
+        one, two, three, four = rng.sample(_NOUNS.split()[4:], 4)
         pages[f"/{name}"] = html(
             name,
             f"<p>Joins a {one} to a {two}, and drives a {three} from a {four}.</p>"
             f"<table><tr><th>Weight</th><td>{weights[name]:,} kg</td></tr></table>"
             + "".join(
                 f'<p>When the {phrase} is worn, use <a href="/{other}">{other}</a> instead.</p>'
-                for phrase, other in zip(chance.sample(phrases, 3), others, strict=True)
+                for phrase, other in zip(rng.sample(phrases, 3), others, strict=True)
             ),
         )
     return pages, weights

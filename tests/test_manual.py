@@ -118,7 +118,7 @@ def test_every_column_status_key_and_metric_is_described(tmp_path):
         feeder = Feeder(store)
         for trajectory in (0, 1):
             feeder.finish(trajectory, float(trajectory))
-        feeder.coordinator.take_pulse("", {"host": 0.1})
+        feeder.coordinator.record_status("", {"host": 0.1})
     columns, keys = text_of("storage.md").split("## Columns")[1].split("## `status")
     assert first_cells(columns) == set(SCHEMA.names)
     assert first_cells(keys) == set(json.loads(status_json(RunDir(tmp_path))))

@@ -91,7 +91,7 @@ class EpisodeActor:
             if isinstance(order, Connect):
                 self._connect(*order)
             else:
-                self._worker.obey(order)
+                self._worker.handle_order(order)
 
     async def collect(self) -> list[Report]:
         return await self._reporter.collect()

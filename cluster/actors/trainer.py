@@ -78,13 +78,13 @@ class TrainerActor:
     async def score(
         self, score_requests: Mapping[Segment, ScoreRequest], teachers: Mapping[int, RemoteDir]
     ) -> dict[Segment, list[float]]:
-        from rollouts.models.loading import give_back_memory
+        from rollouts.models.loading import empty_caches
 
         scores = await self._teachers.score(
             score_requests, lambda number: fetched(teachers[number])
         )
         if self._config.train.kind == "own":
-            give_back_memory()
+            empty_caches()
         return scores
 
     async def load(
@@ -103,7 +103,7 @@ class TrainerActor:
             async with fetched(optimizer) as folder:
                 self._trainer.load_optimizer(folder)
 
-    async def come_back(self) -> None:
+    async def reload_to_device(self) -> None:
         if self._plan.trainer_leaves:
             self._trainer.move_to(self._device)
 
@@ -162,7 +162,7 @@ class TrainerActor:
 
     async def offload(self) -> list[str]:
         """Frees device memory for whatever shares the device. Returns the trainer's new notices."""
-        from rollouts.models.loading import HOST, give_back_memory
+        from rollouts.models.loading import HOST, empty_caches
 
         notices, self._trainer.notices = self._trainer.notices, []
         if self._config.train.kind != "embedded":
@@ -173,5 +173,5 @@ class TrainerActor:
             self._trainer.move_to(HOST)
         elif not (self._device.type == "cuda" and self._device_users.engines):
             return notices
-        give_back_memory()
+        empty_caches()
         return notices

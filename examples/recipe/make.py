@@ -15,9 +15,9 @@ TEMPLATE += "{% endfor %}"
 
 
 def make_tasks(folder: Path) -> None:
-    chance = random.Random(0)
+    rng = random.Random(0)
     for rule in RULES:
-        numbers = chance.sample(range(10**DIGITS), 2200)
+        numbers = rng.sample(range(10**DIGITS), 2200)
         rows = [json.dumps({"rule": rule, "digits": f"{each:0{DIGITS}}"}) for each in numbers]
         (folder / f"{rule}.jsonl").write_text("\n".join(rows[200:]))
         (folder / f"{rule}-held-out.jsonl").write_text("\n".join(rows[:200]))

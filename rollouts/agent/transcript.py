@@ -70,7 +70,7 @@ class Transcript:
         limit = self._grader.config.judge.max_result_chars
         if not self.problem.deliverables:
             return cut(self._reply.said, limit)
-        sandbox, files = await self.workspace.awake(), []
+        sandbox, files = await self.workspace.sandbox(), []
         for path in self.problem.deliverables:
             try:
                 text = (await sandbox.read(path)).decode(errors="replace")

@@ -28,7 +28,7 @@ class EpisodeWorker:
         if not self._fault.done():
             self._fault.set_exception(error)
 
-    def obey(self, order: EpisodeOrder) -> None:
+    def handle_order(self, order: EpisodeOrder) -> None:
         if isinstance(order, StartEpisode):
             episode = Episode(order, self._factory.env(order), self._worker_context)
             task = asyncio.create_task(episode.run())

@@ -59,7 +59,7 @@ def summary(status: Status, updates: Sequence[UpdateRecord]) -> dict[str, str]:
     if skipped := sum(each.metrics.skipped for each in updates):
         lines["Skipped"] = f"{skipped:,} steps, whose gradient was not finite"
     if gaps := [each.metrics.logprob_gap for each in updates if each.metrics.logprob_gap]:
-        lines["LogprobGap"] = _gap(gaps)
+        lines["Gap"] = _gap(gaps)
     return lines
 
 

@@ -12,7 +12,7 @@ from rollouts.base.tether import search_path
 from rollouts.config.schema import Config
 from rollouts.config.sources.common import SeededSource, SourceConfig
 from rollouts.config.sources.files import AgentSource, EnvSource, PromptSource
-from rollouts.envs.assignments.catalog import need_of
+from rollouts.envs.assignments.catalog import missing_requirement
 from rollouts.envs.user.environment import EnvHosts
 from rollouts.sandbox.bubblewrap import sandbox_problem
 from rollouts.sandbox.grading import GradingSandboxes
@@ -35,24 +35,24 @@ async def check_code(
         for number, source in enumerate(config.tasks):
             key = f"tasks[{number}]"
             if isinstance(source, EnvSource):
-                with blaming(f"{key}.env{where}"):
+                with as_input_error(f"{key}.env{where}"):
                     await EnvHosts(source.env, config.env.timeout_s).check()
             elif isinstance(source, SeededSource):
-                with blaming(f"{key}{where}"):
+                with as_input_error(f"{key}{where}"):
                     spec = EpisodeSpec(source=number, task=seeded_task(config, number, 0))
                     await _open_once(factory, spec)
             elif isinstance(source, PromptSource):
-                with blaming(f"{key}.reward{where}"):
+                with as_input_error(f"{key}.reward{where}"):
                     await (functions := factory.graders[number].functions).check()
                     for task in files[number][:1] if files and source.functions else ():
                         problem = problem_in(source, task)
                         if problem and await functions.compare_siblings(task.row, problem):
                             by_group.append(number)
             if isinstance(source, AgentSource):
-                with blaming(f"{key}{where}"):
+                with as_input_error(f"{key}{where}"):
                     _check_program(source)
         for number, harness in enumerate(config.harnesses):
-            with blaming(f"harnesses[{number}].tools{where}"):
+            with as_input_error(f"harnesses[{number}].tools{where}"):
                 await factory.harness_tools[harness.name].schemas()
                 if harness.has_workspace and (lack := provider_problem(config.sandbox)):
                     raise SandboxError(lack.removesuffix("."))
@@ -79,8 +79,8 @@ async def check_needs(config: Config, needs: Mapping[str, int], where: str = "")
     grading = GradingSandboxes(config, "check")
     try:
         for kind, number in needs.items():
-            with blaming(f"tasks[{number}]{where}"):
-                if problem := await need_of(kind, config.sandbox, grading):
+            with as_input_error(f"tasks[{number}]{where}"):
+                if problem := await missing_requirement(kind, config.sandbox, grading):
                     raise SandboxError(problem)
     finally:
         await grading.close()
@@ -107,7 +107,7 @@ def _check_program(source: AgentSource) -> None:
 
 
 @contextmanager
-def blaming(key: str) -> Iterator[None]:
+def as_input_error(key: str) -> Iterator[None]:
     try:
         yield
     except (EnvError, SandboxError) as error:

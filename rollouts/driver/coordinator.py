@@ -225,7 +225,7 @@ class Coordinator:
             self.status.kv = KvCounters(*map(sum, totals))
             return [command for each in measured for command in self._decide(edit, each.report)]
 
-    def take_pulse(self, activity: str, kv_shares: Mapping[str, float]) -> None:
+    def record_status(self, activity: str, kv_shares: Mapping[str, float]) -> None:
         """Store how the run stands, for readers. `kv_shares` has the tiers outside the engines."""
         with self._committing() as edit:
             if self._tracker:

@@ -26,7 +26,7 @@ from rollouts.store.stored_config import CHANGEABLE_ON_RESUME, JOB_FOLDER, locat
 from rollouts.store.tables import View
 from rollouts.store.writer import create_store
 from rollouts.tasks.loading import TaskFiles, changed_files, keep_bundles, needs_of, read_task_files
-from rollouts.trainer.cold_start.batches import SftData, read_material
+from rollouts.trainer.cold_start.batches import SftData, read_sft_data
 
 
 class Prepared(NamedTuple):
@@ -35,7 +35,7 @@ class Prepared(NamedTuple):
     ranking: Ranking | None
     needs: dict[str, int]
     """The types of assignment that each node must be able to grade."""
-    material: SftData = SftData()
+    sft_data: SftData = SftData()
     notices: Sequence[str] = ()
     resumed_config: Config | None = None
     """Of a resumed run, to store: with its paths as given, so that they can be looked for again."""
@@ -60,7 +60,7 @@ def prepare_start(run_dir: RunDir, config: Config, config_folder: Path) -> Prepa
         )
     check_journal_disk(run_dir, config.store.journal_dir)
     files, budgets = read_task_files(config), estimate_budgets(config)
-    material = read_material(config, files)
+    sft_data = read_sft_data(config, files)
     needs, code = _checked_needs(config, files), read_code(config)
     rewards = _checked_rewards(config, files, code)
     try:
@@ -69,7 +69,7 @@ def prepare_start(run_dir: RunDir, config: Config, config_folder: Path) -> Prepa
     except (OSError, lmdb.Error) as error:
         raise RunError(f"{run_dir.path}: the store cannot be made: {error}") from error
     ranking, notices = load_ranking(config.schedule.ranking), _notices(config, rewards)
-    return Prepared(config, files, ranking, needs, material, notices, code=code)
+    return Prepared(config, files, ranking, needs, sft_data, notices, code=code)
 
 
 def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | None:
@@ -84,7 +84,7 @@ def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | 
         ranking = load_ranking(config.schedule.ranking)
         scheduler = restore_scheduler(view, ranking)
         files = {number: view.tasks(number) for number in config.task_files}
-        material = SftData() if view.checkpoint() else read_material(config, files)
+        sft_data = SftData() if view.checkpoint() else read_sft_data(config, files)
     if config.updates < (begun := scheduler.version + scheduler.is_training):
         raise InputError(f"--set: updates cannot be under {begun}, as the run has got that far.")
     check_journal_disk(run_dir, config.store.journal_dir)
@@ -111,7 +111,7 @@ def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | 
         *changes.notices,
         *_notices(config, rewards),
     ]
-    return Prepared(config, files, ranking, needs, material, notices, to_store, code, changes)
+    return Prepared(config, files, ranking, needs, sft_data, notices, to_store, code, changes)
 
 
 def _checked_rewards(config: Config, files: TaskFiles, code: Mapping[str, bytes]) -> RewardSetup:

@@ -112,13 +112,13 @@ class ChatFormat:
         ends = [re.escape(self._tokenizer.decode([each])) for each in self.stop_ids]
         return re.split("|".join(ends) or "(?!)", text, maxsplit=1)[0]
 
-    def spoken(self, action: str) -> list[int]:
+    def encode_turn(self, action: str) -> list[int]:
         """The tokens that a model would sample for a whole turn with this text."""
         ids = self._encode(action, split_special_tokens=True)
         return ids if self.end_id is None else [*ids, self.end_id]
 
     def as_sampled(self, text: str, is_cut: bool) -> list[int]:
-        """Like `spoken`, but control tokens stay special, and a cut-off turn has no end token."""
+        """Like `encode_turn`, but control tokens stay special, and a cut turn has no end token."""
         ids = self._encode(text)
         return ids if is_cut or self.end_id is None else [*ids, self.end_id]
 

@@ -28,7 +28,7 @@ def chosen_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if name == "bfloat16" or (name == "auto" and is_native) else torch.float32
 
 
-def give_back_memory() -> None:
+def empty_caches() -> None:
     """Release the memory that the CUDA and C allocators cache, so other processes can use it."""
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

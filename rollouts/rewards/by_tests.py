@@ -6,8 +6,8 @@ from rollouts.rewards.protocol import Attempt, BuiltInReward
 from rollouts.rewards.requirements import (
     MissingDependency,
     MissingDependencyError,
-    lacks_in,
-    lacks_of,
+    dependencies_named_in,
+    missing_dependencies,
 )
 from rollouts.rewards.tests import HiddenTestResult, has_closed_code, run_tests
 from rollouts.sandbox.providers import provider_problem
@@ -42,7 +42,7 @@ class HiddenTests(BuiltInReward):
 
     async def grade(self, attempt: Attempt) -> Grade:
         result = await self._run(attempt)
-        if named := lacks_in(result):
+        if named := dependencies_named_in(result):
             if (row := hash(attempt.submission.row)) not in self._missing:
                 self._missing[row], _ = await self.try_untouched(attempt.problem, attempt.workspace)
             for each in sorted(named.intersection(self._missing[row])):
@@ -57,7 +57,7 @@ class HiddenTests(BuiltInReward):
         """Runs the tests before the policy has acted. Returns what they lack, and their result."""
         prompts = "\n".join(each.system for each in self.config.harnesses_of(self.source))
         async with workspace.untouched(problem.files) as sandbox:
-            return await lacks_of(problem, prompts, sandbox, self.config.sandbox)
+            return await missing_dependencies(problem, prompts, sandbox, self.config.sandbox)
 
     async def _run(self, attempt: Attempt) -> HiddenTestResult:
         tests, reply, workspace = attempt.problem.tests, attempt.reply, attempt.workspace

@@ -50,7 +50,7 @@ class MissingDependency(NamedTuple):
         )
 
 
-def lacks_in(verdict: HiddenTestResult) -> set[MissingDependency]:
+def dependencies_named_in(verdict: HiddenTestResult) -> set[MissingDependency]:
     """Those of which failed tests complain."""
     output = "" if verdict.has_passed else verdict.output
     is_not_found = verdict.ending.endswith(" 127") or "Error 127" in output
@@ -61,14 +61,17 @@ def lacks_in(verdict: HiddenTestResult) -> set[MissingDependency]:
     }
 
 
-async def lacks_of(
+async def missing_dependencies(
     problem: Problem, system_prompts: str, untouched: Sandbox, config: SandboxConfig
 ) -> tuple[list[MissingDependency], HiddenTestResult]:
     """And the tests' verdict where nothing has been done."""
     assert problem.tests
     verdict, lacks = await run_tests(problem.tests, "", untouched, config), []
     for each in sorted(
-        {*lacks_in(verdict), *(MissingDependency("package", e) for e in imports_of(problem.tests))}
+        {
+            *dependencies_named_in(verdict),
+            *(MissingDependency("package", e) for e in imports_of(problem.tests)),
+        }
     ):
         finding = f"import importlib.util as u; exit(not u.find_spec({each.name!r}))"
         probe = (

@@ -87,7 +87,9 @@ class MicroVm:
             limit = "output"
         elif exit_code == 137 and time.monotonic() - began >= config.timeout_s:
             limit = "time"
-        return CommandResult(exit_code, output[: config.output_bytes], limit)
+        return CommandResult(
+            exit_code, output.encode()[: config.output_bytes].decode(errors="ignore"), limit
+        )
 
     async def write(self, files: Mapping[str, bytes]) -> None:
         entries = [WriteEntry(path=_inside(path), data=data) for path, data in files.items()]

@@ -15,7 +15,7 @@ _LIMITS = {
 
 class SandboxTools:
     def __init__(self, workspace: Workspace) -> None:
-        self._sandbox = workspace.awake
+        self._sandbox = workspace.sandbox
 
     async def bash(self, command: str) -> str:
         """Run a command in a new shell, in the workspace. Files that it leaves there are kept."""

@@ -28,7 +28,7 @@ class Workspace:
         self._sandbox: Sandbox | None = None
         self._is_awake = False
 
-    async def awake(self) -> Sandbox:
+    async def sandbox(self) -> Sandbox:
         if self._sandbox is None:
             self._sandbox = await self._sandboxes().create(self._owner, self._snapshots)
             try:
@@ -43,7 +43,7 @@ class Workspace:
 
     async def text(self, path: str, max_bytes: int) -> str:
         """Read a text file. Raises `PathError` if it is missing or larger than `max_bytes`."""
-        if len(data := await (await self.awake()).read(path)) > max_bytes:
+        if len(data := await (await self.sandbox()).read(path)) > max_bytes:
             raise PathError(f"{path} may have {max_bytes:,} bytes")
         return data.decode(errors="replace")
 
@@ -59,7 +59,7 @@ class Workspace:
     @asynccontextmanager
     async def for_grading(self, with_its_files: bool) -> AsyncIterator[Sandbox]:
         if with_its_files:
-            sandbox = await (await self.awake()).fork()
+            sandbox = await (await self.sandbox()).fork()
         else:
             sandbox = await self._sandboxes().create(f"{self._owner}.tests")
         async with discarding(sandbox):
@@ -79,6 +79,6 @@ class Workspace:
         """Destroy the sandbox. Its snapshots are kept for resuming unless the episode is over."""
         with suppress(SandboxError):
             if is_over and self._snapshots:  # only a sandbox can remove them
-                await self.awake()
+                await self.sandbox()
             if self._sandbox:
                 await self._sandbox.destroy(keep_snapshots=not is_over)

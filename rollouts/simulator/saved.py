@@ -103,7 +103,7 @@ def save(
     return result
 
 
-def read_kept(run_dir: RunDir) -> SavedSimulation:
+def read_saved(run_dir: RunDir) -> SavedSimulation:
     try:
         figures = msgspec.json.decode(run_dir.simulation.read_bytes(), type=dict[str, Any])
         if figures.get("format", FORMAT) != FORMAT:

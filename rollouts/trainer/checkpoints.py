@@ -22,7 +22,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from rollouts.models.devices import synchronize
 from rollouts.models.loading import HOST
 from rollouts.models.published import WeightFiles, named_weights, published_dtype
-from rollouts.trainer.ranks import Ranks, laid_out_as, own_part, whole
+from rollouts.trainer.ranks import Ranks, local_shard, shard_like, whole
 
 
 class TrainerState:
@@ -42,7 +42,7 @@ class TrainerState:
             sizes = {name: each.nbytes for name, each in self._weights.items()}
             self._files = ranks.gather((_file_name("model", ranks), sizes))
         self._moments = {
-            f"{name}/{key}": own_part(value)
+            f"{name}/{key}": local_shard(value)
             for name, parameter in model.named_parameters()
             for key, value in optimizer.state.get(parameter, {}).items()
         }
@@ -134,7 +134,7 @@ def load_optimizer(model: PreTrainedModel, optimizer: Optimizer, folder: Path) -
             name, _, key = label.rpartition("/")
             parameter, parts = parameters[name], [file.get_tensor(label) for file in files]
             optimizer.state[parameter][key] = (
-                laid_out_as(parameter, torch.cat(parts))
+                shard_like(parameter, torch.cat(parts))
                 if parts[0].ndim
                 else parts[0].to(parameter.device, copy=True)
             )

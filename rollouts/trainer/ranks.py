@@ -75,11 +75,11 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def own_part(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def laid_out_as(parameter: Any, tensor: Tensor) -> Tensor:
+def shard_like(parameter: Any, tensor: Tensor) -> Tensor:
     """Copy this rank's shard of the full `tensor`, sharded and placed like `parameter`."""
     if isinstance(parameter, DTensor):
         mesh, placements = parameter.device_mesh, parameter.placements

@@ -12,7 +12,7 @@ from torch import Tensor
 from rollouts.config.schema import Config, TrainConfig
 from rollouts.models.devices import is_out_of_memory, synchronize
 from rollouts.models.fusion import FUSED_DEVICES, compile_layers
-from rollouts.models.loading import HOST, chosen_dtype, give_back_memory, load_model, load_tokenizer
+from rollouts.models.loading import HOST, chosen_dtype, empty_caches, load_model, load_tokenizer
 from rollouts.models.memory_plan import DeviceUsers
 from rollouts.models.published import WeightFiles
 from rollouts.models.sizes import plan_for
@@ -139,7 +139,7 @@ class Trainer:
                     raise
             self._optimizer.zero_grad()
             gc.collect()
-            give_back_memory()
+            empty_caches()
             self.micro_batches = sizes.smaller(max(each.targets[-1] for each in examples) + 1)
             if self._ranks.size > 1:  # the other ranks are stuck in a collective
                 raise OutOfMemory(self.micro_batches)

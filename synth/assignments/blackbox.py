@@ -29,15 +29,15 @@ a tool call."""
 
 
 def write_blackbox(order: AssignmentOrder) -> AssignmentDraft:
-    chance, level = order.chance, order.difficulty
+    rng, level = order.rng, order.difficulty
     cases: list[list[int]] = []
     while not cases:
-        branches = chance.randint(*[(1, 1), (1, 2), (2, 3), (3, 4), (4, 5)][level - 1])
-        rules: list[Rule | None] = [_rule(chance, level) for _ in range(branches)]
-        if level >= 3 and chance.random() < 0.6:
-            rules[chance.randrange(branches)] = None
-        program = Program(tuple(rules), tuple(chance.sample(list(STAGES), (level + 1) // 2)))
-        cases = _distinct_cases(program, chance)
+        branches = rng.randint(*[(1, 1), (1, 2), (2, 3), (3, 4), (4, 5)][level - 1])
+        rules: list[Rule | None] = [_rule(rng, level) for _ in range(branches)]
+        if level >= 3 and rng.random() < 0.6:
+            rules[rng.randrange(branches)] = None
+        program = Program(tuple(rules), tuple(rng.sample(list(STAGES), (level + 1) // 2)))
+        cases = _distinct_cases(program, rng)
     brief = BlackBoxBrief(
         program=program,
         queries=20 + 20 * level,
@@ -55,16 +55,16 @@ def write_blackbox(order: AssignmentOrder) -> AssignmentDraft:
     return AssignmentDraft(prompt, brief)
 
 
-def _rule(chance: Random, level: int) -> Rule:
-    modulus = chance.choice(MODULI) if chance.random() < (level - 1) / 5 else None
-    return Rule(chance.randint(2, 19), chance.randint(1, 99), modulus)
+def _rule(rng: Random, level: int) -> Rule:
+    modulus = rng.choice(MODULI) if rng.random() < (level - 1) / 5 else None
+    return Rule(rng.randint(2, 19), rng.randint(1, 99), modulus)
 
 
-def _distinct_cases(program: Program, chance: Random) -> list[list[int]]:
+def _distinct_cases(program: Program, rng: Random) -> list[list[int]]:
     """Test cases with distinct, non-trivial outputs, or an empty list if there are too few."""
     by_output, wanted = {}, PUBLIC_CASES + HIDDEN_CASES
     for _ in range(3 * wanted):
-        case = chance.choices(VALUES, k=chance.randint(5, MAX_LENGTH))
+        case = rng.choices(VALUES, k=rng.randint(5, MAX_LENGTH))
         if len(set(output := program(case))) > 1 and output != case:
             by_output[tuple(output)] = case
         if len(by_output) == wanted:

@@ -11,19 +11,19 @@ _CENTRES = [(x, y) for x in (60, 180, 300, 420) for y in (55, 155, 255)]
 
 
 def write_drawing(order: AssignmentOrder) -> AssignmentDraft:
-    chance, [subject] = order.chance, order.subjects(1)
+    rng, [subject] = order.rng, order.subjects(1)
     design = ["It is an emblem on no background, which scales with the window. Draw only these:"]
     elements, rules, checks = [], [], {}
-    for number, centre in enumerate(chance.sample(_CENTRES, 2 + 2 * order.difficulty), 1):
-        x, y = (each + chance.randint(-8, 8) for each in centre)
-        (words, element), (fill, other) = _shape(chance, x, y), chance.sample(COLOURS, 2)
+    for number, centre in enumerate(rng.sample(_CENTRES, 2 + 2 * order.difficulty), 1):
+        x, y = (each + rng.randint(-8, 8) for each in centre)
+        (words, element), (fill, other) = _shape(rng, x, y), rng.sample(COLOURS, 2)
         design.append(f"{number}. {words}, filled with {fill}.")
         elements.append(f'<{element} id="s{number}" fill="{fill}"/>')
         if number < order.difficulty:
             design[-1] += f" While the pointer is over it, it is {other}."
             rules.append(f"#s{number}:hover {{ fill: {other} }}")
             checks[f"shape {number}"] = [Gesture("hover", x, y), Gesture("hover", 1, HEIGHT - 1)]
-    size = chance.randint(16, 24)
+    size = rng.randint(16, 24)
     design.append(
         f"Last, the text “{subject.name}” in black sans-serif of size {size}, with the middle of "
         "its baseline at (240, 340)."
@@ -38,12 +38,12 @@ def write_drawing(order: AssignmentOrder) -> AssignmentDraft:
     return web_draft("svg", design, reference, checks, [subject])
 
 
-def _shape(chance: Random, x: int, y: int) -> tuple[str, str]:
+def _shape(rng: Random, x: int, y: int) -> tuple[str, str]:
     """A random shape: its description for the prompt, and the start of its SVG element."""
-    a, b, at = chance.randint(20, 48), chance.randint(16, 40), f"centred on ({x}, {y})"
+    a, b, at = rng.randint(20, 48), rng.randint(16, 40), f"centred on ({x}, {y})"
     box = f'rect x="{x - a}" y="{y - b}" width="{2 * a}" height="{2 * b}"'
     size = f"{2 * a} wide and {2 * b} high"
-    return chance.choice(
+    return rng.choice(
         [
             (f"A circle of radius {b}, {at}", f'circle cx="{x}" cy="{y}" r="{b}"'),
             (f"An ellipse, {size}, {at}", f'ellipse cx="{x}" cy="{y}" rx="{a}" ry="{b}"'),

@@ -28,7 +28,7 @@ class AssignmentRequest(NamedTuple):
 
 def write_assignments(asked: AssignmentRequest, progress: Progress) -> Written:
     """Write distinct tasks. The file appears only once it is complete."""
-    subjects, chance = graph_subjects(asked.graph, asked.part), Random(asked.seed)
+    subjects, rng = graph_subjects(asked.graph, asked.part), Random(asked.seed)
     weights, names = dict(asked.types), set[str]()
     generators = {}
     for kind in weights:
@@ -36,8 +36,8 @@ def write_assignments(asked: AssignmentRequest, progress: Progress) -> Written:
         generators[kind] = Generator(kind, asked.difficulty, forms, subjects, asked.part.is_eval)
     with writing(asked, progress) as output:
         while weights and output.has_room:
-            [kind] = chance.choices(list(weights), list(weights.values()))
-            draws = (generators[kind].draw(chance.getrandbits(63)) for _ in range(MAX_REPEATS))
+            [kind] = rng.choices(list(weights), list(weights.values()))
+            draws = (generators[kind].draw(rng.getrandbits(63)) for _ in range(MAX_REPEATS))
             if made := next((each for each in draws if each.task.id not in names), None):
                 output.add(kind, made.task.row.encode(), made.bundle)
                 names.add(made.task.id)

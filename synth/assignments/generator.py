@@ -61,10 +61,10 @@ class Generator:
         self._forms = forms or usual
 
     def draw(self, seed: int) -> Generated:
-        chance = Random(derive_seed(seed, self._kind, self._difficulty))
-        form = chance.choice(self._forms)
+        rng = Random(derive_seed(seed, self._kind, self._difficulty))
+        form = rng.choice(self._forms)
         while True:
-            draft = _WRITERS[form](AssignmentOrder(form, self._difficulty, chance, self._subjects))
+            draft = _WRITERS[form](AssignmentOrder(form, self._difficulty, rng, self._subjects))
             bundle = msgspec.json.encode(draft.brief)
             if (int(bundle_name(bundle), 16) % EVAL_ONE_IN == 0) == self._is_eval:
                 break

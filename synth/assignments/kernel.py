@@ -135,8 +135,8 @@ def write_kernel(order: AssignmentOrder) -> AssignmentDraft:
 
 def _size(order: AssignmentOrder, choices: tuple[int, int] | list[int]) -> int:
     if isinstance(choices, list):
-        return order.chance.choice(choices)
+        return order.rng.choice(choices)
     low, high = choices
     least = low + (high - low) * (order.difficulty - 1) // 12
-    size = order.chance.randrange(least, least + (high - low) * 2 // 3)
+    size = order.rng.randrange(least, least + (high - low) * 2 // 3)
     return size if order.difficulty >= RAGGED_FROM else size // 16 * 16

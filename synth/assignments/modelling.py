@@ -44,15 +44,15 @@ error near that of the noise in the data earns 1. When you are done, reply witho
 
 
 def write_modelling(order: AssignmentOrder) -> AssignmentDraft:
-    chance, level = order.chance, order.difficulty
+    rng, level = order.rng, order.difficulty
     features = 2 + 2 * level
-    truth = _function(chance, features, terms=1 + level)
+    truth = _function(rng, features, terms=1 + level)
 
     def table(count: int, outlier_share: float = 0.0) -> Table:
-        rows = [[round(chance.uniform(-2, 2), 3) for _ in range(features)] for _ in range(count)]
-        spreads = (6.0 if chance.random() < outlier_share else NOISE for _ in rows)
+        rows = [[round(rng.uniform(-2, 2), 3) for _ in range(features)] for _ in range(count)]
+        spreads = (6.0 if rng.random() < outlier_share else NOISE for _ in rows)
         pairs = zip(rows, spreads, strict=True)
-        return Table(rows, [round(chance.gauss(truth(row), spread), 3) for row, spread in pairs])
+        return Table(rows, [round(rng.gauss(truth(row), spread), 3) for row, spread in pairs])
 
     train = table(TRAIN_ROWS, 0.02 * level * (level >= OUTLIERS_FROM))
     public, hidden = table(PUBLIC_ROWS), table(HIDDEN_ROWS)
@@ -77,11 +77,11 @@ def write_modelling(order: AssignmentOrder) -> AssignmentDraft:
     return AssignmentDraft(prompt, brief)
 
 
-def _function(chance: Random, features: int, terms: int) -> Callable[[list[float]], float]:
-    slopes = [chance.uniform(-1, 1) * (chance.random() < 0.5) for _ in range(features)]
+def _function(rng: Random, features: int, terms: int) -> Callable[[list[float]], float]:
+    slopes = [rng.uniform(-1, 1) * (rng.random() < 0.5) for _ in range(features)]
     parts = [
-        (chance.uniform(0.7, 1.5) * chance.choice([-1, 1]), term, chance.sample(range(features), 2))
-        for term in chance.sample(_TERMS, terms)
+        (rng.uniform(0.7, 1.5) * rng.choice([-1, 1]), term, rng.sample(range(features), 2))
+        for term in rng.sample(_TERMS, terms)
     ]
 
     def truth(row: list[float]) -> float:

@@ -5,7 +5,7 @@ from itertools import product
 from random import Random
 from typing import NamedTuple
 
-from rollouts.envs.assignments.protocol import Brief
+from rollouts.envs.assignments.protocol import AssignmentBundle
 from synth.site import Site, Split, first_sentence
 
 MAX_NAME_CHARS = 28
@@ -26,20 +26,20 @@ class Subject(NamedTuple):
 class AssignmentOrder(NamedTuple):
     form: str
     difficulty: int
-    chance: Random
+    rng: Random
     known: Sequence[Subject] = ()
 
     def subjects(self, count: int) -> list[Subject]:
         """Draw subjects with distinct names, adding invented ones if the graph has too few."""
-        chosen = self.chance.sample(self.known, min(count, len(self.known)))
+        chosen = self.rng.sample(self.known, min(count, len(self.known)))
         taken = {each.name.casefold() for each in chosen}
         spare = [each for each in _INVENTED if each.name.casefold() not in taken]
-        return chosen + self.chance.sample(spare, count - len(chosen))
+        return chosen + self.rng.sample(spare, count - len(chosen))
 
 
 class AssignmentDraft(NamedTuple):
     prompt: str
-    brief: Brief
+    brief: AssignmentBundle
     subjects: Sequence[Subject] = ()
 
 

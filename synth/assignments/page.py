@@ -38,7 +38,7 @@ class Widget(NamedTuple):
 
 
 def _counter(order: AssignmentOrder, names: list[str]) -> Widget:
-    step, steps = order.chance.randint(2, 9), order.chance.randint(2, 4)
+    step, steps = order.rng.randint(2, 9), order.rng.randint(2, 4)
     return Widget(
         "counter",
         [PagePart("button", 60, "Less"), PagePart("div", 100, "0"), PagePart("button", 60, "More")],
@@ -70,13 +70,13 @@ def _tabs(order: AssignmentOrder, names: list[str]) -> Widget:
         f"A, B and C put “{names[0]}”, “{names[1]}” and “{names[2]}” in the div.",
         "[a, b, c].forEach((tab, n) => tab.onclick = () => d.textContent = facts[n]);",
         names[:3],
-        [(each, None) for each in (*order.chance.sample([1, 2], 2), 0)],
+        [(each, None) for each in (*order.rng.sample([1, 2], 2), 0)],
     )
 
 
 def _search(order: AssignmentOrder, names: list[str]) -> Widget:
     listed = ", ".join(f"“{each}”" for each in names)
-    queries = [order.chance.choice(names)[1:4].upper(), order.chance.choice("aeio"), "zzq"]
+    queries = [order.rng.choice(names)[1:4].upper(), order.rng.choice("aeio"), "zzq"]
     return Widget(
         "search",
         [PagePart("input", 200), PagePart("div", 140, f"{len(names)} found")],
@@ -89,7 +89,7 @@ def _search(order: AssignmentOrder, names: list[str]) -> Widget:
 
 
 def _basket(order: AssignmentOrder, names: list[str]) -> Widget:
-    one, other = order.chance.sample(["ink", "tea", "map", "key", "pen"], 2)
+    one, other = order.rng.sample(["ink", "tea", "map", "key", "pen"], 2)
     return Widget(
         "basket",
         [PagePart("input", 160), PagePart("button", 60, "Add"), PagePart("div", 140, "Items: 0")],
@@ -102,7 +102,7 @@ def _basket(order: AssignmentOrder, names: list[str]) -> Widget:
 
 
 def _price(order: AssignmentOrder, names: list[str]) -> Widget:
-    price, chance = order.chance.randint(3, 19), order.chance
+    price, rng = order.rng.randint(3, 19), order.rng
     return Widget(
         "price",
         [PagePart("input", 120), PagePart("div", 200, "Total: ?")],
@@ -110,7 +110,7 @@ def _price(order: AssignmentOrder, names: list[str]) -> Widget:
         "a.oninput = () => b.textContent = 'Total: ' + "
         "(/^[0-9]+$/.test(a.value) ? a.value * facts : '?');",
         price,
-        [(0, str(chance.randint(2, 99))), (0, "4x"), (0, str(chance.randint(100, 999)))],
+        [(0, str(rng.randint(2, 99))), (0, "4x"), (0, str(rng.randint(100, 999)))],
     )
 
 
@@ -118,16 +118,16 @@ _WIDGETS = [_counter, _toggle, _tabs, _search, _basket, _price]
 
 
 def write_page(order: AssignmentOrder) -> AssignmentDraft:
-    chance, (title, *others) = order.chance, (subjects := order.subjects(6))
+    rng, (title, *others) = order.rng, (subjects := order.subjects(6))
     names = [each.name for each in others]
-    widgets = [each(order, names) for each in chance.sample(_WIDGETS, order.difficulty)]
+    widgets = [each(order, names) for each in rng.sample(_WIDGETS, order.difficulty)]
     heading = Widget("heading", [PagePart("div", 400, title.name)], "", "", None, [])
     design, body, checks = [_LOOK], [], {}
     for row, widget in enumerate([heading, *widgets]):
-        top, left, centres = 14 + row * ROW_PITCH, chance.randrange(10, 50, 2), []
+        top, left, centres = 14 + row * ROW_PITCH, rng.randrange(10, 50, 2), []
         design.append(f"\nThe {widget.name}, with its top at {top}:")
         for letter, (tag, width, text) in zip("abcd", widget.parts, strict=False):
-            fill, says = chance.choice(COLOURS), f", that says “{text}”" * bool(text)
+            fill, says = rng.choice(COLOURS), f", that says “{text}”" * bool(text)
             design.append(f"- {tag}, left {left}, width {width}, background {fill}{says}")
             style = f"left: {left}px; top: {top}px; width: {width}px; background: {fill}"
             end = "" if tag == "input" else f"{escape(text)}</{tag}>"

@@ -16,7 +16,7 @@ _PLACES = [(0, 0), (-100, 60), (100, -60), (-100, -60), (100, 60)]
 
 
 def write_scene(order: AssignmentOrder) -> AssignmentDraft:
-    chance, is_blended = order.chance, order.difficulty >= BLEND_FROM
+    rng, is_blended = order.rng, order.difficulty >= BLEND_FROM
     design = [
         "One black WebGL canvas fills it, and shows solid tetrahedra with no lighting. The view is "
         "orthographic, at one pixel to the unit. The origin is in the middle, x goes right, y up, "
@@ -28,10 +28,10 @@ def write_scene(order: AssignmentOrder) -> AssignmentDraft:
         )
     ]
     vertices = []
-    for x, y in chance.sample(_PLACES, order.difficulty):
-        centre, colours = (x, y, chance.randint(-60, 60)), chance.sample(COLOURS, 4)
+    for x, y in rng.sample(_PLACES, order.difficulty):
+        centre, colours = (x, y, rng.randint(-60, 60)), rng.sample(COLOURS, 4)
         corners = [
-            tuple(at + side * chance.randint(20, 55) for at, side in zip(centre, each, strict=True))
+            tuple(at + side * rng.randint(20, 55) for at, side in zip(centre, each, strict=True))
             for each in _CORNERS
         ]
         design.append("- " + ", ".join(f"{a} {b}" for a, b in zip(corners, colours, strict=True)))
@@ -40,16 +40,16 @@ def write_scene(order: AssignmentOrder) -> AssignmentDraft:
             vertices += [
                 [*corners[n], *bytes.fromhex(e[1:])] for n, e in zip(face, tints, strict=True)
             ]
-    degrees, growth = chance.randrange(15, 45, 5), 1.0
+    degrees, growth = rng.randrange(15, 45, 5), 1.0
     design.append(
         f"The right arrow key turns the scene by {degrees} degrees about the y axis, so that what "
         "is near moves right. The left arrow key turns it back. Without this, it earns 0."
     )
-    keys = {"turning": ["ArrowRight"] * chance.randint(1, 2) + ["ArrowLeft"]}
+    keys = {"turning": ["ArrowRight"] * rng.randint(1, 2) + ["ArrowLeft"]}
     if order.difficulty >= ZOOM_FROM:
-        growth = chance.choice([1.2, 1.25, 1.5])
+        growth = rng.choice([1.2, 1.25, 1.5])
         design.append(f"The up and down arrow keys multiply and divide its scale by {growth}.")
-        keys = {"zooming": chance.sample(["ArrowUp", "ArrowDown"], 2)} | keys
+        keys = {"zooming": rng.sample(["ArrowUp", "ArrowDown"], 2)} | keys
     checks = {name: [Gesture("press", text=key) for key in each] for name, each in keys.items()}
     facts = {"width": WIDTH, "height": HEIGHT, "degrees": degrees, "growth": growth}
     template = source_of(Path(__file__).with_name("scene.html"))

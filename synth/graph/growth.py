@@ -44,19 +44,19 @@ Here are passages about "{name}".
 {passages}"""
 
 
-class Lead(NamedTuple):
+class ConceptQuery(NamedTuple):
     name: Name
     query: str
     """The search query: the concept's name, followed by its ancestors' names."""
 
 
-Explorer = Callable[[Lead, Site, Counter[str]], Awaitable[list[Finding]]]
+Explorer = Callable[[ConceptQuery, Site, Counter[str]], Awaitable[list[Finding]]]
 
 
 class Growth:
     def __init__(self, seeds: Sequence[Name], explorer: Explorer) -> None:
         self.counts: Counter[str] = Counter()
-        self.leads = [Lead(seed, seed.text) for seed in seeds]
+        self.leads = [ConceptQuery(seed, seed.text) for seed in seeds]
         self.findings = [Finding(None, seed) for seed in seeds]
         self._explorer, self._levels = explorer, 0
         self._known = {name_key(seed.text) for seed in seeds}
@@ -76,10 +76,10 @@ class Growth:
                 self.counts["new" if is_new else "known already"] += 1
                 self._known.add(name_key(name.text))
                 if is_new and self._levels < MAX_LEVELS:
-                    self.leads.append(Lead(name, f"{name.text} {lead.query}"))
+                    self.leads.append(ConceptQuery(name, f"{name.text} {lead.query}"))
 
 
-async def by_structure(lead: Lead, site: Site, counts: Counter[str]) -> list[Finding]:
+async def by_structure(lead: ConceptQuery, site: Site, counts: Counter[str]) -> list[Finding]:
     """The search results whose name or definition contains every word of the lead's name."""
     wanted, findings = set(name_key(lead.name.text).split()), []
     for concept in _search(site, lead, STRUCTURAL_RESULTS):
@@ -99,7 +99,7 @@ class _Proposals(Struct):
 
 
 def by_model(endpoint: Endpoint) -> Explorer:
-    async def explore(lead: Lead, site: Site, counts: Counter[str]) -> list[Finding]:
+    async def explore(lead: ConceptQuery, site: Site, counts: Counter[str]) -> list[Finding]:
         if not (read := _search(site, lead, MODEL_RESULTS)):
             return []
         passages = "\n\n".join(f"## {each.name}\n{each.text[:PASSAGE_CHARS]}" for each in read)
@@ -120,7 +120,7 @@ def by_model(endpoint: Endpoint) -> Explorer:
     return explore
 
 
-def _supported(lead: Lead, proposal: _Proposal, read: list[Concept]) -> Finding | None:
+def _supported(lead: ConceptQuery, proposal: _Proposal, read: list[Concept]) -> Finding | None:
     """Accept a proposal if its quote is in a passage, and the quote or passage title names it."""
     name, key = " ".join(proposal.name.split()), name_key(proposal.name)
     for concept in read if re.search(r"\w", name) and len(name) <= 100 else ():
@@ -130,6 +130,6 @@ def _supported(lead: Lead, proposal: _Proposal, read: list[Concept]) -> Finding 
     return None
 
 
-def _search(site: Site, lead: Lead, limit: int) -> list[Concept]:
+def _search(site: Site, lead: ConceptQuery, limit: int) -> list[Concept]:
     found = site.library.search(f"{lead.name.text} {lead.query}", 2 * limit)
     return [site.graph.concepts[each] for each in found if site.graph.concepts[each].text][:limit]

@@ -9,7 +9,7 @@ from synth.graph.outline import Boilerplate
 from synth.web.crawl import Visit
 from synth.web.fetch import FetchOutcome
 from synth.web.hosts import MAX_REDIRECTS
-from synth.web.pages import Summary, mark_of
+from synth.web.pages import Summary, checksum_of
 from synth.web.urls import origin_of
 
 BOILERPLATE_SHARE = 0.7
@@ -64,7 +64,7 @@ class Sitemap:
         listings: dict[str, list[tuple[str, str]]] = defaultdict(list)
         for url in self.pages:
             for label, target in self._summaries[url].listed:
-                if mark_of(label) not in self.boilerplate[origin_of(url)].boilerplate:
+                if checksum_of(label) not in self.boilerplate[origin_of(url)].boilerplate:
                     listings[self.resolve(target)].append((url, label))
         kept = set(self.pages)
         for url in filter(self._depths.get, self.pages):

@@ -51,14 +51,14 @@ class BrowseWriter:
         return filter(self._site.is_nameable, sorted(self._cited_by))
 
     async def write(self, order: TaskOrder) -> TaskDraft:
-        site, answer, chance = self._site, order.subject, order.chance
-        trail = self._find_trail(answer, order.hops, chance)
+        site, answer, rng = self._site, order.subject, order.rng
+        trail = self._find_trail(answer, order.hops, rng)
         choices = [
             self._clues.of(trail[0])[trail[1]],
             *starmap(self._clues.hidden, pairwise(trail[1:])),
         ]
-        clues = [max(chance.sample(each, len(each)), key=_clarity) for each in choices]
-        prompt = self._prompt(trail[0], clues, chance)
+        clues = [max(rng.sample(each, len(each)), key=_clarity) for each in choices]
+        prompt = self._prompt(trail[0], clues, rng)
         gates.keep_answer_out(prompt, site.titles[answer])
         self._require_every_clue(trail, clues)
         queries = [prompt, site.titles[trail[0]], *map(phrase_of, clues[-2:])]
@@ -78,11 +78,11 @@ class BrowseWriter:
     def _find_ways_to(self, number: int) -> list[int]:
         return [each for each in self._cited_by.get(number, ()) if number in self._clues.of(each)]
 
-    def _find_trail(self, answer: int, hops: int, chance: Random) -> list[int]:
+    def _find_trail(self, answer: int, hops: int, rng: Random) -> list[int]:
         """Find a trail to `answer`, depth first, in which no link skips ahead of the next hop."""
 
         def ways(number: int) -> Iterator[int]:
-            return iter(chance.sample(self._ways_to(number), len(self._ways_to(number))))
+            return iter(rng.sample(self._ways_to(number), len(self._ways_to(number))))
 
         site, trail, untried = self._site, [answer], [ways(answer)]
         for _ in range(STEPS_PER_HOP * hops):
@@ -109,9 +109,9 @@ class BrowseWriter:
                 reached = {there for here in reached for there in self._clues.follow(here, later)}
             require(trail[-1] not in reached, Gate.NEEDLESS_CLUE)
 
-    def _prompt(self, start: int, clues: list[str], chance: Random) -> str:
+    def _prompt(self, start: int, clues: list[str], rng: Random) -> str:
         quoted = ["{} “{}”".format(*each.split(" ", 1)) for each in clues]
-        return chance.choice(_TWO if len(clues) == 2 else _MANY).format(
+        return rng.choice(_TWO if len(clues) == 2 else _MANY).format(
             *quoted,
             home=self._site.home(start),
             start=spoken(self._site, start),

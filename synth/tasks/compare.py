@@ -79,7 +79,7 @@ class Facts:
                         self._holders[each.attribute, each.unit, ancestor].append((number, each))
 
     def draft(self, order: TaskOrder, forms: list[str]) -> TaskDraft:
-        site, chance = self._site, order.chance
+        site, rng = self._site, order.rng
         askable = [
             (each, form)
             for each in self.of.get(order.subject, ())
@@ -87,9 +87,9 @@ class Facts:
             if form != "total" or each.unit or each.attribute == PARAMETERS
         ]
         require(askable, Gate.NO_MATERIAL)
-        own, form = chance.choice(askable)
+        own, form = rng.choice(askable)
         held = self._pick_peers(order, own, form)
-        numbers = chance.sample(list(held), len(held))
+        numbers = rng.sample(list(held), len(held))
         names = spoken_alike(site, numbers)
         prompt = _QUESTIONS.get(own.attribute, _ANY_ATTRIBUTE)[form].format(
             home=site.home(order.subject),
@@ -124,11 +124,11 @@ class Facts:
 
     def _pick_peers(self, order: TaskOrder, own: Quantity, form: str) -> dict[int, Quantity]:
         """Pick nearby concepts to compare with, each on its own page and with its own value."""
-        site, wanted = self._site, order.chance.choice(CANDIDATES)
+        site, wanted = self._site, order.rng.choice(CANDIDATES)
         held = {order.subject: own}
         for ancestor in site.graph.lineage(order.subject):
             near = self._holders[own.attribute, own.unit, ancestor]
-            for number, other in order.chance.sample(near, min(TRIES, len(near))):
+            for number, other in order.rng.sample(near, min(TRIES, len(near))):
                 fits = {"least": other.value > own.value, "most": other.value < own.value}
                 is_apart = all(
                     site.page(number) != site.page(each) and other.value != quantity.value
@@ -181,7 +181,7 @@ class AggregateWriter:
 
     async def write(self, order: TaskOrder) -> TaskDraft:
         can_be_shared = len(self._cited_by.get(order.subject, ())) > 1
-        if can_be_shared and (order.subject not in self._facts.of or order.chance.random() < 0.5):
+        if can_be_shared and (order.subject not in self._facts.of or order.rng.random() < 0.5):
             return self._shared(order)
         return self._facts.draft(order, ["total"])
 
@@ -192,14 +192,14 @@ class AggregateWriter:
 
     def _shared(self, order: TaskOrder) -> TaskDraft:
         site, answer, citing = self._site, order.subject, self._cited_by[order.subject]
-        pairs = combinations(order.chance.sample(citing, min(8, len(citing))), 2)
+        pairs = combinations(order.rng.sample(citing, min(8, len(citing))), 2)
         apart = [e for e in pairs if len({site.page(n) for n in (*e, answer)}) == 3]
         require(apart, Gate.NO_MATERIAL)
         pair = next((e for e in apart if self._in_common(*e) == {answer}), None)
         if pair is None:
             raise RejectedError(Gate.ONE_ANSWER)
         names = listed(spoken_alike(site, pair), "and")
-        prompt = order.chance.choice(_SHARED).format(home=site.home(pair[0]), all=names)
+        prompt = order.rng.choice(_SHARED).format(home=site.home(pair[0]), all=names)
         gates.keep_answer_out(prompt, site.titles[answer])
         gates.hide_from_search(site, answer, [prompt, *(site.titles[each] for each in pair)])
         gates.hide_from_page_search(site, answer, prompt)

@@ -34,7 +34,7 @@ class NavigateWriter:
     async def write(self, order: TaskOrder) -> TaskDraft:
         route = list(islice(self._graph.lineage(order.subject), order.hops + 1))[::-1]
         require(len(route) > order.hops, Gate.NO_MATERIAL)
-        goal, menus = self._graph.concepts[order.subject], self._menus(route, order.chance)
+        goal, menus = self._graph.concepts[order.subject], self._menus(route, order.rng)
         labels = [
             next(edge.label for edge in self._graph.children[above] if edge.child == below)
             for above, below in pairwise(route)
@@ -55,18 +55,16 @@ class NavigateWriter:
         )
         return TaskDraft(row, msgspec.json.encode(menus))
 
-    def _menus(self, route: list[int], chance: Random) -> list[Menu]:
+    def _menus(self, route: list[int], rng: Random) -> list[Menu]:
         """Menus for all pages as deep as the route, so that a wrong link also leads somewhere."""
         menus: list[Menu] = []
         queue = [(route[0], 1)]
         for number, depth in queue:
             concept, links = self._graph.concepts[number], {}
             if depth < len(route):
-                edges = chance.sample(
-                    self._graph.children[number], len(self._graph.children[number])
-                )
+                edges = rng.sample(self._graph.children[number], len(self._graph.children[number]))
                 shown = sorted(edges, key=lambda e: e.child != route[depth])[:LINKS_PER_PAGE]
-                for edge in chance.sample(shown, len(shown)):
+                for edge in rng.sample(shown, len(shown)):
                     links[edge.label] = len(queue)
                     queue.append((edge.child, depth + 1))
             menus.append(Menu(concept.name, concept.definition, links))

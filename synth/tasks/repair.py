@@ -75,7 +75,7 @@ class RepairWriter:
                 if got != test.outputs[place]
             ]
 
-        right, wrong = lines[number - 1], order.chance.choice(self._mutations(path)[number])
+        right, wrong = lines[number - 1], order.rng.choice(self._mutations(path)[number])
         prompt = self._prompt(order, path, _to_show(failures(wrong), order.subject))
         require(right.strip() not in prompt, Gate.ANSWER_IN_PROMPT)
         require(all(map(failures, _evasions(right))), Gate.UNNOTICED)
@@ -101,11 +101,11 @@ class RepairWriter:
             if number in self._mutations(path) and order.part.holds(f"{path}:{number}")
         ]
         require(places, Gate.NO_MATERIAL)
-        return order.chance.choice(places)
+        return order.rng.choice(places)
 
     def _prompt(self, order: TaskOrder, path: str, shown: _Failure) -> str:
         home = self._site.home(order.subject)
-        prompt = order.chance.choice(_REPORTS).format(
+        prompt = order.rng.choice(_REPORTS).format(
             home=home,
             Home=home[0].upper() + home[1:],
             name=spoken(self._site, order.subject),
@@ -118,7 +118,10 @@ class RepairWriter:
 
 
 def _to_show(failures: list[_Failure], subject: int) -> _Failure:
-    require(all(e.got is not None and "too long" not in e.got for e in failures), Gate.NO_MATERIAL)
+    require(
+        all(e.got is not None and "it took too long" not in e.got for e in failures),
+        Gate.NO_MATERIAL,
+    )
     own = [each for each in failures if each.test.concept == subject]
     wanted = {each.test.outputs[each.place] for each in failures}
     require(own and len(wanted) > 1, Gate.UNNOTICED)

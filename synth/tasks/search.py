@@ -42,7 +42,7 @@ class SearchWriter:
         is_whole = not (is_cut or _LEANS_ON_CONTEXT.match(clue) or re.search("[“”]|:$", clue))
         require(is_whole and len(clue.split()) in CLUE_WORDS, Gate.NO_MATERIAL)
         require(site.library.count(clue) == 1, Gate.ONE_ANSWER)
-        form = order.chance.choice(forms)
+        form = order.rng.choice(forms)
         prompt = form.format(noun=_noun(concept), home=site.home(number), clue=clue)
         keep_answer_out(prompt, concept.name)
         row = SynthesizedRow(

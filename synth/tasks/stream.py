@@ -90,12 +90,12 @@ class Stream:
 
     async def draw(self, seed: int) -> WrittenTask:
         """Draw one task, independently of earlier draws, so the same task may come up again."""
-        chance, cells = Random(seed), list(self._cells)
+        rng, cells = Random(seed), list(self._cells)
         while cells:
-            [place] = chance.choices(range(len(cells)), [cell.weight for cell in cells])
+            [place] = rng.choices(range(len(cells)), [cell.weight for cell in cells])
             cell = cells.pop(place)
             for _ in range(min(MAX_TRIES, TRIES_PER_SUBJECT * len(cell.subjects))):
-                if made := await self._try(cell, chance.choice(cell.subjects), chance):
+                if made := await self._try(cell, rng.choice(cell.subjects), rng):
                     return made
         raise self.no_task_error()
 
@@ -113,16 +113,16 @@ class Stream:
 
     async def distinct(self, seed: int) -> AsyncGenerator[WrittenTask]:
         """Yield distinct tasks until none is left. A cell tries all subjects before repeating."""
-        chance, novelty = Random(seed), defaultdict[TaskType, Novelty](Novelty)
-        turns = [(cell, _turns(cell, chance)) for cell in self._cells]
+        rng, novelty = Random(seed), defaultdict[TaskType, Novelty](Novelty)
+        turns = [(cell, _turns(cell, rng)) for cell in self._cells]
         while turns:
-            [place] = chance.choices(range(len(turns)), [cell.weight for cell, _ in turns])
+            [place] = rng.choices(range(len(turns)), [cell.weight for cell, _ in turns])
             (cell, waiting), made = turns[place], None
             try:
                 while waiting and not made:
                     if isinstance(writer := self._context.writer(cell.type), ModelWriter):
                         await writer.ask_ahead(waiting)
-                    made = await self._try(cell, waiting.popleft(), chance, novelty[cell.type])
+                    made = await self._try(cell, waiting.popleft(), rng, novelty[cell.type])
             except BudgetSpentError:
                 self.notices.append("The model's budget is spent.")
             if made:
@@ -133,10 +133,10 @@ class Stream:
                 self.ran_out[f"{cell.type}{hops}"] = None
 
     async def _try(
-        self, cell: Cell, subject: int, chance: Random, novelty: Novelty | None = None
+        self, cell: Cell, subject: int, rng: Random, novelty: Novelty | None = None
     ) -> WrittenTask | None:
         context, site = self._context, self._context.site
-        order = TaskOrder(subject, chance.choice(cell.hops), Random(chance.random()), self._part)
+        order = TaskOrder(subject, rng.choice(cell.hops), Random(rng.random()), self._part)
         try:
             row, bundle = await context.writer(cell.type).write(order)
             row = replace(row, bundle=bundle_name(bundle), max_turns=10**6)
@@ -167,9 +167,9 @@ class Stream:
         return types
 
 
-def _turns(cell: Cell, chance: Random) -> deque[int]:
+def _turns(cell: Cell, rng: Random) -> deque[int]:
     rounds = 1 if cell.type in _ONE_TRY else TRIES_PER_SUBJECT
-    return deque(chance.sample(cell.subjects, len(cell.subjects)) * rounds)
+    return deque(rng.sample(cell.subjects, len(cell.subjects)) * rounds)
 
 
 def _turn_limit(row: SynthesizedRow, solver_turns: int) -> int:

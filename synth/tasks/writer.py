@@ -11,7 +11,7 @@ from synth.site import Site, Split
 class TaskOrder(NamedTuple):
     subject: int
     hops: int
-    chance: Random
+    rng: Random
     part: Split
 
 

@@ -34,7 +34,7 @@ class Block(Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def mark(self) -> int:
-        return mark_of(self.text)
+        return checksum_of(self.text)
 
     @property
     def is_label(self) -> bool:
@@ -92,7 +92,7 @@ def summarize(page: Page, links: Iterable[str], canonical: str | None, indexable
     )
 
 
-def mark_of(text: str) -> int:
+def checksum_of(text: str) -> int:
     return zlib.crc32(text.encode())
 
 

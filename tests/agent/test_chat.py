@@ -19,7 +19,7 @@ def whole(tokenizer, *contents):
 def test_turns_add_up_to_the_model_s_own_rendering(cut):
     tokenizer = tiny.tokenizer()
     chat = ChatFormat(tokenizer)
-    sampled = chat.spoken("go")[: -1 if cut else None]
+    sampled = chat.encode_turn("go")[: -1 if cut else None]
     ids = chat.prompt(user("héllo")) + sampled + chat.follow_up(user("\n{{ ok }}"), sampled[-1])
     assert ids == whole(tokenizer, "héllo", "go", "\n{{ ok }}")
     assert chat.action(sampled) == "go"
@@ -45,7 +45,7 @@ def test_a_template_that_rewrites_earlier_turns_adds_only_the_new_one():
 def test_a_tokenizer_without_a_template_gets_a_plain_one():
     tokenizer = tiny.tokenizer(template=None)
     chat = ChatFormat(tokenizer)
-    ids = chat.prompt(user("a")) + chat.spoken(" b") + chat.follow_up(user("c"), tiny.END)
+    ids = chat.prompt(user("a")) + chat.encode_turn(" b") + chat.follow_up(user("c"), tiny.END)
     assert tokenizer.decode(ids) == "User: a\nAssistant: b<|im_end|>\nUser: c\nAssistant:"
 
 

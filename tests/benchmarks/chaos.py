@@ -86,7 +86,7 @@ def kill(processes):
 
 class Chaos:
     def __init__(self, folder, seed):
-        self.folder, self.run_dir, self.chance = folder, folder / "run", random.Random(seed)
+        self.folder, self.run_dir, self.rng = folder, folder / "run", random.Random(seed)
         self.driver, self.seen, self.kills = None, {}, Counter()
         tiny.save_model(folder / "model")
         tiny.save_graph(folder / "graph")
@@ -126,7 +126,7 @@ class Chaos:
             if self.driver:
                 self.end(EVERYTHING)
             self.launch()
-            time.sleep(self.chance.uniform(0, 12))
+            time.sleep(self.rng.uniform(0, 12))
             self.end(victim)
             return
         if self.driver is None:
@@ -134,11 +134,11 @@ class Chaos:
         version = (self.status() or {"version": 0})["version"]
         self.until(lambda: (self.status() or {"version": 0})["version"] > version, "an update")
         self.remember()
-        time.sleep(self.chance.uniform(0, 1.5))
+        time.sleep(self.rng.uniform(0, 1.5))
         if victim in ACTORS:
             found = self.until(lambda: titled(ACTORS[victim]), f"a live {victim}")
             before = self.status()["replaced"].get(victim, 0)
-            kill([self.chance.choice(found)])
+            kill([self.rng.choice(found)])
             if victim != "environment host":  # an episode worker replaces that one, unseen
                 self.until(lambda: self.status()["replaced"].get(victim, 0) > before, "the news")
             self.kills[victim] += 1
@@ -223,7 +223,7 @@ def main():
     chaos, deck = Chaos(options.folder.resolve(), options.seed), []
     try:
         for _ in range(options.kills):
-            deck = deck or chaos.chance.sample(DECK, len(DECK))
+            deck = deck or chaos.rng.sample(DECK, len(DECK))
             print(f"next to die: {deck[-1]}", flush=True)
             chaos.strike(deck.pop())
         chaos.finish()

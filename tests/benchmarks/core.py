@@ -26,7 +26,7 @@ class Load:
         schedule = ScheduleConfig(groups_per_update=groups_per_update, group_size=GROUP_SIZE)
         policy = Rollover(schedule, Admission(live, fixed=True))
         self.core = Scheduler(SchedulerSpec(schedule=schedule, updates=10**9), policy=policy)
-        self.chance, self.running, self.events, self.seconds = random.Random(0), [], 0, 0.0
+        self.rng, self.running, self.events, self.seconds = random.Random(0), [], 0, 0.0
         for event in [*map(saw.EngineJoined, range(ENGINES)), saw.RunStarted()]:
             self.tell(event)
 
@@ -52,11 +52,11 @@ class Load:
         self.events, self.seconds, running = 0, 0.0, self.running
         for _ in range(FINISHES):
             for _ in range(reports):
-                place = self.chance.randrange(len(running))
+                place = self.rng.randrange(len(running))
                 total = time.monotonic_ns()  # so that each report has new tokens
                 self.tell(saw.TokensSampled(running[place], 1, self.core.version, total, 1))
             running[place], running[-1] = running[-1], running[place]
-            self.tell(saw.TrajectoryFinished(running.pop(), 1, self.chance.random(), "ended"))
+            self.tell(saw.TrajectoryFinished(running.pop(), 1, self.rng.random(), "ended"))
         return self.events / self.seconds
 
 

@@ -29,5 +29,5 @@ class Reenactment:
         return observation, 0.0, False, False, {"max_turn_tokens": self.turn["output_tokens"]}
 
 
-def letters(count, chance):
-    return "".join(chance.choices(string.ascii_lowercase, k=count))
+def letters(count, rng):
+    return "".join(rng.choices(string.ascii_lowercase, k=count))

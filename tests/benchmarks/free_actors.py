@@ -29,7 +29,7 @@ def some(values, count):
 class FreeEngine:
     """It answers each turn at once, with random tokens."""
 
-    async def start(self, model, terms, share, tenants, url):
+    async def start(self, model, terms, share, device_users, url):
         self.replies, self.version, self.began = defaultdict(Mailbox), 0, time.monotonic()
         self.tokens = 0
         return EngineFacts("nowhere", 10**7, "nothing")
@@ -74,7 +74,7 @@ class FreeTrainer:
     async def start(self, *_):
         pass
 
-    load = come_back = snapshot = publish = start
+    load = reload_to_device = snapshot = publish = start
 
     async def plan(self, _):
         sizes = {"kv_bytes": 0, "max_batch": 1, "micro_batch_tokens": 1, "activation_tokens": 1}

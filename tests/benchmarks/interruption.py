@@ -32,7 +32,7 @@ def last_stored_token_time(project):
 
 def main(folder):
     folder.mkdir(parents=True)
-    project, chance, tokens = Project(folder, MODEL), random.Random(0), 0
+    project, rng, tokens = Project(folder, MODEL), random.Random(0), 0
     project.write_tasks([{"id": "as a long story", "turns": 50}])
     for number in (*[signal.SIGKILL] * 5, signal.SIGINT, signal.SIGTERM):
         began = time.time()
@@ -40,7 +40,7 @@ def main(folder):
         driver = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         project.until(driver, lambda status, before=tokens: status["sampled_tokens"] > before)
         line = f"sampling after {time.time() - began:.0f} s; {number.name}: "
-        time.sleep(chance.uniform(2, 5))
+        time.sleep(rng.uniform(2, 5))
         victims, struck = descendants(), time.time()
         kill(victims) if number == signal.SIGKILL else driver.send_signal(number)
         driver.wait()

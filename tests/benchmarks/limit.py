@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec import structs
 
 from rollouts.simulator.policies import simulate
-from rollouts.simulator.saved import read_kept
+from rollouts.simulator.saved import read_saved
 from rollouts.simulator.setup import load_scenario
 from rollouts.simulator.workload import Workload
 from rollouts.store.run_dir import RunDir
@@ -30,7 +30,7 @@ def quicker(record, *prefixes):
 def estimated_and_true(scenario, policy):
     with tempfile.TemporaryDirectory() as folder:
         goodput = simulate(scenario, policy, run_dir=Path(folder)).goodput
-        estimated = read_kept(RunDir(Path(folder))).pace.whole.shares
+        estimated = read_saved(RunDir(Path(folder))).pace.whole.shares
     episodes = [
         structs.replace(quicker(e, "setup"), turns=tuple(quicker(turn, "tool") for turn in e.turns))
         for group in scenario.workloads[0].groups

@@ -41,10 +41,10 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
 
 def site():
     """Four links a page, four levels deep."""
-    chance, pages = random.Random(0), {}
+    rng, pages = random.Random(0), {}
     for route in (each for depth in range(5) for each in product(LINKS, repeat=depth)):
         path = "".join(f"/{label}" for label in route)
-        text = " ".join("".join(chance.sample(ascii_lowercase, 6)) for _ in range(6))
+        text = " ".join("".join(rng.sample(ascii_lowercase, 6)) for _ in range(6))
         links = "".join(f'<li><a href="{path}/{e}">{e}</a>' for e in LINKS if len(route) < 4)
         pages[path or "/"] = f"<h1>page{len(pages)}</h1><p>{text}</p><ul>{links}</ul>"
     return pages

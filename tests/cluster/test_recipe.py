@@ -97,7 +97,7 @@ def test_a_cold_start_learns_from_a_solver_a_chat_file_and_a_stored_run(project,
     assert "150 steps on 450 examples" in done.stdout
     learned, form = tiny.load(project.run_dir / "checkpoints/v0"), ChatFormat(tiny.tokenizer())
     for prompt, reply in {"Hi": "XYZ", "Write letters, t.": "abc"}.items():
-        logprobs = tiny.plain_logprobs(learned, form.prompt(user(prompt)) + form.spoken(reply))
+        logprobs = tiny.plain_logprobs(learned, form.prompt(user(prompt)) + form.encode_turn(reply))
         assert logprobs[-3:].sum() > -1
 
 

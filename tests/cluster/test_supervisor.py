@@ -18,7 +18,7 @@ def outcome(job, replaced):
 
     async def main():
         boss, caller = supervisor.Supervisor(Progress(), replaced), supervisor.RetryingActor()
-        boss.start(boss.hold("mortal", Mortal, ActorSlot(this_node()), caller.staff))
+        boss.start(boss.hold("mortal", Mortal, ActorSlot(this_node()), caller.attach))
         try:
             return await boss.watch(caller.do(job))
         finally:

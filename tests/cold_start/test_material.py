@@ -10,7 +10,7 @@ from rollouts.config.schema import ColdStartConfig, Config, EnvConfig
 from rollouts.envs.synthesized.navigation import Menu, NavigationEnv
 from rollouts.models.chat import ChatFormat
 from rollouts.runs import read_trajectories
-from rollouts.trainer.cold_start.batches import SftBatches, read_material
+from rollouts.trainer.cold_start.batches import SftBatches, read_sft_data
 from rollouts.trainer.cold_start.best import best_trajectories
 from rollouts.trainer.cold_start.chats import read_chats
 from rollouts.trainer.cold_start.solvers import play
@@ -121,7 +121,7 @@ async def test_suppliers_take_turns_and_each_goes_through_all_that_it_has(stored
     (tmp_path / "chats.json").write_text(json.dumps(rows))
     cold = ColdStartConfig(steps=2, batch_size=4, chats=("chats.json",), runs=("run",))
     config = Config(cold_start=cold)
-    supply = SftBatches(config, read_material(config, {}), feed=None)
+    supply = SftBatches(config, read_sft_data(config, {}), feed=None)
     taken = [*await supply.batch(0), *await supply.batch(1)]
     assert sorted(each.exchanges[0].action for each in taken[::2]) == list("0123")
     assert len({each.origin for each in taken[1::2] if each.origin.startswith("run, t")}) == 4

@@ -40,27 +40,31 @@ async def test_teachers_load_when_needed_and_those_in_memory_go_first(tmp_path):
         fetched.append(number)
         return nullcontext(folders[number])
 
-    async with all_teachers(teachers, distill=DistillConfig(memory_bytes=2 * MODEL_BYTES)) as staff:
-        await staff.examine(fetch, 1000)
-        assert not staff.teacher_cache.loaded
+    async with all_teachers(
+        teachers, distill=DistillConfig(memory_bytes=2 * MODEL_BYTES)
+    ) as loaded:
+        await loaded.examine(fetch, 1000)
+        assert not loaded.teacher_cache.loaded
         for needed, loads in [([1], 1), ([0, 1, 2], 2), ([0, 1, 2], 1), ([0, 1, 2], 1)]:
             fetched.clear()
             score_requests = {
                 7 + each: ScoreRequest(teacher=each, example=EXAMPLE) for each in needed
             }
-            scores = await staff.score(score_requests, fetch)
+            scores = await loaded.score(score_requests, fetch)
             assert scores == {7 + each: expected(folders[each]) for each in needed}
-            assert len(fetched) == loads and len(staff.teacher_cache.loaded) <= 2
-    async with all_teachers(teachers, distill=DistillConfig(memory_bytes=MODEL_BYTES - 1)) as staff:
+            assert len(fetched) == loads and len(loaded.teacher_cache.loaded) <= 2
+    async with all_teachers(
+        teachers, distill=DistillConfig(memory_bytes=MODEL_BYTES - 1)
+    ) as loaded:
         with pytest.raises(InputError, match=r"teachers\[0\].*Raise distill.memory_bytes"):
-            await staff.examine(fetch, 1000)
+            await loaded.examine(fetch, 1000)
 
 
 async def test_a_server_that_is_not_there_is_refused_at_the_start():
     teacher = TeacherConfig(domain="d", url=f"http://127.0.0.1:{free_port()}")
-    async with all_teachers([teacher], cluster=ClusterConfig(wait_s=1)) as staff:
+    async with all_teachers([teacher], cluster=ClusterConfig(wait_s=1)) as loaded:
         with pytest.raises(InputError, match=r"teachers\[0\].*could not be reached"):
-            await staff.examine(None, 1000)
+            await loaded.examine(None, 1000)
 
 
 async def test_a_busy_server_is_asked_again_and_one_that_stays_so_stops_the_run(monkeypatch):
@@ -78,10 +82,10 @@ async def test_a_busy_server_is_asked_again_and_one_that_stays_so_stops_the_run(
     score_requests = {0: ScoreRequest(teacher=0, example=EXAMPLE)}
     async with Server(app) as server:
         teacher = TeacherConfig(domain="d", model="m", url=f"http://127.0.0.1:{server.port}")
-        async with all_teachers([teacher], cluster=ClusterConfig(wait_s=2)) as staff:
-            assert await staff.score(score_requests, None) == {0: [-30, -31, -49]}
+        async with all_teachers([teacher], cluster=ClusterConfig(wait_s=2)) as loaded:
+            assert await loaded.score(score_requests, None) == {0: [-30, -31, -49]}
             with pytest.raises(RunError, match=r"cannot score.*503"):
-                await staff.score(score_requests, None)
+                await loaded.score(score_requests, None)
 
 
 @pytest.mark.slow
@@ -90,13 +94,13 @@ async def test_vllm_scores_as_the_model_does_and_another_vocabulary_is_refused(s
     async with aclosing(Http(url)) as http:  # earlier tests have left their own weights there
         await Vllm(http).load(servers.models[1], "teacher")
     teachers = [TeacherConfig(domain="d", url=url)]
-    async with all_teachers(teachers) as staff:
-        await staff.examine(None, 1000)
+    async with all_teachers(teachers) as loaded:
+        await loaded.examine(None, 1000)
         with pytest.raises(InputError, match="max_context to 1016 or less"):
-            await staff.examine(None, 1024)
+            await loaded.examine(None, 1024)
         full = Example(token_ids=[5] * 1016, targets=[1015])
-        assert (await staff.score({0: ScoreRequest(teacher=0, example=full)}, None))[0][0] < 0
-        scores = await staff.score({3: ScoreRequest(teacher=0, example=EXAMPLE)}, None)
+        assert (await loaded.score({0: ScoreRequest(teacher=0, example=full)}, None))[0][0] < 0
+        scores = await loaded.score({3: ScoreRequest(teacher=0, example=EXAMPLE)}, None)
     assert scores == {3: expected(servers.models[1])}
 
     swapped, larger = tiny.tokenizer(), tiny.tokenizer()
@@ -104,6 +108,6 @@ async def test_vllm_scores_as_the_model_does_and_another_vocabulary_is_refused(s
     swapped._tokenizer = Tokenizer.from_str(text.replace('"@@"', '"b"'))
     larger.add_tokens(["another", "and another"])
     for words in (swapped, larger):
-        async with all_teachers(teachers, words) as staff:
+        async with all_teachers(teachers, words) as loaded:
             with pytest.raises(InputError, match="another vocabulary"):
-                await staff.examine(None, 1000)
+                await loaded.examine(None, 1000)

@@ -17,9 +17,9 @@ def judging(score=len, first_bonus=0, instead=lambda seen: None):
     def answer(seen):
         if (reply := instead(seen)) is not None:
             return reply
-        if "rubric" not in (material := material_of(seen)):
+        if "rubric" not in (sft_data := material_of(seen)):
             return completion({"criteria": ["true", "clear"]})
-        first, second = score(material["first"]) + first_bonus, score(material["second"])
+        first, second = score(sft_data["first"]) + first_bonus, score(sft_data["second"])
         return completion({"notes": "Read.", "first": [first, 5], "second": [second, 5]})
 
     with serve(answer) as server:

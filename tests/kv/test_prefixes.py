@@ -70,7 +70,7 @@ class LateStream:
                     target.copy_(source)
             return 1e-6
 
-        return SimpleNamespace(is_done=is_done, wait=wait, precede=wait)
+        return SimpleNamespace(is_done=is_done, wait=wait, make_stream_wait=wait)
 
 
 class Sequence:
@@ -169,7 +169,7 @@ class Caches(RuleBasedStateMachine):
         for cache in self.caches:
             cache.expire(self.version - lifetime + 1)
             if vacates:
-                cache.vacate()
+                cache.offload_all()
 
     @precondition(lambda self: self.pool.host_used_bytes and not self.loses_nothing)
     @rule(place=st.integers(0, 9))
@@ -194,7 +194,7 @@ class Caches(RuleBasedStateMachine):
                 self.finish(owner)
             for cache in self.caches:
                 cache.prefetch(())
-                cache.vacate()
+                cache.offload_all()
                 cache._transfers._call(int)
             assert self.pool.host_used_bytes == 0 and not self.pool._holders
             assert (

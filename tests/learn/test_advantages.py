@@ -17,12 +17,10 @@ def expected_gradient(weights_for):
     """On the three logits. `weights_for` gives the weight of each member's choice in the loss."""
     gradient = [0.0] * 3
     for actions in product(range(3), repeat=4):
-        chance = prod(CHANCES[action] for action in actions)
+        rng = prod(CHANCES[action] for action in actions)
         for member, weight in weights_for(actions).items():
             for logit in range(3):
-                gradient[logit] += (
-                    chance * weight * ((logit == actions[member]) - CHANCES[logit]) / 4
-                )
+                gradient[logit] += rng * weight * ((logit == actions[member]) - CHANCES[logit]) / 4
     return pytest.approx(gradient, abs=5e-4)
 
 

@@ -32,9 +32,9 @@ def plan(tmp_path_factory):
         sizes[name] = model_sizes(folder)
     assert (sizes["1.7B"].parameters, sizes["1.7B"].token_kv) == (1_720_574_976, 57_344)
 
-    def plan(name, *settings, hardware=H100, tenants=BOTH):
+    def plan(name, *settings, hardware=H100, device_users=BOTH):
         return plan_memory(
-            convert(overridden({}, settings), Config), sizes[name], hardware, tenants
+            convert(overridden({}, settings), Config), sizes[name], hardware, device_users
         )
 
     return plan
@@ -62,9 +62,9 @@ def test_an_engine_that_samples_during_updates_never_leaves(plan):
 
 
 def test_each_has_a_whole_gpu_if_it_is_alone_and_a_key_overrides_each_size(plan):
-    assert plan("1.7B", tenants=DeviceUsers(1, 0)).kv_bytes > 70e9
-    assert plan("1.7B", tenants=DeviceUsers(2, 0)).kv_bytes < 35e9
-    assert plan("1.7B", tenants=DeviceUsers(0, 1)).micro_batch_tokens > 16_384
+    assert plan("1.7B", device_users=DeviceUsers(1, 0)).kv_bytes > 70e9
+    assert plan("1.7B", device_users=DeviceUsers(2, 0)).kv_bytes < 35e9
+    assert plan("1.7B", device_users=DeviceUsers(0, 1)).micro_batch_tokens > 16_384
     found = plan("1.7B", "kv.device_bytes=5e9", "engine.max_batch=7", "train.micro_batch_tokens=99")
     assert (found.kv_bytes, found.max_batch, found.micro_batch_tokens) == (5e9, 7, 99)
 
@@ -73,11 +73,11 @@ def test_a_config_that_cannot_fit_is_refused_with_one_that_does(plan):
     with pytest.raises(InputError, match=r"131 GB.*train.ranks = 3.*up to 3\.\dB.*collect"):
         plan("8B")
     assert plan("8B", "train.ranks=3").trainable_tokens > 8192
-    assert plan("8B", "train.kind=none", tenants=DeviceUsers(1, 0)).kv_bytes > 55e9
+    assert plan("8B", "train.kind=none", device_users=DeviceUsers(1, 0)).kv_bytes > 55e9
     with pytest.raises(InputError, match=r"kv\.device_bytes: .* room for 7\d,"):
         plan("1.7B", "kv.device_bytes=80e9")
     with pytest.raises(InputError, match=r"no room for KV.*engine\.gpus"):
-        plan("8B", hardware=H100._replace(memory_bytes=16 * 10**9), tenants=DeviceUsers(1, 0))
+        plan("8B", hardware=H100._replace(memory_bytes=16 * 10**9), device_users=DeviceUsers(1, 0))
 
 
 def test_on_a_cpu_the_sizes_follow_the_machine_s_memory(plan):

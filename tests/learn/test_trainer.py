@@ -71,14 +71,14 @@ def gradients(folder, batch, **config):
 
 def long_examples(model):
     """Two groups, with branches on both sides of the length at which attention is cut in runs."""
-    chance, batch = Random(0), []
-    for prompt in (chance.choices(range(2, 250), k=size) for size in (150, 9)):
-        stems = [prompt + chance.choices(range(2, 250), k=size) for size in (3, 60, 140)]
+    rng, batch = Random(0), []
+    for prompt in (rng.choices(range(2, 250), k=size) for size in (150, 9)):
+        stems = [prompt + rng.choices(range(2, 250), k=size) for size in (3, 60, 140)]
         for stem in stems * 2:
-            ids = stem + chance.choices(range(2, 250), k=chance.randint(1, 90))
-            targets = sorted(chance.sample(range(len(prompt), len(ids)), 3))
+            ids = stem + rng.choices(range(2, 250), k=rng.randint(1, 90))
+            targets = sorted(rng.sample(range(len(prompt), len(ids)), 3))
             logprobs = tiny.plain_logprobs(model, ids, 0.7)[targets].tolist()
-            advantage = chance.uniform(-1, 1)
+            advantage = rng.uniform(-1, 1)
             batch.append(
                 Example(token_ids=ids, targets=targets, logprobs=logprobs, advantage=advantage)
             )

@@ -8,7 +8,7 @@ import msgspec
 import torch
 
 from rollouts.config.schema import TrainConfig
-from rollouts.trainer.ranks import Ranks, join, own_part
+from rollouts.trainer.ranks import Ranks, join, local_shard
 from rollouts.trainer.trainer import Trainer
 from rollouts.types.examples import Example
 
@@ -42,7 +42,7 @@ if __name__ == "__main__":
     for folder in map(Path, sys.argv[4:]):
         trainer = resumed(folder, "start", CONFIG, ranks)
         parameters = list(trainer._model.parameters())
-        held = sum(own_part(each).numel() for each in parameters)
+        held = sum(local_shard(each).numel() for each in parameters)
         assert held < 0.55 * sum(each.numel() for each in parameters)
         steps(trainer, folder, "two")
         recomputing = msgspec.structs.replace(CONFIG, activation_checkpointing=True)

@@ -103,7 +103,7 @@ def run_dir(tmp_path, clock):
         feeder.finish(7, 0.0)  # a batch with no signal, which the trainer never sees
         feeder.sample(4)
         feeder.tell(events.AttemptFailed(4, 1, HOSTILE, retryable=False))
-        feeder.coordinator.take_pulse("", {"host": 0.5})
+        feeder.coordinator.record_status("", {"host": 0.5})
     return folder
 
 
@@ -169,7 +169,7 @@ def test_the_time_that_a_resume_took_is_not_drawn_as_work(report, run_dir, clock
         again.resume(CONFIG)
         clock.now += 60
         again.start([1])
-        again.take_pulse("", {})
+        again.record_status("", {})
     with report(run_dir) as page:
         canvas = page.locator("canvas")
         canvas.hover(position={"x": 0.75 * canvas.bounding_box()["width"], "y": 24 + 14 * 5})

@@ -42,7 +42,7 @@ def feeder(store):
 def why(tmp_path, clock):
     def why(coordinator, at_s, **kv_shares):
         clock.now = at_s
-        coordinator.take_pulse("loading the model", kv_shares)
+        coordinator.record_status("loading the model", kv_shares)
         return json.loads(status_json(RunDir(tmp_path)))["why"]
 
     return why
@@ -154,7 +154,7 @@ def test_a_queue_at_the_engines_is_mentioned(feeder, why):
 def test_a_long_run_keeps_few_periods_and_all_its_time(feeder, clock):
     for step in range(1, 700):
         clock.now = 1.02**step
-        feeder.coordinator.take_pulse("", {})
+        feeder.coordinator.record_status("", {})
     periods: list[Period] = feeder.coordinator.timings.periods
     assert len(periods) == MAX_PERIODS
     assert sum(sum(each.stage_s.values()) for each in periods) == pytest.approx(clock.now)

@@ -59,11 +59,11 @@ def essentials(scheduler):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_a_followed_journal_gives_the_same_work_and_the_run_goes_on_to_settle_it(seed):
-    chance = Random(seed)
+    rng = Random(seed)
     schedule = ScheduleConfig(
-        policy=chance.choice(["rollover", "rollover", "k3", "sync"]),
-        overdue=chance.choice(["split", "split", "hold", "drop"]),
-        placement=chance.choice(["colocated", "disaggregated"]),
+        policy=rng.choice(["rollover", "rollover", "k3", "sync"]),
+        overdue=rng.choice(["split", "split", "hold", "drop"]),
+        placement=rng.choice(["colocated", "disaggregated"]),
         groups_per_update=2,
         group_size=3,
         release_age=1,
@@ -71,14 +71,14 @@ def test_a_followed_journal_gives_the_same_work_and_the_run_goes_on_to_settle_it
     spec = SchedulerSpec(schedule=schedule, updates=999, sources=SOURCES, eval=EvalConfig(every=3))
     world = JournalledWorld(spec)
     for _ in range(40):
-        chance.choice(ACTS)(world, chance)
+        rng.choice(ACTS)(world, rng)
         followed = Scheduler(spec, snapshot=world.snapshot)
         followed.follow(world.journal)
         assert essentials(followed) == essentials(world._core)
     world._core, world._restored = followed, Scheduler(spec, snapshot=followed.snapshot())
     for each in world.audit.running:  # a split that released nobody is not in the journal
         each.group.frozen = followed.group_of(followed.running()[each.id]).frozen
-    world.crash(chance)
+    world.crash(rng)
     world.drain()
 
 

@@ -96,4 +96,4 @@ async def _wait_for(server):
         try:
             await server.process.wait_until_up(http)
         except ServerError:
-            pytest.fail(server.process.last_words())
+            pytest.fail(server.process.log_tail())

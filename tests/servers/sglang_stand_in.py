@@ -89,9 +89,9 @@ def draw(tokens, cache, given, params):
     scaled = logits / params.temperature
     if given.get("top_k", state.model.generation_config.top_k) > 0:
         scaled[scaled < scaled.topk(5).values[-1]] = -torch.inf
-    chance = torch.Generator()
-    chance.manual_seed(hash((params.sampling_seed, len(tokens))))
-    token = torch.multinomial(scaled.softmax(-1), 1, generator=chance).item()
+    rng = torch.Generator()
+    rng.manual_seed(hash((params.sampling_seed, len(tokens))))
+    token = torch.multinomial(scaled.softmax(-1), 1, generator=rng).item()
     reported = logits if state.fault == "original_logprobs" else scaled
     return [reported.log_softmax(-1)[token].item(), token, None]
 

@@ -19,10 +19,10 @@ def write(path, episodes):
 
 
 def long_tailed(path):
-    chance = random.Random(0)
+    rng = random.Random(0)
 
     def turns():
-        count = min(30, int(chance.paretovariate(1.1)))
-        return [(chance.randint(100, 700), 900, chance.expovariate(1 / 20)) for _ in range(count)]
+        count = min(30, int(rng.paretovariate(1.1)))
+        return [(rng.randint(100, 700), 900, rng.expovariate(1 / 20)) for _ in range(count)]
 
     return write(path, [episode(number // 4, *turns(), prompt=9000) for number in range(200)])

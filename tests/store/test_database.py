@@ -115,11 +115,11 @@ def test_a_journal_on_a_local_disk_comes_back_even_after_a_kill(run_dir, tmp_pat
 
 
 def test_an_overwritten_journal_is_refused_and_untouched_or_else_reads_the_same(run_dir):
-    data, chance, refused = run_dir.journal / "data.mdb", random.Random(0), 0
+    data, rng, refused = run_dir.journal / "data.mdb", random.Random(0), 0
     sound, rows = data.read_bytes(), list(read_trajectories(run_dir.path))
-    for page in chance.sample(range(2, len(sound) // 4096), 12):
-        start = 4096 * page + chance.choice([0, 16, 4000])
-        data.write_bytes(sound[:start] + chance.randbytes(64) + sound[start + 64 :])
+    for page in rng.sample(range(2, len(sound) // 4096), 12):
+        start = 4096 * page + rng.choice([0, 16, 4000])
+        data.write_bytes(sound[:start] + rng.randbytes(64) + sound[start + 64 :])
         try:
             assert list(read_trajectories(run_dir.path)) == rows  # the bytes were not in use
         except InputError:

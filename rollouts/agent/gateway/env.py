@@ -52,7 +52,7 @@ class OutsideAgentEnv:
         running = self._launcher.running(self._name, row, problem, seed)
         self._agent = await self._stack.enter_async_context(running)
         if not (asked := await self._next()):
-            raise EnvError(f"the agent ended without a request{self._agent.last_words()}")
+            raise EnvError(f"the agent ended without a request{self._agent.log_tail()}")
         self._asked = asked
         return self._whole(asked.question, 0.0)
 
@@ -103,7 +103,7 @@ class OutsideAgentEnv:
         if problem.deliverables or (problem.tests and problem.tests.is_on_workspace):
             try:
                 files = await asyncio.to_thread(self._agent.files, self._config.sandbox.disk_bytes)
-                await (await workspace.awake()).write(files)
+                await (await workspace.sandbox()).write(files)
             except PathError as error:
                 workspace.fault = f"the agent's files cannot be copied ({error})"
         grade = await self._transcript.grade()
@@ -188,7 +188,7 @@ class OutsideAgentEnv:
         if exited not in done:
             return asking.result()
         if exited.result() and not is_at_limit:
-            raise EnvError(f"the agent exited with {exited.result()}{self._agent.last_words()}")
+            raise EnvError(f"the agent exited with {exited.result()}{self._agent.log_tail()}")
         return None
 
 

@@ -56,7 +56,7 @@ class AgentProcess:
             return file.read(MAX_REWARD_BYTES).decode(errors="replace")
         return ""
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         lines = self._printed().decode(errors="replace").strip().splitlines()
         return f": {lines[-1]}" if lines else ""
 

@@ -18,7 +18,7 @@ from rollouts.config.schema import Config
 from rollouts.config.sources.common import SeededSource
 from rollouts.config.sources.files import AgentSource, PromptSource
 from rollouts.driver.checks import (
-    blaming,
+    as_input_error,
     check_code,
     check_needs,
     standing_notices,
@@ -93,7 +93,7 @@ def check(
                 ]
                 rows = files.get(number, [])
                 count = len(rows) or None
-                with blaming(f"tasks[{number}]"):
+                with as_input_error(f"tasks[{number}]"):
                     found = await source_warnings(factory, config, number, rows)
                 notices = [
                     *notices,
@@ -149,7 +149,7 @@ def _first(config: Config, number: int, files: TaskFiles, count: int = SAMPLE_TA
 async def _sample(
     factory: EnvFactory, config: Config, number: int, task: Task, bundle: bytes, is_grouped: bool
 ) -> SampleTask:
-    with blaming(f"tasks[{number}], on task {task.id}"):
+    with as_input_error(f"tasks[{number}], on task {task.id}"):
         return await _try(factory, config, number, task, bundle, is_grouped)
 
 

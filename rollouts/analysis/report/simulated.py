@@ -6,7 +6,7 @@ from pathlib import Path
 from rollouts.analysis.diagnosis import diagnose
 from rollouts.analysis.report.protocol import Overview, Row, Trace, UpdateSpan
 from rollouts.analysis.simulate.text import result_lines
-from rollouts.simulator.saved import read_kept
+from rollouts.simulator.saved import read_saved
 from rollouts.store.run_dir import RunDir
 from rollouts.store.scan import file_batches
 
@@ -17,7 +17,7 @@ class SimulatedRun:
     tokenizer: Path | None = None
 
     def __init__(self, run_dir: RunDir) -> None:
-        saved, self._table = read_kept(run_dir), run_dir.simulated_trajectories
+        saved, self._table = read_saved(run_dir), run_dir.simulated_trajectories
         self.overview = Overview(
             is_simulated=True,
             lines=result_lines(saved.result) | diagnose(saved.pace, is_running=False),

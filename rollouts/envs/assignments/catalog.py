@@ -9,22 +9,26 @@ from typing import Any
 from msgspec.json import decode
 
 from rollouts.config.schema import SandboxConfig
-from rollouts.envs.assignments.protocol import Assignment, AssignmentResources, Brief
+from rollouts.envs.assignments.protocol import Assignment, AssignmentBundle, AssignmentResources
 from rollouts.sandbox.grading import GradingSandboxes
 from rollouts.sandbox.providers import provider_problem
 from rollouts.types.synthesized import SynthesizedRow
 
 
-def brief_of(row: SynthesizedRow, bundle: bytes) -> Brief:
+def brief_of(row: SynthesizedRow, bundle: bytes) -> AssignmentBundle:
     """Decode a task's bundle. Raises `ValueError` if it does not fit the row's type."""
     return decode(bundle, type=_kind(row)[0])
 
 
-def assignment_of(row: SynthesizedRow, brief: Brief, resources: AssignmentResources) -> Assignment:
+def assignment_of(
+    row: SynthesizedRow, brief: AssignmentBundle, resources: AssignmentResources
+) -> Assignment:
     return _kind(row)[1](brief, resources)
 
 
-async def need_of(kind: str, config: SandboxConfig, grading: GradingSandboxes) -> str | None:
+async def missing_requirement(
+    kind: str, config: SandboxConfig, grading: GradingSandboxes
+) -> str | None:
     """What this machine lacks for tasks of this type, found by a trial in a grading sandbox."""
     from rollouts.envs.assignments.kernel.assignment import kernel_problem
     from rollouts.envs.assignments.web.browser import browser_problem
@@ -40,7 +44,7 @@ async def need_of(kind: str, config: SandboxConfig, grading: GradingSandboxes) -
 
 def _kind(
     row: SynthesizedRow,
-) -> tuple[type[Brief], Callable[[Any, AssignmentResources], Assignment]]:
+) -> tuple[type[AssignmentBundle], Callable[[Any, AssignmentResources], Assignment]]:
     from rollouts.envs.assignments.assistant.assignment import Assistant
     from rollouts.envs.assignments.assistant.events import Agenda
     from rollouts.envs.assignments.kernel.assignment import Kernel, KernelBrief

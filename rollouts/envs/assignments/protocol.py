@@ -16,7 +16,7 @@ class ToolError(Exception):
     """The model called a tool wrongly, and nothing changed. The message is the tool's result."""
 
 
-class Brief(Struct, frozen=True, kw_only=True):
+class AssignmentBundle(Struct, frozen=True, kw_only=True):
     """An assignment's bundle. The agent sees `files`, and other fields only through tools."""
 
     files: dict[str, str] = {}

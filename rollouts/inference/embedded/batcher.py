@@ -35,7 +35,7 @@ class Batcher:
     def __init__(self, cache: PrefixCache, max_batch: int, prefill_tokens: int) -> None:
         """A step prefills at most `prefill_tokens`, so a long prompt never delays a pause."""
         self.turns: dict[str, DeviceTurn] = {}
-        self.shut_out: set[DeviceTurn] = set()
+        self.queued: set[DeviceTurn] = set()
         """The turns that the last step left out for lack of a batch slot or of KV blocks."""
         self.copying: list[Copy] = []
         """The unfinished KV copies that kept turns out of the last step."""
@@ -51,22 +51,22 @@ class Batcher:
         chunks: list[Chunk] = []
         prefilling: list[DeviceTurn] = []
         budget, full = self._prefill_tokens, False
-        self.shut_out, self.copying = set(), []
+        self.queued, self.copying = set(), []
         for place, turn in enumerate(queue):
             if len(chunks) + len(self.copying) == self.max_batch:
-                self.shut_out.update(queue[place:])
+                self.queued.update(queue[place:])
                 break
             if turn.prefix:
                 victims.remove(turn)
             elif full:
-                self.shut_out.add(turn)
+                self.queued.add(turn)
                 continue
             elif not budget or any(_same_context(turn, other) for other in prefilling):
                 continue  # it waits a step, then finds an identical context in the cache
             prefix = self._make_room(turn, victims)
             if prefix is None:
                 full = True  # so that shorter turns cannot starve this one
-                self.shut_out.add(turn)
+                self.queued.add(turn)
                 continue
             if copy := prefix.awaited_copy():
                 self.copying.append(copy)
@@ -96,7 +96,7 @@ class Batcher:
 
     def remove(self, stream: str) -> None:
         if turn := self.turns.pop(stream, None):
-            self.shut_out.discard(turn)
+            self.queued.discard(turn)
             self.suspend(turn)
 
     def _make_room(self, turn: DeviceTurn, victims: list[DeviceTurn]) -> Prefix | None:

@@ -39,7 +39,7 @@ from rollouts.inference.protocol import (
 from rollouts.models.devices import synchronize
 from rollouts.models.files import PUBLISHED_FILE
 from rollouts.models.fusion import FUSED_DEVICES
-from rollouts.models.loading import HOST, chosen_dtype, give_back_memory, load_model
+from rollouts.models.loading import HOST, chosen_dtype, empty_caches, load_model
 from rollouts.models.memory_plan import PREFILL_TOKENS, DeviceUsers
 from rollouts.models.published import WeightFiles, named_weights
 from rollouts.models.sizes import plan_for
@@ -65,7 +65,7 @@ class EmbeddedEngine:
             fast = Speedups(probe.shape())
             if config.engine.fused and device.type in FUSED_DEVICES:
                 fast = speed_up(self._runner, probe, plan.max_batch, context or 2**20)
-        give_back_memory()
+        empty_caches()
         self._fused, self._notices, shape = fast.runner, fast.notices, fast.shape
         self._files = WeightFiles(device)
         self._sampling, self._kv = config.sampling, config.kv
@@ -178,8 +178,8 @@ class EmbeddedEngine:
             if self._fused:
                 self._fused.drop_graphs()
             self._runner.release()  # `load` brings the next weights
-            self._cache.vacate()
-            give_back_memory()
+            self._cache.offload_all()
+            empty_caches()
         return self.flush()
 
     def load(self, folder: Path, version: int) -> list[Reply]:

@@ -61,7 +61,7 @@ class FusedRunner:
             assert largest
             first = forward()
             self._graphs = graphs.CudaGraphs()
-            self._graphs.require_no_wait(forward)
+            self._graphs.require_no_sync(forward)
             self._logits = first.new_empty(largest.sequences, first.shape[1])
         target = self._logits[: padding.sequences]
 

@@ -55,7 +55,7 @@ class CudaGraphs:
         return graph.replay
 
     @staticmethod
-    def require_no_wait(work: Callable[[], object]) -> None:
+    def require_no_sync(work: Callable[[], object]) -> None:
         """Raise if `work` waits for the GPU. Try it first: a failed capture can break CUDA."""
         torch.cuda.set_sync_debug_mode("error")
         try:

@@ -21,7 +21,7 @@ class EmbeddedMeter:
 
     def advance(self, paused: bool) -> None:
         """Call it before the turns change, and say whether the engine was paused until now."""
-        seconds = self._clock.advance(paused, len(self._batcher.turns), len(self._batcher.shut_out))
+        seconds = self._clock.advance(paused, len(self._batcher.turns), len(self._batcher.queued))
         if self._batcher.turns and not paused:
             self._step_s += seconds
         else:
@@ -50,7 +50,7 @@ class EmbeddedMeter:
         self.advance(paused)
         batcher, free = self._batcher, self._cache.free_tokens
         return replace(
-            self._clock.report(engine, () if paused else batcher.shut_out),
+            self._clock.report(engine, () if paused else batcher.queued),
             sampled_tokens=self._sampled_tokens,
             preemptions=batcher.preemptions,
             fastest_step_s=self._fastest_step_s,

@@ -105,7 +105,7 @@ class BlockTable:
         self._transfers.settle(wait=True)
         self._offloaded.difference_update(keys)
 
-    def vacate(self) -> None:
+    def offload_all(self) -> None:
         """Evict every block, none of which may be in use, and give up the device's memory."""
         self._evict(len(self._idle))
         self._transfers.settle(wait=True)

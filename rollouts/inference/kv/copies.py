@@ -17,7 +17,7 @@ class Copy(Protocol):
     def wait(self) -> float:
         """Returns the seconds that the copy itself took."""
 
-    def precede(self) -> None:
+    def make_stream_wait(self) -> None:
         """Make all device work that is queued from now on wait for this copy."""
 
 
@@ -43,7 +43,7 @@ class _HostCopy:
     def wait(self) -> float:
         return self._seconds
 
-    def precede(self) -> None:
+    def make_stream_wait(self) -> None:
         """Nothing to wait for: a host copy finishes in its constructor."""
 
 
@@ -67,5 +67,5 @@ class _CudaCopy:
         self._pairs = ()
         return float(self._began.elapsed_time(self._ended)) / 1000
 
-    def precede(self) -> None:
+    def make_stream_wait(self) -> None:
         torch.cuda.current_stream().wait_event(self._ended)

@@ -131,7 +131,7 @@ class DevicePool:
 
     def _after_copies(self, blocks: Sequence[int]) -> None:
         if copy := self.pending_copy(blocks):
-            copy.precede()
+            copy.make_stream_wait()
 
     def _pages_of(self, layer: int, pages: Tensor) -> Tensor:
         first = sum(self.shape.pages(each) for each in self.shape.states if each < layer)

@@ -151,9 +151,9 @@ class PrefixCache:
                 self._table.unwant(retained.keys)
                 retained.keys = []
 
-    def vacate(self) -> None:
+    def offload_all(self) -> None:
         """Write back what is retained and free the device. Every prefix must be detached."""
-        self._table.vacate()
+        self._table.offload_all()
 
     def _fits(self, shared: list[Key], length: int) -> bool:
         needed = blocks_for(length) + self.state_pages - sum(map(self._table.in_use, shared))

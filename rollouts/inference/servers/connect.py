@@ -68,7 +68,7 @@ async def started(
                 engine.shares_gpu = shares_gpu
                 yield engine
         except ServerError as error:
-            raise ServerError(f"{error}. Its output ends:\n{process.last_words()}") from error
+            raise ServerError(f"{error}. Its output ends:\n{process.log_tail()}") from error
 
 
 def _kind(config: Config) -> type[Vllm] | type[Sglang]:

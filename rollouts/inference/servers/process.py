@@ -31,7 +31,7 @@ class ServerProcess(NamedTuple):
                     await asyncio.sleep(0.5)
         raise ServerError("did not start")
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         """The last lines of the server's log, preceded by its first error, often the cause."""
         size = os.fstat(self.log.fileno()).st_size
         text = os.pread(self.log.fileno(), 2**17, max(0, size - 2**17)).decode(errors="replace")

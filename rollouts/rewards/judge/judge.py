@@ -66,8 +66,8 @@ class Judge:
 
     async def check(self) -> None:
         """Raises `JudgeError` unless the model can write a rubric."""
-        material = {"task": "Say hello.", "results": ["Hello.", "No."]}
-        await self._ask(_RUBRIC, _Rubric, material, is_patient=False)
+        sft_data = {"task": "Say hello.", "results": ["Hello.", "No."]}
+        await self._ask(_RUBRIC, _Rubric, sft_data, is_patient=False)
 
     async def judge(self, case: Case) -> list[Verdict]:
         if len(case.candidates) < 2:
@@ -77,8 +77,8 @@ class Judge:
         # All of them at once must fit where a pair does.
         share = max(1, 2 * self._max_chars // len(case.contenders))
         results = [cut(each.result, share) for each in case.contenders]
-        material = {"task": case.task, "results": results}
-        rubric = (await self._ask(_RUBRIC, _Rubric, material)).criteria
+        sft_data = {"task": case.task, "results": results}
+        rubric = (await self._ask(_RUBRIC, _Rubric, sft_data)).criteria
         asked = [asyncio.ensure_future(self._bout(case.task, rubric, *each)) for each in pairs]
         try:
             return verdicts(case, rubric, await asyncio.gather(*asked))
@@ -90,15 +90,15 @@ class Judge:
         self, task: str, rubric: Sequence[str], first: Candidate, second: Candidate
     ) -> Comparison:
         request, form = _SCORES.format(count=len(rubric)), _scorepad(len(rubric))
-        material = {"task": task, "rubric": rubric, "first": first.result, "second": second.result}
-        pad = await self._ask(request, form, material)
+        sft_data = {"task": task, "rubric": rubric, "first": first.result, "second": second.result}
+        pad = await self._ask(request, form, sft_data)
         return Comparison(first.name, second.name, pad.first, pad.second, pad.notes)
 
     async def _ask(
-        self, request: str, kind: type[T], material: object, is_patient: bool = True
+        self, request: str, kind: type[T], sft_data: object, is_patient: bool = True
     ) -> T:
-        quoted = json.dumps(material, ensure_ascii=False, indent=1)
-        prompt = _PREAMBLE.format(material=quoted) + request
+        quoted = json.dumps(sft_data, ensure_ascii=False, indent=1)
+        prompt = _PREAMBLE.format(sft_data=quoted) + request
         for attempt in range(1 + self._retries):
             temperature = RETRY_TEMPERATURE * bool(attempt)
             try:

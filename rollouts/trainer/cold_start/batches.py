@@ -37,7 +37,7 @@ class SolvedTasks(Protocol):
     async def solved_task(self, source: int, index: int) -> list[Exchange]: ...
 
 
-def read_material(config: Config, files: TaskFiles) -> SftData:
+def read_sft_data(config: Config, files: TaskFiles) -> SftData:
     if not (cold := config.cold_start).steps:
         return SftData()
     collections = [read_chats(Path(name)) for name in cold.chats]
@@ -56,14 +56,14 @@ def read_material(config: Config, files: TaskFiles) -> SftData:
 
 
 class SftBatches:
-    def __init__(self, config: Config, material: SftData, feed: SolvedTasks) -> None:
-        self._config, self._material, self._feed = config, material, feed
+    def __init__(self, config: Config, sft_data: SftData, feed: SolvedTasks) -> None:
+        self._config, self._sft_data, self._feed = config, sft_data, feed
         self._catalog = TaskEnvs(config)
         self._order = cache(self._shuffled)
         self._suppliers: list[Callable[[int], Awaitable[Demonstration]]] = [
-            partial(self._solved, number) for number in material.solvers
+            partial(self._solved, number) for number in sft_data.solvers
         ]
-        self._suppliers += [partial(self._stored, n) for n in range(len(material.collections))]
+        self._suppliers += [partial(self._stored, n) for n in range(len(sft_data.collections))]
 
     async def batch(self, step: int) -> list[Demonstration]:
         size, suppliers = self._config.cold_start.batch_size, self._suppliers
@@ -76,7 +76,7 @@ class SftBatches:
     async def _solved(self, number: int, index: int) -> Demonstration:
         config, source = self._config, self._config.tasks[number]
         origin, preface = f"tasks[{number}], solved task {index}", config.preface(source)
-        if (solver := self._material.solvers[number]) is None:
+        if (solver := self._sft_data.solvers[number]) is None:
             played = await self._feed.solved_task(number, index)
             return Demonstration(origin, played, None, preface, may_be_cut=True)
         task = await self._feed.task(number, index)
@@ -88,10 +88,10 @@ class SftBatches:
             raise InputError(f"tasks[{number}].solver, on task {task.id}: {error}.") from error
 
     async def _stored(self, number: int, index: int) -> Demonstration:
-        epoch, place = divmod(index, len(self._material.collections[number]))
+        epoch, place = divmod(index, len(self._sft_data.collections[number]))
         return self._order(number, epoch)[place]
 
     def _shuffled(self, number: int, epoch: int) -> list[Demonstration]:
-        collection = self._material.collections[number]
+        collection = self._sft_data.collections[number]
         shuffler = random.Random(derive_seed(self._config.seed, "cold start", number, epoch))
         return shuffler.sample(collection, len(collection))

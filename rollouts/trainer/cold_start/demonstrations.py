@@ -51,9 +51,9 @@ class Demonstration(Struct, frozen=True):
                 ids += chat.follow_up([Message("user", exchange.observation)], ids[-1])
             else:
                 ids += chat.prompt([*system, Message("user", self.preface + exchange.observation)])
-            spoken = chat.spoken(exchange.action)
-            targets += range(len(ids), len(ids) + len(spoken))
-            ids += spoken
+            turn = chat.encode_turn(exchange.action)
+            targets += range(len(ids), len(ids) + len(turn))
+            ids += turn
         return Example(token_ids=ids, targets=targets)
 
     def _check_vocabulary(self, chat: ChatFormat) -> None:

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
 
 from rollouts.base.durable import replacing
-from rollouts.models.loading import best_device, give_back_memory
+from rollouts.models.loading import best_device, empty_caches
 from rollouts.models.sizes import model_sizes
 from tests import tiny
 from tests.benchmarks.shapes import SHAPES
@@ -42,7 +42,7 @@ class Rig:
                 model.save_pretrained(partial)
                 tiny.tokenizer().save_pretrained(partial)
             del model
-            give_back_memory()
+            empty_caches()
         return folder
 
     def seconds(self, work):
@@ -81,7 +81,7 @@ class Rig:
         name = torch.cuda.get_device_name() if self.device.type == "cuda" else "a CPU, rehearsing"
         print(f"{name}: {bandwidth / 1e12:.3g} TB/s and {peak / 1e12:.3g} TFLOP/s", flush=True)
         source = target = matrix = None
-        give_back_memory()
+        empty_caches()
         return bandwidth, peak
 
 

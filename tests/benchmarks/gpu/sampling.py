@@ -13,7 +13,7 @@ from rollouts.base.errors import InputError
 from rollouts.config.schema import Config, KvConfig
 from rollouts.inference.embedded.engine import EmbeddedEngine
 from rollouts.inference.protocol import Forget
-from rollouts.models.loading import give_back_memory
+from rollouts.models.loading import empty_caches
 from rollouts.models.memory_plan import DeviceUsers
 from rollouts.models.sizes import model_sizes, plan_for
 from tests.benchmarks.engine import STEPS, Transformers, contexts, request
@@ -41,7 +41,7 @@ def decode_s(rig, engine, count, length):
         engine.step()
     rounds = [rig.seconds(lambda: [engine.step() for _ in range(STEPS)]) for _ in range(5)]
     rig.profile(lambda: [engine.step() for _ in range(10)])
-    assert len(engine._batcher.turns) == count and not engine._batcher.shut_out
+    assert len(engine._batcher.turns) == count and not engine._batcher.queued
     for stream in range(count):
         engine.accept(Forget(str(stream)))
     return median(rounds) / STEPS
@@ -67,12 +67,12 @@ def baselines(rig):
     ours = [decode_s(rig, engine, *batch) for batch in batches]
     engine._pool.free()
     del engine
-    give_back_memory()
+    empty_caches()
     theirs = Transformers(folder)
     for name, measure in {"generate": generate_s, "generate_batch": generate_batch_s}.items():
         for own_s, (count, length) in zip(ours, batches, strict=True):
             seconds = measure(theirs, contexts(count, length))
-            give_back_memory()
+            empty_caches()
             print(
                 f"{name}, {count} x {length:,}: {seconds * 1e3:.2f} ms a step against our "
                 f"{own_s * 1e3:.2f}; we are {seconds / own_s:.2f}x",

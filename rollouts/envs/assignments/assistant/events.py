@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from rollouts.envs.assignments.protocol import Brief
+from rollouts.envs.assignments.protocol import AssignmentBundle
 
 
 class _Due(Struct, frozen=True, tag=True):
@@ -67,7 +67,7 @@ class OfficeEvent(Struct, frozen=True, kw_only=True, omit_defaults=True):
     due: Due
 
 
-class Agenda(Brief, frozen=True, kw_only=True):
+class Agenda(AssignmentBundle, frozen=True, kw_only=True):
     meetings: list[Meeting]
     notes: dict[str, str]
     events: list[OfficeEvent]

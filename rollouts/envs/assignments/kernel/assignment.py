@@ -11,7 +11,7 @@ from msgspec.json import decode
 
 from rollouts.envs.assignments.kernel.reward import Timings, reward_of
 from rollouts.envs.assignments.programs import failure_of, run_program, source_of
-from rollouts.envs.assignments.protocol import AssignmentResources, Brief, Tool
+from rollouts.envs.assignments.protocol import AssignmentBundle, AssignmentResources, Tool
 from rollouts.sandbox.grading import GradingSandboxes
 from rollouts.sandbox.protocol import PathError, Sandbox
 from rollouts.sandbox.tools import for_programming
@@ -28,7 +28,7 @@ _KEEP_MEMORY = "export MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=1000000000"
 """Keeps freed memory mapped, or the benchmark would spend most of its time on page faults."""
 
 
-class KernelBrief(Brief, frozen=True, kw_only=True):
+class KernelBrief(AssignmentBundle, frozen=True, kw_only=True):
     shapes: list[list[int]]
     """The shapes of the inputs, followed by that of the output."""
     flops: int

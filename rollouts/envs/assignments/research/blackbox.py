@@ -6,7 +6,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from rollouts.envs.assignments.protocol import AssignmentResources, Brief, Tool, ToolError
+from rollouts.envs.assignments.protocol import (
+    AssignmentBundle,
+    AssignmentResources,
+    Tool,
+    ToolError,
+)
 from rollouts.envs.assignments.research.submissions import Submissions, SubmissionState
 from rollouts.sandbox.tools import for_programming
 
@@ -51,7 +56,7 @@ class Program(Struct, frozen=True):
         return values
 
 
-class BlackBoxBrief(Brief, frozen=True, kw_only=True):
+class BlackBoxBrief(AssignmentBundle, frozen=True, kw_only=True):
     program: Program
     queries: int
     submissions: int

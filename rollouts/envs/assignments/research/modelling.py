@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from rollouts.envs.assignments.protocol import AssignmentResources, Brief, Tool
+from rollouts.envs.assignments.protocol import AssignmentBundle, AssignmentResources, Tool
 from rollouts.envs.assignments.research.submissions import Submissions, SubmissionState
 from rollouts.sandbox.tools import for_programming
 
@@ -23,7 +23,7 @@ class Table(NamedTuple):
     targets: list[float]
 
 
-class ModellingBrief(Brief, frozen=True, kw_only=True):
+class ModellingBrief(AssignmentBundle, frozen=True, kw_only=True):
     submissions: int
     train: Table
     public: Table

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from rollouts.envs.assignments.protocol import AssignmentResources, Brief, Tool
+from rollouts.envs.assignments.protocol import AssignmentBundle, AssignmentResources, Tool
 from rollouts.envs.assignments.web import likeness
 from rollouts.envs.assignments.web.browser import Form, Gesture, PageCapture, visit_both
 from rollouts.envs.assignments.web.layout import items_in
@@ -21,7 +21,7 @@ _NO_ICON = re.compile(r"""<link [^<>]*href=["']data:;?,?["'][^<>]*>""")
 """The usual way to declare no favicon. It is removed, or it would count as loading a picture."""
 
 
-class WebBrief(Brief, frozen=True, kw_only=True):
+class WebBrief(AssignmentBundle, frozen=True, kw_only=True):
     form: Form
     reference: str
     checks: dict[str, list[Gesture]]
@@ -57,7 +57,7 @@ class Web:
         """See how your file would be graded. It saves yours.png and reference.png."""
         visits = await self._visit()
         pictures = zip(("reference.png", "yours.png"), visits, strict=True)
-        sandbox = await self._workspace.awake()
+        sandbox = await self._workspace.sandbox()
         await sandbox.write({name: e.states[0].picture for name, e in pictures if e.states})
         if (review := await asyncio.to_thread(review_of, self._brief, *visits)).fault:
             return f"It earns 0: {review.fault}."
