@@ -1,4 +1,7 @@
-"""HTTP to one server. Orders use connections of their own, so no queue of samples delays them."""
+"""An HTTP client for one inference server.
+
+Control requests have their own connections, so they never wait behind sampling requests.
+"""
 
 import re
 from collections import defaultdict
@@ -8,12 +11,12 @@ from typing import Any, TypeVar
 
 import aiohttp
 import msgspec
+from prometheus_client.parser import text_string_to_metric_families
 
 T = TypeVar("T")
 
 ANSWER_TIMEOUT_S = 120.0
 LOAD_TIMEOUT_S = 1800.0
-_METRIC = re.compile(r"^([\w:]+)(?:\{.*\})? (\S+)", re.MULTILINE)
 
 
 class ServerError(Exception):
@@ -57,7 +60,7 @@ class Http:
             return msgspec.json.decode(await response.read(), type=kind)
 
     async def has_route(self, path: str) -> bool:
-        """A route for POST refuses a GET in another way than one that is not there."""
+        """Probes with a GET, which a POST route answers with 405 and a missing route with 404."""
         try:
             async with self._exchange(self._orders, "GET", path, None, ANSWER_TIMEOUT_S):
                 return True
@@ -67,11 +70,12 @@ class Http:
             return error.status == 405
 
     async def metrics(self) -> Mapping[str, list[float]]:
-        """Each name has one value for each set of labels."""
+        """Prometheus samples by name, one for each set of labels. Counters end in `_total`."""
         values = defaultdict(list)
         async with self._exchange(self._orders, "GET", "/metrics", None, ANSWER_TIMEOUT_S) as reply:
-            for name, value in _METRIC.findall(await reply.text()):
-                values[name].append(float(value))
+            for family in text_string_to_metric_families(await reply.text()):
+                for sample in family.samples:
+                    values[sample.name].append(float(sample.value))
         return values
 
     async def events(self, path: str, body: object, kind: type[T]) -> AsyncGenerator[T]:
