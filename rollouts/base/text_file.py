@@ -1,4 +1,7 @@
-"""Reads a user's text file, as editors on any system save it."""
+"""Reads a user's text file, in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark.
+
+Other encodings are refused, because a library that guesses them can misread a file with no error.
+"""
 
 import codecs
 from pathlib import Path
@@ -20,7 +23,7 @@ def read_text(path: Path) -> str:
 
 
 def decoded(path: Path, data: bytes) -> str:
-    """With no byte-order mark, and with every line ending as a line feed."""
+    """Decodes a file's bytes, drops the byte-order mark and makes every line end a line feed."""
     encoding = next((name for marks, name in _MARKS.items() if data.startswith(marks)), "utf-8-sig")
     try:
         text = data.decode(encoding)

@@ -1,7 +1,10 @@
-"""Writes and reads a trainer's state. Each rank writes its own files, and any number reads them.
+"""Saves a trainer's state, one set of files for each rank, and loads it on any number of ranks.
 
 Weights are a transformers folder, whose files hold whole layers. A rank's optimizer file holds its
-own rows of each tensor, so saving that moves nothing between ranks.
+own rows of each tensor, so saving it moves nothing between ranks.
+
+`torch.distributed.checkpoint` is not used, because its own format needs pickle and its safetensors
+writer needs collective calls to give each rank its own file.
 """
 
 import json
@@ -26,7 +29,7 @@ from rollouts.trainer.ranks import Ranks, laid_out_as, own_part, whole
 
 
 class TrainerState:
-    """One version, to be written while training goes on. Every rank must make one at once.
+    """A snapshot that is written while training goes on. All ranks must create theirs together.
 
     It starts as the trainer's own tensors. A GPU's are copied to the host in the background, and a
     CPU's only if the next step comes before they are written.
@@ -56,7 +59,10 @@ class TrainerState:
         self._copying.result()
 
     def detach_from(self, model: PreTrainedModel, optimizer: Optimizer) -> None:
-        """Before they change. It never waits for the disk."""
+        """Call this before an optimizer step, so that the step leaves the snapshot unchanged.
+
+        It waits for the copy to the host, but never for the disk.
+        """
         self.wait_until_on_host()
         for parameter in model.parameters() if self._shares_memory else ():
             if self._ranks.size == 1:
@@ -65,7 +71,7 @@ class TrainerState:
             state.update({key: value.clone() for key, value in state.items()})
 
     def write(self, weights: Path, optimizer: Path | None = None) -> None:
-        """Once. It calls no other rank."""
+        """Writes this rank's files with no collective call, and then frees the snapshot."""
         self.wait_until_on_host()
         weights.mkdir(exist_ok=True)
         if self._ranks.size == 1:
@@ -106,7 +112,10 @@ def publish(
     dtype: torch.dtype,
     is_for_server: bool,
 ) -> None:
-    """Every rank must call it, and rank 0 writes. A server gets a checkpoint's own names."""
+    """Writes the weights to one file for the engines. Every rank must call it, and rank 0 writes.
+
+    For a server, tensors are named as in the model's checkpoint on disk.
+    """
     weights = named_weights(model)
     layout = {
         name: torch.empty(e.shape, dtype=published_dtype(model, name, e, dtype), device="meta")
@@ -141,7 +150,10 @@ def load_optimizer(model: PreTrainedModel, optimizer: Optimizer, folder: Path) -
 
 
 def _own_layers(model: PreTrainedModel, ranks: Ranks) -> dict[str, Tensor]:
-    """A layer stays together, as transformers may join or split its tensors to store them."""
+    """Gathers the layers that this rank writes.
+
+    A layer stays on one rank, because transformers may join or split its tensors to store them.
+    """
     layers: dict[str, int] = {}
     own = {}
     for name, tensor in named_weights(model).items():

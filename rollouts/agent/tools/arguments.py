@@ -1,4 +1,8 @@
-"""A tool's parameters, from its type hints: their schema, and a call's arguments in those types."""
+"""Builds a tool's JSON schema from its type hints, and converts a call's arguments to those types.
+
+Neither library is enough alone: msgspec does not know pydantic models, and pydantic refuses msgspec
+structs and, on Python 3.11, `typing.TypedDict`.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -9,12 +13,12 @@ import msgspec
 
 
 class ArgumentError(ValueError):
-    """The message is for the model."""
+    """A call's arguments do not fit the tool. The model is shown the message."""
 
 
 @cache
 def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
-    """In OpenAI's form. Named types are written out in place, unless they contain themselves."""
+    """The tool's schema in OpenAI's format. Only recursive types are left as a `$ref`."""
     parameters, hints = _parameters(function), get_type_hints(function)
     definitions: dict[str, Any] = {}
 
@@ -39,7 +43,10 @@ def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def converted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Some call formats have no types, so a number may come as text. Raises `ArgumentError`."""
+    """Converts the arguments to the function's types, or raises `ArgumentError`.
+
+    Text such as "2" is accepted for a number, because some call formats have no types.
+    """
     name, wanted = function.__name__, schema_of(function)["function"]["parameters"]
     is_known = _takes_any(function) or arguments.keys() <= wanted["properties"].keys()
     if not (is_known and arguments.keys() >= set(wanted["required"])):

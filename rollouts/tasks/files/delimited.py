@@ -1,4 +1,8 @@
-"""The rows of a CSV or TSV file, as spreadsheets and pandas write them. A cell stays text."""
+"""Reads the rows of a CSV or TSV file, as spreadsheets and pandas write them. Numbers stay text.
+
+The `csv` module splits the cells, but the delimiter and the header are found here, because
+`csv.Sniffer` can take a prompt's punctuation for the delimiter and does not skip title rows.
+"""
 
 import csv
 import re
@@ -24,7 +28,7 @@ _Record = tuple[int, list[str]]
 def read_delimited(
     path: Path, text: str, header_keys: Collection[str]
 ) -> tuple[str, Iterator[tuple[int, dict[str, Any]]]]:
-    """The delimiter, and each row with the line on which it starts."""
+    """Returns the delimiter, and each row with the number of the line on which it starts."""
     csv.field_size_limit(MAX_ROW_CHARS)
     delimiters = ",;\t|" if ".csv" in map(str.lower, path.suffixes) else "\t,;|"
     if declared := re.match(r'"?sep=(.)"?\n', text, re.I):
@@ -39,7 +43,7 @@ def read_delimited(
 
 
 def _header(path: Path, text: str, delimiter: str, keys: set[str]) -> tuple[tuple[int, ...], int]:
-    """How well the delimiter fits, and how many records of a title stand above the header."""
+    """Returns a score for how well the delimiter fits, and the number of title rows to skip."""
     records: list[_Record] = []
     with suppress(InputError):  # it comes again if this is the delimiter
         for record in islice(_records(path, text, delimiter), HEADER_WITHIN_ROWS):
@@ -56,7 +60,7 @@ def _header(path: Path, text: str, delimiter: str, keys: set[str]) -> tuple[tupl
 
 
 def _is_below_a_title(records: list[_Record], place: int, is_named: bool) -> bool:
-    """What could be rows of the table is no title, or they would be lost in silence."""
+    """Whether the records before `place` are a title. Those that could be data are not."""
     (line, cells), above = records[place], [each for _, each in records[:place]]
     if not is_named and not all(re.match(r"\s*([^\W\d]|$)", each) for each in cells):
         return False
@@ -73,7 +77,7 @@ def _filled(cells: list[str]) -> int:
 
 
 def _records(path: Path, text: str, delimiter: str, is_spaced: bool = False) -> Iterator[_Record]:
-    """Without the blank ones."""
+    """Yields the starting line and the cells of each record that is not blank."""
     reader = csv.reader(
         StringIO(text), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
     )
@@ -108,5 +112,5 @@ def _rows(path: Path, records: Iterator[_Record]) -> Iterator[tuple[int, dict[st
 
 
 def _value(name: str, cell: str) -> Any:
-    """Messages, and the lists and objects of known shapes, are read back from JSON or Python."""
+    """Parses a cell as JSON or a Python literal if it holds messages or is in a nested column."""
     return unpacked(cell) if plain_key(name) in _NESTED_KEYS or MESSAGES.match(cell) else cell

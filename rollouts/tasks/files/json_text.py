@@ -1,4 +1,8 @@
-"""The rows of JSON text: objects one after another, on any number of lines, or an array of them."""
+"""Reads JSON rows: objects one after another, on any number of lines, or an array of them.
+
+The `json` module parses each row, but the rows are stepped through here, because neither it nor
+msgspec reports the line on which a row starts, which error messages name.
+"""
 
 import json
 import re
@@ -15,7 +19,7 @@ _FORMAT = "Write one JSON object on each line, or one JSON array of them."
 
 
 def json_rows(path: Path, text: str) -> Iterator[tuple[int, Any, str]]:
-    """Each with the line on which it starts, and its own text."""
+    """Yields each row's starting line, its value and its source text."""
     cursor = _Cursor(path, text)
     is_json = path.name.lower().endswith((".json", ".json.gz"))
     if is_json and cursor.next == "{" and (key := _wrapping_key(_Cursor(path, text))):
@@ -36,7 +40,7 @@ def json_rows(path: Path, text: str) -> Iterator[tuple[int, Any, str]]:
 
 
 def _wrapping_key(cursor: "_Cursor") -> str | None:
-    """Where the whole text is one object, which holds the rows."""
+    """The key that holds the rows, if the whole text is one object such as `{"data": [...]}`."""
     _, whole, _ = cursor.value()
     for key, value in whole.items() if not cursor.next else ():
         if (

@@ -1,4 +1,4 @@
-"""The rows of a Parquet file. What JSON has no type for becomes text: bytes in base64."""
+"""Reads the rows of a Parquet file. Values with no JSON type become text, and bytes base64."""
 
 from base64 import b64encode
 from collections.abc import Iterator

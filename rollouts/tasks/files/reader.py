@@ -30,12 +30,12 @@ _UNREAD = {
 class FileRow(NamedTuple):
     number: int
     place: str
-    """As a message names it."""
+    """The file and the line or row, for error messages."""
     value: dict[str, Any]
     text: str
-    """The same, as JSON."""
+    """The row as JSON text."""
     is_comma_decimal: bool = False
-    """Its file has semicolons, as spreadsheets write where 3,5 is a number."""
+    """Whether the file is delimited by semicolons, in which case 3,5 may mean 3.5."""
 
 
 def read_rows(path: Path, header_keys: Collection[str] = ()) -> Iterator[FileRow]:
