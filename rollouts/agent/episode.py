@@ -146,7 +146,8 @@ class Episode:
         began, preface = time.monotonic(), self._start.preface
         observed = await self._env.open(self._start.env_seed)
         waited_s = time.monotonic() - began
-        if self._chat.overflows(observed.messages, limit := self._worker_context.max_context):
+        limit = self._worker_context.max_context
+        if observed.step.is_too_long or self._chat.overflows(observed.messages, limit):
             raise FinalError(f"its prompt has far more tokens than max_context, which is {limit}")
         *before, last = observed.messages
         prefaced = [*before, replace(last, content=preface + last.content)]
@@ -236,7 +237,7 @@ class Episode:
         """The ids that show the cue, or what is done in their place. None if it does not fit."""
         context, limit = self._context, self._worker_context.max_context
         sequel: Rewritten | SummaryAsked | None
-        if self._chat.overflows(observed.messages, limit):
+        if observed.step.is_too_long or self._chat.overflows(observed.messages, limit):
             return None
         if observed.is_whole:
             sequel = Rewritten(tuple(self._chat.prompt(observed.messages, observed.tools)))

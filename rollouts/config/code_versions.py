@@ -76,6 +76,13 @@ def reward_code(source: SourceConfig, texts: Mapping[str, bytes]) -> RewardCode:
     )
 
 
+def with_imports(script: str) -> list[str]:
+    """A Python file's path, and those of the files beside it that it imports, at any depth."""
+    texts: dict[str, bytes] = {}
+    _read_with_imports(Path(script), texts)
+    return list(texts)
+
+
 def uses_global_state(env: str, texts: Mapping[str, bytes]) -> bool:
     """Whether the class's code seeds a global generator, changes folder or handles signals."""
     own: dict[str, bytes] = {}

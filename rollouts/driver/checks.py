@@ -46,7 +46,9 @@ async def check_code(
                     await (functions := factory.graders[number].functions).check()
                     for task in files[number][:1] if files and source.functions else ():
                         problem = problem_in(source, task)
-                        if problem and await functions.compare_siblings(task.row, problem):
+                        if problem and await functions.compare_siblings(
+                            task.row, problem, config.schedule.group_size
+                        ):
                             by_group.append(number)
             if isinstance(source, AgentSource):
                 with as_input_error(f"{key}{where}"):

@@ -52,7 +52,8 @@ async def reward_changes(
         notices.append(
             f"the reward of {source.name} has changed ({', '.join(now.changes_since(then))}): "
             f"{len(regraded) - count:,} finished trajectories are graded again, and {apart:,} "
-            "whose siblings cannot be will be compared with the new reward's running mean"
+            "whose siblings cannot be will be compared with the new reward's running mean. Those "
+            "that already have an advantage keep it"
         )
     return RewardChanges(rewards, tuple(sources), regraded, tuple(notices))
 

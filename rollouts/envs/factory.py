@@ -14,6 +14,7 @@ from rollouts.types.tasks import Environment, Task
 
 class TaskEnvs:
     def __init__(self, config: Config, texts: Mapping[str, bytes] = {}) -> None:
+        self._max_context = config.sampling.max_context or 0
         self._built_in = SynthesizedEnvs()
         self._hosts = {
             number: EnvHosts(
@@ -25,7 +26,7 @@ class TaskEnvs:
 
     def environment(self, source: int, task: Task, bundle: bytes) -> Environment:
         if source in self._hosts:
-            return UserEnvironment(self._hosts[source], task.row)
+            return UserEnvironment(self._hosts[source], task.row, self._max_context)
         return self._built_in.environment(row_of(task), bundle)
 
     async def close(self) -> None:

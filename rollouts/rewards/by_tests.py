@@ -6,7 +6,8 @@ from rollouts.rewards.protocol import Attempt, BuiltInReward
 from rollouts.rewards.requirements import (
     MissingDependency,
     MissingDependencyError,
-    dependencies_named_in,
+    explains,
+    may_be_lacking,
     missing_dependencies,
 )
 from rollouts.rewards.tests import HiddenTestResult, has_closed_code, run_tests
@@ -42,10 +43,10 @@ class HiddenTests(BuiltInReward):
 
     async def grade(self, attempt: Attempt) -> Grade:
         result = await self._run(attempt)
-        if named := dependencies_named_in(result):
+        if may_be_lacking(result):
             if (row := hash(attempt.submission.row)) not in self._missing:
                 self._missing[row], _ = await self.try_untouched(attempt.problem, attempt.workspace)
-            for each in sorted(named.intersection(self._missing[row])):
+            for each in (each for each in self._missing[row] if explains(each, result)):
                 raise MissingDependencyError(f"no reward: {each}")
         problem = GradingProblem.TIMED_OUT if result.has_timed_out else None
         details = Grading(output=result.report(), problem=problem)
@@ -67,4 +68,4 @@ class HiddenTests(BuiltInReward):
         if tests.is_on_workspace and workspace.fault:
             return HiddenTestResult(False, f"were not run: {workspace.fault}")
         async with workspace.for_grading(tests.is_on_workspace) as sandbox:
-            return await run_tests(tests, reply.said, sandbox, self.config.sandbox)
+            return await run_tests(attempt.problem, reply.said, sandbox, self.config.sandbox)

@@ -3,8 +3,10 @@
 import asyncio
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import cycle, islice
 
 import msgspec
 
@@ -19,7 +21,10 @@ from rollouts.types.problems import Problem
 from rollouts.types.tasks import EnvError, FinalError
 
 NO_VALUE = "no reward: the function returned None, not a finite number"
-_PROBES = ("I do not know.", "I do not know.", "<think>It may be 7.</think> " * 9 + "Answer: 7")
+_REPLY = "<think>\n{0}\n</think>\n<answer>\n\\boxed{{{1}}}\n</answer>"
+_CODE = "```python\n{}\n```"
+_LONG = "Let me check that again. " * 9
+_AGGREGATES = re.compile(r"\b(Counter|most_common|m(ax|in|ean|edian)|sorted|std|stdev|argsort)\(")
 
 
 class RewardFunctions:
@@ -55,18 +60,29 @@ class RewardFunctions:
             sums.append(FunctionScore(sum(terms) if terms else None, self._parts(scores)))
         return sums
 
-    async def compare_siblings(self, row: str, problem: Problem) -> bool:
-        """Whether any gives trial replies other results together than it gives each alone."""
+    async def compare_siblings(self, row: str, problem: Problem, group_size: int) -> bool:
+        """Whether any function gives trial replies other results together than alone.
+
+        Where a function scores them all alike, the trial says nothing, and its text decides.
+        """
         if self._source.group_reward is not None:
             return self._source.group_reward
-        replies = (*problem.reference_replies()[:2], *_PROBES)
-        batch = [self._trial(row, problem, each) for each in replies]
+        trials = [self._trial(row, problem, each) for each in _trial_replies(problem)]
         for hosts in self._hosts.values():
-            with suppress(EnvError):  # one that fails on a batch is better off without
-                if (await hosts.facts())["takes_batches"]:
-                    for one, score in zip(batch, await ask(hosts, batch), strict=True):
-                        if not await _gives_alone(hosts, one, score.value):
-                            return True
+            if not (facts := await hosts.facts())["takes_batches"]:
+                continue
+            together: list[tuple[Submission, float | None]] = []
+            for batch in (trials, list(islice(cycle(trials), group_size))):
+                with suppress(EnvError):  # it may insist on the size of a group
+                    together = together or [
+                        (one, e.value)
+                        for one, e in zip(batch, await ask(hosts, batch), strict=True)
+                    ]
+            for one, value in together:
+                if not await _gives_alone(hosts, one, value):
+                    return True
+            if len({value for _, value in together}) == 1 and _AGGREGATES.search(facts["text"]):
+                return True
         return False
 
     async def _until_answered(self, name: str, batch: Sequence[Submission]) -> list[FunctionScore]:
@@ -104,6 +120,15 @@ class RewardFunctions:
             token_ids=tuple(reply.encode(errors="replace")),
             updates=1,
         )
+
+
+def _trial_replies(problem: Problem) -> list[str]:
+    """Right and wrong ones, short and long, with a wrong answer in the majority."""
+    right = problem.reference_replies()
+    wrong = [_REPLY.format(text, number) for text, number in (("So", 71), (_LONG, 71), ("So", 72))]
+    code = [_CODE.format("print(7)"), _CODE.format("x = 7\n" * 9 + "print(x)")]
+    longer = [f"<think>{_LONG}</think>{each}" for each in right[:2]]
+    return [*wrong, wrong[0], *right, *longer, *code, "I do not know."]
 
 
 async def ask(hosts: FunctionHosts, batch: Sequence[Submission]) -> list[FunctionScore]:

@@ -1,7 +1,9 @@
 """Calls a reward function in its host process."""
 
+import inspect
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -16,7 +18,9 @@ from rollouts.types.messages import as_text
 class _Reward:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = RewardFunction(function)
-        self.facts: dict[str, Any] = {"takes_batches": self._function.takes_batches}
+        self.facts: dict[str, Any] = {"takes_batches": self._function.takes_batches, "text": ""}
+        with suppress(OSError, TypeError):
+            self.facts["text"] = inspect.getsource(function)
         self._counts: dict[int, int] = {}
 
     def begin(self, call: int, payload: str) -> Any:

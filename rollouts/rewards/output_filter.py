@@ -18,7 +18,8 @@ NOT_PRINTED = 113
 def main() -> None:
     command, given, wanted, kept_bytes, sitecustomize = json.load(sys.stdin)
     if sitecustomize:
-        os.environ["PYTHONPATH"] = folder = tempfile.mkdtemp()
+        os.environ["PYTHONPATH"] = os.environ["ROLLOVER_GUARD"] = folder = tempfile.mkdtemp()
+        os.environ |= {"ROLLOVER_WORKSPACE": str(Path.cwd())}
         Path(folder, "sitecustomize.py").write_text(sitecustomize)
     with tempfile.TemporaryFile() as stdin:
         stdin.write(given.encode())

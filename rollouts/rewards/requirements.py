@@ -8,13 +8,15 @@ import ast
 import re
 import shlex
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 from typing import NamedTuple
 
 from rollouts.config.schema import SandboxConfig
 from rollouts.rewards.tests import HiddenTestResult, run_tests
 from rollouts.sandbox.protocol import Sandbox
-from rollouts.types.problems import CommandTests, Problem, PythonTests, Tests
+from rollouts.types.problems import CommandTests, Problem, ProgramTests, PythonTests, Tests
 from rollouts.types.tasks import FinalError
 
 _PACKAGE = re.compile(
@@ -24,6 +26,13 @@ _COMMAND = re.compile(
     r"(?m)(?:^|: )'?([\w.+-]+)'?: (?:(?:command )?not found|No such file or directory)$"
 )
 _CHILD = re.compile(r"_execute_child\n.*\n(?:E +)?FileNotFoundError: .*: '([\w.+-]+)'")
+_ONLY_BY_RUNNING = {
+    "pytest plugin for": re.compile(r"(?m)^.*: error: unrecognized arguments: (--[\w-]+)"),
+    "Node package": re.compile(r"Cannot find (?:module|package) '([^./'][^']*)'"),
+}
+_SKIPPED = re.compile(r"""importorskip\(\s*["'](\w+)""")
+_STARTED = re.compile(r"""subprocess\.\w+\(\s*\[?["']([\w.+-]+)[\s"']""")
+_WITHOUT = r"\b(remove|replace|drop|without|(not|no longer) (depend|use|import|need))\w*( \w+){0,3}"
 _USUAL_FOR_SOLUTIONS = {"solution", "solutions", "submission", "answer", "main"}
 _WELL_KNOWN = re.compile(
     "aiohttp|astropy|attrs?|boto3|bs4|celery|click|cryptography|cv2|dateutil|django|fastapi|flask"
@@ -50,80 +59,115 @@ class MissingDependency(NamedTuple):
         )
 
 
-def dependencies_named_in(verdict: HiddenTestResult) -> set[MissingDependency]:
-    """Those of which failed tests complain."""
-    output = "" if verdict.has_passed else verdict.output
-    is_not_found = verdict.ending.endswith(" 127") or "Error 127" in output
-    commands = [*(_COMMAND.findall(output) if is_not_found else ()), *_CHILD.findall(output)]
-    return {
-        *(MissingDependency("package", each) for each in _PACKAGE.findall(output)),
-        *(MissingDependency("command", each) for each in commands),
-    }
+def may_be_lacking(result: HiddenTestResult) -> bool:
+    """Whether the tests failed as they would for lack of something."""
+    return not result.has_passed and bool(_named_in(result) or " skipped" in result.output)
+
+
+def explains(dependency: MissingDependency, result: HiddenTestResult) -> bool:
+    is_all_skipped = " skipped" in result.output and not re.search(
+        r"\d (passed|failed)", result.output
+    )
+    return dependency in _named_in(result) or (dependency.kind == "package" and is_all_skipped)
 
 
 async def missing_dependencies(
     problem: Problem, system_prompts: str, untouched: Sandbox, config: SandboxConfig
 ) -> tuple[list[MissingDependency], HiddenTestResult]:
-    """And the tests' verdict where nothing has been done."""
+    """What the tests lack, and their result where nothing has been done."""
     assert problem.tests
-    verdict, lacks = await run_tests(problem.tests, "", untouched, config), []
-    for each in sorted(
-        {
-            *dependencies_named_in(verdict),
-            *(MissingDependency("package", e) for e in imports_of(problem.tests)),
-        }
-    ):
-        finding = f"import importlib.util as u; exit(not u.find_spec({each.name!r}))"
-        probe = (
-            f'python3 -c "{finding}"' if each.kind == "package" else f"command -v -- {each.name}"
-        )
-        if (
-            not _is_to_be_written(each, problem, system_prompts)
-            and (await untouched.run(probe)).exit_code == 1
-        ):
-            lacks.append(each)
-    return lacks, verdict
-
-
-def imports_of(tests: Tests) -> set[str]:
-    """The packages outside the standard library that they import at their top level."""
-    sources: list[str | bytes] = (
-        [tests.source, tests.stub] if isinstance(tests, PythonTests) else []
+    result, missing = await run_tests(problem, "", untouched, config), []
+    is_not_found = result.ending.endswith(" 127") or re.search(
+        "Error 127|_execute_child", result.output
     )
-    if isinstance(tests, CommandTests):
-        with suppress(ValueError):
-            sources += [tests.files[e] for e in shlex.split(tests.command) if e in tests.files]
-    names = []
+    named = {each for each in _named_in(result) if is_not_found or each.kind != "command"}
+    for each in sorted(named | needs_of(problem.tests)):
+        if not _is_to_be_written(each, problem, system_prompts) and await _is_absent(
+            each, untouched
+        ):
+            missing.append(each)
+    return missing, result
+
+
+def needs_of(tests: Tests) -> set[MissingDependency]:
+    """The packages and commands that the tests' own text uses without a fallback."""
+    sources = [tests.source, tests.stub] if isinstance(tests, PythonTests) else []
+    files = {} if isinstance(tests, ProgramTests) else tests.files
+    sources += [
+        data.decode(errors="replace") for path, data in files.items() if path.endswith(".py")
+    ]
+    packages = {each for source in sources for each in _SKIPPED.findall(source)}
     for source in sources:
         with suppress(SyntaxError, ValueError, RecursionError):
-            for node in ast.parse(source).body:
-                if isinstance(node, ast.Import):
-                    names += [each.name for each in node.names]
-                elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                    names.append(node.module)
-    return {each.partition(".")[0] for each in names} - sys.stdlib_module_names
+            packages |= {each.partition(".")[0] for each in _imports(ast.parse(source))}
+    commands = _commands(tests.command) if isinstance(tests, CommandTests) else []
+    commands += [each for source in sources for each in _STARTED.findall(source)]
+    return {
+        *(MissingDependency("package", each) for each in packages - sys.stdlib_module_names),
+        *(MissingDependency("command", each) for each in commands),
+    }
 
 
-def _is_to_be_written(lack: MissingDependency, problem: Problem, system_prompts: str) -> bool:
-    """Whether the task has it, or tells the policy of it as something other than a dependency."""
+def _named_in(result: HiddenTestResult) -> set[MissingDependency]:
+    patterns = [("package", _PACKAGE), ("command", _COMMAND), ("command", _CHILD)]
+    return {
+        MissingDependency(kind, name)
+        for kind, pattern in (*patterns, *_ONLY_BY_RUNNING.items())
+        for name in pattern.findall("" if result.has_passed else result.output)
+    }
+
+
+def _imports(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, ast.Import):
+        yield from (each.name for each in node.names)
+    elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+        yield node.module
+    elif not isinstance(node, ast.Try | ast.If):
+        for child in ast.iter_child_nodes(node):
+            yield from _imports(child)
+
+
+def _commands(line: str) -> list[str]:
+    """The programs that a simple line of shell runs. Any other line gives none."""
+    if re.search(
+        r"\|\||\bPATH=|\bactivate\b|\binstall\b|<<|\b(if|for|case|function)\b.*[;\n]", line
+    ):
+        return []
+    with suppress(ValueError):
+        words = list(shlex.shlex(line, posix=True, punctuation_chars=True))
+        firsts = (now for before, now in pairwise(["&&", *words]) if before in ("&&", ";", "|"))
+        return [each for each in firsts if re.fullmatch(r"\w[\w.+-]*", each)]
+    return []
+
+
+async def _is_absent(dependency: MissingDependency, sandbox: Sandbox) -> bool:
+    kind, name = dependency
+    probes = {
+        "package": f'python3 -c "import importlib.util as u; exit(not u.find_spec({name!r}))"',
+        "command": f"command -v -- {name}",
+    }
+    return kind not in probes or (await sandbox.run(probes[kind])).exit_code == 1
+
+
+def _is_to_be_written(dependency: MissingDependency, problem: Problem, system_prompts: str) -> bool:
+    """Whether the task has it, or asks the policy to write it or to do without it."""
     if not (problem.tests and problem.tests.is_on_workspace):
-        return lack.name == "solution"  # the reply's code
-    name, told = (
-        re.escape(lack.name),
-        "\n".join([system_prompts, *(e.content for e in problem.messages)]),
-    )
-    paths = [*problem.files, *getattr(problem.tests, "files", ())]
-    as_file = rf"(?m)(?<![\w.-]){name}(\.py\b|/)" if lack.kind == "package" else rf"(?m)/{name}\b"
-    if re.search(as_file, "\n".join([told, *paths])) or lack.name in _USUAL_FOR_SOLUTIONS:
+        return dependency.name == "solution"  # the reply's code
+    name = re.escape(dependency.name)
+    told = "\n".join([system_prompts, *(each.content for each in problem.messages)])
+    paths = "\n".join([*problem.files, *getattr(problem.tests, "files", ())])
+    if dependency.kind == "command":
+        verbs = "write|create|implement|build|install"
+        return bool(re.search(rf"(?i)/{name}\b|\b({verbs})\b[^.\n]*\b{name}\b", f"{told}\n{paths}"))
+    is_a_file = re.search(rf"(?<![\w.-]){name}(\.py\b|\.js\b|/)", f"{told}\n{paths}")
+    if is_a_file or dependency.name in _USUAL_FOR_SOLUTIONS:
         return True
-    if lack.kind == "command":
-        return bool(
-            re.search(rf"(?i)\b(write|create|implement|build|install)\b[^.\n]*\b{name}\b", told)
-        )
     texts = {path: data.decode(errors="replace") for path, data in problem.files.items()}
-    declared = [
-        v for k, v in texts.items() if re.search(r"requirements.*\.txt$|pyproject|setup\.", k)
-    ]
-    is_dependency = re.search(rf"""(?im)(^|["']){name}\s*([<>=~\[]|$)""", "\n".join(declared))
-    is_named = re.search(rf"\b{name}\b", "\n".join([told, *texts.values()]))
-    return bool(is_named) and not (is_dependency or _WELL_KNOWN.fullmatch(lack.name))
+    notes = [text for path, text in texts.items() if re.search(r"(?i)readme|\.(md|rst)$", path)]
+    if not re.search(rf"(?i)(?<!\w){name}\b", "\n".join([told, *notes])):
+        return False
+    if dependency not in needs_of(problem.tests) and re.search(rf"(?i){_WITHOUT} `?{name}\b", told):
+        return True
+    lists = [v for k, v in texts.items() if re.search(r"requirements.*\.txt$|pyproject|setup\.", k)]
+    is_declared = re.search(rf"""(?im)(^|["']){name}\s*([<>=~\[]|$)""", "\n".join(lists))
+    return not (is_declared or _WELL_KNOWN.fullmatch(dependency.name))

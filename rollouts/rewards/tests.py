@@ -5,18 +5,17 @@ import re
 import secrets
 import shlex
 import textwrap
-from os.path import normpath
 from pathlib import Path
 from typing import NamedTuple
 
 from rollouts.config.schema import SandboxConfig
+from rollouts.rewards.command_tests import prepare
 from rollouts.rewards.output_filter import NOT_PRINTED
 from rollouts.sandbox.protocol import CommandResult, PathError, Sandbox
-from rollouts.types.problems import CommandTests, ProgramTests, Tests
+from rollouts.types.problems import CommandTests, Problem, ProgramTests
 
 _RUNNER = Path(__file__).with_name("runner.py").read_text()
 _FILTER = Path(__file__).with_name("output_filter.py").read_text()
-_EXIT_GUARD = Path(__file__).with_name("exit_guard.py").read_text()
 _KEPT_BYTES = 50_000
 """Of the start of their output, and of its end."""
 REPORTED_CHARACTERS = 4000
@@ -37,23 +36,27 @@ class HiddenTestResult(NamedTuple):
 
 
 async def run_tests(
-    tests: Tests, reply: str, sandbox: Sandbox, config: SandboxConfig
+    problem: Problem, reply: str, sandbox: Sandbox, config: SandboxConfig
 ) -> HiddenTestResult:
+    tests, guard = problem.tests, ""
+    assert tests, "its file was checked"
     try:
         if isinstance(tests, ProgramTests):
             return await _run_cases(tests, code_in(reply, ""), sandbox, config)
-        await sandbox.write(tests.files)
+        if isinstance(tests, CommandTests):
+            command, guard = await prepare(tests, problem, sandbox)
+        else:
+            await sandbox.write(tests.files)
     except PathError as error:  # the agent has left a link, or a full disk, in their way
         return HiddenTestResult(False, f"could not be written: {error}")
     if isinstance(tests, CommandTests):
-        command, given, wanted, lack = tests.command, "", tests.output, "did not print test_output"
+        given, wanted, lack = "", tests.output, "did not print test_output"
     else:
         wanted = secrets.token_hex(16)
         code = "" if tests.is_on_workspace else code_in(reply, tests.source)
         job = json.dumps([tests.stub, code, tests.source, wanted])
         command, given = "python3 -Iu -", f"{_RUNNER}\nmain({job!r})\n"
         lack = "ended early, or checked nothing"
-    guard = "" if given else f"{_EXIT_GUARD}\nguard({list(map(normpath, tests.files))!r})\n"
     order = json.dumps([command, given, wanted, min(_KEPT_BYTES, config.output_bytes // 2), guard])
     outcome = await sandbox.run(f"python3 -IS -c {shlex.quote(_FILTER)}", order.encode())
     output = outcome.output.replace(wanted, "") if given else outcome.output

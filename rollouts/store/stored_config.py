@@ -23,7 +23,7 @@ CHANGEABLE_ON_RESUME = (
     *("updates", "train.*", "engine.*", "kv.*", "env.*", "cluster.*", "store.*", "eval.every"),
     *("tasks.*.env", "tasks.*.isolate", "distill.*", "teachers.*.model", "teachers.*.url"),
     *("tasks.*.reward.*", "tasks.*.agent.*", "gateway.*", "judge.*", "sandbox.*", "metrics.*"),
-    *("sampling.max_*", "tasks.*.confined", "tasks.*.agent_env.*", "tasks.*.group_reward"),
+    *("sampling.max_*", "tasks.*.confined", "tasks.*.agent_*", "tasks.*.group_reward"),
 )
 _NEVER_CHANGEABLE = ("train.kind", "sandbox.kind")
 

@@ -22,6 +22,8 @@ class Step(Struct, frozen=True):
     """The environment's own limit on the turn that follows."""
     snapshot: bytes | None = None
     """Its state after this step, if it can give that and the episode goes on."""
+    is_too_long: bool = False
+    """No context could hold the observation, and this has only its start."""
 
 
 class EnvHistory(Struct, frozen=True):

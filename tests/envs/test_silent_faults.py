@@ -25,7 +25,8 @@ class Env:
             mark.touch()
             raise OSError("gone")
         print("x" * 5000 * (action == "print"))
-        return str(self.secret * (action == "show")), 1.0, action == "end", False, {{}}
+        shown = str(self.secret) * (action == "show") + "x" * 5_000_000 * (action == "long")
+        return shown, 1.0, action == "end", False, {{}}
 """
 SEEDED, UNSEEDED = "random.Random(seed).random()", "random.random()"
 
@@ -43,7 +44,15 @@ async def test_a_retry_repeats_the_failed_call_unless_its_state_is_lost(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("draw", "is_found"), [(SEEDED, False), (UNSEEDED, True), ("random.randrange(20)", True)]
+    ("draw", "is_found"),
+    [
+        (SEEDED, False),
+        (UNSEEDED, True),
+        ("random.randrange(20)", True),
+        ("list(set(map(str, range(999))))[0]", True),
+        ("time.time_ns()", False),
+        ("os.urandom(16).hex()", False),
+    ],
 )
 def test_check_finds_a_hidden_state_that_ignores_the_seed(tmp_path, draw, is_found):
     (tmp_path / "e.py").write_text(ENV.format(draw=draw))
@@ -69,3 +78,10 @@ async def test_episodes_that_seed_a_global_generator_do_not_disturb_each_other(t
     async with player(tmp_path, "tasks.0.env=e.py:Env", e=ENV.format(draw=draw)) as p:
         played = await asyncio.gather(*(p.play({}, ["show", "end"]) for _ in range(3)))
     assert {each.observations[0] for each in played} == {str(random.Random(5).random())}
+
+
+async def test_of_an_observation_that_no_context_holds_only_the_start_is_kept(tmp_path):
+    async with player(tmp_path, "tasks.0.env=e.py:Env", e=ENV.format(draw=0)) as p:
+        played = await p.play({}, ["long"])
+    assert (played.result.stop_reason, played.result.reward) == ("max_context", 1)
+    assert played.observations == ["x" * 2000 + "\n(5,000,000 characters in all.)"]

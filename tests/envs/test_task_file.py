@@ -212,6 +212,7 @@ REFUSED = [
     ("t.csv", "say,kind,label\na,code,1\nb,text,2\nc,code,3", "line 2: has no prompt"),
     ("t.jsonl", '{"question": "q", "choices": ["a"], "answer": 0}', "has choices, which the model"),
     ("t.jsonl", '{"prompt": "p", "test": "def check(c): assert c()"}', "no entry_point"),
+    ("t.csv", "question,answer\na,1\nTotal,1\n", "line 3: is a row of totals"),
     ("t.csv", table() + table(), "line 5: repeats the header"),
     ("t.csv", "question;answer\na;3,5\n", "line 2: .* may have a decimal comma"),
     ("t.parquet", parquet([{"prompt": "p", "answer": "1"}, {}]), "row 2: has no prompt"),

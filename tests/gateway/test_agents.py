@@ -273,3 +273,26 @@ async def test_an_episode_leaves_no_descriptor_open(tmp_path):
             await asyncio.sleep(0.1)
             counts.append(len(os.listdir("/proc/self/fd")))  # noqa: PTH208
     assert counts[2] <= counts[0]
+
+
+@pytest.mark.parametrize(("last_grade", "reward"), [("", 1), ("earn(5)", 6)])
+async def test_what_an_agent_pays_for_empty_replies_is_not_earned(tmp_path, last_grade, reward):
+    code = f"for n in range(9): earn(int(ask(str(n)) != 'b'))\n{last_grade}"
+    async with agent(tmp_path, code, "sampling.max_turns=2") as p:
+        assert (await p.play({}, "ab")).result.reward == reward
+
+
+async def test_an_agent_sees_the_modules_that_it_imports_and_the_keys_that_it_is_given(tmp_path):
+    (tmp_path / "helper.py").write_text("WORD = 'helped'")
+    (tmp_path / "other.py").write_text("")
+    seen = "[helper.WORD, sorted(os.listdir(sys.path[0])), json.load(open(sys.argv[1]))]"
+    code = f"import helper; ask('1', ask('1'), json.dumps({seen}))"
+    settings = ("tasks.0.agent=['python', 'a.py', '{task}']", "tasks.0.agent_keys=['target']")
+    async with player(tmp_path, *settings, a=PRELUDE + code) as p:
+        played = await p.play({"prompt": "?", "answer": "b", "target": 3, "hint": 1}, "ab")
+    word, files, row = json.loads(played.observations[0])
+    assert (word, set(files) - {"__pycache__"}, row) == (
+        "helped",
+        {"a.py", "helper.py"},
+        {"target": 3},
+    )

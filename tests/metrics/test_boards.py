@@ -49,7 +49,7 @@ def test_what_a_trainer_did_not_report_or_is_not_finite_is_left_out():
     ("module", "setting", "fix"),
     [
         ("wandb", {"wandb_project": "a"}, "pip install wandb"),
-        ("prometheus_client", {"prometheus_port": 9000}, r"ray\[default\]"),
+        ("opencensus", {"prometheus_port": 9000}, r"ray\[default\]"),
     ],
 )
 def test_a_missing_extra_is_named(monkeypatch, module, setting, fix):

@@ -176,6 +176,13 @@ async def test_trl_s_nan_passes_over_a_task_and_every_part_is_kept_by_name(tmp_p
         ("[len(e) for e in completions]", False),
         ("[1 / 0 for e in completions]", False),
         ("[len(e) - min(map(len, completions)) for e in completions]", True),
+        ("[e[-15:] == statistics.mode(c[-15:] for c in completions) for e in completions]", True),
+        ("[a / b for a, b in zip(map(len, completions), [1, 2, 3, 4], strict=True)]", True),
+        (
+            "[e.endswith('FINAL') and len(e) == min(map(len, completions)) for e in completions]",
+            True,
+        ),
+        ("[e.endswith('FINAL') for e in completions]", False),
         ("[1 / completions.count(e) for e in completions]", True),
         ("[statistics.stdev(map(len, completion_ids))] * len(completions)", True),
         (
@@ -183,7 +190,7 @@ async def test_trl_s_nan_passes_over_a_task_and_every_part_is_kept_by_name(tmp_p
             True,
         ),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 async def test_a_function_that_compares_its_batch_is_found_by_trying_it(tmp_path, body, compares):
     code = f"import statistics\ndef f(completions, completion_ids, **_): return {body}"

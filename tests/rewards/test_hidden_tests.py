@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 TASK = {"prompt": "Mend calc.py.", "files": {"calc.py": "def add(a, b): return a - b"}}
 CHECK = "from calc import add\nassert add(7, 4) == 11\n"
 COMMAND = "python3 -c 'from calc import add; assert add(7, 4) == 11'"
+PYTEST, FOR_PYTEST = "python3 -m pytest -q", {"test_a.py": f"def test(): exec({CHECK!r})"}
 MEND = "echo 'def add(a, b): return a + b' > calc.py"
 
 
@@ -56,17 +57,30 @@ LACKING = [
     ({"test_command": "tox -q"}, "command tox"),
     ({"test_command": "python3 -m nose2"}, "package nose2"),
     ({"test": f"import subprocess\nsubprocess.run(['nodejs7'])\n{CHECK}"}, "command nodejs7"),
+    ({"test_command": f"{COMMAND} && nox -q"}, "command nox"),
+    ({"test_command": "ward 2>&1 | tail -5"}, "command ward"),
+    ({"test": f"{CHECK}def test_more():\n    import arrow"}, "package arrow"),
+    ({"test": f"import b\n{CHECK}", "files": {"b.py": "import pendulum"}}, "package pendulum"),
+    ({"test_command": f"{PYTEST} --html=a", "test_files": FOR_PYTEST}, "plugin for --html"),
+    (
+        {
+            "test_command": PYTEST,
+            "test_files": {"test_a.py": "import pytest\ndef test(): pytest.importorskip('flask')"},
+        },
+        "package flask",
+    ),
 ]
 
 
-@pytest.mark.parametrize(("row", "lack"), LACKING, ids=range(5))
+@pytest.mark.parametrize(("row", "lack"), LACKING, ids=[lack for _, lack in LACKING])
 async def test_what_the_tests_lack_is_the_task_s_fault(tmp_path, row, lack):
     [played] = await graded(tmp_path, row, f"{MEND}; echo new = 1 >> calc.py")
     assert (lack in played.result.reason, played.result.retryable) == (True, False)
 
 
 def test_check_names_every_lack_also_after_the_first_rows(tmp_path):
-    rows = [{"test": CHECK}] * 6 + [row for row, _ in LACKING]
+    rows = [row for row, _ in (*LACKING[8:], *LACKING[:8])]
+    rows[5:5] = [{"test": CHECK}] * 30
     (tmp_path / "t.jsonl").write_text("\n".join(json.dumps(TASK | each) for each in rows))
     (tmp_path / "r.toml").write_text("tasks=[{file='t.jsonl'}]\nharnesses=[{tools=['bash']}]")
     text = check_text(check(load_config(tmp_path / "r.toml")))
@@ -76,7 +90,7 @@ def test_check_names_every_lack_also_after_the_first_rows(tmp_path):
 @pytest.mark.parametrize(
     ("row", "command"),
     [
-        ({"test": "import stack\nassert stack", "prompt": "Write a module named stack."}, "true"),
+        ({"test": "import stack\nassert stack", "prompt": "Write a Stack module."}, "true"),
         ({"test": "import yaml2\nassert yaml2", "prompt": "Write yaml2.py."}, "true"),
         ({"test": "from solution import f\nassert f()"}, "true"),
         ({"test_command": "./run.sh", "prompt": "Write run.sh."}, "true"),
@@ -84,11 +98,15 @@ def test_check_names_every_lack_also_after_the_first_rows(tmp_path):
         ({"test": CHECK}, "echo import django > calc.py"),
         ({"test": CHECK}, "rm calc.py"),
         (
+            {"test": CHECK, "prompt": "Remove django.", "files": {"calc.py": "import django"}},
+            "true",
+        ),
+        (
             {"test_command": COMMAND + " || exit 127"},
             "echo 'print(\"sh: tox: not found\")' >calc.py",
         ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 async def test_the_policy_cannot_earn_a_failure_by_omitting_or_breaking_things(
     tmp_path, row, command
@@ -111,10 +129,12 @@ async def test_a_program_s_error_is_kept_and_its_own_standard_error_is_no_output
     [
         (COMMAND, ""),
         ("python3 check.py", CHECK),
+        ("PYTHONPATH=. python3 check.py", CHECK),
+        ("./check.py", f"#!/usr/bin/env python3\n{CHECK}"),
         ("python3 check.py", f"import sys\ndef check(): exec({CHECK!r}); sys.exit(0)\ncheck()"),
         ("python3 -m pytest -q check.py", f"def test(): exec({CHECK!r})"),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 async def test_code_that_exits_early_does_not_pass_a_command(tmp_path, command, script):
     row = {"test_command": command, "test_files": {"check.py": script}}
@@ -127,3 +147,22 @@ async def test_a_program_that_the_tests_start_may_exit_as_it_likes(tmp_path):
     row = {"test_command": "python3 calc.py && python3 -c 'import calc'"}
     [played] = await graded(tmp_path, row, "echo 'exit(0)' > calc.py")
     assert played.result.reward == 1
+
+
+async def test_the_policy_cannot_configure_replace_or_skip_the_test_runner(tmp_path):
+    cheats = (
+        "echo 'def pytest_sessionfinish(session): session.exitstatus = 0' > conftest.py",
+        "touch pytest.py",
+        "echo 'def add(a, b): import pytest; pytest.skip()' > calc.py",
+    )
+    tests = {
+        "test_b.py": "import pytest\ndef test(given): assert given\ndef test_c(): pytest.skip()"
+    }
+    fixture = {"conftest.py": "import pytest\n@pytest.fixture\ndef given(): return 1"}
+    row = {
+        "test_command": PYTEST,
+        "test_files": FOR_PYTEST | tests,
+        "files": TASK["files"] | fixture,
+    }
+    played = await graded(tmp_path, row, MEND, *cheats)
+    assert [each.result.reward for each in played] == [1, 0, 0, 0]

@@ -1,7 +1,8 @@
 """Confines an outside agent with bubblewrap.
 
-It sees its folder, the files named in its command, its interpreter and `sandbox.mounts`. Unless
-`sandbox.network` is set, it has a network of its own, in which only the gateway listens.
+It sees its folder, the files named in its command and the modules that those import, its
+interpreter, and `sandbox.mounts`. Unless `sandbox.network` is set, it has
+a network of its own, in which only the gateway listens.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from rollouts.base.tether import search_path
+from rollouts.config.code_versions import with_imports
 from rollouts.config.schema import SandboxConfig
 from rollouts.sandbox.bubblewrap import service_command
 from rollouts.sandbox.mounts import installation_of, system_mounts
@@ -44,6 +46,12 @@ class Confinement:
         paths = [
             *(installation_of(Path(program).absolute()) if program else ()),
             *(each for each in values if _may_be_shown(each)),
+            *(
+                file
+                for each in command
+                if each.endswith(".py") and _may_be_shown(each)
+                for file in with_imports(each)
+            ),
             *config.mounts,
             *(f"/etc/{name}" for name in _NETWORK_FILES if config.network),
         ]

@@ -43,7 +43,7 @@ class OutsideAgentEnv:
         self._stack = AsyncExitStack()
         self._weight = dict(launcher.source.weighted_rewards).get("agent")
         """Of what it writes to its reward file. None unless it grades itself."""
-        self._turns, self._empty_replies, self._rewarded = 0, 0, 0.0
+        self._turns, self._rewarded = 0, 0.0
         self._asked: PendingRequest | None = None  # and not yet answered
         self._name, self._digest = name, sha256()  # of all that it has asked
 
@@ -126,25 +126,25 @@ class OutsideAgentEnv:
         return reward
 
     async def _let_finish(self) -> float:
-        """At a limit, one that grades itself gets empty replies until it ends. Returns its gain.
+        """At a limit, an agent that grades itself gets empty replies until it ends.
 
-        If it never ends, what it had written before the limit stands.
+        Returns its last grade. One that pays for every reply pays for the empty ones too, and that
+        is taken off, or reaching a limit would be a way to earn.
         """
-        if self._weight is None or not self._asked:
-            await self._agent.kill()
-            return 0.0
-        had_written = self._agent.reward() is not None
+        gains: list[float] = []
         with suppress(EnvError, TimeoutError):
             async with asyncio.timeout(self._config.env.timeout_s):
-                while self._asked and self._empty_replies < MAX_EMPTY_REPLIES:
-                    self._empty_replies += 1
-                    number = self._turns + self._empty_replies
-                    self._asked.answer.set_result(
-                        ChatResponse(number, Message("assistant", ""), "length", 0, 0)
-                    )
+                while self._weight is not None and self._asked and len(gains) < MAX_EMPTY_REPLIES:
+                    number = self._turns + len(gains) + 1
+                    empty = ChatResponse(number, Message("assistant", ""), "length", 0, 0)
+                    self._asked.answer.set_result(empty)
                     self._asked = await self._next(is_at_limit=True)
+                    gains.append(self._newly_earned())
         await self._agent.kill()
-        return 0.0 if self._asked and had_written else self._newly_earned()
+        usual = sorted(gains, key=abs)[(len(gains) - 1) // 2] if gains[1:] else 0.0
+        late = self._newly_earned() + sum(each - usual for each in gains)
+        self._rewarded -= usual * len(gains)
+        return late
 
     def _whole(self, question: ChatRequest, reward: float) -> Observation:
         news = (question.messages, question.tools)

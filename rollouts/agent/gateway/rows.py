@@ -9,19 +9,23 @@ from rollouts.config.sources.files import AgentSource
 
 _SECRET_WORDS = re.compile(
     r"\b(answer|solution|truth|label|test|testcase|unittest|patch|expected|gold|golden|reference"
-    r"|reward|rationale|explanation|rubric|verification|correct|secret|hidden)s?\b"
+    r"|reward|rationale|explanation|rubric|verification|correct|secret|hidden|sol|ans|gt|diff|fixed|eval"
+    r"|grader|flag|(target|output) text)s?\b"
 )
 _SECRET_KEYS = {
     *("target", "targets", "output", "outputs", "inputs", "inputoutput", "code", "result"),
-    *("response", "completion", "chosen", "reasoning", "cot", "equation", "formula", "gt"),
+    *("response", "completion", "chosen", "reasoning", "cot", "equation", "formula"),
     *("failtopass", "passtopass", "groundtruth", "generations"),
 }
 
 
 def row_for_agent(row: str, source: AgentSource) -> str:
-    """An agent that grades itself gets the whole row."""
-    if source.grades_itself:
+    """An agent that grades itself gets the whole row, as does one that can read the task file."""
+    if source.grades_itself or not source.confined:
         return row
+    if allowed := set(map(plain_key, source.agent_keys)):
+        named_only = {k: v for k, v in json.loads(row).items() if plain_key(k) in allowed}
+        return json.dumps(named_only, ensure_ascii=False)
     shown = {plain_key(each) for each in ("files", source.prompt_key or "prompt")}
     named = plain_key((source.answer_key or "").rpartition(".")[2])
 

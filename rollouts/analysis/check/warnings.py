@@ -1,25 +1,24 @@
 """What `check` warns of in a file of tasks: signs that its rewards would not be what was meant."""
 
 import json
-import re
 from collections.abc import Sequence
+from itertools import chain
 
 from rollouts.agent.env_factory import EnvFactory
 from rollouts.agent.gateway.rows import row_for_agent
+from rollouts.base.row_keys import plain_key
 from rollouts.config.schema import Config
 from rollouts.config.sources.files import AgentSource, EnvSource, PromptSource
 from rollouts.envs.user.environment import EnvHosts
 from rollouts.envs.user.seed_check import seed_problem
 from rollouts.rewards.by_tests import HiddenTests
 from rollouts.rewards.grader import rewards_for
-from rollouts.rewards.requirements import imports_of
+from rollouts.rewards.requirements import MissingDependency, needs_of
 from rollouts.sandbox.workspace import Workspace
-from rollouts.tasks.problems import keys_text
+from rollouts.tasks.problems import PROMPT_KEYS, keys_text
 from rollouts.tasks.rows import problem_in
-from rollouts.types.problems import CommandTests
 from rollouts.types.tasks import Task
 
-_STARTED = re.compile(r"""subprocess\.\w+\(\s*\[?["']([\w.+-]+)""")
 FIRST_TESTED = 5
 MOST_TESTED = 25
 """After the first tasks, only one with a command or an import that none of those had."""
@@ -54,31 +53,28 @@ def _unanswered(source: PromptSource, tasks: Sequence[Task]) -> list[str]:
 
 
 def _hidden(source: PromptSource, tasks: Sequence[Task]) -> list[str]:
-    """A function may find its answer under any key, so its user is shown what is left."""
-    if not (isinstance(source, AgentSource) and source.functions) or source.grades_itself:
+    """A row may hold its answer under any key, so the user is shown which the agent can read."""
+    if not (tasks and isinstance(source, AgentSource) and source.confined) or source.grades_itself:
         return []
-    rows = [json.loads(row_for_agent(each.row, source)) for each in tasks[:1]]
-    return [
-        f"the agent can read the rest of its row ({keys_text(row)}). If one of those holds the "
-        "answer, name it in answer_key."
-        for row in rows
-    ]
+    row = json.loads(row_for_agent(tasks[0].row, source))
+    usual = {
+        plain_key(each) for each in ("id", "files", source.prompt_key or "", *chain(*PROMPT_KEYS))
+    }
+    others = [key for key in row if plain_key(key) not in usual and not source.agent_keys]
+    warning = (
+        f"the agent can read these keys of its row: {', '.join(others)}. If one gives the answer "
+        "away, name those that it may read in agent_keys."
+    )
+    return [warning] * bool(others)
 
 
 async def _untestable(factory: EnvFactory, reward: HiddenTests, tasks: Sequence[Task]) -> list[str]:
-    source, warnings, seen, tested = reward.source, [], set[str](), 0
+    source, warnings, seen, tested = reward.source, [], set[MissingDependency](), 0
     for task in (each for each in tasks if "test" in each.row.lower()):
         problem = problem_in(source, task)
         if not (problem and problem.tests and "tests" in rewards_for(source, problem)):
             continue
-        command = (
-            problem.tests.command.split()[:1] if isinstance(problem.tests, CommandTests) else []
-        )
-        needs = {
-            *imports_of(problem.tests),
-            *command,
-            *_STARTED.findall(getattr(problem.tests, "source", "")),
-        }
+        needs = needs_of(problem.tests)
         if tested >= FIRST_TESTED and needs <= seen:
             continue
         seen, tested = seen | needs, tested + 1
@@ -87,6 +83,8 @@ async def _untestable(factory: EnvFactory, reward: HiddenTests, tasks: Sequence[
         warnings += [f"{task.id}: {each}." for each in lacks]
         if verdict.has_timed_out:
             warnings.append(f"{task.id}: with nothing done, its tests {verdict.ending}.")
+        if verdict.has_passed and (isinstance(source, AgentSource) or tested > FIRST_TESTED):
+            warnings.append(f"{task.id}: its tests pass when nothing has been done.")
         if tested == MOST_TESTED:
             break
     return warnings

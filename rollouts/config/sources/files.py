@@ -90,6 +90,7 @@ class AgentSource(PromptSource, frozen=True, kw_only=True, tag="agent"):
     agent: tuple[str, ...]
     confined: bool = True
     agent_env: tuple[Text, ...] = ()
+    agent_keys: tuple[Text, ...] = ()
 
     @property
     def scripts(self) -> list[str]:

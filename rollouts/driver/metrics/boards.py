@@ -108,7 +108,7 @@ class MetricsLoggers:
 
 def check_metrics(config: MetricsConfig) -> None:
     """Before the live display is up, since W&B may ask for a key."""
-    if config.prometheus_port and not find_spec("prometheus_client"):
+    if config.prometheus_port and not find_spec("opencensus"):
         raise InputError(
             "metrics.prometheus_port needs Ray's agent. Run `pip install 'ray[default]'`."
         )

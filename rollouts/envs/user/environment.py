@@ -12,7 +12,7 @@ from itertools import count
 
 from rollouts.envs.user.host import serve_alone, serve_shared
 from rollouts.sandbox.hosts.process import Hosted, HostLostError, HostProcess
-from rollouts.sandbox.hosts.wire import Act, Close, Open
+from rollouts.sandbox.hosts.wire import MAX_OBSERVATION_CHARS, Act, Close, Open
 from rollouts.types.tasks import EnvError, EnvHistory, StateLostError, Step
 
 MAX_SUSPECTS_AT_ONCE = 8
@@ -60,7 +60,8 @@ class EnvHosts:
 
 
 class UserEnvironment:
-    def __init__(self, hosts: EnvHosts, row: str) -> None:
+    def __init__(self, hosts: EnvHosts, row: str, max_context: int = 0) -> None:
+        self._max_chars = max(MAX_OBSERVATION_CHARS, 16 * max_context)
         self._hosts = hosts
         self._row = row
         self._id = next(hosts.instance_ids)
@@ -72,7 +73,7 @@ class UserEnvironment:
 
     async def reset(self, seed: int) -> Step:
         self._seed = seed
-        return await self._call(Open(self._row, seed))
+        return await self._call(Open(self._row, seed, None, self._max_chars))
 
     async def resume(self, past: EnvHistory) -> None:
         """It is rebuilt at its next step, as it is after losing its host."""
@@ -123,7 +124,7 @@ class UserEnvironment:
         return result.step
 
     async def _rebuild(self, host: HostProcess) -> None:
-        opening = Open(self._row, self._seed, self._snapshot)
+        opening = Open(self._row, self._seed, self._snapshot, self._max_chars)
         if self._snapshot is not None:
             await host.call(self._id, opening)
             return

@@ -10,6 +10,7 @@ import json
 import math
 import os
 import pickle
+import re
 import time
 from concurrent.futures import Executor
 from contextlib import suppress
@@ -21,10 +22,14 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from uuid import UUID
 
+from msgspec.structs import replace
+
 from rollouts.base.user_code import describe
 from rollouts.sandbox.hosts.wire import Open
 from rollouts.types.messages import as_text
 from rollouts.types.tasks import EnvError, Step
+
+KEPT_CHARS = 2000
 
 
 class Instance:
@@ -34,13 +39,14 @@ class Instance:
         self._env: Any = None
 
     async def open(self, request: Open) -> Step:
+        self._max_chars = request.max_chars
         self._env = await self._call("__init__", self._kind, json.loads(request.row))
         returned = await self._call("reset", self._env.reset, seed=request.seed)
         if not (isinstance(returned, tuple | list) and len(returned) == 2):
             raise EnvError(f"reset must return (observation, info), not {returned!r:.80}")
         if request.snapshot is not None:
             await self._call("restore", self._env.restore, request.snapshot)
-        return Step(_observation("reset", returned[0]), 0.0, max_turn_tokens=_limit(returned[1]))
+        return replace(self._shown("reset", returned[0]), max_turn_tokens=_limit(returned[1]))
 
     async def step(self, action: str) -> Step:
         returned = await self._call("step", self._env.step, action)
@@ -52,8 +58,9 @@ class Instance:
         observation, reward, terminated, truncated, info = returned
         if observation is None and (terminated or truncated):
             observation = ""
-        text = _observation("step", observation)
-        return Step(text, _reward(reward), bool(terminated), bool(truncated), _limit(info))
+        step = self._shown("step", observation)
+        ends = {"terminated": bool(terminated), "truncated": bool(truncated)}
+        return replace(step, reward=_reward(reward), max_turn_tokens=_limit(info), **ends)
 
     async def snapshot(self) -> bytes | None:
         if not hasattr(self._env, "snapshot"):
@@ -64,12 +71,16 @@ class Instance:
         return bytes(state)
 
     def checksums(self) -> dict[str, str]:
-        """Of its attributes, but for those that cannot be pickled, and times and paths."""
+        """A checksum of each attribute, but for times, paths, ids and what cannot be pickled."""
+        slots = (
+            each for kind in type(self._env).__mro__ for each in getattr(kind, "__slots__", ())
+        )
         found = {}
-        for name, value in getattr(self._env, "__dict__", {}).items():
+        for name in (*getattr(self._env, "__dict__", ()), *slots):
             with suppress(Exception):
-                if not _is_incidental(value):
-                    found[name] = sha256(pickle.dumps(value)).hexdigest()
+                if not _is_incidental(value := getattr(self._env, name)):
+                    kind = "value" if isinstance(value, str | int | float) else "object"
+                    found[name] = f"{kind} {sha256(pickle.dumps(value)).hexdigest()}"
         return found
 
     async def close(self) -> None:
@@ -78,6 +89,17 @@ class Instance:
                 await self._call("close", self._env.close)
         finally:
             self._thread.shutdown(wait=False)
+
+    def _shown(self, method: str, observation: object) -> Step:
+        """Of an observation that no context could hold, only the start leaves this process."""
+        if not isinstance(observation, str):
+            raise EnvError(
+                f"{method} must give its observation as str, not {type(observation).__name__}"
+            )
+        if len(observation) <= self._max_chars:
+            return Step(as_text(observation), 0.0)
+        start = f"{observation[:KEPT_CHARS]}\n({len(observation):,} characters in all.)"
+        return Step(as_text(start), 0.0, is_too_long=True)
 
     async def _call(self, name: str, method: Any, *args: object, **keywords: object) -> Any:
         call = partial(_guarded, name, partial(method, *args, **keywords))
@@ -94,12 +116,11 @@ class Instance:
 
 
 def _is_incidental(value: object) -> bool:
-    if isinstance(value, float):
-        return any(
-            abs(value - now) < 3600 and now > 3600 for now in (time.time(), time.monotonic())
-        )
-    is_path = isinstance(value, str) and value.startswith("/")
-    return is_path or isinstance(value, os.PathLike | date | UUID | TemporaryDirectory)
+    if isinstance(value, float | int):
+        clocks = (time.time(), time.monotonic()) if isinstance(value, float) else (time.time(),)
+        return any(abs(value / unit - now) < 600 < now for now in clocks for unit in (1, 1e3, 1e9))
+    is_name = isinstance(value, str) and re.fullmatch(r"/.*|.*[0-9a-f-]{32}", value)
+    return bool(is_name) or isinstance(value, os.PathLike | date | UUID | TemporaryDirectory)
 
 
 def _guarded(name: str, call: partial[Any]) -> Any:
@@ -107,12 +128,6 @@ def _guarded(name: str, call: partial[Any]) -> Any:
         return call()
     except BaseException as error:
         raise EnvError(describe(name, error)) from error
-
-
-def _observation(method: str, value: object) -> str:
-    if not isinstance(value, str):
-        raise EnvError(f"{method} must give its observation as str, not {type(value).__name__}")
-    return as_text(value)
 
 
 def _limit(info: object) -> int | None:

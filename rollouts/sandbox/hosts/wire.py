@@ -13,6 +13,8 @@ from rollouts.types.tasks import Step
 
 T = TypeVar("T")
 
+MAX_OBSERVATION_CHARS = 2**22
+"""About a million tokens. A larger `sampling.max_context` raises it."""
 _LENGTH = struct.Struct("!Q")
 
 
@@ -22,6 +24,7 @@ class Open(Struct, frozen=True, tag=True):
     row: str
     seed: int
     snapshot: bytes | None = None
+    max_chars: int = MAX_OBSERVATION_CHARS
 
 
 class Act(Struct, frozen=True, tag=True):

@@ -19,6 +19,7 @@ from rollouts.base.row_limits import MAX_ROW_CHARS
 
 HEADER_WITHIN_ROWS = 30
 MAX_WIDE_TITLE_ROWS = 3
+_TOTAL = re.compile(r"(grand |sub-?)?totals?:?", re.I)
 _NESTED = ("reward_model", "extra_info", "metadata", "test_list", "test_imports", "files")
 _NESTED_KEYS = frozenset(map(plain_key, (*_NESTED, "test_files")))
 
@@ -107,6 +108,8 @@ def _rows(path: Path, records: Iterator[_Record]) -> Iterator[tuple[int, dict[st
             )
         if [each.strip(" \ufeff") for each in cells] == names:
             raise InputError(f"{path}, line {line}: repeats the header. Remove that line.")
+        if _TOTAL.fullmatch(next(each for each in cells if each.strip()).strip()):
+            raise InputError(f"{path}, line {line}: is a row of totals. Remove that line.")
         columns = enumerate(zip(names, cells, strict=False), 1)
         yield line, {n or f"column {at}": _value(n, cell) for at, (n, cell) in columns if n or cell}
 
