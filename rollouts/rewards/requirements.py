@@ -100,7 +100,9 @@ def needs_of(tests: Tests) -> set[MissingDependency]:
     for source in sources:
         with suppress(SyntaxError, ValueError, RecursionError):
             packages |= {each.partition(".")[0] for each in _imports(ast.parse(source))}
-    commands = _commands(tests.command) if isinstance(tests, CommandTests) else []
+    line = tests.command if isinstance(tests, CommandTests) else ""
+    if commands := _commands(line):
+        packages.update(re.findall(r"\bpython[\d.]* -m (\w+)", line))
     commands += [each for source in sources for each in _STARTED.findall(source)]
     return {
         *(MissingDependency("package", each) for each in packages - sys.stdlib_module_names),
