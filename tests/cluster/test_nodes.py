@@ -8,7 +8,7 @@ from functools import partial
 
 import psutil
 import pytest
-from ray._private import parameter
+from ray._private import parameter, utils, worker
 from ray.util import placement_group_table
 
 from cluster.connection import private_ray
@@ -97,6 +97,8 @@ def test_a_job_runs_and_another_resumes_it_on_a_cluster_that_wants_its_token(
         private_ray(num_cpus=0, include_dashboard=True, dashboard_port=port) as address,
         extra_node(address, tmp_path_factory.getbasetemp()),
     ):
+        # As `ray start` does. Or a job is given the address of any Ray on this machine.
+        utils.write_ray_address(address, worker._global_node.get_temp_dir_path())
         assert (
             "deletes a job's working directory" in submit("run", "run.toml", "--run-dir=r").stdout
         )
