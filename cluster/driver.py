@@ -45,7 +45,11 @@ class Driver:
         self._training = Training(context, self._dispatch)
         self._judging = Judging(context, self._dispatch)
         self._reconciler = NodeReconciler(
-            context, self._engines.run_engine, self._training.run_trainer, self._episodes.run_worker
+            context,
+            self._engines.run_engine,
+            self._training.run_trainer,
+            self._episodes.run_worker,
+            self._engines.run_node,
         )
         self._controls: Mailbox[_Control] = Mailbox()
         self._draws: Mailbox[commands.DrawTask] = Mailbox()

@@ -1,4 +1,4 @@
-"""The run's engines and their KV pool, as the driver sees them.
+"""The run's engines and their nodes' KV pools, as the driver sees them.
 
 An engine that replaces a dead one counts as a new engine, with a new number. So does a server that
 answers again after it was lost.
@@ -7,19 +7,21 @@ answers again after it was lost.
 import asyncio
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from itertools import count
 from typing import Any
 from uuid import uuid4
 
 import ray
-from ray.exceptions import RayTaskError
+from ray.exceptions import RayError, RayTaskError
 
 from cluster.actors.pool import PoolActor
+from cluster.actors.weights import WeightsActor
 from cluster.context import Dispatch, DriverContext
 from cluster.nodes import Actor, ActorSlot, this_node
-from cluster.supervisor import PING_INTERVAL_S, unless_dead, until_death
+from cluster.staging import Staging
+from cluster.supervisor import PING_INTERVAL_S, first_of, unless_dead, until_death
 from rollouts.base.errors import InputError, RunError
 from rollouts.inference.protocol import EngineFacts
 from rollouts.inference.servers.connect import API_KEY_VARIABLE, ServerSetup
@@ -39,13 +41,13 @@ class Engines:
         self.live: dict[int, tuple[Actor, ActorSlot]] = {}
         self.facts: asyncio.Future[EngineFacts] = asyncio.get_running_loop().create_future()
         """The facts that the first engine to start reported."""
-        self.pool_shares: dict[str, float] = {}
-        """How full each tier of the pool was when it was last asked."""
+        self._pool_shares: dict[str, dict[str, float]] = {}  # by node, and then by tier
         self._context = context
         self._dispatch = dispatch
         self._announce = announce
         self._numbers = count(context.coordinator.scheduler.unused_engine())
-        self._pool: Actor | None = None
+        self._pools: dict[str, Actor] = {}
+        self._staging = Staging(context)
         self._is_open = False
         self._server_setup = ServerSetup(
             context.config, uuid4().hex[:12], os.environ.get(API_KEY_VARIABLE)
@@ -58,13 +60,27 @@ class Engines:
         is_colocated = self._context.config.schedule.placement == "colocated"
         return is_colocated and self._context.coordinator.scheduler.is_training
 
+    @property
+    def pool_shares(self) -> dict[str, float]:
+        """How full each tier of the KV pool was when last asked, on its fullest node."""
+        nodes = self._pool_shares.values()
+        return {tier: max(each.get(tier, 0.0) for each in nodes) for own in nodes for tier in own}
+
+    async def run_node(self, node: str) -> None:
+        """Keeps what a node's engines share: a KV pool, and a copy of the weights."""
+        context, slot, is_local = self._context, ActorSlot(node), node == this_node()
+        hold, work = context.supervisor.hold, list[Awaitable[object]]([asyncio.Event().wait()])
+        if context.config.engine.kind == "embedded":
+            folder = context.run_dir.kv if is_local else None
+            work.append(hold("KV pool", PoolActor, slot, self._run_pool, context.config.kv, folder))
+        if not is_local:
+            work.append(hold("weights holder", WeightsActor, slot, self._staging.run_node))
+        await first_of(*work)
+
     def start_local_actors(self) -> None:
-        """Starts the actors that reserve nothing: the KV pool, and a client for each server URL."""
+        """Starts a client for each server URL. They reserve nothing."""
         context, slot = self._context, ActorSlot(this_node())
         start, hold = context.supervisor.start, context.supervisor.hold
-        if context.config.engine.kind == "embedded":
-            arguments = (context.config.kv, context.run_dir.kv)
-            start(hold("KV pool", PoolActor, slot, self._run_pool, *arguments))
         for url in context.config.engine.urls:
             start(hold("engine", context.cast.engine, slot, partial(self.run_engine, url=url)))
 
@@ -124,8 +140,8 @@ class Engines:
     async def _serve(self, actor: Actor, slot: ActorSlot) -> None:
         number = next(self._numbers)
         given = None
-        while given is not self._pool:  # the pool may be replaced during the call
-            await actor.use_pool.remote(given := self._pool, slot.node == this_node())
+        while (pool := self._pools.get(slot.node)) not in (given, None):  # it may be replaced
+            await actor.use_pool.remote(given := pool)
         if self._is_open and self.must_free_memory:
             actor.pause.remote(True)
         self.live[number] = (actor, slot)
@@ -139,20 +155,24 @@ class Engines:
             self._submit(events.EngineLost(number))
 
     async def _run_pool(self, actor: Actor, slot: ActorSlot) -> None:
-        self._pool = actor
-        await self._ask(
-            self.live, lambda _, engine, own: engine.use_pool.remote(actor, own.node == slot.node)
-        )
-        while True:  # until it dies
-            usage = await actor.usage.remote()
-            self.pool_shares = {tier: used / limit for tier, (used, limit) in usage.items()}
-            await asyncio.sleep(PING_INTERVAL_S)
+        self._pools[slot.node] = actor
+        try:
+            here = [number for number, (_, own) in self.live.items() if own.node == slot.node]
+            await self._ask(here, lambda _, engine, __: engine.use_pool.remote(actor))
+            while True:  # until it dies
+                usage = (await actor.usage.remote()).items()
+                self._pool_shares[slot.node] = {tier: used / limit for tier, (used, limit) in usage}
+                await asyncio.sleep(PING_INTERVAL_S)
+        finally:
+            del self._pools[slot.node]
+            if not self._context.supervisor.is_stopping:
+                self._pool_shares.pop(slot.node, None)
 
     async def host_pool_bytes(self) -> int:
-        """The size of the pool's host tier, which is final once an engine has opened the pool."""
-        if self._pool:
-            with unless_dead(self._pool):
-                return int((await self._pool.usage.remote()).get("host", (0, 0))[1])
+        """The size of a pool's host tier, which is final once an engine has opened the pool."""
+        for pool in list(self._pools.values()):
+            with unless_dead(pool):
+                return int((await pool.usage.remote()).get("host", (0, 0))[1])
         return 0
 
     def kill(self, number: int) -> None:
@@ -173,15 +193,24 @@ class Engines:
         """Loads new weights into the engines. All of `loads` must name the same version."""
         context, began = self._context, time.monotonic()
         version, numbers = loads[0].version, [each.engine for each in loads]
-        folder, model = context.published.folder(version), context.transfer.model
+        await self._staging.stage(
+            version, (self.live[e][1].node for e in numbers if e in self.live)
+        )
         # Pause all first, or a trajectory that moves between engines could go back a version.
         await self._ask(numbers, lambda _, actor, __: actor.pause.remote(False))
-        loaded = await self._ask(
-            numbers, lambda _, actor, slot: actor.load.remote(model(slot, folder), version)
-        )
+        loaded = await self._ask(numbers, lambda _, actor, slot: self._load(actor, slot, version))
         context.coordinator.timings.loads += 1
         context.coordinator.timings.load_s += time.monotonic() - began
         self._submit(*(events.WeightsLoaded(number, version) for number in loaded))
+
+    async def _load(self, actor: Actor, slot: ActorSlot, version: int) -> None:
+        weights = self._staging.weights(version, slot)
+        try:
+            await actor.load.remote(weights, version)
+        except RayTaskError as error:
+            if await self._staging.has_lost(weights, slot):  # it may hold a part of them
+                raise RayError("the node's copy of the weights is lost") from error
+            raise
 
     async def measure(self) -> None:
         coordinator = self._context.coordinator

@@ -18,6 +18,7 @@ from ray.util.scheduling_strategies import (
 
 from cluster.placement import Node, NodePlan, Share
 from rollouts.base.errors import RunError
+from rollouts.base.tether import NO_GPUS
 from rollouts.models.memory_plan import DeviceUsers
 
 RESERVE_TIMEOUT_S = 15.0
@@ -86,6 +87,8 @@ def spawn(kind: type, slot: ActorSlot, *arguments: object, **options: object) ->
         # The engine blocks on the KV pool in a separate thread, which Ray mistakes for its loop.
         "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
     }
+    if not slot.share.gpus:  # Ray would show it all of them
+        variables |= NO_GPUS
     if malloc := getattr(kind, "MALLOC", None):
         variables["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{each}" for each in malloc)
     strategy = (

@@ -16,8 +16,16 @@ Work = Callable[[Actor, ActorSlot], Awaitable[None]]
 
 
 class NodeReconciler:
-    def __init__(self, context: DriverContext, engine: Work, trainer: Work, episodes: Work) -> None:
-        self._context = context
+    def __init__(
+        self,
+        context: DriverContext,
+        engine: Work,
+        trainer: Work,
+        episodes: Work,
+        engine_node: Callable[[str], Awaitable[None]],
+    ) -> None:
+        """`engine_node` runs for each node for as long as that has engines."""
+        self._context, self._engine_node = context, engine_node
         self._engine, self._trainer, self._episodes = engine, trainer, episodes
         self._nodes: dict[str, Node] = {}
         self._workers: dict[Node, asyncio.Task[None]] = {}
@@ -88,6 +96,7 @@ class NodeReconciler:
                 ActorSlot(node, e, group, plan.device_users(e, False)) for e in plan.trainers
             ]
             await first_of(
+                *([self._engine_node(node)] if engines else []),
                 *(hold("engine", cast.engine, slot, self._engine) for slot in engines),
                 *(hold("trainer", cast.trainer, slot, self._trainer) for slot in trainers),
                 asyncio.Event().wait(),  # external servers and a user's trainer have no slot here

@@ -101,7 +101,7 @@ class Runner:
         teachers = teacher_folders(config)
 
         async def drive() -> str:
-            supervisor = Supervisor(progress, coordinator.status.replaced)
+            supervisor = Supervisor(progress, coordinator.status.replaced, config.cluster.silence_s)
             context = DriverContext(
                 *(config, run_dir, model, coordinator, supervisor, progress, self.cast),
                 *(self.prepared.sft_data, teachers, self.own_trainer),

@@ -8,11 +8,13 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import ray
 from ray.exceptions import ActorUnschedulableError, OutOfMemoryError, RayError, RayTaskError
 
+from cluster.liveness import until_silent
 from cluster.nodes import Actor, ActorSlot, spawn
 from rollouts.analysis.progress import Progress
 from rollouts.base.errors import RunError
@@ -41,11 +43,11 @@ def unless_dead(actor: Actor) -> Iterator[None]:
 
 
 class Supervisor:
-    def __init__(self, progress: Progress, replaced: dict[str, int]) -> None:
+    def __init__(self, progress: Progress, replaced: dict[str, int], silence_s: float) -> None:
         """`replaced` is updated in place with the number of replacements of each kind of actor."""
         self.is_stopping = False
         self._progress = progress
-        self._replaced = replaced
+        self._replaced, self._silence_s = replaced, silence_s
         self._tasks: set[asyncio.Task[Any]] = set()
         self._failure: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._deaths: Counter[object] = Counter()
@@ -85,6 +87,9 @@ class Supervisor:
         """Spawns an actor in `slot` and runs `work` on it, and does so again whenever it dies."""
         while not self.is_stopping:
             actor = spawn(kind, slot, *arguments)
+            watching = self.start(
+                self._watch_silence(name, actor, slot, getattr(kind, "MAY_BLOCK", False))
+            )
             try:
                 await work(actor, slot)
             except RayError as error:
@@ -92,9 +97,24 @@ class Supervisor:
                     raise
                 self._count_death(name, slot, error)
             finally:
+                watching.cancel()
                 ray.kill(actor)
             await asyncio.sleep(RETRY_INTERVAL_S)
         await asyncio.Event().wait()  # until `close`, so the node's other actors can stop cleanly
+
+    async def _watch_silence(
+        self, name: str, actor: Actor, slot: ActorSlot, may_block: bool
+    ) -> None:
+        with unless_dead(actor):
+            await until_silent(
+                actor, slot.node, self._silence_s, may_block, partial(self._say_silent, name, slot)
+            )
+
+    def _say_silent(self, name: str, slot: ActorSlot) -> None:
+        self._progress.say(
+            f"the {name} on node {slot.node:.8} has shown no life for {self._silence_s:g} s "
+            "(cluster.silence_s)"
+        )
 
     def _count_death(self, name: str, slot: ActorSlot, error: RayError) -> None:
         if self.is_stopping:

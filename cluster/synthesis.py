@@ -14,7 +14,7 @@ from cluster.nodes import Actor, ActorSlot, this_node
 from cluster.supervisor import RetryingActor, Supervisor
 from rollouts.analysis.progress import Progress
 from rollouts.base.errors import RunError
-from rollouts.config.schema import Config
+from rollouts.config.schema import ClusterConfig, Config
 from synth.graph.store import GraphStore, write_graph
 from synth.graph_job import CrawlPlan, CrawlReport, GraphJob
 from synth.web.scope import Scope, scope_of
@@ -54,7 +54,10 @@ class Synthesizers:
 
 def crawl(plan: CrawlPlan, folder: Path, workers: int, address: str | None) -> CrawlReport:
     async def drive() -> CrawlReport:
-        supervisor, synthesizers = Supervisor(progress, {}), Synthesizers(workers)
+        supervisor, synthesizers = (
+            Supervisor(progress, {}, ClusterConfig().silence_s),
+            Synthesizers(workers),
+        )
         synthesizers.start(supervisor)
         try:
             return await supervisor.watch(synthesizers.survey(store, plan, scope, progress))

@@ -59,6 +59,10 @@ class FileTransfer:
         heavy = () if weights else (".safetensors", ".bin", ".pt")
         return self.remote_dir(slot, folder, (each for each in files if each.suffix not in heavy))
 
+    def chunk(self, file: Path, offset: int) -> object:
+        """A reference to a chunk of one of the driver's files, to pass to actors."""
+        return self._file_server.read.remote(file, offset)
+
     @cached_property
     def _file_server(self) -> Actor:
         return spawn(FileServer, ActorSlot(this_node()), max_restarts=-1, max_task_retries=10)

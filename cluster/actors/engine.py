@@ -48,9 +48,9 @@ class EngineActor:
             self._engine = await self._resources.enter_async_context(server)
         return self._engine.facts
 
-    async def use_pool(self, pool: Actor, is_on_this_node: bool) -> None:
-        """Connects the engine to the KV pool. Only embedded engines use a pool."""
-        await self._service.use_pool(RemotePool(pool, is_on_this_node))
+    async def use_pool(self, pool: Actor) -> None:
+        """Connects the engine to its node's KV pool. Only embedded engines use a pool."""
+        await self._service.use_pool(RemotePool(pool))
 
     async def serve(self) -> None:
         async with self._resources:

@@ -1,6 +1,7 @@
-"""The KV pool's actor, and the engines' client for it. While the pool is dead, reads miss."""
+"""A node's KV pool, and the engines' client for it. While the pool is dead, reads miss."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,6 +11,7 @@ from ray.exceptions import RayError
 from cluster.nodes import Actor
 from cluster.supervisor import is_death
 from rollouts.base.durable import remove
+from rollouts.base.scratch import scratch_folder
 from rollouts.config.schema import KvConfig
 from rollouts.inference.kv.disk import Payload
 from rollouts.inference.kv.external import Found, TieredPool
@@ -20,7 +22,10 @@ T = TypeVar("T")
 
 
 class PoolActor(TieredPool):
-    def __init__(self, config: KvConfig, folder: Path) -> None:
+    def __init__(self, config: KvConfig, folder: Path | None) -> None:
+        """Without a `folder`, on a node that lacks the run directory, it spills to `TMPDIR`."""
+        self._resources = ExitStack()
+        folder = folder or self._resources.enter_context(scratch_folder()) / "kv"
         remove(folder)  # files left by a previous pool
         host_bytes = default_host_pool_bytes() if config.host_bytes is None else config.host_bytes
         super().__init__(host_bytes, config.disk_bytes, folder)
@@ -36,12 +41,11 @@ class PoolActor(TieredPool):
 
 
 class RemotePool:
-    def __init__(self, actor: Actor, is_on_this_node: bool) -> None:
-        self._actor, self._is_on_this_node = actor, is_on_this_node
+    def __init__(self, actor: Actor) -> None:
+        self._actor = actor
 
     def open(self, block_bytes: int, most_bytes: int) -> Path | None:
-        path: Path | None = self._call("open", block_bytes, most_bytes, if_dead=None)
-        return path if self._is_on_this_node else None
+        return self._call("open", block_bytes, most_bytes, if_dead=None)
 
     def holds(self, keys: Sequence[Key]) -> dict[Key, bool]:
         return self._call("holds", keys, if_dead={})

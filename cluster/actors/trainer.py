@@ -25,6 +25,8 @@ from rollouts.types.memory_plan import MemoryPlan
 class TrainerActor:
     MALLOC = ("hugetlb=1", "arena_max=1", "mmap_max=0", f"trim_threshold={2**40}")
     """Keeps freed memory. Otherwise, on a CPU, every micro-batch faults the same pages in again."""
+    MAY_BLOCK = True
+    """A rank waits for the others in collectives, without using a core."""
 
     async def start(self, config: Config, share: Share, device_users: DeviceUsers) -> None:
         import_libraries()

@@ -184,6 +184,7 @@ class DistillConfig(Struct, frozen=True, kw_only=True):
 
 class ClusterConfig(Struct, frozen=True, kw_only=True):
     wait_s: PositiveFloat = 600.0
+    silence_s: Annotated[float, Meta(ge=1, le=1e18)] = 300.0
 
 
 class StoreConfig(Struct, frozen=True, kw_only=True):

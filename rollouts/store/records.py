@@ -222,6 +222,8 @@ class Status(Struct, kw_only=True):
     """Those tokens, for each second from the start of sampling to the latest update's end."""
     concurrency: int = 0
     max_context: int = 0
+    staged_bytes: int = 0
+    """Of weights that were copied to other nodes for their engines."""
     resumes: int = 0
     replaced: dict[str, int] = {}
     """How many actors of each kind have died, and been replaced."""

@@ -35,7 +35,7 @@ PROMPT = CONTEXT - TURNS * SAMPLED - (TURNS - 1) * OBSERVED
 
 
 def ray_pool(kv, files):
-    return RemotePool(ray.remote(PoolActor).remote(kv, files), is_on_this_node=True)
+    return RemotePool(ray.remote(PoolActor).remote(kv, files))
 
 
 def new_engine(folder, kv, files):

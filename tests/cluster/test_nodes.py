@@ -10,6 +10,7 @@ import psutil
 import pytest
 from ray._private import parameter, utils, worker
 from ray.util import placement_group_table
+from safetensors.numpy import load_file
 
 from cluster.connection import private_ray
 from tests.cluster.nodes import RAY, actor_process, addresses_off_loopback, extra_node
@@ -71,6 +72,36 @@ def test_a_node_that_joins_gets_work_and_one_that_dies_loses_none(
             assert driver.wait(60) == 1
             assert not reserved()
     project.check_whole()
+
+
+def test_a_node_gets_each_version_once_and_has_its_own_pool_and_its_frozen_actors_are_replaced(
+    project, background, tmp_path_factory
+):
+    settings = [
+        "updates=100000",
+        "engine={count=2, threads=1, dtype='bfloat16'}",
+        "train.threads=1",
+    ]
+    settings += ["cluster.silence_s=5", "train.keep_checkpoints=2", "train.checkpoint_every=7"]
+    hidden = tmp_path_factory.getbasetemp()
+    with private_ray(num_cpus=0) as address, extra_node(address, hidden, cpus=2):
+        driver = background(project.run_command(*settings, address=address))
+        first = project.until(driver, lambda status: status["version"] >= 2)
+        last = project.until(driver, lambda status: status["version"] >= first["version"] + 8)
+        weights = load_file(project.run_dir / "checkpoints/v0/model.safetensors").values()
+        version_bytes = sum(each.size * (2 if each.ndim > 1 else 4) for each in weights)
+        copies = (last["staged_bytes"] - first["staged_bytes"]) / version_bytes
+        assert copies == pytest.approx(last["version"] - first["version"], abs=1, rel=0.25)
+        pool = actor_process("PoolActor")
+        assert pool.environ()["TMPDIR"] == actor_process("EngineActor").environ()["TMPDIR"]
+        for title in ("PoolActor", "WeightsActor", "EpisodeActor", "EngineActor"):
+            actor_process(title).suspend()
+        kinds = {"KV pool", "weights holder", "episode worker", "engine"}
+        status = project.until(driver, lambda status: status["replaced"].keys() >= kinds)
+        project.until(driver, lambda now: now["version"] > status["version"] + 2)
+        driver.terminate()
+        assert driver.wait(60) == 1
+    project.check_whole(on_one_cpu=False)
 
 
 def test_a_job_runs_and_another_resumes_it_on_a_cluster_that_wants_its_token(

@@ -2,6 +2,9 @@
 
 import asyncio
 import os
+import signal
+import threading
+import time
 
 import pytest
 
@@ -11,13 +14,26 @@ from rollouts.analysis.progress import Progress
 from rollouts.base.errors import RunError
 
 
-def outcome(job, replaced):
+def outcome(job, replaced, silence_s=300):
     class Mortal:  # local, so that Ray sends the class itself
         def run(self, dies):
             return os._exit(1) if dies else 1 / 0
 
+        def spend(self, way):
+            if way == "stopped":
+                os.kill(os.getpid(), signal.SIGSTOP)
+            elif way == "deadlocked":
+                threading.Event().wait()
+            end = time.monotonic() + 6
+            while way == "computing" and time.monotonic() < end:
+                pass
+            return way, os.environ.get("CUDA_VISIBLE_DEVICES")
+
     async def main():
-        boss, caller = supervisor.Supervisor(Progress(), replaced), supervisor.RetryingActor()
+        boss, caller = (
+            supervisor.Supervisor(Progress(), replaced, silence_s),
+            supervisor.RetryingActor(),
+        )
         boss.start(boss.hold("mortal", Mortal, ActorSlot(this_node()), caller.attach))
         try:
             return await boss.watch(caller.do(job))
@@ -38,3 +54,10 @@ def test_a_job_that_kills_every_actor_ends_the_run_with_the_reason(address, monk
     monkeypatch.setattr(supervisor, "MAX_DEATHS", 2)
     with pytest.raises(RunError, match=r"the mortal .* died 2 times"):
         outcome(lambda actor, _: actor.run.remote(True), {})
+
+
+@pytest.mark.slow
+def test_a_frozen_actor_is_replaced_and_a_busy_one_is_not_and_neither_sees_a_gpu(address):
+    ways, replaced = iter(["stopped", "deadlocked", "computing"]), {}
+    result = outcome(lambda actor, _: actor.spend.remote(next(ways)), replaced, silence_s=2)
+    assert (result, replaced) == (("computing", ""), {"mortal": 2})

@@ -1,8 +1,8 @@
 """KV outside the engines: shared memory first, then disk, each within its byte limit.
 
 It is a cache. An entry that is evicted, missing or damaged reads as None, never as wrong bytes.
-An engine on the pool's node borrows slots of its memory, and copies to and from them itself. Any
-other engine sends and receives the bytes.
+An engine borrows slots of the pool's memory, and copies to and from them itself. Where it cannot
+map that memory, it sends and receives the bytes.
 """
 
 from collections import Counter, OrderedDict, defaultdict

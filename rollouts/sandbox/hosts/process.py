@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import rollouts
 from rollouts.base.child_output import LOG, piped_to
+from rollouts.base.tether import NO_GPUS
 from rollouts.sandbox.hosts.wire import (
     Act,
     Close,
@@ -128,6 +129,7 @@ class HostProcess:
                     stdout=output,
                     stderr=output,
                     pass_fds=[theirs.fileno()],
+                    env=os.environ | NO_GPUS,
                     start_new_session=True,
                 )
             reader, self._writer = await asyncio.open_connection(sock=ours)
