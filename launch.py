@@ -1,4 +1,4 @@
-"""The `rollover` command: it parses, wires and prints.
+"""The `rollover` command: parses arguments, calls the packages and prints results.
 
 Each command imports what it needs when it runs, so that looking at a run never loads Ray or torch.
 """
@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _own_trainer(descriptor: int | None) -> Any:
-    """Where `rollouts.live` has started this process."""
+    """Connects to the user's trainer, if `rollouts.live` started this process."""
     if descriptor is None:
         return None
     from rollouts.driver.trainer_link import OwnTrainer
@@ -126,7 +126,7 @@ def _resume(arguments: argparse.Namespace) -> None:
 
 @contextmanager
 def _reporting(path: Path, arguments: argparse.Namespace) -> Iterator[None]:
-    """Says how the run stands when the block ends, and what can be done with it."""
+    """Prints the run's status when the block ends, and the commands to try next."""
     run_dir, address = RunDir(path), getattr(arguments, "address", None)
     try:
         yield

@@ -77,7 +77,7 @@ class ChatApi:
             tokens = int(getattr(reply.usage, "total_tokens", 0) or 0)
         except (openai.APIError, TimeoutError) as error:
             cause = failure if isinstance(error, TimeoutError) else error.__cause__ or error
-            raise ApiError(f"{self._url}: {_described(cause)}") from error
+            raise ApiError(f"{self._url}: {_error_text(cause)}") from error
         except (AttributeError, TypeError, ValueError) as error:  # The SDK validates no reply.
             raise ApiError(f"{self._url}: its reply is no chat completion: {error}") from error
         self.counts["requests"] += 1
@@ -95,7 +95,7 @@ class ChatApi:
         create = partial(client.chat.completions.create, **body, extra_headers=headers)
         if self._takes_schemas:
             try:
-                return await create(response_format=_form(kind))
+                return await create(response_format=_response_format(kind))
             except (openai.BadRequestError, openai.UnprocessableEntityError):
                 self.counts["retries"] += 1
         reply = await create()
@@ -103,7 +103,7 @@ class ChatApi:
         return reply
 
 
-def _described(error: BaseException | None) -> str:
+def _error_text(error: BaseException | None) -> str:
     if (response := getattr(error, "response", None)) is not None:
         return f"status {response.status_code}: {response.text:.300}"
     return str(error or "") or "no reply in time"
@@ -121,7 +121,7 @@ def object_in(reply: str, kind: type[T]) -> T:
     raise MalformedReplyError(problem)
 
 
-def _form(kind: type) -> dict[str, Any]:
+def _response_format(kind: type) -> dict[str, Any]:
     schema = msgspec.json.schema(kind)
     schema |= schema["$defs"][schema.pop("$ref").rpartition("/")[2]]
     return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 MAX_LOGGED_BYTES = 8_000_000
-"""For all the children of one process together."""
+"""The limit for all the children of one process together."""
 _PIPE_BYTES = 2**16
 
 
 @contextmanager
 def piped_to(sink: Callable[[bytes], None]) -> Iterator[tuple[int, Callable[[], None]]]:
-    """A descriptor for a child to write to, and a function that reads what is waiting there."""
+    """Yields a descriptor for a child to write to, and a function that reads pending output."""
     ours, theirs = os.pipe()
     os.set_blocking(ours, False)
 

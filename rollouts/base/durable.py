@@ -36,7 +36,7 @@ def remove(path: Path) -> None:
 
 
 def fingerprint(path: Path) -> Fingerprint:
-    """A file's size, and a checksum of its two ends: all of a model is too much to read."""
+    """Returns a file's size and a checksum of its two ends. A whole model is too slow to read."""
     size = path.stat().st_size
     with path.open("rb") as file:
         checksum = zlib.crc32(file.read(FINGERPRINT_BYTES))

@@ -10,5 +10,5 @@ class RunError(Exception):
 
 
 def first_line(error: BaseException) -> str:
-    """Of a library's error, whose other lines are advice to those who call it themselves."""
+    """Returns the first line of a library's error. The rest is advice for its direct callers."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 class Mailbox(Generic[T]):
-    """For one reader. It has no limit of its own: admission bounds what its writers can send."""
+    """A queue with one reader. It has no size limit, as admission bounds what writers send."""
 
     def __init__(self) -> None:
         self._items: list[T] = []

@@ -18,7 +18,7 @@ def plain_key(key: str) -> str:
 
 
 def lookup(row: Mapping[str, Any], key: str) -> Any:
-    """None if it is missing. A dot in the key leads into an object."""
+    """Returns the row's value for `key`, or None. A dot in the key selects a nested value."""
     found = [value for name, value in row.items() if plain_key(name) == plain_key(key)]
     found = [value for value in found if value is not None]
     if any(value != found[0] for value in found[1:]):
@@ -32,7 +32,7 @@ def lookup(row: Mapping[str, Any], key: str) -> Any:
 
 
 def unpacked(text: str) -> Any:
-    """The list or object that it spells in JSON or in Python, or else the text itself."""
+    """Parses a JSON or Python list or object. Any other text is returned unchanged."""
     for read in (json.loads, ast.literal_eval) if text.startswith(("[", "{")) else ():
         with (
             suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),

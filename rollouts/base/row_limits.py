@@ -29,7 +29,7 @@ def check_row(place: str, value: Any, text: str) -> None:
 
 
 def is_too_deep(value: Any) -> bool:
-    """What handles JSON by recursion is safe within the limit."""
+    """Whether `value` nests deeper than `MAX_DEPTH`, up to which recursive code is safe."""
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_DEPTH):
         inner = (e for each in level for e in (each.values() if isinstance(each, dict) else each))

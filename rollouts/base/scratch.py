@@ -15,9 +15,9 @@ _MARK = ".scratch"
 
 @contextmanager
 def scratch_folder(parent: str | None = None, name: str | None = None) -> Iterator[Path]:
-    """Each is locked while it is in use, so the next one to be made can remove the abandoned.
+    """Yields a temporary folder. It is locked while in use, so abandoned ones can be removed.
 
-    One with a `name` is at the same path each time, unless that is taken.
+    A folder with a `name` has the same path each time, unless that path is taken.
     """
     folder = _named(Path(parent or tempfile.gettempdir(), f"{_PREFIX}{name}")) if name else None
     folder = folder or Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))

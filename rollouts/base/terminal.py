@@ -12,7 +12,7 @@ LABEL_WIDTH = 13
 
 
 def printable(text: str) -> str:
-    """Control characters spelled out, so that a model or a tool cannot drive a terminal."""
+    """Escapes control characters, so that a model or a tool cannot drive the terminal."""
     return "".join(
         each if each.isprintable() or each == "\n" else each.encode("unicode_escape").decode()
         for each in text
@@ -20,12 +20,12 @@ def printable(text: str) -> str:
 
 
 def json_text(value: object) -> str:
-    """In ASCII, so that it is valid under any encoding of standard output."""
+    """Encodes `value` as ASCII JSON, which is valid under any encoding of standard output."""
     return json.dumps(json.loads(msgspec.json.encode(value)), separators=(",", ":"))
 
 
 def quoted(text: str) -> str:
-    """The start of it, on one line."""
+    """Quotes the start of `text` on one line."""
     return repr(text[:QUOTED_CHARACTERS]) + "..." * (len(text) > QUOTED_CHARACTERS)
 
 

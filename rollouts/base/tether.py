@@ -7,9 +7,10 @@ _UNTIL_STDIN_CLOSES = 'exec 3<&0 </dev/null; (read _ <&3; kill -KILL 0) & exec "
 
 
 def tethered(name: str, *command: str) -> list[str]:
-    """Start it in a new session, with a pipe as standard input. Closing that kills the group.
+    """Wraps `command` so that its process group is killed when its standard input closes.
 
-    No shell reads the command's words. `name` begins the message if it cannot be run.
+    Start the result in a new session, with a pipe as standard input. No shell interprets the
+    command's words. `name` begins the error message if the command cannot be run.
     """
     return ["/bin/sh", "-c", _UNTIL_STDIN_CLOSES, name, *command]
 

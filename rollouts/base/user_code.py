@@ -12,7 +12,7 @@ from typing import Any
 
 from rollouts.base.errors import InputError
 
-_NOT_THE_USER_S = (
+_LIBRARY_PREFIXES = (
     sys.prefix + "/lib",
     sys.base_prefix + "/lib",
     str(Path(__file__).parents[1]),
@@ -42,21 +42,21 @@ class _PinnedFinder(PathFinder):
 
 
 def pin(texts: Mapping[str, bytes]) -> None:
-    """From here on, importing one of these paths runs this text, whatever the file then holds."""
+    """Makes later imports of these paths run the given texts, even if the files have changed."""
     _pinned.update(texts)
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _PinnedFinder)
 
 
 def describe(what: str, error: BaseException) -> str:
-    """One line, which ends with the last place in the user's own code."""
+    """Describes an exception, ending with the last file and line in the user's own code."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [each for each in frames if not each.filename.startswith(_NOT_THE_USER_S)]
+    own = [each for each in frames if not each.filename.startswith(_LIBRARY_PREFIXES)]
     place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
     return f"{what} raised {type(error).__name__}: {error!s:.2000}{place}"
 
 
 def import_root(path: Path) -> Path:
-    """The folder that holds the file, or the outermost package that it lies in."""
+    """Returns the folder that holds the file or, if it is in one, its outermost package."""
     root = path.parent
     while (root / "__init__.py").is_file() and root != root.parent:
         root = root.parent
@@ -64,7 +64,7 @@ def import_root(path: Path) -> Path:
 
 
 def load_function(name: str, key: str) -> Callable[..., Any]:
-    """The one that "path/to/file.py:name" names. `key` is where the user wrote that."""
+    """Imports the function "path/to/file.py:name". `key` is the config key, for errors."""
     file, _, attribute = name.rpartition(":")
     path = Path(file).resolve()
     if not (file and attribute.isidentifier()):
@@ -81,7 +81,7 @@ def load_function(name: str, key: str) -> Callable[..., Any]:
 
 
 def import_file(path: Path) -> ModuleType:
-    """Under the name that Python would give it, so that its neighbours and pickle find it."""
+    """Imports a file under its usual module name, so that nearby modules and pickle find it."""
     root = import_root(path)
     sys.path.insert(0, str(root))
     parts = path.relative_to(root).with_suffix("").parts
