@@ -13,14 +13,14 @@ class Action(Struct, frozen=True):
     token_ids: Sequence[int] = ()
     prompt_tokens: int = 0
     is_cut: bool = False
-    """It reached a limit before its end token."""
+    """Whether the turn reached a token limit before its end token."""
     version: int = 0
     is_thinking: bool = False
-    """Its context had opened reasoning, so it begins inside that."""
+    """Whether the context opened a reasoning block, so that the turn begins inside it."""
     read_ids: Sequence[int] = ()
-    """What stands between the turn before it and itself, where both are in one segment."""
+    """The tokens between the previous turn and this one, if both are in one segment."""
     is_last: bool = False
-    """A limit ends the episode after it."""
+    """Whether a limit ends the episode after this turn."""
 
     @property
     def said(self) -> str:
@@ -30,7 +30,7 @@ class Action(Struct, frozen=True):
 class Grade(Struct, frozen=True):
     reward: float = 0.0
     exhibit: str = ""
-    """The result that a judge is to read, where the reward is left to one."""
+    """The result for a judge to read, if a judge gives the reward."""
     states_answer: bool | None = None
-    """Where a built-in reward looked for one."""
+    """Whether the reply states an answer. None unless a built-in reward looked for one."""
     details: Grading | None = None

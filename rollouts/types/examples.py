@@ -5,7 +5,7 @@ from bisect import bisect_left
 from msgspec import Struct
 
 Segment = tuple[int, int]
-"""A trajectory's number, and that of one of its contexts."""
+"""A trajectory's number, and the index of one of its segments."""
 
 
 class Example(Struct, frozen=True, kw_only=True):
@@ -13,15 +13,15 @@ class Example(Struct, frozen=True, kw_only=True):
     targets: list[int]
     """The positions, in order, of the tokens that are in the loss. There is at least one."""
     logprobs: list[float] = []
-    """For each target, as sampled. A supervised example has none."""
+    """The sampler's log-probability of each target. Empty in a supervised example."""
     advantage: float = 0.0
     teacher_logprobs: list[float] = []
-    """For each target of a distilled trajectory. They take the place of its advantage."""
+    """The teacher's log-probability of each target. If given, they replace `advantage`."""
     fresh: int = 0
     """How many of the last targets were sampled by the very weights that are being trained."""
 
     def within(self, max_context: int) -> "Example":
-        """It may have no target left. With 0, there is no limit."""
+        """Truncates to `max_context` tokens (0 means no limit). No target may be left."""
         if not 0 < max_context < len(self.token_ids):
             return self
         count = bisect_left(self.targets, max_context)
@@ -40,7 +40,7 @@ class ScoreRequest(Struct, frozen=True, kw_only=True):
 
     teacher: int
     example: Example
-    """As the teacher sees it: a specialist has one effort, and was never told it."""
+    """The example without the effort preface, which a single-effort teacher never saw."""
 
 
 class LogprobGap(Struct, frozen=True):
@@ -54,12 +54,12 @@ class LogprobGap(Struct, frozen=True):
 class StepMetrics(Struct, frozen=True, kw_only=True):
     loss_tokens: int
     loss: float | None = None
-    """A user's own trainer reports neither this nor what follows."""
+    """This field and those after it are not reported by a user's own trainer."""
     grad_norm: float | None = None
     skipped: bool = False
     """The gradient was not finite, so the weights and the optimizer are as they were."""
     gated_tokens: int | None = None
-    """Of those in the loss, how many were masked or clipped for their ratio."""
+    """How many tokens in the loss were masked or clipped for their importance ratio."""
     mean_abs_log_ratio: float | None = None
     logprob_gap: LogprobGap | None = None
     teacher_kl: float | None = None

@@ -1,13 +1,13 @@
-"""What KV retention has saved, and what it has cost."""
+"""Counters of what keeping KV between turns has saved and cost."""
 
 from msgspec import Struct
 
 
 class KvCounters(Struct):
     hit_tokens: int = 0
-    """Context whose KV was found, on the device or outside it."""
+    """Context tokens whose KV was cached, on the device or outside it."""
     recomputed_tokens: int = 0
-    """Context whose KV a trajectory had before, and had to compute again."""
+    """Context tokens whose KV a trajectory once had, and had to compute again."""
     written_back_bytes: int = 0
     restored_bytes: int = 0
     prefetched_bytes: int = 0

@@ -5,14 +5,14 @@ from msgspec import Struct
 
 class MemoryPlan(Struct, frozen=True, kw_only=True):
     kv_bytes: int
-    """Of each engine's pool."""
+    """The size of each engine's KV cache."""
     max_batch: int
     micro_batch_tokens: int
     activation_tokens: int
-    """The trainer has room for the activations of this many. Past that, it recomputes them."""
+    """How many tokens' activations fit in the trainer. Past that, it recomputes them."""
     trainable_tokens: int
-    """The longest sequence that it then has room for."""
+    """The longest sequence that fits in the trainer when it recomputes activations."""
     engine_leaves: bool
-    """For a colocated update, engines give up their weights and pools."""
+    """Whether engines free their weights and KV caches for a colocated update."""
     trainer_leaves: bool
-    """Between updates, the trainer waits in host memory."""
+    """Whether the trainer is offloaded to host memory between updates."""

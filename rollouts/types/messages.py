@@ -29,14 +29,14 @@ class Call(Struct, frozen=True):
 
 
 class Message(Struct, frozen=True, omit_defaults=True):
-    """The tool messages after an assistant's answer its calls, in order."""
+    """A chat message. Tool messages follow an assistant's message in the order of its calls."""
 
     role: str
     content: str
     calls: tuple[Call, ...] = ()
 
     def as_dict(self) -> dict[str, Any]:
-        """In the shape that chat templates and TRL use."""
+        """Returns the message in the shape that chat templates and TRL use."""
         functions = ({"name": e.name, "arguments": json.loads(e.arguments)} for e in self.calls)
         calls = [{"type": "function", "function": each} for each in functions]
         return {"role": self.role, "content": self.content} | (
@@ -45,12 +45,12 @@ class Message(Struct, frozen=True, omit_defaults=True):
 
 
 def as_text(text: str) -> str:
-    """Lone surrogates, which JSON can spell, are not text."""
+    """Replaces lone surrogates, which JSON can hold but UTF-8 cannot encode."""
     return text.encode(errors="replace").decode()
 
 
 def read_messages(values: list[Any]) -> tuple[Message, ...]:
-    """Raises `ValueError`, with a reason that follows the name of what holds them."""
+    """Parses chat messages. A `ValueError`'s text is worded to follow the name of their row."""
     keyed: list[tuple[tuple[int, int], Message]] = []
     asked_at, ids = 0, []
     for place, value in enumerate(values):

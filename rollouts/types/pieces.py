@@ -16,7 +16,7 @@ class Prompted(Struct, frozen=True, tag="Prompted"):
     preamble: tuple[Message, ...] = ()
     """The messages before the first observation."""
     unprefaced_ids: tuple[int, ...] = ()
-    """Where the model is told its effort: the prompt without that, as a teacher sees it."""
+    """The prompt without its effort preface, as a teacher sees it. Empty if there is none."""
     at_s: float = 0.0
     """When it was stored, on the run's clock."""
 
@@ -26,14 +26,14 @@ class Sampled(Struct, frozen=True, tag="Sampled"):
     logprobs: tuple[float, ...]
     version: int
     sampling_s: float = 0.0
-    """Since its turn's first token."""
+    """The time since the first token of this turn."""
     ends_turn: bool = False
     at_s: float = 0.0
 
 
 class CallRecord(Struct, frozen=True):
     tool: str
-    """Empty unless the harness has it."""
+    """The tool's name. Empty if the harness has no such tool."""
     has_failed: bool
 
 
@@ -49,14 +49,14 @@ class Grading(Struct, frozen=True, omit_defaults=True):
     """How the reward at an episode's end came about."""
 
     parts: dict[str, float] = {}
-    """Those of built-in rewards."""
+    """The score from each built-in reward."""
     output: str | None = None
-    """From hidden tests."""
+    """The output of the hidden tests."""
     problem: GradingProblem | None = None
     submission: bytes = b""
-    """What reward functions are given, kept so that they can be called later, or again."""
+    """The input of the reward functions, kept so that they can be called later, or again."""
     by_functions: float = 0.0
-    """What they have added to the reward."""
+    """The amount that the reward functions added to the reward."""
     function_parts: dict[str, float] = {}
 
 
@@ -67,21 +67,21 @@ class Stepped(Struct, frozen=True, tag="Stepped"):
     observation: str
     reward: float
     token_ids: tuple[int, ...]
-    """The observation as the model saw it. Empty after the last turn, and before a rewriting."""
+    """The observation's tokens. Empty after the last turn, and before a context is rewritten."""
     waited_s: float = 0.0
-    """From the turn's last token."""
+    """The time from the turn's last token until its observation."""
     max_turn_tokens: int | None = None
     sampled_s: float = 0.0
     results: tuple[str, ...] = ()
-    """Of its tool calls, where it had several."""
+    """The result of each tool call, if the turn made several."""
     exhibit: str = ""
-    """After the last turn: what a judge is to read."""
+    """The text for a judge to read. Only the last turn has it."""
     at_s: float = 0.0
     is_cut: bool | None = None
-    """Whether a limit ended it. Format 1 did not say."""
+    """Whether a token limit ended the turn. None in store format 1."""
     calls: tuple[CallRecord, ...] = ()
     states_answer: bool | None = None
-    """After the last turn, where a built-in reward looked for one."""
+    """Whether the last reply states an answer. None unless a built-in reward looked for one."""
     grading: Grading | None = None
 
 
@@ -96,7 +96,7 @@ class Rewritten(Struct, frozen=True, tag="Rewritten"):
     """Starts a segment."""
 
     token_ids: tuple[int, ...]
-    """A whole context."""
+    """The whole context of the new segment."""
 
 
 Piece = Prompted | Sampled | Stepped | SummaryAsked | Rewritten

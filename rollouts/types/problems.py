@@ -10,14 +10,14 @@ from rollouts.types.messages import Message
 
 
 class PythonTests(Struct, frozen=True):
-    """They pass only by checking something and reaching their end. An exit status means nothing."""
+    """Python tests, which pass only if they check something and end. Exit status is ignored."""
 
     source: str
     files: Mapping[str, bytes] = {}
     stub: str = ""
-    """The beginning of the code, which a reply may go on from."""
+    """The start of the solution's code, which a reply may continue."""
     is_on_workspace: bool = False
-    """They import the workspace's files. Otherwise they follow the code in the reply."""
+    """Whether the tests import the workspace's files. If not, they run after the reply's code."""
 
     def flaw(self) -> str | None:
         try:
@@ -32,7 +32,7 @@ class CommandTests(Struct, frozen=True):
     command: str
     files: Mapping[str, bytes]
     output: str
-    """What it must print, besides exiting with 0."""
+    """What the command must print. It must also exit with status 0."""
     is_on_workspace: bool = True
 
     def flaw(self) -> str | None:
@@ -40,7 +40,7 @@ class CommandTests(Struct, frozen=True):
 
 
 class ProgramTests(Struct, frozen=True):
-    """The reply is a program, run once for each input. What it must print stays outside."""
+    """Runs the reply as a program on each input. Expected outputs stay outside the sandbox."""
 
     cases: tuple[tuple[str, str], ...]
     is_on_workspace: bool = False
@@ -55,15 +55,15 @@ Tests = PythonTests | CommandTests | ProgramTests
 class Problem(Struct, frozen=True):
     messages: tuple[Message, ...]
     answer: Any = None
-    """Without any working that its row gives. For code, the reference solution."""
+    """The final answer, without the row's worked solution. For code, the reference solution."""
     tests: Tests | None = None
     files: Mapping[str, bytes] = {}
-    """What its workspace holds at first."""
+    """The files that the workspace starts with."""
     deliverables: tuple[str, ...] = ()
     """The files that a judge reads in place of the reply."""
 
     def reference_replies(self) -> list[str]:
-        """Its answer in the usual forms, of which one should earn the full reward."""
+        """Returns the answer in the usual formats, one of which should earn the full reward."""
         if self.answer is None or (self.tests and self.tests.is_on_workspace):
             return []
         answer = self.answer[0] if self.answer and isinstance(self.answer, list) else self.answer

@@ -1,4 +1,4 @@
-"""A thinking model's reasoning, which is never an answer or a call.
+"""Finds a thinking model's reasoning, which never counts as an answer or a tool call.
 
 A chat template may open it, so whether a reply begins inside it is known from the context.
 """
@@ -19,11 +19,11 @@ CLOSING = re.compile("|".join(map(re.escape, _TAGS.values())))
 
 
 def ends_in_reasoning(context: str) -> bool:
-    """Of the text before a reply."""
+    """Whether the text before a reply ends by opening a reasoning block."""
     return context.rstrip().endswith(tuple(_TAGS))
 
 
 def after_reasoning(reply: str, is_thinking: bool = False) -> str:
-    """With `is_thinking`, it began inside reasoning. Reasoning that was cut off leaves nothing."""
+    """Drops reasoning, even if it is cut off. With `is_thinking`, the reply began inside it."""
     *thoughts, said = CLOSING.split(reply)
     return "" if is_thinking and not thoughts else OPENING.split(said, maxsplit=1)[0]

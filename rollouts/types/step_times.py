@@ -9,11 +9,11 @@ class StepWork(NamedTuple):
     steps: int
     sequences: int
     context_tokens: int
-    """Of the sequences that decode."""
+    """The total context length of the sequences that decode."""
     prefill_tokens: int
     prefill_pairs: float
     moved_tokens: float
-    """Written back or restored."""
+    """Tokens whose KV was written back or restored."""
 
 
 COLUMNS = len(StepWork._fields) + 1
@@ -21,7 +21,7 @@ COLUMNS = len(StepWork._fields) + 1
 
 class StepTimes(Struct):
     products: list[float] = field(default_factory=lambda: [0.0] * COLUMNS**2)
-    """A square matrix by rows: each step's work and seconds, times itself, summed over steps."""
+    """The sum over steps of the outer product of (work, seconds) with itself, row by row."""
 
     @property
     def total_s(self) -> float:

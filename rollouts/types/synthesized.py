@@ -29,11 +29,11 @@ class SynthesizedRow(Struct, frozen=True, kw_only=True):
     answer: str = ""
     sources: tuple[str, ...] = ()
     concept: str = ""
-    """The one that it is about, by which tasks are split."""
+    """The concept that the task is about. Training and held-out tasks are split by concept."""
     topic: str = ""
     hops: int = 1
     form: str = ""
-    """Which question of its type it asks."""
+    """Which form of question the task asks, among those of its type."""
     clues: tuple[str, ...] = ()
     """What the scripted solver works from."""
     max_turns: int = 100

@@ -10,7 +10,7 @@ class Task(Struct, frozen=True):
     row: str
     """A JSON object, as its source wrote it, so that it comes back exactly as it went in."""
     topic: str = ""
-    """What its pass rate is kept under, where it will hardly come up again itself."""
+    """The key under which the curriculum keeps the pass rate of a task that rarely repeats."""
 
 
 class Step(Struct, frozen=True):
@@ -21,9 +21,9 @@ class Step(Struct, frozen=True):
     max_turn_tokens: int | None = None
     """The environment's own limit on the turn that follows."""
     snapshot: bytes | None = None
-    """Its state after this step, if it can give that and the episode goes on."""
+    """The environment's state after this step, if it can save that and the episode goes on."""
     is_too_long: bool = False
-    """No context could hold the observation, and this has only its start."""
+    """Whether the observation fits in no context, and so has been cut to its start."""
 
 
 class EnvHistory(Struct, frozen=True):
@@ -32,7 +32,7 @@ class EnvHistory(Struct, frozen=True):
     seed: int
     actions: list[str]
     observations: list[str]
-    """The first is from `reset`."""
+    """The first observation comes from `reset`."""
     snapshot: bytes | None
 
 
@@ -48,7 +48,7 @@ class EnvError(Exception):
 
 
 class FinalError(EnvError):
-    """Another attempt would not help."""
+    """An environment failure that a retry would not fix."""
 
 
 class StateLostError(EnvError):
@@ -59,7 +59,7 @@ class Environment(Protocol):
     async def reset(self, seed: int) -> Step: ...
 
     async def resume(self, past: EnvHistory) -> None:
-        """In place of `reset`: the next step follows these."""
+        """Restores the state after `past`. It is called instead of `reset`."""
 
     async def step(self, action: str) -> Step: ...
 

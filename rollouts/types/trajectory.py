@@ -51,15 +51,15 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     reward_code: str | None = None
 
     def segments(self) -> list[slice]:
-        """Of the four token lists. Each is a whole context, to be given to a model by itself."""
+        """Returns a slice of the per-token lists for each segment, which is a whole context."""
         ends = [*self.segment_starts[1:], len(self.token_ids)]
         return list(map(slice, self.segment_starts, ends))
 
 
 class Batch(Struct, frozen=True, kw_only=True):
     version: int
-    """The version that its update started from."""
+    """The version of the weights that the update started from."""
     trajectories: list[Trajectory]
-    """In the order in which the trainer had them, with those that had no signal."""
+    """The trajectories in the trainer's order, including those that had no signal."""
     sampled_tokens: int
-    """What the loss was divided by."""
+    """The token count that the loss was divided by."""
