@@ -18,39 +18,39 @@ from rollouts.scheduler.fleet import EngineState
 from rollouts.scheduler.work import Work
 
 STEP = 0.3
-"""Per update. Lateness shows only `release_age` updates after its cause, so more would swing."""
+"""The step size per update. Staleness shows `release_age` updates late, so more would swing."""
 MEMORY = 0.7
-"""How much of the evidence so far outlasts an update."""
+"""The share of the evidence that is kept at each update."""
 FIRST_BATCHES = 2
 
 
 def most_running(config: ScheduleConfig) -> int:
-    """With more than this, the average trajectory would take twice `release_age` to finish."""
+    """The concurrency above which the average trajectory would take twice `release_age`."""
     return 2 * (config.overdue_age + 1) * config.batch_size
 
 
 class Evidence(Struct):
-    """Sums that fade with each update."""
+    """Sums over engine reports and batches, which decay at each update."""
 
     uptime_s: float = 0.0
     sampling_s: float = 0.0
-    """The part of that in which engines were not paused. More work shortens no other."""
+    """The unpaused part of `uptime_s`. More concurrency cannot shorten the rest."""
     running_s: float = 0.0
-    """Trajectory-seconds in that part, on an engine or in a tool call."""
+    """Trajectory-seconds during `sampling_s`, on an engine or in a tool call."""
     request_s: float = 0.0
     queued_s: float = 0.0
     unhindered_s: float = 0.0
     """What `request_s` would be if each turn had an engine to itself."""
     timely_tokens: float = 0.0
     marginal_tokens: float = 0.0
-    """Those that would be timely if all ages were 1% lower, times 100."""
+    """100 times the late tokens that would be timely if all ages were 1% lower."""
 
     def fade(self) -> None:
         for name in self.__struct_fields__:
             setattr(self, name, MEMORY * getattr(self, name))
 
     def gain_and_loss(self) -> tuple[float, float]:
-        """Engines are a shared server in a closed loop: the more they hinder, the less to gain.
+        """Models engines as a shared server in a closed loop: contention lowers the gain.
 
         More work ages tokens in two ways: updates come sooner, and steps are slower. A queue ages
         none, because the oldest work passes it, but it gains nothing either.
@@ -77,8 +77,9 @@ class Admission(Struct):
         return Admission(FIRST_BATCHES * config.batch_size)
 
     def places(self, work: Work, config: ScheduleConfig) -> int:
-        """Work that waits for the trainer holds a place, so a stalled trainer stops admission.
+        """Returns how many trajectories may start.
 
+        Work that waits for the trainer holds a place, so a stalled trainer stops admission.
         Stragglers hold at most half of the places, so they cannot shut fresh work out.
         """
         limit = round(self.limit)
@@ -103,7 +104,7 @@ class Admission(Struct):
         self.evidence.marginal_tokens += tokens
 
     def adjust(self, batch: PendingBatch, backlog: int, config: ScheduleConfig, emit: Emit) -> None:
-        """`backlog` is how many trajectories were ready beyond a batch."""
+        """Moves the limit. `backlog` is how many trajectories were ready beyond one batch."""
         if self.fixed:
             return
         evidence, age = self.evidence, config.overdue_age

@@ -1,10 +1,10 @@
-"""The leave-one-out baseline, over a set of rewards that was frozen beforehand."""
+"""The RLOO (leave-one-out) baseline, over a set of rewards that was frozen beforehand."""
 
 from collections.abc import Mapping
 from statistics import fmean
 
 MIN_ADVANTAGE = 1e-9
-"""An advantage smaller than this in size is zero: it is rounding, and is worth no work."""
+"""A smaller absolute advantage is rounding error. It counts as zero, and is not trained on."""
 
 
 def baseline(member: int, frozen: Mapping[int, float], prior: float) -> float:

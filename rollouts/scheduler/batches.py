@@ -42,7 +42,7 @@ class PendingBatch(Struct):
         )
 
     def settle(self, spec: SchedulerSpec, work: Work, emit: Emit, skipped: bool = False) -> None:
-        """Once its update is done, or at once if it has no signal."""
+        """Gives each trajectory its outcome: after the update, or at once if there is no signal."""
         updated = self.has_signal(spec)
         for each in self.trajectories:
             if skipped and self._in_loss(each, spec):

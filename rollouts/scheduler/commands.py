@@ -34,7 +34,7 @@ class StartTrajectory(_Command, frozen=True, tag="StartTrajectory"):
     rank: Rank
     reason: str
     keeps_turns: bool = False
-    """It goes on from what the failed attempt has stored."""
+    """Whether the new attempt continues from the turns that the failed attempt stored."""
 
 
 class RankTrajectory(_Command, frozen=True, tag="RankTrajectory"):
@@ -105,9 +105,9 @@ class StartUpdate(_Command, frozen=True, kw_only=True, tag="StartUpdate"):
     oldest_version: int
     """Tokens of earlier versions stay out of the loss."""
     sampled_tokens: int
-    """Of every member, in the loss or not: what the loss is divided by."""
+    """The sampled tokens of all members, in the loss or not. The loss is divided by this."""
     timely_tokens: int
-    """Those of them that are at most `release_age` old."""
+    """How many of `sampled_tokens` are at most `release_age` versions old."""
     reason: str
 
 

@@ -54,12 +54,12 @@ class EvalConfig(Struct, frozen=True, kw_only=True):
 class SourceSpec(Struct, frozen=True, kw_only=True):
     weight: float = 1.0
     tasks: int | None = None
-    """How many it has before it repeats. None where it never does."""
+    """How many tasks the source has before it repeats. None if it never repeats."""
     eval: bool = False
     distilled: bool = False
-    """A teacher gives its tokens their advantages, so its trajectories wait for no sibling."""
+    """Whether a teacher gives per-token advantages, so that no trajectory waits for siblings."""
     judged: bool = False
-    """Its rewards come from comparing a whole group, so that is held, and is never overdue."""
+    """Whether rewards come from comparing a whole group, which is then held and never overdue."""
 
 
 class SchedulerSpec(Struct, frozen=True, kw_only=True):
@@ -70,6 +70,6 @@ class SchedulerSpec(Struct, frozen=True, kw_only=True):
     curriculum: CurriculumConfig = CurriculumConfig()
     eval: EvalConfig = EvalConfig()
     train_zero_advantage: bool = False
-    """Whether the loss has a term that an advantage of zero leaves standing."""
+    """Whether the loss has a term that remains when the advantage is zero."""
     evaluating_per_engine: int = 0
     """An evaluation keeps at least this many trajectories running for each engine."""

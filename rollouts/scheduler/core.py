@@ -64,12 +64,12 @@ class Scheduler:
 
     @property
     def carried(self) -> int:
-        """Trajectories that have been running as an update began."""
+        """How many trajectories have been running at the start of an update."""
         return self._state.carried
 
     @property
     def concurrency(self) -> int:
-        """How many trajectories it means to keep running."""
+        """The target number of running trajectories."""
         evaluating = self._spec.evaluating_per_engine * len(self._work.fleet.engines)
         return max(self._policy.concurrency(), evaluating)
 
@@ -81,26 +81,26 @@ class Scheduler:
         return msgspec.msgpack.encode((self._state, self._policy))
 
     def running(self) -> Mapping[int, LiveTrajectory]:
-        """To be read, never changed."""
+        """The running trajectories, by id. Callers must not change them."""
         return self._work.running
 
     def groups(self) -> Iterable[Group]:
-        """Those with a running member. To be read, never changed."""
+        """The groups that have a running member. Callers must not change them."""
         return self._work.groups.values()
 
     def judging(self) -> Mapping[int, Group]:
-        """To be read, never changed."""
+        """The groups that wait for a judge, by id. Callers must not change them."""
         return self._work.judging
 
     def group_of(self, running: LiveTrajectory) -> Group:
-        """To be read, never changed."""
+        """The group of a running trajectory. Callers must not change it."""
         return self._work.groups[running.group]
 
     def outlook(self) -> Outlook:
         return self._state.outlook(self._policy)
 
     def unused_engine(self) -> int:
-        """A number that no engine has had, and past which none has."""
+        """Returns an engine number that is higher than every one used so far."""
         fleet = self._work.fleet
         return max((*fleet.engines, *fleet.lost), default=-1) + 1
 
@@ -110,7 +110,7 @@ class Scheduler:
         return running is not None and running.attempt == attempt
 
     def follow(self, journal: Iterable[tuple[events.Event, list[commands.Command]]]) -> None:
-        """Takes another revision's decisions as made. The next event must be `RunResumed`."""
+        """Applies a journal that another revision wrote. The next event must be `RunResumed`."""
         follower = Follower(self._state)
         for event, decided in journal:
             follower.follow(event, decided)
@@ -198,7 +198,7 @@ class Scheduler:
             state.phase = Phase.NEW
 
     def _change_reward(self, number: int, regraded: Mapping[int, float]) -> None:
-        """No baseline may hold rewards of the old code for a trajectory that the new one grades."""
+        """Switches a source to new reward code, so that no baseline mixes old and new rewards."""
         work, source = self._work, self._intake.sources.get(number)
         if source is None or source.is_distilled:
             return
@@ -286,7 +286,7 @@ class Scheduler:
         self._work.judged(group, rewards, failure, self._emit)
 
     def _count(self, group: Group, reward: float | None, failure: str = "") -> None:
-        """A member has its reward, or with None has failed."""
+        """Records a member's reward. None means that the member failed."""
         state = self._state
         if not group.is_eval:
             state.failures_in_a_row = (state.failures_in_a_row + 1) * (reward is None)

@@ -17,7 +17,7 @@ class Dispatch:
         self._emit = emit
 
     def start_groups(self, groups: list[Group]) -> None:
-        """Start them, and empty the list, if any engine is open."""
+        """Starts the groups and empties the list, if any engine has the newest weights."""
         for group in groups:
             engine = self._work.fleet.least_loaded()
             if engine is None:
@@ -42,7 +42,7 @@ class Dispatch:
                 self._emit(RankTrajectory(trajectory.id, rank, reason))
 
     def carry(self, version: int) -> int:
-        """Rank what an update leaves running. Returns how many it is the first to carry."""
+        """Re-ranks the work that an update carries. Returns how many are newly carried."""
         first_time = 0
         for number in self._work.changed:
             group = self._work.groups[number]
@@ -54,7 +54,7 @@ class Dispatch:
         return first_time
 
     def relieve(self, report: EngineReported) -> None:
-        """A short wait costs less than moving a prefix does, so only a long one leads to a move."""
+        """Moves long-queued trajectories. A short wait costs less than moving a prefix."""
         work = self._work
         for number in work.fleet.note(report):
             trajectory = work.running[number]

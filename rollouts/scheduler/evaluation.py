@@ -16,11 +16,11 @@ class EvaluationScore(Struct):
 class Evaluation(Struct):
     version: int
     scores: dict[int, EvaluationScore]
-    """By source."""
+    """The score of each source, by its number."""
     active: int = 0
 
     def next_task(self) -> tuple[int, int] | None:
-        """A source, and the number of a task in it."""
+        """Returns the next (source, task index) to evaluate, or None once all are drawn."""
         for source, score in self.scores.items():
             if score.drawn < score.tasks:
                 score.drawn += 1

@@ -23,13 +23,13 @@ class RunResumed(_Event, frozen=True, tag="RunResumed"):
     """
 
     number: int
-    """From 1."""
+    """Which resume this is, counting from 1."""
     spec: SchedulerSpec
-    """From here on. Its schedule and its sources are the ones that the run began with."""
+    """The spec to use from now on. Its schedule and sources are those that the run began with."""
     new_rewards: tuple[int, ...] = ()
-    """The sources whose rewards other code gives from here on."""
+    """The sources whose reward code has changed."""
     regraded: dict[int, float] = {}
-    """What that code gives trajectories that are held. A group has all of its own here, or none."""
+    """The new code's rewards for held trajectories. A group has all of its held ones, or none."""
 
 
 class TaskDrawn(_Event, frozen=True, tag="TaskDrawn"):
@@ -39,7 +39,7 @@ class TaskDrawn(_Event, frozen=True, tag="TaskDrawn"):
 
 
 class AttemptEvent(_Event, frozen=True):
-    """News of one attempt. It counts only while that attempt is the trajectory's current one."""
+    """An event about one attempt. It is ignored unless that is the trajectory's current one."""
 
     trajectory: int
     attempt: int
@@ -48,13 +48,13 @@ class AttemptEvent(_Event, frozen=True):
 class TokensSampled(AttemptEvent, frozen=True, tag="TokensSampled"):
     version: int
     total_tokens: int
-    """Sampled in this attempt so far. A running total makes a repeated report harmless."""
+    """The tokens sampled in this attempt so far. A total makes a repeated report harmless."""
     context_tokens: int = 0
 
 
 class TrajectoryFinished(AttemptEvent, frozen=True, tag="TrajectoryFinished"):
     reward: float
-    """It means nothing where a judge is to give one."""
+    """Ignored if a judge gives the reward."""
     stop_reason: str
 
 
@@ -77,12 +77,12 @@ class UpdateFinished(_Event, frozen=True, tag="UpdateFinished"):
     version: int
     """The new version, whose checkpoint is on disk."""
     skipped: bool = False
-    """The gradient was not finite, so it has the weights of the one before."""
+    """Whether the gradient was not finite, so that the weights are unchanged."""
 
 
 class EngineJoined(_Event, frozen=True, tag="EngineJoined"):
     engine: int
-    """One that comes back after it was lost is a new engine, with a new number."""
+    """An engine that comes back after it was lost joins under a new number."""
 
 
 class EngineLost(_Event, frozen=True, tag="EngineLost"):
@@ -103,15 +103,15 @@ class EngineReported(_Event, frozen=True, kw_only=True, tag="EngineReported"):
     request_s: float = 0.0
     """Summed over turns: the time from a turn's arrival to its last token, less any pause."""
     queued_s: float = 0.0
-    """The part of that spent waiting for room, in the batch or on the device."""
+    """The part of `request_s` spent waiting for room, in the batch or on the device."""
     sampled_tokens: int = 0
     preemptions: int = 0
     fastest_step_s: float = 0.0
-    """What a token takes with nothing else to do."""
+    """The time per token when the engine has no other work."""
     kv_used: float = 0.0
     """The share of its KV that running turns hold now."""
     free_tokens: int = 0
-    """The context that another turn could bring now. It is 0 where the batch is full."""
+    """How many context tokens a new turn could bring now. It is 0 if the batch is full."""
     queued: tuple[int, ...] = ()
     """Some trajectories that wait for room now, those with the longest wait ahead first."""
 

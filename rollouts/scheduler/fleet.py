@@ -14,7 +14,7 @@ from rollouts.scheduler.commands import Emit, LoadWeights
 from rollouts.scheduler.events import EngineReported
 
 GROWTH_ROOM = 2
-"""A trajectory moves only to room for this many times its context, so that it can stay there."""
+"""A trajectory moves only to an engine with room for this many times its context, to grow in."""
 ENGINES_TRIED = 8
 
 
@@ -85,7 +85,7 @@ class Fleet(Struct):
             del self.stranded[trajectory]
 
     def note(self, report: EngineReported) -> list[int]:
-        """Returns the trajectories that have waited for room since the report before."""
+        """Stores a report. Returns the trajectories that were queued in the last one too."""
         engine = self.engines[report.engine]
         before, engine.report = engine.report, report
         self.room.pop(report.engine, None)
@@ -96,7 +96,7 @@ class Fleet(Struct):
         ]
 
     def take_room(self, context_tokens: int) -> int | None:
-        """An engine that could run such a context at once. It is 0 until a token is sampled."""
+        """Picks an engine with room. `context_tokens` is 0 until a token has been sampled."""
         for number in list(islice(self.room, ENGINES_TRIED)):
             del self.room[number]
             report = self.engines[number].report

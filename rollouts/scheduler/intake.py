@@ -1,4 +1,4 @@
-"""Turns places that admission grants into groups: which task each gets, and their ids."""
+"""Forms the groups that admission has room for: draws each one's task, and assigns ids."""
 
 from msgspec import Struct
 
@@ -19,10 +19,10 @@ class Draw(Struct):
 
 class Intake(Struct):
     sources: dict[int, Source]
-    """Those for training, by their number among all sources."""
+    """The training sources, by their number among all sources."""
     evaluation: Evaluation | None = None
     draws: dict[int, Draw] = {}
-    """By group."""
+    """The tasks that have been requested and have not arrived, by group."""
     drawn: list[Group] = []
     """Groups that have their task, and wait for an engine."""
     groups: int = 0
@@ -99,7 +99,7 @@ class Intake(Struct):
         self.drawn.append(group)
 
     def record(self, group: Group, reward: float | None, pass_reward: float) -> None:
-        """A member of `group` has finished, or with None has failed."""
+        """Records the reward of a member of `group`. None means that the member failed."""
         if group.is_eval and self.evaluation:
             self.evaluation.record(group.source, reward)
         elif reward is not None:

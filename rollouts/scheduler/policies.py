@@ -24,10 +24,10 @@ class Policy(Protocol):
     def ranking(self) -> Ranking: ...
 
     def concurrency(self) -> int:
-        """How many trajectories it means to keep running."""
+        """The target number of running trajectories."""
 
     def observe(self, engine: EngineState, report: EngineReported) -> None:
-        """`engine` still holds the report before this one."""
+        """Takes in an engine's report. `engine.report` is still the previous one."""
 
     def groups_to_admit(self, work: Work, version: int) -> int: ...
 
@@ -49,13 +49,13 @@ def choose_policy(config: ScheduleConfig) -> Policy:
 class Barrier(Struct):
     """`k3` and `sync`: fill up to a batch, and pause once a fraction of that work has ended.
 
-    Only whole groups are trained. `sync` is the fraction 1, which leaves nothing to carry.
+    Only whole groups are trained. `sync` uses the fraction 1, so it has no partial rollouts.
     """
 
     config: ScheduleConfig
     fraction: float
     pause_at: int | None = None
-    """A value of `Work.ended`. None between iterations."""
+    """The value of `Work.ended` at which to pause. None between iterations."""
 
     def samples_while_training(self) -> bool:
         return False

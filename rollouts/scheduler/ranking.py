@@ -1,4 +1,4 @@
-"""Who samples first, where an engine has no room for everyone."""
+"""Rankings, which decide what samples first when an engine has no room for every trajectory."""
 
 from collections.abc import Callable
 
@@ -17,7 +17,7 @@ class Standing(Struct, frozen=True, kw_only=True):
     group: int
     """How many groups started before its own."""
     place: int
-    """Its number within the group, from 0."""
+    """The trajectory's index within its group, from 0."""
     source: int
     task: str
     carried_from: int | None
@@ -27,11 +27,11 @@ class Standing(Struct, frozen=True, kw_only=True):
     split: bool
     """Whether it is a straggler: its finished siblings have been released without it."""
     running_in_group: int
-    """Itself included, so 1 for the last member."""
+    """How many members of its group are running, including itself."""
     sampled_tokens: int
     context_tokens: int
     longest_sibling_tokens: int | None
-    """Sampled by the longest of its finished siblings."""
+    """How many tokens its longest finished sibling sampled."""
 
 
 Ranking = Callable[[Standing], Rank]

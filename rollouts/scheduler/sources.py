@@ -12,7 +12,7 @@ from msgspec import Struct
 from rollouts.scheduler.curriculum import TaskRecord
 
 LEAD_SMOOTHING = 0.3
-"""Per update. A lead that followed the work in flight at once would admit one source at a time."""
+"""The smoothing of `lead` per update. Without it, sources would be admitted one at a time."""
 
 
 class Source(Struct):
@@ -21,14 +21,14 @@ class Source(Struct):
     cursor: int = 0
     """The number of its next task."""
     admitted: int = 0
-    """Trajectories, counted as their task is asked for."""
+    """How many trajectories were admitted, counted when their task is requested."""
     lead: float = 0.0
     rewarded: int = 0
     mean_reward: float = 0.0
     has_new_reward: bool = False
-    """Its reward's code has changed, and the two fields above count from then."""
+    """Whether the reward code has changed. `rewarded` and `mean_reward` restart at a change."""
     tasks: dict[str, TaskRecord] | None = None
-    """Kept only under a curriculum, and only where tasks repeat."""
+    """The curriculum's record of each task. None without a curriculum."""
 
     def record(self, reward: float) -> None:
         self.rewarded += 1

@@ -1,4 +1,4 @@
-"""What a snapshot of the scheduler holds, and what it shows of that to those who watch it."""
+"""The scheduler's state, as a snapshot stores it, and a summary of it for monitoring."""
 
 from enum import StrEnum, auto
 
@@ -20,7 +20,7 @@ class Phase(StrEnum):
 
 
 class Outlook(Struct, frozen=True, kw_only=True, gc=False):
-    """What stands between the run and its next update. The last three count trajectories."""
+    """What the next update is waiting for. The last three fields count trajectories."""
 
     phase: Phase
     is_paused: bool

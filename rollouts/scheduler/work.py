@@ -51,11 +51,11 @@ class Group(Struct, gc=False, kw_only=True):
     prior: float
     """The source's mean reward at admission: the baseline where no sibling is in the set."""
     follows_mean: bool = False
-    """The reward's code has changed, so `prior` follows the mean that the new code gives."""
+    """Whether `prior` tracks the source's running mean, because the reward code has changed."""
     is_distilled: bool = False
     is_judged: bool = False
     order: int = 0
-    """Of starting, which follows the ids unless a task is slow to arrive."""
+    """The group's place in start order, which follows the ids unless a task is slow to arrive."""
     running: int = 0
     held: list[LiveTrajectory] = []
     frozen: dict[int, float] | None = None
@@ -73,20 +73,20 @@ class Work(Struct):
     fleet: Fleet = field(default_factory=Fleet)
     running: dict[int, LiveTrajectory] = {}
     groups: dict[int, Group] = {}
-    """Those with a running member."""
+    """The groups that have a running member."""
     judging: dict[int, Group] = {}
-    """Those that wait for a judge's rewards."""
+    """The groups that wait for a judge's rewards."""
     started_groups: int = 0
     active: int = 0
     """Trajectories for training that run, or keep a place as they wait for a task or a judge."""
     stragglers: int = 0
     """Running members of groups that were split."""
     ended: int = 0
-    """Trajectories for training that have stopped running, ever."""
+    """How many training trajectories have stopped running since the run began."""
     unreleased: dict[int, int] = {}
     """Running and held trajectories, by source."""
     ready: list[tuple[int, int, LiveTrajectory]] = []
-    """A heap, by oldest version and id."""
+    """The released trajectories that wait for an update, as a heap by oldest version and id."""
     unfrozen: dict[int, dict[int, None]] = {}
     """The groups that can become overdue, by their oldest version."""
     changed: dict[int, None] = {}
@@ -126,7 +126,7 @@ class Work(Struct):
             self._date(group, version)
 
     def discard_tokens(self, trajectory: LiveTrajectory) -> None:
-        """Those of an attempt that failed, which make its group no older."""
+        """Forgets a failed attempt's tokens, so that they do not count toward its group's age."""
         trajectory.tokens = trajectory.context_tokens = 0
         trajectory.by_version.clear()
         self.date_again(self.groups[trajectory.group])
@@ -161,7 +161,7 @@ class Work(Struct):
     def judged(
         self, group: Group, rewards: Sequence[float | None], failure: str, emit: Emit
     ) -> None:
-        """A member without a reward fails."""
+        """Applies a judge's rewards to a group. A member without a reward fails."""
         del self.judging[group.id]
         self.keep_places(group, -len(group.held))
         members, group.held = group.held, []
@@ -249,7 +249,7 @@ class Work(Struct):
             self._freeze(group, "its group is complete", emit)
 
     def keep_places(self, group: Group, count: int) -> None:
-        """Or a slow judge would have ever more groups waiting, and `sync` would not wait for it."""
+        """Counts members at the judge as active, so that admission and `sync` wait for it."""
         if not group.is_eval:
             self.active += count
             self.ended -= count
