@@ -12,11 +12,11 @@ MAX_DATA_FILES_IN_A_FOLDER = 1_000
 MAX_DATA_FILE_BYTES = 10 * 2**20
 MAX_BYTES = 100 * 2**20
 _FOREIGN = ("pyvenv.cfg", "conda-meta", "journal/data.mdb")
-"""What marks a folder as an installation or a run."""
+"""Paths that mark a folder as a Python installation or a run, which is not searched."""
 
 
 def code_files(file: Path) -> Iterator[Path]:
-    """Under `import_root(file)`: Python files, and small ones of other kinds, the nearest first."""
+    """Yields the Python files and small data files under `import_root(file)`, nearest first."""
     root = import_root(file)
     own = [folder for folder in file.parents if folder.is_relative_to(root)]
     folders, size = deque(own), 0

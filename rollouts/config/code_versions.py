@@ -30,7 +30,7 @@ class RewardCode(Struct, frozen=True, dict=True):
     """A checksum for each file, by its name, and for the source's list of rewards."""
 
     functions: dict[str, str] = {}
-    """Of what can grade a finished trajectory again."""
+    """The checksums of the reward functions, which can grade a finished trajectory again."""
     others: dict[str, str] = {}
 
     @cached_property
@@ -45,7 +45,7 @@ class RewardCode(Struct, frozen=True, dict=True):
 
 
 def read_code(config: Config) -> dict[str, bytes]:
-    """By path: the files that give rewards, and those beside them that they import."""
+    """Reads the files that give rewards, and the local files that they import, by path."""
     texts: dict[str, bytes] = {}
     for source in config.tasks:
         for file in (*_function_files(source), *_other_files(source)):
@@ -54,7 +54,7 @@ def read_code(config: Config) -> dict[str, bytes]:
 
 
 def reward_code(source: SourceConfig, texts: Mapping[str, bytes]) -> RewardCode:
-    """It stays the same when the project is moved."""
+    """Returns the checksums of a source's reward code. Moving the project changes none."""
     weighted = source.weighted_rewards if isinstance(source, PromptSource) else []
     env = Path(source.env).name if isinstance(source, EnvSource) else None
 
@@ -104,7 +104,7 @@ def _other_files(source: SourceConfig) -> list[Path]:
 def _read_with_imports(
     file: Path, texts: dict[str, bytes], known: Mapping[str, bytes] | None = None
 ) -> None:
-    """From `known` if that is given, and else from the disk."""
+    """Adds `file` and its local imports to `texts`, from `known` if given, or else from disk."""
     waiting, roots = [file], (import_root(file), file.parent)
     while waiting:
         path = waiting.pop()
@@ -115,7 +115,7 @@ def _read_with_imports(
 
 
 def _imported(file: Path, tree: ast.AST, roots: tuple[Path, ...]) -> Iterator[Path]:
-    """The paths at which what it imports may lie."""
+    """Yields every path at which a module that `file` imports might be."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""

@@ -15,14 +15,14 @@ class DomainBudgets(Struct, frozen=True):
     by_task: dict[str, float]
     """b0: the median of the tokens that the cold-start model sampled."""
     typical: float
-    """The median of those, for a task that it was not given."""
+    """The median b0 of the domain, used for a task that has no b0 of its own."""
 
 
 class Budgets(Struct, frozen=True):
     by_domain: dict[str, DomainBudgets]
 
     def tokens(self, source: SourceConfig, row: str, stage: int) -> int:
-        """The last stage goes on for ever."""
+        """Returns a task's token budget at a stage. Stages past the last tau use that tau."""
         return self.times(source.taus[: stage + 1][-1], source, row)
 
     def times(self, factor: float, source: SourceConfig, row: str) -> int:
@@ -33,11 +33,11 @@ class Budgets(Struct, frozen=True):
 
 
 def task_key(row: object) -> str:
-    """Not its id, which two files may both use, and which changes as a file is reordered."""
+    """Hashes a task's row. An id would not do: files may share ids, and reordering changes them."""
     return blake2b(json.dumps(row, sort_keys=True).encode(), digest_size=12).hexdigest()
 
 
 def with_penalty(reward: float, sampled_tokens: int, budget_tokens: int | None) -> float:
-    """A reward that is not valid stays so."""
+    """Applies the penalty if over budget. A reward that is not finite is left unchanged."""
     is_over = budget_tokens is not None and sampled_tokens > budget_tokens
     return PENALIZED_REWARD if is_over and isfinite(reward) else reward

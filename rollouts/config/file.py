@@ -54,7 +54,7 @@ def anchor_schedule(schedule: ScheduleConfig, folder: Path) -> ScheduleConfig:
 
 
 def anchor(config: Config, folder: Path) -> Config:
-    """With its paths absolute, and the defaults that follow from other keys filled in."""
+    """Makes the paths absolute, fills in derived defaults, and checks that the keys agree."""
     if config.is_collecting:
         config = replace(config, updates=0, cold_start=ColdStartConfig(), teachers=())
     sources: list[Source] = []
@@ -102,7 +102,7 @@ def anchor(config: Config, folder: Path) -> Config:
 
 
 def _model(name: str, folder: Path) -> str:
-    """Unless it is a name on the hub."""
+    """Returns a local model's absolute path, or a Hugging Face Hub name unchanged."""
     local = absolute(name, folder)
     return local if Path(local).exists() or name[0] in "./~" else name
 
@@ -128,7 +128,7 @@ def _anchor_engine(engine: EngineConfig, folder: Path) -> EngineConfig:
 
 
 def _server_url(url: str, key: str) -> str:
-    """Without the /v1 that OpenAI's clients want."""
+    """Checks a server's URL, and removes the /v1 suffix that OpenAI's clients want."""
     if not re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", url):
         raise InputError(f'{key}: write {url!r} in the form "http://127.0.0.1:8000".')
     return url.rstrip("/").removesuffix("/v1")
@@ -141,7 +141,7 @@ def _anchor_harness(harness: HarnessConfig, number: int, folder: Path) -> Harnes
 
 
 def with_code_moved(config: Config, move: Move) -> Config:
-    """With `move` applied to the path of each file that episode workers run."""
+    """Returns the config with `move` applied to the path of each file that episode workers run."""
     harnesses = (
         replace(each, tools=tuple(moved_code(tool, move) for tool in each.tools))
         for each in config.harnesses

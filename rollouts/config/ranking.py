@@ -10,7 +10,7 @@ from rollouts.scheduler.ranking import Ranking, Standing
 
 
 def load_ranking(name: str | None) -> Ranking | None:
-    """The function that "path/to/file.py:name" names."""
+    """Imports the ranking "path/to/file.py:name", and wraps it to check its results."""
     return None if name is None else checked(load_function(name, "schedule.ranking"))
 
 

@@ -54,7 +54,7 @@ class SamplingConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def distortions(self) -> dict[str, float]:
-        """The settings that take it away from the model's whole distribution."""
+        """The settings in use that truncate or distort the model's sampling distribution."""
         plain = SamplingConfig()
         names = [e for e in self.__struct_fields__ if e.endswith(("_p", "_k", "_penalty"))]
         return {e: getattr(self, e) for e in names if getattr(self, e) != getattr(plain, e)}
@@ -233,7 +233,7 @@ class Config(Struct, frozen=True, kw_only=True):
 
     @property
     def trainer_ranks(self) -> int:
-        """The embedded trainer also makes a cold start, and scores with teachers."""
+        """How many embedded trainer ranks to start. SFT and teachers need them too."""
         is_needed = self.train.kind == "embedded" or self.cold_start.steps or self.teachers
         return self.train.ranks if is_needed else 0
 
@@ -249,12 +249,12 @@ class Config(Struct, frozen=True, kw_only=True):
         )
 
     def plays(self, source: int) -> int:
-        """How often each task is drawn in a row. Untrained ones meet every harness."""
+        """How many times each task is drawn: once per harness if not trained on, else once."""
         entry = self.tasks[source]
         return len(self.harnesses_of(entry)) if entry.eval or self.is_collecting else 1
 
     def harness_for(self, source: int, index: int) -> HarnessConfig:
-        """Of the group that is drawn with this index."""
+        """Returns the harness of the group that is drawn from `source` with this index."""
         choices = self.harnesses_of(self.tasks[source])
         if self.plays(source) == len(choices):
             return choices[index % len(choices)]
@@ -267,7 +267,7 @@ class Config(Struct, frozen=True, kw_only=True):
         return keys.index(key) if key in keys and not source.eval else None
 
     def preface(self, source: SourceConfig) -> str:
-        """What stands before the first observation, to tell the model its effort."""
+        """Returns the text before the first observation that tells the model its effort."""
         return self.effort.prompt.replace("{effort}", source.effort) if source.effort else ""
 
     @property

@@ -17,8 +17,8 @@ from rollouts.base.text_file import read_text
 T = TypeVar("T")
 
 _PROBLEM_AT = re.compile(r"(?s)(?P<problem>.*) - at (?P<in_key>`key` in )?`\$\.(?P<key>.*)`")
-_IN_TOML_S_WORDS = {" | null": "", "`object`": "a table", "Invalid enum value": "unknown value"}
-_PEERS_NAMES = {
+_TOML_TERMS = {" | null": "", "`object`": "a table", "Invalid enum value": "unknown value"}
+_OTHER_TRAINERS_KEYS = {
     "lr": "train.learning_rate",
     **dict.fromkeys(["grad_clip", "clip_grad"], "train.max_grad_norm"),
     **dict.fromkeys(["save_freq", "save_steps", "save_interval"], "train.checkpoint_every"),
@@ -31,7 +31,7 @@ _PEERS_NAMES = {
     **dict.fromkeys(["max_steps", "total_training_steps", "num_rollout"], "updates"),
     **dict.fromkeys(["test_freq", "eval_steps", "eval_interval"], "eval.every"),
 }
-"""In verl, slime and TRL."""
+"""Maps option names from verl, slime and TRL to Rollover's keys."""
 
 
 def read_table(path: Path | None, overrides: Sequence[str]) -> dict[str, Any]:
@@ -95,12 +95,12 @@ def _override(table: dict[str, Any], override: str) -> None:
 def convert(
     table: dict[str, Any], kind: type[T], tagged: Callable[[dict[str, Any]], dict[str, Any]] = dict
 ) -> T:
-    """`tagged` adds the tags that choose among structs, once the table's own keys are checked."""
+    """Converts a table to `kind`. `tagged` adds union tags, after unknown keys are refused."""
     known = keys_of(kind)
     free = tuple(f"{key}." for key, each in known.items() if isinstance(each, inspect.DictType))
     for key in (each for each in _keys_in(table) if not each.startswith(free)):
         if key not in known:
-            hint = _meant(key, list(known))
+            hint = _suggest_key(key, list(known))
             advice = (
                 f"Did you mean {hint}?" if hint else "Remove it: docs/config.md lists the keys."
             )
@@ -127,7 +127,7 @@ def _explained(error: msgspec.ValidationError, known: dict[str, inspect.Type]) -
         problem += f". Begin each entry with [[{key}]], in double brackets"
     elif key.endswith(".agent"):
         problem += '. Give the words of a command, as in ["python", "agent.py"]'
-    for theirs, ours in _IN_TOML_S_WORDS.items():
+    for theirs, ours in _TOML_TERMS.items():
         problem = problem.replace(theirs, ours)
     return f"{key}: {problem}."
 
@@ -144,14 +144,14 @@ def _keys_in(node: object, prefix: str = "") -> Iterator[str]:
             yield prefix + name
 
 
-def _meant(key: str, known: list[str]) -> str | None:
-    """It may be misspelled, in the wrong table, or another trainer's name for the same thing."""
+def _suggest_key(key: str, known: list[str]) -> str | None:
+    """Guesses the intended key from a misspelling, a wrong table or another trainer's name."""
     name = key.lower().replace("-", "_").replace('"', "").rpartition(".")[2]
-    if _PEERS_NAMES.get(name) in known:
-        return _PEERS_NAMES[name]
+    if _OTHER_TRAINERS_KEYS.get(name) in known:
+        return _OTHER_TRAINERS_KEYS[name]
 
     def is_near(other: str) -> bool:
-        """In the same letters but for one, or two of a long name."""
+        """Whether the names differ by at most one letter, or two for a long name."""
         its = other.rpartition(".")[2]
         unlike = max((Counter(name) - Counter(its)).total(), (Counter(its) - Counter(name)).total())
         return unlike <= 1 + (len(its) > 9) and SequenceMatcher(None, name, its).ratio() > 0.65

@@ -17,7 +17,7 @@ Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Text = Annotated[str, Meta(min_length=1)]
 
 Move = Callable[[str], str]
-"""Gives the path that is to take a path's place."""
+"""Maps a path to the path that replaces it."""
 
 
 def is_code(name: str) -> bool:
@@ -45,6 +45,6 @@ def built_in_or_code(name: str, built_in: Collection[str], key: str, folder: Pat
 
 
 def moved_code(name: str, move: Move) -> str:
-    """Moves the file of "file.py:name". The name of something built in stays as it is."""
+    """Applies `move` to the file of "file.py:name". A built-in's name is left unchanged."""
     file, _, attribute = name.rpartition(":")
     return f"{move(file)}:{attribute}" if is_code(name) else name

@@ -11,7 +11,7 @@ from rollouts.types.tasks import Task
 
 
 class SourceConfig(Struct, frozen=True, kw_only=True, tag_field="kind"):
-    """A kind's tag is the key that chooses it. Tags are stored, and users do not write them."""
+    """A `[[tasks]]` entry. Its stored tag is the key that chooses its kind; users write no tag."""
 
     name: str = ""
     weight: PositiveFloat = 1.0
@@ -24,7 +24,7 @@ class SourceConfig(Struct, frozen=True, kw_only=True, tag_field="kind"):
 
     @property
     def origin(self) -> str:
-        """Where its tasks come from, which is its name by default."""
+        """Where the source's tasks come from. It is also the source's default name."""
         raise NotImplementedError
 
     @property
@@ -41,15 +41,15 @@ class SourceConfig(Struct, frozen=True, kw_only=True, tag_field="kind"):
         return False
 
     def anchored(self, folder: Path, key: str) -> Self:
-        """With absolute paths. Raises `InputError`, naming `key`, if its own keys conflict."""
+        """Makes paths absolute. Raises `InputError`, naming `key`, if the entry's keys conflict."""
         return self
 
     def with_code_moved(self, move: Move) -> Self:
-        """Moves the files that episode workers run."""
+        """Applies `move` to the paths of the files that episode workers run."""
         return self
 
     def with_data_moved(self, move: Move) -> Self:
-        """Moves the files that only the driver's node reads."""
+        """Applies `move` to the paths of the files that only the driver's node reads."""
         return self
 
 
@@ -60,7 +60,7 @@ class HostedSource(SourceConfig, frozen=True, kw_only=True):
 
     @property
     def env_class(self) -> str:
-        """As "file.py:Class"."""
+        """The environment's class, as "file.py:Class" with an absolute path."""
         raise NotImplementedError
 
 

@@ -67,7 +67,7 @@ class AssignmentSource(SynthesizedSource, frozen=True, kw_only=True, tag="type")
 
 
 def span_of(key: str) -> range:
-    """Empty unless it is a number, or two in order."""
+    """Parses "4" or "4-8" into an inclusive range. Any other text gives an empty range."""
     ends = re.fullmatch(r"(\d{1,6})(?:-(\d{1,6}))?", key)
     return range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else range(0)
 
