@@ -16,7 +16,7 @@ from rollouts.types.trajectory import Batch, Trajectory
 
 
 def examples_of(view: View, update: StartUpdate, max_context: int = 0) -> dict[Segment, Example]:
-    """In order. What is not in the loss has none, and so costs no work."""
+    """Returns an update's examples in order. Segments with no token in the loss are left out."""
     return {
         (member.trajectory, number): example
         for member in update.members
@@ -43,7 +43,7 @@ def score_requests_of(
 
 
 def segment_examples(row: Trajectory, oldest_version: int = 0) -> list[Example]:
-    """Those of an exported row that have a token which is young enough."""
+    """Returns an example for each segment of a row with a token of `oldest_version` or later."""
     examples = []
     for part in row.segments():
         places = enumerate(row.versions[part])
@@ -65,7 +65,7 @@ def segment_examples(row: Trajectory, oldest_version: int = 0) -> list[Example]:
 def examples_again(
     update: UpdateRecord, batch: Batch, config: Config, train: TrainConfig
 ) -> list[Example]:
-    """Those of a committed update. A skipped step has none."""
+    """Rebuilds the examples of a committed update. A skipped step has none."""
     oldest = config.schedule.oldest_trainable(batch.version)
     examples = (
         example.within(update.max_context)
@@ -77,7 +77,7 @@ def examples_again(
 
 
 def batch_of(view: View, update: StartUpdate, taught: Mapping[int, list[float]]) -> Batch:
-    """Each row is pending, but has the loss mask that it will have once it is trained."""
+    """Builds an update's batch. Its rows are still pending, but have their final loss masks."""
     trajectories, max_context = [], view.status().max_context
     for member in update.members:
         record = replace(

@@ -10,12 +10,12 @@ from rollouts.base.errors import InputError
 from rollouts.store.run_dir import RunDir
 
 LOCK_TIMEOUT_S = 1.0
-"""`has_driver` holds the lock for a moment too."""
+"""How long to wait for the lock, which `has_driver` also holds for a moment."""
 
 
 @contextmanager
 def claim_new(path: Path) -> Iterator[RunDir]:
-    """A new or empty directory.
+    """Locks a new or empty directory for a run.
 
     If the block fails before there is a checkpoint, nothing has been trained or sampled, and the
     directory is left as it was found, so that the same command can be tried again.
@@ -58,7 +58,7 @@ def has_driver(run_dir: RunDir) -> bool:
 
 
 def _require_empty(run_dir: RunDir) -> None:
-    """A driver that was killed before it had stored anything leaves it as good as empty."""
+    """Refuses a directory with files, except those of a driver killed before it made a store."""
     path = run_dir.path
     if run_dir.resting_journal.exists():
         advice = "its driver is running" if has_driver(run_dir) else "`rollover resume` can go on"

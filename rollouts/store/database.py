@@ -25,10 +25,10 @@ class Database:
             map_size=self._wanted_map_bytes(),
             max_dbs=32,
             max_readers=MAX_READERS,
-            max_spare_txns=0,  # a spare one keeps its slot
+            max_spare_txns=0,  # a spare transaction would keep its reader slot
             readonly=not writable,
             create=False,
-            mode=0o600,  # the config may hold a key
+            mode=0o600,  # the config may hold an API key
             lock=locking,
         )
         self.page_bytes: int = self._lmdb.stat()["psize"]
@@ -39,7 +39,7 @@ class Database:
         return (self._lmdb.info()["last_pgno"] + 1) * self.page_bytes
 
     def format(self) -> int:
-        """It is read before any other table is opened, as a newer format may have other ones."""
+        """Reads the store's format. It opens only `meta`, as a newer format's tables may differ."""
         self.reclaim_readers()
         tables = {"meta": self._lmdb.open_db(b"meta", create=False)}
         with self._lmdb.begin() as transaction:
@@ -63,7 +63,7 @@ class Database:
             yield Edit(transaction, self._tables)
 
     def reclaim_readers(self) -> None:
-        """A reader that was killed keeps its slot, and stops freed pages from being used again."""
+        """Frees the slots of killed readers, which would stop freed pages from being reused."""
         self._lmdb.reader_check()
 
     def close(self) -> None:
@@ -89,7 +89,7 @@ _opening = threading.Lock()
 
 @contextmanager
 def open_database(folder: Path, writable: bool, locking: bool = True) -> Iterator[Database]:
-    """LMDB's locks belong to the process, so closing a second environment would drop the first's.
+    """Shares one environment per process: closing a second would drop the first's LMDB locks.
 
     Without `locking`, no byte is written, and the caller must know that nothing else writes.
     """

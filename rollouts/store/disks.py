@@ -1,4 +1,4 @@
-"""The disk under a run: one that is on the network, and one that is full."""
+"""Keeps a run's journal off network file systems, and detects a full disk."""
 
 import errno
 import os
@@ -37,9 +37,9 @@ def check_journal_disk(run_dir: RunDir, journal_dir: str | None) -> None:
 
 @contextmanager
 def journal_kept_in(run_dir: RunDir, journal_dir: str | None) -> Iterator[None]:
-    """For the length of the block. At every moment `run_dir.journal` is the newest whole copy."""
+    """Keeps the journal in `journal_dir` for the block. `run_dir.journal` is always current."""
     if run_dir.journal_link.is_symlink():  # the driver before this one was killed
-        _bring_back(run_dir)
+        _move_journal_back(run_dir)
     if journal_dir is None:
         yield
         return
@@ -53,7 +53,7 @@ def journal_kept_in(run_dir: RunDir, journal_dir: str | None) -> Iterator[None]:
     try:
         yield
     finally:
-        _bring_back(run_dir)
+        _move_journal_back(run_dir)
 
 
 def reserve_room(run_dir: RunDir) -> None:
@@ -61,7 +61,7 @@ def reserve_room(run_dir: RunDir) -> None:
 
 
 def is_out_of_room(error: BaseException, run_dir: RunDir) -> bool:
-    """Libraries wrap the system's error, and LMDB reports a write that fell short as EIO."""
+    """Whether a full disk caused `error`. Libraries wrap ENOSPC, and LMDB may report EIO."""
     if any(text in str(error) for text in _NO_ROOM):
         return True
     data, (limit, _) = run_dir.journal / "data.mdb", resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -71,7 +71,7 @@ def is_out_of_room(error: BaseException, run_dir: RunDir) -> bool:
     return any(shutil.disk_usage(each).free < RESERVE_BYTES // 16 for each in places)
 
 
-def _bring_back(run_dir: RunDir) -> None:
+def _move_journal_back(run_dir: RunDir) -> None:
     local = run_dir.journal_link.readlink()
     _copy(local, run_dir.resting_journal)
     remove(run_dir.journal_link)

@@ -1,4 +1,4 @@
-"""What is known of a run's pace. Times are on the run's clock, which stands while it is stopped."""
+"""Records of where a run's time goes. Times are on the run's clock, which stops with the run."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from rollouts.scheduler.state import Outlook
 
 
 class Stage(StrEnum):
-    """What a run's time is put down to."""
+    """A part of the pipeline to which a run's time is attributed."""
 
     TASKS = auto()
     ENVIRONMENTS = auto()
@@ -24,14 +24,14 @@ class Stage(StrEnum):
 
 
 class Activity(StrEnum):
-    """What a running trajectory is at."""
+    """What a running trajectory is doing."""
 
     RESET = auto()
     QUEUED = auto()
     """From asking for a turn until its first token."""
     SAMPLING = auto()
     TOOL_CALL = auto()
-    """Or whatever else follows a turn: an environment's step, an outside agent, or grading."""
+    """A tool call, or whatever else follows a turn: an environment's step, an agent, or grading."""
 
 
 class Span(Struct, gc=False):
@@ -48,14 +48,14 @@ class Period(Struct, kw_only=True):
     request_s: float = 0.0
     """The time that turns spent at engines, summed."""
     queued_s: float = 0.0
-    """The part of that in which they waited for room."""
+    """The part of `request_s` in which turns waited for room."""
     preemptions: int = 0
     kv_peaks: dict[str, float] = {}
-    """The fullest that each tier was seen, as a share. On a device, only running turns count."""
+    """The peak use of each KV tier, as a share. On a device, only running turns count."""
 
     @property
     def shares(self) -> dict[Stage, float]:
-        """Of its time, the largest first."""
+        """Each stage's share of the period's time, the largest first."""
         total = sum(self.stage_s.values())
         ranked = Counter(self.stage_s).most_common()
         return {stage: seconds / total for stage, seconds in ranked if seconds > 0}
@@ -77,10 +77,10 @@ def merged(periods: Sequence[Period]) -> Period:
 class Straggler(Struct, frozen=True, kw_only=True):
     trajectory: int
     task: str
-    """Its id, or the topic of one that is synthesized."""
+    """The task's id, or its topic if it is synthesized."""
     engine: int
     age: int
-    """Of its oldest token."""
+    """The staleness of the trajectory's oldest token, in versions."""
     sampled_tokens: int
     doing: Activity
     doing_s: float

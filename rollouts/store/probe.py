@@ -17,7 +17,7 @@ from rollouts.store.database import open_database
 from rollouts.store.records import FORMAT
 
 CHECKED_EVENTS = 2_000_000
-"""The newest are checked, so that a long run is not slow to open. Only replay reads the rest."""
+"""How many of the newest events are checked, so a long run opens fast. Replay reads the rest."""
 
 
 def find_damage(folder: Path, locking: bool, tables: Sequence[str]) -> str | None:

@@ -1,4 +1,4 @@
-"""Opens a run for reading, during it or after. All that a view shows is of one moment."""
+"""Opens a run for reading, during it or after. A view is a consistent snapshot of the store."""
 
 import os
 from collections.abc import Iterator, Sequence

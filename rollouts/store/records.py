@@ -22,24 +22,24 @@ from rollouts.types.step_times import StepTimes
 from rollouts.types.tasks import Task
 
 FORMAT = 2
-"""Format 1 had a checkpoint of every newest version. Its records read as they are."""
+"""The store's format. Format 1 checkpointed every update; its records need no conversion."""
 
 
 class Reward(Struct, frozen=True):
-    """A finished trajectory's, before any effort penalty."""
+    """A finished trajectory's reward, before any effort penalty."""
 
     value: float
     judgement: str | None = None
     by_functions: float | None = None
     function_parts: dict[str, float] | None = None
-    """Both only where reward functions were called after its episode."""
+    """This and `by_functions` are set only if reward functions were called after the episode."""
 
 
 class RewardSetup(Struct, frozen=True):
     """What was found out about the sources' rewards as the run last started or resumed."""
 
     code: tuple[RewardCode, ...] = ()
-    """For each source. Empty where a run is older than this record."""
+    """The checksums of each source's reward code. Empty in a run that predates this record."""
     by_group: tuple[int, ...] = ()
     """The sources whose functions compare siblings."""
 
@@ -55,7 +55,7 @@ class GroupRecord(Struct, kw_only=True):
     prompts: set[int] = set()
     """A checksum of each distinct first observation that its members have had."""
     members: list[int] = []
-    """Those still in LMDB. The group's record leaves with the last of them."""
+    """The members that are still in LMDB. The group's record is deleted with the last of them."""
 
 
 class TrajectoryRecord(Struct, kw_only=True):
@@ -65,7 +65,7 @@ class TrajectoryRecord(Struct, kw_only=True):
     stop_reason: str | None = None
     reward: float | None = None
     raw_reward: float | None = None
-    """Where an effort penalty has taken its place."""
+    """The reward before the effort penalty. None unless the penalty replaced it."""
     baseline: float | None = None
     advantage: float | None = None
     in_baseline: bool = False
@@ -73,22 +73,22 @@ class TrajectoryRecord(Struct, kw_only=True):
     oldest_in_loss: int | None = None
     """Once trained: the oldest version whose tokens were in the loss."""
     max_context: int = 0
-    """Once trained: tokens past this many of a segment were not. 0 stands for no limit."""
+    """Once trained: how many tokens of each segment could be in the loss. 0 means no limit."""
     teacher_logprobs: list[float] = []
-    """Once distilled: for each token in the loss."""
+    """Once distilled: the teacher's log-probability of each token in the loss."""
     judgement: str | None = None
     """As JSON: its group's rubric, and the comparisons that it was in."""
     reward_code: str | None = None
     by_functions: float | None = None
     function_parts: dict[str, float] | None = None
-    """Both in place of its last turn's, where its reward functions were called after that."""
+    """This and `by_functions` override the last turn's, if reward functions ran after it."""
     started_s: float | None = None
-    """Of this attempt, on the run's clock."""
+    """When this attempt started, on the run's clock."""
     ended_s: float | None = None
 
 
 class JournalEntry(Struct, frozen=True):
-    """Left undecoded, so that a journal opens whatever scheduler revision wrote it."""
+    """An event and its commands, left encoded so that any scheduler revision can open them."""
 
     time: float
     event: Raw
@@ -97,29 +97,29 @@ class JournalEntry(Struct, frozen=True):
 
 class SchedulerSnapshot(Struct, frozen=True):
     events: int
-    """How many of the journal's it has behind it."""
+    """How many of the journal's events the snapshot includes."""
     state: bytes
 
 
 class StoredFile(Struct, frozen=True):
     path: str
-    """Within the run's directory."""
+    """The path, relative to the run's directory."""
     fingerprint: Fingerprint
 
 
 class UpdateRecord(Struct, frozen=True, kw_only=True):
     version: int
-    """The version that it made."""
+    """The version that the update produced."""
     trajectories: tuple[int, ...]
     mean_reward: float
-    """Of its batch, and of the batches without signal since the update before."""
+    """The mean over this batch, and the batches without signal since the previous update."""
     sampled_tokens: int
     timely_tokens: int
     elapsed_s: float
     train_s: float
     metrics: StepMetrics
     train: TrainConfig
-    """As it was then, with its threads and micro-batches, on which the last bit depends."""
+    """The settings used, with threads and micro-batch size, which bit-exact replay needs."""
     max_context: int = 0
 
 
@@ -127,7 +127,7 @@ class EvaluationRecord(Struct, frozen=True, kw_only=True):
     version: int
     source: str
     mean_reward: float | None
-    """With each failure as 0, or as the source's lowest reward so far if that is less."""
+    """The mean, counting a failure as 0, or as the source's lowest reward so far if lower."""
     finished: int
     failed: int
 
@@ -143,19 +143,19 @@ class Timings(Struct, kw_only=True):
     """What the simulator is calibrated on, and the report draws."""
 
     token_bytes: int = 0
-    """Of one token's KV."""
+    """The size of one token's KV."""
     plan: MemoryPlan | None = None
     host_pool_bytes: int = 0
     steps: dict[int, StepTimes] = {}
-    """By engine."""
+    """The step times of each engine, by its number."""
     engines: list[EngineRecord] = []
-    """Those that were last seen alive."""
+    """The engines that were alive when last checked."""
     loads: int = 0
     load_s: float = 0.0
-    """Summed: from an update's end until every engine samples again."""
+    """The total time from the end of each update until every engine sampled again."""
     periods: list[Period] = []
     setups: list[tuple[float, float]] = []
-    """From each driver's start until it began to sample."""
+    """For each driver: when it started, and when it began to sample."""
 
 
 class ToolCounts(Struct):
@@ -172,18 +172,18 @@ class SourceCounts(Struct):
     stated_answers: int = 0
     problems: dict[GradingProblem, int] = {}
     parts: dict[str, tuple[int, float]] = {}
-    """The count and the sum of each."""
+    """The count and the sum of each part of the reward."""
 
 
 class LearningCounts(Struct):
-    """Of whether the run learns what its user meant."""
+    """Counts that show whether the run is learning what its user intended."""
 
     turns: int = 0
     tools: dict[str, ToolCounts] = {}
     sources: dict[str, SourceCounts] = {}
     unplotted_count: int = 0
     unplotted_reward: float = 0.0
-    """In all, of the trajectories that have been settled, and are in no update's mean yet."""
+    """The total reward of settled trajectories that no update's mean includes yet."""
 
 
 class RunState(StrEnum):
@@ -192,7 +192,7 @@ class RunState(StrEnum):
     STOPPED = "stopped"
     FAILED = "failed"
     KILLED = "killed"
-    """Never stored: a reader finds the run `running`, with no driver."""
+    """Never stored. A reader reports it when the state is `running` and no driver is alive."""
 
 
 class Status(Struct, kw_only=True):
@@ -219,7 +219,7 @@ class Status(Struct, kw_only=True):
     """The part of `elapsed_s` before sampling began."""
     timely_tokens: int = 0
     goodput: float = 0.0
-    """Those tokens, for each second from the start of sampling to the latest update's end."""
+    """`timely_tokens` per second, from the start of sampling to the end of the latest update."""
     concurrency: int = 0
     max_context: int = 0
     resumes: int = 0
@@ -227,7 +227,7 @@ class Status(Struct, kw_only=True):
     """How many actors of each kind have died, and been replaced."""
     evaluations: list[EvaluationRecord] = []
     id: str = ""
-    """A random one, which marks what the run makes on servers that it shares."""
+    """A random id, which labels what the run creates on shared servers."""
     setting_up: str | None = None
     """What the driver is doing, until sampling begins."""
     pace: Pace | None = None

@@ -15,7 +15,7 @@ from rollouts.store.tables import View
 
 
 def restore_scheduler(view: View, ranking: Ranking | None) -> Scheduler:
-    """Where this revision would decide otherwise than the journal says, the journal wins."""
+    """Restores the scheduler. If this revision would decide differently, the journal wins."""
     snapshot = view.meta("snapshot", SchedulerSnapshot)
     spec = view.meta("scheduler_spec", SchedulerSpec)
     events, commands = msgspec.msgpack.Decoder(Event), msgspec.msgpack.Decoder(list[Command])
@@ -34,7 +34,7 @@ def restore_scheduler(view: View, ranking: Ranking | None) -> Scheduler:
 
 
 def _unranked(decided: list[Command]) -> list[Command]:
-    """A user may have changed their ranking since, and no stored record depends on a rank."""
+    """Strips ranks: the user may have changed the ranking, and no stored record depends on it."""
     return [
         replace(each, rank=()) if isinstance(each, StartTrajectory) else each
         for each in decided

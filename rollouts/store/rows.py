@@ -75,7 +75,7 @@ SCHEMA = pa.schema(
 
 
 def decoded(row: dict[str, Any]) -> dict[str, Any]:
-    """With the columns that hold JSON as objects."""
+    """Returns the row with its JSON columns parsed."""
     return row | {name: json.loads(row[name] or "null") for name in JSON_COLUMNS}
 
 
@@ -142,13 +142,13 @@ def stored_row(view: View, trajectory: int, record: TrajectoryRecord) -> dict[st
 
 
 def last_grading(pieces: Sequence[Piece]) -> Grading:
-    """An empty one, unless the episode has ended and was graded."""
+    """Returns the episode's final grading, or an empty one if it has not been graded."""
     last = pieces[-1] if pieces else None
     return last.grading if isinstance(last, Stepped) and last.grading else Grading()
 
 
 def turn_spans(row: Mapping[str, Any]) -> Iterator[tuple[int, slice]]:
-    """For each turn, where its segment starts, and its sampled tokens. A summary is no turn."""
+    """Yields each turn's segment start and the slice of its sampled tokens. Skips summaries."""
     start, segments, summaries = 0, row["segment_starts"], set(row["summary_starts"] or ())
     for is_read, run in groupby(row["versions"], key=lambda each: each is None):
         end = start + sum(1 for _ in run)

@@ -23,7 +23,7 @@ class RunDir:
 
     @property
     def journal_link(self) -> Path:
-        """While it exists, the journal is on a local disk, and the resting one is out of date."""
+        """A link to the journal on a local disk. While it exists, `resting_journal` is stale."""
         return self.path / "journal.local"
 
     @property
@@ -52,7 +52,7 @@ class RunDir:
 
     @property
     def simulation(self) -> Path:
-        """Where a simulated run is kept here, and no real one."""
+        """This file exists only in the directory of a simulated run."""
         return self.path / "simulation.json"
 
     @property
@@ -73,7 +73,7 @@ class RunDir:
 
     @property
     def reserve(self) -> Path:
-        """Holds room for recording that the disk is full."""
+        """A file that reserves disk space for recording that the disk is full."""
         return self.path / ".reserve"
 
     def checkpoint(self, version: int) -> Path:
@@ -83,7 +83,7 @@ class RunDir:
         return self.optimizers / f"v{version}"
 
     def newest_checkpoint(self, version: int) -> Path | None:
-        """Of those up to that version."""
+        """Returns the newest checkpoint at or before `version`."""
         found = (each for each in _versions(self.checkpoints) if each[0] <= version)
         return max(found, default=(0, None))[1]
 
@@ -126,7 +126,7 @@ class RunDir:
         return file
 
     def prune(self, version: int, keep: int | str) -> None:
-        """Of those up to `version`, leave v0, the newest `keep`, and the newest optimizer."""
+        """Up to `version`, deletes all but v0, the newest `keep` and the newest optimizer."""
         found = sorted(each for each in _versions(self.checkpoints) if 0 < each[0] <= version)
         for _, folder in found[:-keep] if isinstance(keep, int) else ():
             remove(folder)
@@ -136,7 +136,7 @@ class RunDir:
                 remove(folder)
 
     def newer_than(self, version: int, parts: int) -> Path | None:
-        """A file that no crash could have left, were that the last version and count of parts."""
+        """Returns a file too new for a crash at this version and part count to explain."""
         later = [folder for number, folder in _versions(self.checkpoints) if number > version + 1]
         return next((each for each in (*later, self.part(parts + 1)) if each.exists()), None)
 
@@ -153,7 +153,7 @@ class RunDir:
         return [each for folder in everywhere for each in folder.glob(PARTIAL_PATTERN)]
 
     def remove_unstarted_run(self) -> None:
-        """By name, so that whatever someone else has put here since stays."""
+        """Removes the run's files by name, so that anything else in the directory stays."""
         stored = (self.resting_journal, self.checkpoints, self.bundles, self.reserve)
         for part in (*stored, self.demo_config, self.demo_graph, self.lock):
             remove(part)

@@ -13,7 +13,7 @@ from rollouts.store.rows import SCHEMA, row_batches
 from rollouts.store.run_dir import RunDir
 
 Count = Callable[[int, int], None]
-"""It is told how many are done, and of how many."""
+"""A progress callback, which is given the number done and the total."""
 
 
 def all_batches(
@@ -42,7 +42,7 @@ def all_batches(
 def counted(
     database: Database, batches: Iterable[pa.RecordBatch], count: Count
 ) -> Iterator[pa.RecordBatch]:
-    """For batches that cover the run."""
+    """Passes on batches that cover the whole run, and reports progress to `count`."""
     with database.view() as view:
         done, total = 0, view.status().ledger.admitted
     for batch in batches:

@@ -54,15 +54,15 @@ def stored_config(view: View, overrides: Sequence[str], changeable: Sequence[str
 
 
 def located(config: Config, view: View, run_dir: RunDir) -> Config:
-    """With the paths at which its files are now.
+    """Returns the config with its paths changed to where its files are now.
 
     Where the run has been moved or copied, a file is first looked for in the same place beside it.
-    One that has gone from beside the config is looked for here, and then in the run.
+    One that is gone from the config's folder is sought in the current folder, then in the run.
     A Ray job's files count as gone: the next job has its own, and Ray may delete the old ones.
     """
     folder = Path(view.meta("config_folder", str))
     here = run_dir.path.resolve()
-    made_in = _first_place(config, view, here, folder)
+    made_in = _original_run_dir(config, view, here, folder)
     crawled_later = run_dir.demo_graph if run_dir.demo_config.exists() else None
 
     def find(file: str) -> str:
@@ -86,8 +86,8 @@ def located(config: Config, view: View, run_dir: RunDir) -> Config:
     )
 
 
-def _first_place(config: Config, view: View, here: Path, folder: Path) -> Path:
-    """Where the run was made. Format 1 did not say, but a copy of its project lies around it."""
+def _original_run_dir(config: Config, view: View, here: Path, folder: Path) -> Path:
+    """Returns where the run was created. For format 1, infers that from a copied project."""
     if view.has_meta("run_folder"):
         return Path(view.meta("run_folder", str))
     files = list(map(Path, (*code_paths(config), *config.task_files.values())))
@@ -97,7 +97,7 @@ def _first_place(config: Config, view: View, here: Path, folder: Path) -> Path:
 
 
 def _table(config: Config) -> dict[str, Any]:
-    """As a user would write it."""
+    """Returns the config as a table without tags, as a user would write it."""
     table: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(config))
     for source in table["tasks"]:
         del source["kind"]

@@ -41,12 +41,12 @@ def key(*numbers: int) -> bytes:
     return struct.pack(f">{len(numbers)}Q", *numbers)
 
 
-def _seal(name: bytes, record: object) -> bytes:
+def _with_crc(name: bytes, record: object) -> bytes:
     body = _ENCODE(record)
     return body + crc32(body, crc32(name)).to_bytes(4)
 
 
-def _unseal(name: bytes, value: bytes) -> bytes:
+def _check_crc(name: bytes, value: bytes) -> bytes:
     body = value[:-4]
     if crc32(body, crc32(name)).to_bytes(4) != value[-4:]:
         raise lmdb.CorruptedError("a record fails its checksum")
@@ -54,7 +54,7 @@ def _unseal(name: bytes, value: bytes) -> bytes:
 
 
 def _bytes(name: bytes, value: bytes) -> bytes:
-    return msgspec.msgpack.decode(_unseal(name, value), type=bytes)
+    return msgspec.msgpack.decode(_check_crc(name, value), type=bytes)
 
 
 class View:
@@ -95,25 +95,25 @@ class View:
         return self._get("trajectories", key(number), TrajectoryRecord)
 
     def trajectories(self) -> Iterator[tuple[int, TrajectoryRecord]]:
-        """Those that are in no Parquet file yet."""
+        """The trajectories that are in no Parquet file yet."""
         return self._scan("trajectories", TrajectoryRecord)
 
     def pieces(self, trajectory: int) -> list[Piece]:
-        return [_PIECE.decode(_unseal(*item)) for item in self._items_of("pieces", trajectory)]
+        return [_PIECE.decode(_check_crc(*item)) for item in self._items_of("pieces", trajectory)]
 
     def env_snapshot(self, trajectory: int) -> bytes | None:
-        """From after its environment's last committed call."""
+        """The environment's snapshot from after its last committed call."""
         items = self._items_of("env_snapshots", trajectory)
         return next((_bytes(*item) for item in items if item[0] == key(trajectory)), None)
 
     def workspace(self, trajectory: int) -> list[bytes]:
-        """Its sandbox's last whole snapshot, and those since. Each is under its piece's number."""
+        """The sandbox's last full snapshot and the increments since, in the order of pieces."""
         items = self._items_of("env_snapshots", trajectory)
         return [_bytes(*item) for item in items if item[0] != key(trajectory)]
 
     def tasks(self, source: int) -> list[Task]:
         items = self._items_of("tasks", source)
-        return [msgspec.msgpack.decode(_unseal(*item), type=Task) for item in items]
+        return [msgspec.msgpack.decode(_check_crc(*item), type=Task) for item in items]
 
     def journal(self, start: int = 0) -> Iterator[tuple[int, JournalEntry]]:
         return self._scan("journal", JournalEntry, start)
@@ -130,14 +130,14 @@ class View:
         return self.meta("checkpoint", list[StoredFile])
 
     def checkpoint_version(self) -> int:
-        """That of the newest, or -1. Later versions are stored only as their batches."""
+        """The newest checkpoint's version, or -1. Later versions are stored only as batches."""
         return max((int(each.path.split("/")[1][1:]) for each in self.checkpoint()), default=-1)
 
     def verify(self, table: str, start: int = 0) -> None:
         """Raise `lmdb.CorruptedError` unless its records from `start` on are all there."""
         found = 0
         for name, value in self._items_from(table, key(start) if start else b""):
-            _unseal(name, value)
+            _check_crc(name, value)
             found += 1
         if start + found != self.count(table):
             raise lmdb.CorruptedError(f"the table {table} has lost records")
@@ -149,12 +149,12 @@ class View:
         value: Any = self._transaction.get(name, db=self._tables[table])
         if value is None:
             raise lmdb.CorruptedError(f"the table {table} lacks {name!r}")
-        return msgspec.msgpack.decode(_unseal(name, value), type=kind)
+        return msgspec.msgpack.decode(_check_crc(name, value), type=kind)
 
     def _scan(self, table: str, kind: type[T], start: int = 0) -> Iterator[tuple[int, T]]:
         decode = msgspec.msgpack.Decoder(kind).decode
         for name, value in self._items_from(table, key(start)):
-            yield int.from_bytes(name), decode(_unseal(name, value))
+            yield int.from_bytes(name), decode(_check_crc(name, value))
 
     def _items_of(self, table: str, number: int) -> Iterator[tuple[bytes, bytes]]:
         start = key(number)
@@ -169,11 +169,11 @@ class Edit(View):
     """A transaction that writes. All of it is committed, or none."""
 
     def put(self, table: str, name: bytes, record: object) -> None:
-        self._transaction.put(name, _seal(name, record), db=self._tables[table])
+        self._transaction.put(name, _with_crc(name, record), db=self._tables[table])
 
     def append(self, table: str, record: object) -> None:
         name = key(self.count(table))
-        self._transaction.put(name, _seal(name, record), append=True, db=self._tables[table])
+        self._transaction.put(name, _with_crc(name, record), append=True, db=self._tables[table])
 
     def delete(self, table: str, name: bytes) -> None:
         self._transaction.delete(name, db=self._tables[table])

@@ -7,7 +7,7 @@ from rollouts.types.pieces import Piece, Prompted, Sampled, Stepped
 
 
 def turn_to(spans: list[Span], doing: Activity | None, at_s: float) -> None:
-    """With None, it ends."""
+    """Ends the last span at `at_s`, and starts a span of `doing` unless that is None."""
     if spans:
         at_s = spans[-1].end_s = max(at_s, spans[-1].start_s)
         if at_s == spans[-1].start_s and len(spans) > 1:

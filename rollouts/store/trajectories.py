@@ -22,7 +22,7 @@ def read_trajectories(run_dir: str | PathLike[str]) -> Iterator[Trajectory]:
 
 
 def read_batches(run_dir: str | PathLike[str]) -> Iterator[Batch]:
-    """The batch of each update that had been made as reading began, in order."""
+    """Yields, in order, the batch of each update that was committed when reading began."""
     place = RunDir(Path(run_dir))
     with read_run(place) as view:
         updates = view.updates()

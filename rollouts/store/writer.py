@@ -36,7 +36,7 @@ def create_store(
     budgets: Budgets | None = None,
     rewards: RewardSetup | None = None,
 ) -> None:
-    """`tasks` are those of each file. They are kept, so that a task's number never changes."""
+    """Creates a run's store. Each file's `tasks` are copied in, so their numbers never change."""
     rewards = rewards or RewardSetup()
     counts = {source: len(each) for source, each in tasks.items()}
     spec = config.scheduler_spec(counts, rewards.by_group)
@@ -99,10 +99,10 @@ class StoreWriter:
 
 @contextmanager
 def write_run(run_dir: RunDir) -> Iterator[StoreWriter]:
-    """For the driver that has claimed the directory. Files that were never committed go first."""
+    """Opens the store for the driver that claimed the run, and deletes uncommitted files."""
     with open_database(run_dir.journal, writable=True) as database:
         database.reclaim_readers()
-        # Format 1 left it open to all. Only its owner can mend that.
+        # Format 1 left the file readable by all users. Only its owner can change that.
         with suppress(PermissionError):
             (run_dir.journal / "data.mdb").chmod(0o600)
         store = StoreWriter(run_dir, database)
