@@ -34,7 +34,7 @@ def estimate_budgets(config: Config) -> Budgets | None:
 
 
 def _lengths(folder: Path) -> dict[str, dict[str, list[int]]]:
-    """Of the finished trajectories, by domain and task."""
+    """Returns the sampled token counts of the finished trajectories, by domain and task."""
     with read_run(RunDir(folder)) as view:
         config, state = view.config(), view.status().state
     if not config.is_collecting:

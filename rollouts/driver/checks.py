@@ -26,7 +26,7 @@ from rollouts.types.tasks import EnvError
 async def check_code(
     config: Config, where: str = "", files: TaskFiles | None = None
 ) -> tuple[int, ...]:
-    """That users' classes, functions and programs load, and that what they need is here.
+    """Checks that users' classes, functions and programs load, and have what they need.
 
     Returns those of the sources in `files` whose reward functions compare siblings.
     """
@@ -64,7 +64,7 @@ async def check_code(
 
 
 def standing_notices(source: SourceConfig, has_group_reward: bool) -> list[str]:
-    """What a user must know of a source, whatever its tasks are."""
+    """Returns the warnings that follow from a source's settings, whatever its tasks are."""
     agent = source if isinstance(source, AgentSource) else None
     notices = {
         "its reward compares siblings, so each group is held and graded whole": has_group_reward,
@@ -77,7 +77,7 @@ def standing_notices(source: SourceConfig, has_group_reward: bool) -> list[str]:
 
 
 async def check_needs(config: Config, needs: Mapping[str, int], where: str = "") -> None:
-    """That assignments can be graded on this machine."""
+    """Checks that assignments can be graded on this machine."""
     grading = GradingSandboxes(config, "check")
     try:
         for kind, number in needs.items():

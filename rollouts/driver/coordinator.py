@@ -23,7 +23,7 @@ from rollouts.driver.recorder import (
     record_finish,
     record_piece,
     record_reward,
-    record_teaching,
+    record_teacher_logprobs,
 )
 from rollouts.driver.reward_changes import RewardChanges
 from rollouts.inference.protocol import Measurement
@@ -51,7 +51,7 @@ from rollouts.types.kv_counters import KvCounters
 from rollouts.types.tasks import Task
 
 SNAPSHOT_EVENTS = 10_000
-"""The fewest between two snapshots. With more pending work, they are further apart."""
+"""The fewest events between periodic snapshots. More pending work spaces them further apart."""
 
 
 class Coordinator:
@@ -68,14 +68,14 @@ class Coordinator:
             self._snapshot_events = view.meta("snapshot", SchedulerSnapshot).events
             self._rewards = view.rewards()
             self._budgets = view.meta("budgets", Budgets) if config.effort.budgets else None
-        # With its place, so that a copy of the run leaves the original's sandboxes alone.
+        # The id depends on the path, so that a copy of the run spares the original's sandboxes.
         self.run_id = f"{derive_seed(self.status.id, str(store.run_dir.path.resolve())):x}"
         self._opened_at = time.monotonic()
         self._started_at = self._opened_at - self.status.elapsed_s  # time while stopped is left out
         self._kv = {-1: self.status.kv}  # by engine, with those of earlier drivers as one
         self.last_update: UpdateRecord | None = None
-        self._tracker: PaceTracker | None = None  # until sampling begins
-        self._failure: BaseException | None = None  # of a commit, which leaves this object ahead
+        self._tracker: PaceTracker | None = None  # None until sampling begins
+        self._failure: BaseException | None = None  # a failed commit: memory is ahead of the store
 
     @property
     def has_started(self) -> bool:
@@ -86,7 +86,7 @@ class Coordinator:
         return self.checkpoint_version >= 0
 
     def resume(self, config: Config, changes: RewardChanges | None = None) -> list[Command]:
-        """`config` is stored as the run's own. The commands ask again for what was on its way."""
+        """Stores `config` and resumes. The commands repeat the requests that were in flight."""
         sources = enumerate(self.spec.sources)
         counts = {n: each.tasks // config.plays(n) for n, each in sources if each.tasks}
         with self._committing(snapshot=True) as edit:
@@ -109,7 +109,7 @@ class Coordinator:
             return self._decide(edit, resumed)
 
     def put_back(self, config: Config) -> None:
-        """Undo a resume whose settings have been refused. The scheduler hears at the next one."""
+        """Undoes a resume whose settings were refused. The next resume tells the scheduler."""
         with self._committing() as edit:
             edit.put("meta", b"config", config)
             self.status.updates = config.updates
@@ -138,7 +138,7 @@ class Coordinator:
         with self._committing() as edit:
             for draw, task in drawn:
                 source = self._config.tasks[draw.source]
-                # Every evaluation, and every harness, meets the same episodes, to be compared on.
+                # All evaluations and harnesses get the same seeds, so that they can be compared.
                 plays = self._config.plays(draw.source)
                 same = ("eval", draw.source, draw.index // plays)
                 episode = same if source.eval or plays > 1 else ("env", draw.group)
@@ -158,7 +158,7 @@ class Coordinator:
     def group_judged(
         self, number: int, given: Sequence[Reward | None], failure: str = ""
     ) -> list[Command]:
-        """`failure` says why those with None have no reward."""
+        """Commits a judged group's rewards. `failure` says why any of them is None."""
         with self._committing() as edit:
             group = self.scheduler.judging()[number]
             rewards = tuple(
@@ -183,11 +183,11 @@ class Coordinator:
         micro_batch_tokens: int | None = None,
         is_saved: bool = False,
     ) -> tuple[UpdateRecord, list[Command]]:
-        """Commit it with its trajectories, and with its checkpoint if that `is_saved`."""
-        signs, rewards = self.status.signs, [member.reward for member in command.members]
-        mean = (signs.unplotted_reward + sum(rewards)) / (signs.unplotted_count + len(rewards))
-        # Which leaves nothing, once its own members are settled.
-        signs.unplotted_reward, signs.unplotted_count = -sum(rewards), -len(rewards)
+        """Commits an update with its trajectories, and with its checkpoint if `is_saved`."""
+        counts, rewards = self.status.signs, [member.reward for member in command.members]
+        mean = (counts.unplotted_reward + sum(rewards)) / (counts.unplotted_count + len(rewards))
+        # Settling this batch's members adds their rewards back, which brings both to zero.
+        counts.unplotted_reward, counts.unplotted_count = -sum(rewards), -len(rewards)
         update = self.last_update = UpdateRecord(
             version=command.version + 1,
             trajectories=tuple(member.trajectory for member in command.members),
@@ -210,7 +210,7 @@ class Coordinator:
             if is_saved:
                 self._record_checkpoint(edit, update.version)
             if teacher_logprobs and not metrics.skipped:
-                record_teaching(edit, teacher_logprobs)
+                record_teacher_logprobs(edit, teacher_logprobs)
             finished = events.UpdateFinished(update.version, metrics.skipped)
             return update, self._decide(edit, finished)
 
@@ -226,7 +226,7 @@ class Coordinator:
             return [command for each in measured for command in self._decide(edit, each.report)]
 
     def record_status(self, activity: str, kv_shares: Mapping[str, float]) -> None:
-        """Store how the run stands, for readers. `kv_shares` has the tiers outside the engines."""
+        """Stores the run's status for readers. `kv_shares` is the use of the KV pool's tiers."""
         with self._committing() as edit:
             if self._tracker:
                 self._tracker.see_kv(kv_shares)
@@ -251,7 +251,7 @@ class Coordinator:
             edit.put("meta", b"status", self.status)
 
     def episodes(self, trajectories: Iterable[int]) -> Iterator[StartEpisode]:
-        """Orders for the running ones among them."""
+        """Yields a `StartEpisode` for each of these trajectories that is still running."""
         running = filter(None, map(self.scheduler.running().get, trajectories))
         with self._store.view() as view:
             yield from start_orders(
@@ -270,7 +270,7 @@ class Coordinator:
         self.checkpoint_version = version
 
     def _reward(self, edit: Edit, trajectory: LiveTrajectory, number: int, given: Reward) -> float:
-        """Stores and counts it, for the source with that number. Returns what is trained on."""
+        """Stores and counts a reward of source `number`. Returns it after any effort penalty."""
         reward, source = (
             self._record_reward(edit, trajectory, number, given),
             self._config.tasks[number],
@@ -290,7 +290,7 @@ class Coordinator:
         return reward
 
     def _budget_tokens(self, source: SourceConfig, task: Task) -> int | None:
-        """It is fixed as a group is admitted, so siblings are held to the same one."""
+        """Returns a group's token budget. It is fixed at admission, so siblings share it."""
         if not (self._budgets and source.taus):
             return None
         stage = self.scheduler.version // (self._config.effort.stage_updates or 1)

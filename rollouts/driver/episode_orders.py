@@ -1,4 +1,4 @@
-"""Makes the orders that take up running trajectories, from as far as each is stored."""
+"""Builds the `StartEpisode` that starts a trajectory, or continues it from its stored pieces."""
 
 from collections.abc import Iterable, Iterator
 from functools import cache

@@ -1,4 +1,4 @@
-"""What a judge is given of a group, read from the store, so that a resumed run gives the same."""
+"""Builds a judge's input for a group from the store, so that a resumed run builds the same."""
 
 from rollouts.config.effort import Budgets
 from rollouts.config.schema import Config

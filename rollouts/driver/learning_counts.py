@@ -8,22 +8,22 @@ from rollouts.types.pieces import Stepped
 
 QUOTED_CHARACTERS = 100
 MAX_PARTS = 32
-"""For each source. A function may name its parts after its tasks."""
+"""The most reward parts counted per source, since a function may name parts after tasks."""
 
 
 def count_turn(status: Status, turn: Stepped, source: str | None) -> None:
     """`source` is needed only where the turn was graded."""
-    signs = status.signs
-    signs.turns += 1
+    counts = status.signs
+    counts.turns += 1
     status.cut_turns += bool(turn.is_cut)
     for call, result in zip(turn.calls, turn.results or [turn.observation], strict=False):
         status.tool_errors += call.has_failed
         if call.tool:
-            own = signs.tools.setdefault(call.tool, ToolCounts())
+            own = counts.tools.setdefault(call.tool, ToolCounts())
             own.count, own.errors = own.count + 1, own.errors + call.has_failed
             own.last_error = result[:QUOTED_CHARACTERS] if call.has_failed else own.last_error
     if source is not None:
-        graded = signs.sources.setdefault(source, SourceCounts())
+        graded = counts.sources.setdefault(source, SourceCounts())
         graded.graded_replies += turn.states_answer is not None
         graded.stated_answers += bool(turn.states_answer)
         if grading := turn.grading:
@@ -41,7 +41,7 @@ def count_parts(status: Status, source: str, parts: Mapping[str, float]) -> None
 
 
 def count_reward(status: Status, source: str, reward: float, is_eval: bool = False) -> None:
-    """Of an evaluation's, only the lowest is kept, and never one over 0."""
+    """Counts a reward. For an evaluation source, tracks only the lowest, capped at 0."""
     if not isfinite(reward):
         return
     own = status.signs.sources.setdefault(source, SourceCounts())

@@ -1,4 +1,4 @@
-"""Puts each moment of a run down to a stage, in memory that does not grow with the run.
+"""Attributes a run's time to the stages of its pipeline, in constant memory.
 
 While something holds up every update, the moment is that stage's. Otherwise it is shared among the
 stages by how many trajectories are in each, except that turns which hinder each other move it to
@@ -19,16 +19,16 @@ from rollouts.store.pace import Activity, Pace, Period, Stage, Straggler, merged
 MAX_PERIODS = 200
 RECENT_UPDATES = 4
 COLLECTING_S = 120.0
-"""What stands for the time between two updates, in a run that makes none."""
+"""The interval that replaces the time between updates, in a run that does not train."""
 STRAGGLERS = 3
 MEMORY = 0.9
-"""How much of what engines have reported outlasts a round of their reports."""
+"""The share of the engines' summed times that is kept after each round of their reports."""
 
 
 class PaceTracker:
     def __init__(self, scheduler: Scheduler, now_s: float, earlier: Sequence[Period] = ()) -> None:
         self.periods = [*earlier, Period(end_s=now_s)]
-        """In order. The last is still growing."""
+        """The run's periods, in order. The last is still growing."""
         self._scheduler = scheduler
         self._doing = dict.fromkeys(scheduler.running(), (Activity.RESET, now_s))
         self._counts = Counter({Activity.RESET: len(self._doing)})
@@ -39,7 +39,7 @@ class PaceTracker:
         self._recent = deque([Period(end_s=now_s)], maxlen=RECENT_UPDATES + 1)
 
     def advance(self, now_s: float) -> None:
-        """Call it before anything changes: the time since the last call goes to how things are."""
+        """Attributes the time since the last call to the current state. Call before a change."""
         then_s, outlook = self.periods[-1].end_s, self._scheduler.outlook()
         if outlook.phase is not self._phase:
             self._phase, self._phase_began_s = outlook.phase, then_s
@@ -54,7 +54,7 @@ class PaceTracker:
                 period.stage_s[stage] = period.stage_s.get(stage, 0.0) + share * (now_s - then_s)
 
     def note(self, trajectory: int, doing: Activity | None) -> None:
-        """With None, it has stopped running."""
+        """Records what a trajectory is doing. None means that it has stopped running."""
         before = self._doing.get(trajectory)
         if before and before[0] is doing:
             return
@@ -65,9 +65,9 @@ class PaceTracker:
             self._counts[doing] += 1
 
     def follow(self, event: Event, decided: Sequence[Command]) -> None:
-        """Call it once the scheduler has handled the event."""
+        """Tracks an event and its commands. Call it after the scheduler has handled them."""
         if isinstance(event, EngineReported):
-            self._hear(event)
+            self._add_report(event)
         elif isinstance(event, AttemptEvent) and event.trajectory not in self._scheduler.running():
             self.note(event.trajectory, None)
         for command in decided:
@@ -81,7 +81,7 @@ class PaceTracker:
                 period.kv_peaks[tier] = max(period.kv_peaks.get(tier, 0.0), share)
 
     def end_period(self) -> None:
-        """If it is long enough. Periods lengthen with the run, and old ones are joined in pairs."""
+        """Ends the period if long enough. Periods lengthen with the run, and short ones merge."""
         periods, now_s = self.periods, self.periods[-1].end_s
         if now_s - self._period_began_s > 2 * now_s / MAX_PERIODS:
             if len(periods) >= MAX_PERIODS:
@@ -105,7 +105,7 @@ class PaceTracker:
     def _growing(self) -> tuple[Period, Period]:
         return self.periods[-1], self._recent[-1]
 
-    def _hear(self, report: EngineReported) -> None:
+    def _add_report(self, report: EngineReported) -> None:
         before = self._reports.get(report.engine) or EngineReported(engine=report.engine)
         self._reports[report.engine] = report
         request_s = max(0.0, report.request_s - before.request_s)
@@ -141,7 +141,7 @@ class PaceTracker:
         return {stage: weight / total for stage, weight in weights.items() if weight}
 
     def _slowdown(self, turns: int, engines: int) -> float:
-        """How much longer a turn takes than it would alone. Only company can make that over 1."""
+        """How many times slower a turn is than it would be alone, at most turns per engine."""
         measured = self._request_s / self._unhindered_s if self._unhindered_s else 1.0
         return max(1.0, min(measured, turns / engines))
 

@@ -38,7 +38,7 @@ class Prepared(NamedTuple):
     sft_data: SftData = SftData()
     notices: Sequence[str] = ()
     resumed_config: Config | None = None
-    """Of a resumed run, to store: with its paths as given, so that they can be looked for again."""
+    """The config to store on a resume. It keeps the paths as given, to be located again later."""
     code: Mapping[str, bytes] = {}
     """The texts of the files that give rewards, by path."""
     reward_changes: RewardChanges | None = None
@@ -73,7 +73,7 @@ def prepare_start(run_dir: RunDir, config: Config, config_folder: Path) -> Prepa
 
 
 def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | None:
-    """It changes no byte. None if the run has nothing left to do."""
+    """Checks a stored run for resuming, and writes nothing. Returns None if it has finished."""
     with read_run(run_dir, claimed=True) as view:
         to_store = stored_config(view, overrides, CHANGEABLE_ON_RESUME)
         config, status = located(to_store, view, run_dir), view.status()

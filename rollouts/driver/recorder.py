@@ -63,7 +63,7 @@ def record_reward(
     )
 
 
-def record_teaching(edit: Edit, teacher_logprobs: Mapping[int, list[float]]) -> None:
+def record_teacher_logprobs(edit: Edit, teacher_logprobs: Mapping[int, list[float]]) -> None:
     for trajectory, logprobs in teacher_logprobs.items():
         _change(edit, trajectory, teacher_logprobs=logprobs)
 
@@ -86,7 +86,7 @@ def record_command(edit: Edit, command: commands.Command, config: Config, status
             evaluation = EvaluationRecord(
                 version=command.version,
                 source=name,
-                mean_reward=_over_all_tasks(
+                mean_reward=_mean_with_failures(
                     command, status.signs.sources.get(name, SourceCounts())
                 ),
                 finished=command.finished,
@@ -104,10 +104,10 @@ def record_command(edit: Edit, command: commands.Command, config: Config, status
                 )
 
 
-def _over_all_tasks(result: commands.RecordEvaluation, signs: SourceCounts) -> float | None:
+def _mean_with_failures(result: commands.RecordEvaluation, counts: SourceCounts) -> float | None:
     if result.mean_reward is None or not result.failed:
         return result.mean_reward
-    total = result.mean_reward * result.finished + min(0.0, signs.lowest) * result.failed
+    total = result.mean_reward * result.finished + min(0.0, counts.lowest) * result.failed
     return total / (result.finished + result.failed)
 
 

@@ -24,7 +24,7 @@ from rollouts.types.trajectory import Batch
 
 
 class RunStanding(Struct, frozen=True, tag=True):
-    """This version is committed. It is sent as the run opens, and after each update."""
+    """Tells the trainer the committed version, as the run opens and after each update."""
 
     version: int
 
@@ -33,7 +33,7 @@ class Offer(Struct, frozen=True, tag=True):
     batch: Batch
     weights: str
     state: str
-    """Empty folders, for the next version."""
+    """`weights` and `state` are empty folders, for the trainer to save the next version in."""
 
 
 class Failure(Struct, frozen=True, tag=True):
@@ -49,7 +49,7 @@ Message = RunStanding | Offer | Failure | Saved
 
 
 class Link:
-    """JSON lines, in which a task's row comes back as it went in."""
+    """Sends and receives messages as JSON lines, which keep a task's row unchanged."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
@@ -57,18 +57,18 @@ class Link:
         self._sending = threading.Lock()
 
     def send(self, message: Message) -> None:
-        with self._sending, suppress(ConnectionError):  # `receive` will say that it has gone
+        with self._sending, suppress(ConnectionError):  # `receive` reports a lost connection
             self._socket.sendall(json.dumps(msgspec.to_builtins(message)).encode() + b"\n")
 
     def receive(self) -> Any:
-        """None once the other end has gone."""
+        """Returns the next message, or None once the other end has gone."""
         with suppress(ConnectionError):
             if (line := self._lines.readline()).endswith(b"\n"):
                 return msgspec.convert(json.loads(line), Message)
         return None
 
     def close(self) -> None:
-        """Even where a forked child, such as a data loader's, holds it too."""
+        """Ends the connection, even if a forked child, such as a data loader, holds it too."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._lines.close()
@@ -84,7 +84,7 @@ class OwnTrainer:
         threading.Thread(target=self._listen, daemon=True).start()
 
     async def offer(self, batch: Batch, weights: Path, state: Path) -> None:
-        """Returns once the folders are filled."""
+        """Sends a batch to the trainer, and returns once it has filled the two folders."""
         await asyncio.to_thread(self.send, Offer(batch, str(weights), str(state)))
         while self._saved.empty():
             await asyncio.sleep(0.01)
@@ -94,7 +94,7 @@ class OwnTrainer:
         self.send(Failure(str(error), isinstance(error, InputError)))
 
     def finished(self, run_dir: RunDir) -> None:
-        """The run had nothing left to do."""
+        """Sends the trainer the final version of a run that had nothing left to do."""
         with read_run(run_dir, verify=(), claimed=True) as view:
             self.send(RunStanding(view.status().version))
 

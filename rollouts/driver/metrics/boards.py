@@ -23,7 +23,7 @@ class MetricsLogger(Protocol):
 
 
 class TensorBoard:
-    """The usual writers have a thread, whose errors cannot be caught, and they import torch."""
+    """Writes event files itself: the usual writers import torch, and fail in another thread."""
 
     def __init__(self, folder: Path) -> None:
         from tensorboard.summary.writer.record_writer import RecordWriter
@@ -107,7 +107,7 @@ class MetricsLoggers:
 
 
 def check_metrics(config: MetricsConfig) -> None:
-    """Before the live display is up, since W&B may ask for a key."""
+    """Checks the metrics' libraries. Call it before the live display: W&B may ask for a key."""
     if config.prometheus_port and not find_spec("opencensus"):
         raise InputError(
             "metrics.prometheus_port needs Ray's agent. Run `pip install 'ray[default]'`."

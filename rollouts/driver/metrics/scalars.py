@@ -35,7 +35,7 @@ def run_scalars(status: Status) -> Scalars:
 
 
 def update_scalars(update: UpdateRecord) -> Scalars:
-    """Without those that the trainer did not report."""
+    """Returns an update's metrics, except those that are unreported or not finite."""
     gap = update.metrics.logprob_gap
     figures = asdict(update.metrics) | {
         "reward": update.mean_reward,
