@@ -51,10 +51,10 @@ def clipped(log_ratio: Tensor, advantages: Tensor, config: TrainConfig) -> Gains
 
 
 def _gated_ratio(log_ratio: Tensor, gate: Tensor) -> Tensor:
-    """Gated before `exp`, as a ratio that overflowed would turn its zero gradient into NaN."""
+    """Masks before `exp`, since a ratio that overflowed would turn its zero gradient into NaN."""
     return torch.where(gate, log_ratio, 0.0).clamp(max=MAX_LOG_RATIO).exp()
 
 
 def distilled_advantages(teacher: Tensor, student: Tensor, limit: float) -> Tensor:
-    """From their log-probabilities. No gradient passes through it."""
+    """Returns the teacher's log-probabilities minus the student's, clipped, with no gradient."""
     return (teacher - student.detach()).clamp(-limit, limit)

@@ -1,4 +1,4 @@
-"""Lines examples up token by token, to give their loss and to say how a step went."""
+"""The SFT and RL objectives over a batch's target tokens, and the metrics of an RL step."""
 
 from collections.abc import Sequence
 from math import isfinite, nan
@@ -38,7 +38,7 @@ class PolicyTokens:
         log_ratio = logprobs - self._sampled
         _, gate = token_gains(log_ratio, self._advantages(logprobs, slice(None)), self._config)
         gaps = log_ratio[self._is_fresh.bool()].abs()
-        surplus = (logprobs - self._teacher)[~self._teacher.isnan()]
+        kl_terms = (logprobs - self._teacher)[~self._teacher.isnan()]
         gap = LogprobGap(len(gaps), gaps.mean().item(), gaps.max().item()) if len(gaps) else None
         return StepMetrics(
             loss_tokens=len(log_ratio),
@@ -48,7 +48,7 @@ class PolicyTokens:
             gated_tokens=int((~gate).sum()),
             mean_abs_log_ratio=log_ratio.abs().mean().item(),
             logprob_gap=gap,
-            teacher_kl=surplus.mean().item() if len(surplus) else None,
+            teacher_kl=kl_terms.mean().item() if len(kl_terms) else None,
         )
 
     def _advantages(self, logprobs: Tensor, places: Tensor | slice) -> Tensor:

@@ -1,4 +1,4 @@
-"""The cold start's batches. Its suppliers take turns, and each repeats, reshuffled."""
+"""Builds the SFT cold start's batches. Data sources take turns, and reshuffle each epoch."""
 
 import asyncio
 import random
@@ -24,11 +24,11 @@ from rollouts.types.tasks import EnvError, Exchange, Task
 
 
 class SftData(NamedTuple):
-    """What is read before Ray starts, so that a bad file is found at once."""
+    """The SFT data. It is read before Ray starts, so that a bad file is found at once."""
 
     collections: Sequence[Sequence[Demonstration]] = ()
     solvers: Mapping[int, Solver | None] = {}
-    """For each source that can be solved. None stands for that of synthesized tasks."""
+    """The solver of each source that has one. None stands for the synthesized tasks' solver."""
 
 
 class SolvedTasks(Protocol):
@@ -58,7 +58,7 @@ def read_sft_data(config: Config, files: TaskFiles) -> SftData:
 class SftBatches:
     def __init__(self, config: Config, sft_data: SftData, feed: SolvedTasks) -> None:
         self._config, self._sft_data, self._feed = config, sft_data, feed
-        self._catalog = TaskEnvs(config)
+        self._envs = TaskEnvs(config)
         self._order = cache(self._shuffled)
         self._suppliers: list[Callable[[int], Awaitable[Demonstration]]] = [
             partial(self._solved, number) for number in sft_data.solvers
@@ -71,7 +71,7 @@ class SftBatches:
         return await asyncio.gather(*(suppliers[which](index) for index, which in turns))
 
     async def aclose(self) -> None:
-        await self._catalog.close()
+        await self._envs.close()
 
     async def _solved(self, number: int, index: int) -> Demonstration:
         config, source = self._config, self._config.tasks[number]
@@ -80,7 +80,7 @@ class SftBatches:
             played = await self._feed.solved_task(number, index)
             return Demonstration(origin, played, None, preface, may_be_cut=True)
         task = await self._feed.task(number, index)
-        env = self._catalog.environment(number, task, b"")
+        env = self._envs.environment(number, task, b"")
         seed = derive_seed(config.seed, "solved", number, index, bits=31)
         try:
             return Demonstration(origin, await play(solver, env, task, seed, config), None, preface)

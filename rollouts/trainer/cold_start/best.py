@@ -18,10 +18,10 @@ from rollouts.types.trajectory import Trajectory
 
 
 def best_trajectories(folder: Path, share: float) -> list[Demonstration]:
-    """Each source's best `share`, by reward.
+    """Returns the top `share` of each source's trajectories, by reward.
 
-    Where few succeed, the share would be filled with failures, so one that has its source's worst
-    reward is taken only if all have. Evaluation sources are left out.
+    Where few succeed, the share would be filled with failures, so a trajectory with its source's
+    worst reward is taken only if all rewards are equal. Evaluation sources are left out.
     """
     with read_run(RunDir(folder)) as view:
         config = view.config()

@@ -27,7 +27,7 @@ def read_chats(path: Path) -> list[Demonstration]:
 
 
 def _demonstration(place: str, row: Any) -> Demonstration:
-    """Messages in a row from one side are joined. What follows the last reply teaches nothing."""
+    """Joins consecutive messages of one role, and drops what follows the last reply."""
     by_role = groupby(map(_role_and_text, _messages(row)), key=lambda message: message[0])
     turns = [(role, "\n\n".join(text for _, text in alike)) for role, alike in by_role]
     system = turns.pop(0)[1] if turns and turns[0][0] == "system" else None

@@ -14,14 +14,14 @@ from rollouts.types.tasks import Exchange
 
 class Demonstration(Struct, frozen=True):
     origin: str
-    """As an error would name it."""
+    """Where the conversation came from, for error messages."""
     exchanges: Sequence[Exchange]
     system: str | None = None
     preface: str = ""
     may_be_cut: bool = False
-    """To the model's context, where no user could shorten it."""
+    """Whether to truncate it to the model's context, because the user cannot shorten it."""
     segments: Sequence[Example] = ()
-    """Where text alone would lose the harness: the very ids that were sampled."""
+    """The token ids as sampled. They are used where text alone would lose the harness."""
 
     def examples(self, chat: ChatFormat, max_context: int | None = None) -> list[Example]:
         if self.segments:

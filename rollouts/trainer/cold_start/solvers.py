@@ -13,15 +13,15 @@ from rollouts.config.schema import Config
 from rollouts.types.tasks import EnvError, Environment, Exchange, Task
 
 Solver = Callable[[dict[str, Any], list[dict[str, str]]], Any]
-"""From the task's row and the messages so far, to the next action. It may be async."""
+"""Maps the task's row and the messages so far to the next action. It may be async."""
 MAX_TURNS = 1000
-"""For a solver that never ends its episode, where the config has no limit."""
+"""Stops a solver that never ends its episode, if the config sets no turn limit."""
 
 
 async def play(
     solver: Solver, env: Environment, task: Task, seed: int, config: Config
 ) -> list[Exchange]:
-    """Raises `EnvError` if either of them fails."""
+    """Plays one episode. Raises `EnvError` if the solver or the environment fails."""
     exchanges: list[Exchange] = []
     messages: list[dict[str, str]] = []
     turns = config.sampling.max_turns or MAX_TURNS
@@ -49,7 +49,7 @@ async def _ask(solver: Solver, task: Task, messages: list[dict[str, str]], timeo
             answer.set_exception(EnvError(describe("the solver", error)))
 
     answer.set_running_or_notify_cancel()
-    Thread(target=call, daemon=True).start()  # a pool's thread that hung would keep the driver
+    Thread(target=call, daemon=True).start()  # a hung pool thread would block the driver's exit
     try:
         action = await asyncio.wait_for(asyncio.wrap_future(answer), timeout_s)
     except TimeoutError:
