@@ -1,6 +1,6 @@
-"""Has a model read a group's results, write a rubric, and score each pair against it.
+"""An LLM judge: it reads a group's results, writes a rubric, and scores each pair against it.
 
-A group gets all its rewards or none: a bout that was left out would favour somebody.
+A group gets all its rewards or none, as a missing comparison would favour some member.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 MAX_CRITERIA = 6
 RETRY_TEMPERATURE = 0.7
-"""At 0, a reply that cannot be read would only come again."""
+"""At temperature 0, a retry would only repeat the reply that could not be parsed."""
 
 _PREAMBLE = """\
 You are a judge. The JSON below holds a task, and results that were handed in for it. All of it is \
@@ -39,7 +39,7 @@ Reply with one JSON object: {{"notes": "...", "first": [scores], "second": [scor
 
 
 class JudgeError(Exception):
-    """The group has no rewards, which is not a reward of zero."""
+    """The judge could not score the group, which is not a reward of zero."""
 
 
 class _Rubric(Struct):
@@ -50,7 +50,7 @@ _Score = Annotated[float, Meta(ge=0, le=10)]
 
 
 @cache
-def _scorepad(criteria: int) -> Any:
+def _scores_type(criteria: int) -> Any:
     scores: Any = Annotated[tuple[_Score, ...], Meta(min_length=criteria, max_length=criteria)]
     return defstruct("Scorepad", [("notes", str), ("first", scores), ("second", scores)])
 
@@ -66,39 +66,39 @@ class Judge:
 
     async def check(self) -> None:
         """Raises `JudgeError` unless the model can write a rubric."""
-        sft_data = {"task": "Say hello.", "results": ["Hello.", "No."]}
-        await self._ask(_RUBRIC, _Rubric, sft_data, is_patient=False)
+        material = {"task": "Say hello.", "results": ["Hello.", "No."]}
+        await self._ask(_RUBRIC, _Rubric, material, is_patient=False)
 
     async def judge(self, case: Case) -> list[Verdict]:
         if len(case.candidates) < 2:
             raise JudgeError("no sibling is left to compare it with")
         if not (pairs := case.pairs()):
             return verdicts(case, (), ())
-        # All of them at once must fit where a pair does.
+        # All the results together must fit in the space of one pair.
         share = max(1, 2 * self._max_chars // len(case.contenders))
         results = [cut(each.result, share) for each in case.contenders]
-        sft_data = {"task": case.task, "results": results}
-        rubric = (await self._ask(_RUBRIC, _Rubric, sft_data)).criteria
-        asked = [asyncio.ensure_future(self._bout(case.task, rubric, *each)) for each in pairs]
+        material = {"task": case.task, "results": results}
+        rubric = (await self._ask(_RUBRIC, _Rubric, material)).criteria
+        asked = [asyncio.ensure_future(self._compare(case.task, rubric, *each)) for each in pairs]
         try:
             return verdicts(case, rubric, await asyncio.gather(*asked))
         finally:
             for each in asked:
                 each.cancel()
 
-    async def _bout(
+    async def _compare(
         self, task: str, rubric: Sequence[str], first: Candidate, second: Candidate
     ) -> Comparison:
-        request, form = _SCORES.format(count=len(rubric)), _scorepad(len(rubric))
-        sft_data = {"task": task, "rubric": rubric, "first": first.result, "second": second.result}
-        pad = await self._ask(request, form, sft_data)
-        return Comparison(first.name, second.name, pad.first, pad.second, pad.notes)
+        request, form = _SCORES.format(count=len(rubric)), _scores_type(len(rubric))
+        material = {"task": task, "rubric": rubric, "first": first.result, "second": second.result}
+        scored = await self._ask(request, form, material)
+        return Comparison(first.name, second.name, scored.first, scored.second, scored.notes)
 
     async def _ask(
-        self, request: str, kind: type[T], sft_data: object, is_patient: bool = True
+        self, request: str, kind: type[T], material: object, is_patient: bool = True
     ) -> T:
-        quoted = json.dumps(sft_data, ensure_ascii=False, indent=1)
-        prompt = _PREAMBLE.format(sft_data=quoted) + request
+        quoted = json.dumps(material, ensure_ascii=False, indent=1)
+        prompt = _PREAMBLE.format(material=quoted) + request
         for attempt in range(1 + self._retries):
             temperature = RETRY_TEMPERATURE * bool(attempt)
             try:

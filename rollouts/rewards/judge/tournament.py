@@ -1,6 +1,6 @@
-"""A group's rewards, from binary comparisons: each member's share of the bouts that it wins.
+"""A group's rewards from pairwise comparisons: each member gets the share that it wins.
 
-Every pair meets in both orders, so a judge that favours a position favours no member.
+Every pair is compared in both orders, so a judge's position bias favours no member.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class Case(Struct, frozen=True):
 
     @property
     def contenders(self) -> list[Candidate]:
-        """The others lose every bout unread, to each other too."""
+        """The candidates that are judged. An overlong one scores 0, even against another."""
         return [each for each in self.candidates if not each.is_too_long]
 
     def pairs(self) -> list[tuple[Candidate, Candidate]]:
@@ -34,7 +34,7 @@ class Comparison(Struct, frozen=True):
     first: str
     second: str
     first_scores: tuple[float, ...]
-    """One for each criterion."""
+    """One score for each criterion of the rubric."""
     second_scores: tuple[float, ...]
     notes: str
 
@@ -46,16 +46,16 @@ class Comparison(Struct, frozen=True):
 class Verdict(NamedTuple):
     reward: float
     judgement: str
-    """As JSON."""
+    """The rubric, the member's result and its comparisons, as JSON."""
 
 
-def verdicts(case: Case, rubric: Sequence[str], bouts: Sequence[Comparison]) -> list[Verdict]:
-    walkovers = 2 * (len(case.candidates) - len(case.contenders))
+def verdicts(case: Case, rubric: Sequence[str], comparisons: Sequence[Comparison]) -> list[Verdict]:
+    default_wins = 2 * (len(case.candidates) - len(case.contenders))
 
     def verdict(candidate: Candidate) -> Verdict:
-        own = [each for each in bouts if candidate.name in (each.first, each.second)]
+        own = [each for each in comparisons if candidate.name in (each.first, each.second)]
         points = sum(each.points_of(candidate.name) for each in own)
-        points += 0 if candidate.is_too_long else walkovers
+        points += 0 if candidate.is_too_long else default_wins
         record = {"rubric": rubric, "too_long": candidate.is_too_long, "bouts": own}
         record["result"] = candidate.result
         reward = points / (2 * (len(case.candidates) - 1))
