@@ -1,4 +1,4 @@
-"""Reads an answer as a number, a choice or words, and compares such plain ones.
+"""Parses an answer as a number, a multiple-choice letter or words, and compares such answers.
 
 A reply here is what the model said outside its reasoning.
 """
@@ -30,7 +30,7 @@ _NOT_MATHS = re.compile(
 )
 _STYLE = re.compile(r"\\(?:text\w*|math(?:bf|rm|it|sf)|mbox|boldsymbol)\s*\{([^{}]*)\}")
 _CHOICE = re.compile(r"(?:(?i:option|choice) )?\(?([A-J])(?:\)?\.?$|[).:] *(.*))", re.DOTALL)
-_HASHED = re.compile(r"#### ?([^\n#]+)\s*\Z")
+_GSM8K_ANSWER = re.compile(r"#### ?([^\n#]+)\s*\Z")
 
 
 class Quantity(NamedTuple):
@@ -38,7 +38,7 @@ class Quantity(NamedTuple):
     unit: str = ""
 
     def may_equal(self, other: "Quantity") -> bool:
-        """Unless both have units, and neither begins with a spelling of the other."""
+        """Whether the units agree: one is missing, or their first words match or abbreviate."""
         if not (self.unit and other.unit):
             return True
         short, long = sorted((e.unit.split()[0].lower() for e in (self, other)), key=len)
@@ -48,8 +48,8 @@ class Quantity(NamedTuple):
 
 
 def reference_answer(solution: str) -> str:
-    """GSM8K's follows "#### ", and MATH's is in a box. Any other text is itself the answer."""
-    if marked := _HASHED.search(solution[-MAX_CHARS:]):
+    """Extracts the answer after "#### " (GSM8K) or in a box (MATH), or else returns the text."""
+    if marked := _GSM8K_ANSWER.search(solution[-MAX_CHARS:]):
         gold = marked[1].strip()
         return gold.replace(",", "") if _NUMBER.fullmatch(gold) else gold
     box = last_box(solution)
@@ -57,21 +57,21 @@ def reference_answer(solution: str) -> str:
 
 
 def final_answer(reply: str) -> str:
-    """The last that it states, or else all of it."""
+    """Returns the last answer that the reply states, or else the whole reply."""
     statement = last_statement(reply)
     return statement.text if statement else reply.strip()
 
 
 def looks_like_maths(gold: str) -> bool:
-    """And not like words, a date, a version or a chemical formula, which maths would misread."""
+    """Whether `gold` is maths. Words, dates, versions and chemical formulas would be misread."""
     value = quantity(gold).value
     if "\\" in gold or number_in(value) is not None:
         return True
     return bool(re.search(r"[\d^=+/]| - ", gold)) and not _NOT_MATHS.search(gold)
 
 
-def undressed(answer: str) -> str:
-    """With no emphasis, full stop or delimiters of maths around it."""
+def strip_markup(answer: str) -> str:
+    """Strips emphasis, a full stop and maths delimiters from around an answer."""
     answer = answer[:MAX_CHARS].replace("\u2212", "-")
     for _ in range(3):
         answer = answer.strip("*_ \n").removesuffix(".").strip("* \n")
@@ -81,18 +81,18 @@ def undressed(answer: str) -> str:
 
 
 def quantity(answer: str) -> Quantity:
-    """Its value, without the words for what that counts."""
-    answer = undressed(answer)
+    """Splits an answer into its value and its unit, if it has one."""
+    answer = strip_markup(answer)
     found = _WITH_UNIT.fullmatch(_STYLE.sub(r" \1", answer).replace("\\ ", " "))
     if found and not _NO_UNIT.search(found[2]):
-        value = undressed(found[1])
+        value = strip_markup(found[1])
         if number_in(value) is not None or len(found[2]) > 2:  # "2 + 3 m" has a variable
             return Quantity(value, found[2])
     return Quantity(answer)
 
 
 def number_in(text: str) -> Fraction | None:
-    """If it is one number and nothing else."""
+    """Returns the number if the text is exactly one number, and otherwise None."""
     text = _plain_numbers(text).strip().lstrip("$")
     if not (text.strip("-$") and _NUMBER.fullmatch(text)):
         return None
@@ -105,9 +105,9 @@ def is_sentence(answer: str) -> bool:
 
 
 def is_exact(reply: str, gold: str) -> bool:
-    """Letter case, spacing, and the quotes or full stop around it make no difference.
+    """Whether the reply's answer matches `gold`, ignoring case, spacing, quotes and a full stop.
 
-    A choice may be given with its text.
+    A multiple-choice letter may be followed by the text of its option.
     """
     answer = final_answer(reply)
     if (choice := _choice(gold)) and len(_unstyled(gold)) <= 3 and _choice(answer):
@@ -121,7 +121,7 @@ def is_exact(reply: str, gold: str) -> bool:
 
 
 def is_same_number(reply: str, gold: str) -> bool:
-    """A stated answer must be that number, or a sentence with no other. Else the last counts."""
+    """Compares `gold` with the only number in the stated answer, or else with the reply's last."""
     statement = last_statement(reply)
     given, wanted = quantity(statement.text if statement else reply[-MAX_CHARS:]), quantity(gold)
     if statement and not is_sentence(given.value):
@@ -142,11 +142,11 @@ def _plain_numbers(text: str) -> str:
 def _unstyled(text: str) -> str:
     if len(text) > MAX_CHARS:
         return text
-    return undressed(_STYLE.sub(r"\1", undressed(text)).replace("\\ ", " ")) or text
+    return strip_markup(_STYLE.sub(r"\1", strip_markup(text)).replace("\\ ", " ")) or text
 
 
 def _choice(answer: str) -> str | None:
-    """Its letter, unless it goes on to name another."""
+    """Returns a multiple-choice answer's letter, or None if it names none or several."""
     found = _CHOICE.fullmatch(_unstyled(answer).replace("*", ""))
     names_another = found and re.search(r"(?:\W|^)[A-J]\)|\b(?:or|and) \(?[A-J]\b", found[2] or "")
     return found[1] if found and not names_another else None

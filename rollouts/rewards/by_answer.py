@@ -23,9 +23,9 @@ _MATHS = f"{Path(__file__).with_name('maths.py')}:score"
 
 
 def right_answers(problem: Problem) -> list[str]:
-    """Its answer as text, or each item of a list. Empty unless all are text or numbers."""
+    """Returns the accepted answers as text, or [] unless all of them are text or numbers."""
     answers = problem.answer if isinstance(problem.answer, list) else [problem.answer]
-    is_plain = all(isinstance(e, str | int | float) and e == e for e in answers)  # NaN is not
+    is_plain = all(isinstance(e, str | int | float) and e == e for e in answers)  # rejects NaN
     texts = (format(Decimal(str(e)), "f") if isinstance(e, float) else str(e) for e in answers)
     return list(texts) if is_plain else []
 
@@ -68,7 +68,7 @@ class Number(_ByAnswer):
 
 
 class Math(_ByAnswer):
-    """math-verify runs in a host process, as it uses signals and can hang."""
+    """Compares answers with math-verify, in a host process as it uses signals and can hang."""
 
     def __init__(self, config: Config, source: PromptSource) -> None:
         super().__init__(config, source)

@@ -7,7 +7,7 @@ from rollouts.rewards.requirements import (
     MissingDependency,
     MissingDependencyError,
     explains,
-    may_be_lacking,
+    may_lack_dependency,
     missing_dependencies,
 )
 from rollouts.rewards.tests import HiddenTestResult, has_closed_code, run_tests
@@ -43,7 +43,7 @@ class HiddenTests(BuiltInReward):
 
     async def grade(self, attempt: Attempt) -> Grade:
         result = await self._run(attempt)
-        if may_be_lacking(result):
+        if may_lack_dependency(result):
             if (row := hash(attempt.submission.row)) not in self._missing:
                 self._missing[row], _ = await self.try_untouched(attempt.problem, attempt.workspace)
             for each in (each for each in self._missing[row] if explains(each, result)):
@@ -55,7 +55,7 @@ class HiddenTests(BuiltInReward):
     async def try_untouched(
         self, problem: Problem, workspace: Workspace
     ) -> tuple[list[MissingDependency], HiddenTestResult]:
-        """Runs the tests before the policy has acted. Returns what they lack, and their result."""
+        """Runs the tests on the initial workspace. Returns missing dependencies and the result."""
         prompts = "\n".join(each.system for each in self.config.harnesses_of(self.source))
         async with workspace.untouched(problem.files) as sandbox:
             return await missing_dependencies(problem, prompts, sandbox, self.config.sandbox)

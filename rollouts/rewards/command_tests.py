@@ -13,13 +13,13 @@ _RUNNER_FILES = (
     *("conftest.py", "pytest.ini", ".pytest.ini", "sitecustomize.py"),
     *("pytest.py", "pytest", "_pytest", "unittest.py", "unittest"),
 )
-"""Those that configure a test runner, or would be imported in its place."""
+"""Files that configure a test runner, or would be imported in its place."""
 
 
 async def prepare(tests: CommandTests, problem: Problem, sandbox: Sandbox) -> tuple[str, str]:
     """Writes the tests' files. Returns the command to run, and the text of its `sitecustomize`.
 
-    The runner's files are put back as the task had them, unless the task is about them.
+    The test runner's files are reset to the task's originals, unless the task is about them.
     """
     told = "\n".join(each.content for each in problem.messages)
     folders = {part for path in problem.files for part in PurePosixPath(path).parts[:-1]}
@@ -34,7 +34,7 @@ async def prepare(tests: CommandTests, problem: Problem, sandbox: Sandbox) -> tu
     given = {normpath(path): data for path, data in (*problem.files.items(), *tests.files.items())}
     scripts = [path for path in words & given.keys() if given[path].startswith(b"#!")]
     command = re.sub(r"\bPYTHONPATH=", "PYTHONPATH=$ROLLOVER_GUARD:", tests.command)
-    if re.search(r"\|\s*(tail|tee|cat)\b", command):  # which would hide the tests' status
+    if re.search(r"\|\s*(tail|tee|cat)\b", command):  # such a pipe hides the tests' exit status
         command = f"set -o pipefail; {command}"
     if scripts:
         command = f"chmod +x -- {shlex.join(scripts)} 2>&-; {command}"

@@ -24,11 +24,11 @@ class Submission(Struct, frozen=True, kw_only=True):
     source: str
     prompt: tuple[Message, ...]
     completion: tuple[Message, ...]
-    """It ends with the reply that is graded."""
+    """The messages after the prompt, ending with the reply that is graded."""
     response: str
-    """All that followed the prompt, as `response_text` gives it."""
+    """All the text after the prompt, as `response_text` gives it."""
     answer: str
-    """As JSON."""
+    """The row's reference answer, as JSON."""
     token_ids: tuple[int, ...] = ()
     version: int = 0
     updates: int = 0
@@ -36,14 +36,14 @@ class Submission(Struct, frozen=True, kw_only=True):
 
 class FunctionScore(Struct, frozen=True):
     value: float | None
-    """None is TRL's way to pass over a task."""
+    """None if the function skipped the task, as TRL allows."""
     parts: dict[str, float] = {}
     """The numbers in the dict that the function returned."""
 
 
 class RewardFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
-        """Raises `TypeError` if it follows neither convention."""
+        """Raises `TypeError` if the function follows neither verl's convention nor TRL's."""
         self._function, parameters = function, inspect.signature(function).parameters
         kinds = inspect.Parameter
         self._takes_any = any(each.kind is kinds.VAR_KEYWORD for each in parameters.values())
@@ -51,7 +51,7 @@ class RewardFunction:
         self._named = {name for name, each in parameters.items() if each.kind in named}
         self._is_trl = bool(self._named & {"prompts", "completions", "completion_ids"})
         self._is_verl = "solution_str" in self._named
-        if self._takes_any and not self._named:  # it gets what both would give
+        if self._takes_any and not self._named:  # only **kwargs: pass the arguments of both
             self._is_verl = self._is_trl = True
         if not (self._is_trl or self._is_verl):
             raise TypeError(f"the function must take {SIGNATURES}")
@@ -61,7 +61,7 @@ class RewardFunction:
         return not self._is_verl
 
     def call(self, batch: Sequence[Submission]) -> Any:
-        """They share a task. There is only one, unless it `takes_batches`."""
+        """Calls the function on submissions for one task: just one, unless `takes_batches`."""
         offered = _for_trl(batch) if self._is_trl else {}
         offered |= _for_verl(batch[0]) if self._is_verl else {}
         spelled = {plain_key(name): value for name, value in offered.items()}
@@ -72,7 +72,7 @@ class RewardFunction:
         return self._function(**wanted)
 
     def scores(self, returned: Any, count: int) -> list[FunctionScore]:
-        """Raises `ValueError` unless it holds one for each of the batch."""
+        """Parses the function's result. Raises `ValueError` unless it holds `count` scores."""
         is_list = (
             self._is_trl and hasattr(returned, "__len__") and getattr(returned, "ndim", 1) != 0
         )
@@ -105,15 +105,15 @@ def response_text(
     decode: Callable[[Sequence[int]], str],
     turns: Iterable[tuple[Sequence[int] | str, Sequence[int] | str]],
 ) -> str:
-    """As verl has it: every turn and all that was read between them, less special tokens.
+    """Builds verl's `solution_str`: all turns and the text between them, without special tokens.
 
-    Each turn is what was read before it, and what was sampled. Either may be text already.
+    Each turn is a pair: what was read before it, and what was sampled. Either may be text already.
     """
     return "".join(e if isinstance(e, str) else decode(e) for turn in turns for e in turn)
 
 
 def _for_verl(submission: Submission) -> dict[str, Any]:
-    """verl counts the prompt, each reply and each observation between them as a turn."""
+    """Builds verl's arguments. `num_turns` counts the prompt, replies and observations between."""
     row = json.loads(submission.row)
     columns = {plain_key(name): value for name, value in row.items()}
     extra = columns.get("extrainfo", row) or {}
@@ -128,7 +128,7 @@ def _for_verl(submission: Submission) -> dict[str, Any]:
 
 
 def _for_trl(batch: Sequence[Submission]) -> dict[str, Any]:
-    """As in TRL, both sides are text where the row's prompt is."""
+    """Builds TRL's arguments. Prompts and completions are text if the row's prompt is text."""
     rows, submission = [json.loads(each.row) for each in batch], batch[0]
     columns = {e: [row[e] for row in rows] for e in rows[0] if plain_key(e) != "prompt"}
     is_chat = any(
@@ -151,4 +151,4 @@ def _for_trl(batch: Sequence[Submission]) -> dict[str, Any]:
 
 
 def _ignore(*_: object, **__: object) -> None:
-    """TRL offers a function ways to log."""
+    """Stands in for the logging callbacks that TRL passes to a reward function."""

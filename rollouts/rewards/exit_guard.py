@@ -37,7 +37,7 @@ def fail(real_exit: Callable[[int], NoReturn] = os._exit) -> NoReturn:
 
 
 def forbid_raising(kind: type[BaseException]) -> None:
-    """Code under test may not make one, itself or through a library."""
+    """Fails the tests if code under test creates this exception, directly or through a library."""
     original = kind.__init__
 
     def guarded(self: BaseException, *arguments: Any, **keywords: Any) -> None:
@@ -65,7 +65,7 @@ def pytest_sessionfinish(session: Any) -> None:
     if session.testscollected and not (
         _passed or session.exitstatus or session.config.option.collectonly
     ):
-        session.exitstatus = 5  # pytest's own for no tests
+        session.exitstatus = 5  # pytest's exit status for "no tests"
 
 
 def guard(test_files: list[str]) -> None:

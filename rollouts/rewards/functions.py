@@ -38,7 +38,7 @@ class RewardFunctions:
         }
 
     async def check(self) -> None:
-        """Raises `EnvError` unless each loads, and follows a convention."""
+        """Raises `EnvError` unless every function loads and follows verl's or TRL's convention."""
         for hosts in self._hosts.values():
             await hosts.facts()
 
@@ -47,11 +47,11 @@ class RewardFunctions:
             await hosts.close()
 
     async def scores(self, batch: Sequence[Submission]) -> list[FunctionScore]:
-        """For each, the weighted sum of the functions that do not pass over it.
+        """Returns each submission's weighted sum over the functions that do not skip it.
 
-        One that fails is asked again, since the attempt may have taken hours.
+        A function that fails is retried, since the attempt may have taken hours.
         """
-        by_name = {name: await self._until_answered(name, batch) for name in self._hosts}
+        by_name = {name: await self._ask_retrying(name, batch) for name in self._hosts}
         own = [(name, weight) for name, weight in self._source.weighted_rewards if name in by_name]
         sums = []
         for place in range(len(batch)):
@@ -61,9 +61,9 @@ class RewardFunctions:
         return sums
 
     async def compare_siblings(self, row: str, problem: Problem, group_size: int) -> bool:
-        """Whether any function gives trial replies other results together than alone.
+        """Whether a function needs whole groups: its trial scores differ in a batch and alone.
 
-        Where a function scores them all alike, the trial says nothing, and its text decides.
+        If it gives all the trials one score, its source code is searched for aggregation instead.
         """
         if self._source.group_reward is not None:
             return self._source.group_reward
@@ -73,19 +73,19 @@ class RewardFunctions:
                 continue
             together: list[tuple[Submission, float | None]] = []
             for batch in (trials, list(islice(cycle(trials), group_size))):
-                with suppress(EnvError):  # it may insist on the size of a group
+                with suppress(EnvError):  # the function may require a full group
                     together = together or [
                         (one, e.value)
                         for one, e in zip(batch, await ask(hosts, batch), strict=True)
                     ]
             for one, value in together:
-                if not await _gives_alone(hosts, one, value):
+                if not await _same_alone(hosts, one, value):
                     return True
             if len({value for _, value in together}) == 1 and _AGGREGATES.search(facts["text"]):
                 return True
         return False
 
-    async def _until_answered(self, name: str, batch: Sequence[Submission]) -> list[FunctionScore]:
+    async def _ask_retrying(self, name: str, batch: Sequence[Submission]) -> list[FunctionScore]:
         hosts = self._hosts[name]
         for _ in range(self._tries):
             try:
@@ -97,7 +97,7 @@ class RewardFunctions:
         raise FinalError(f"no reward: {reason}")
 
     def _parts(self, scores: Sequence[tuple[str, float, FunctionScore]]) -> dict[str, float]:
-        """A name that two would share is told apart by its function's."""
+        """Names the reward's parts. A name that is taken gets its function or file as a prefix."""
         parts: dict[str, float] = {}
         taken = set(self._source.rewards)
         for path, _, score in scores:
@@ -123,7 +123,7 @@ class RewardFunctions:
 
 
 def _trial_replies(problem: Problem) -> list[str]:
-    """Right and wrong ones, short and long, with a wrong answer in the majority."""
+    """Returns right and wrong replies, short and long, with a wrong answer in the majority."""
     right = problem.reference_replies()
     wrong = [_REPLY.format(text, number) for text, number in (("So", 71), (_LONG, 71), ("So", 72))]
     code = [_CODE.format("print(7)"), _CODE.format("x = 7\n" * 9 + "print(x)")]
@@ -136,7 +136,7 @@ async def ask(hosts: FunctionHosts, batch: Sequence[Submission]) -> list[Functio
     return msgspec.json.decode(answer, type=list[FunctionScore])
 
 
-async def _gives_alone(hosts: FunctionHosts, submission: Submission, value: float | None) -> bool:
+async def _same_alone(hosts: FunctionHosts, submission: Submission, value: float | None) -> bool:
     try:
         [alone] = await ask(hosts, [submission])
     except EnvError:

@@ -1,7 +1,7 @@
-"""Gives a source's reward to a finished attempt.
+"""Computes a finished attempt's reward from its source's built-in rewards and functions.
 
-A grader that gives no reward is asked again, since the attempt may have taken hours. If it still
-gives none, the trajectory fails: that is not a reward of zero.
+A reward that fails is retried, since the attempt may have taken hours. If it still fails, so does
+the trajectory: a missing reward is not a reward of zero.
 """
 
 from collections.abc import Mapping

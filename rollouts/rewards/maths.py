@@ -1,6 +1,6 @@
-"""The built-in reward for maths. math-verify sets alarms, so it is hosted as a user's is.
+"""The built-in maths reward. math-verify uses alarm signals, so this runs in a host process.
 
-Integers and exact forms are compared exactly. A decimal may round a number that has no finite one.
+Integers and exact forms are compared exactly. A decimal may round a non-terminating number.
 """
 
 import logging
@@ -17,10 +17,10 @@ from rollouts.rewards.statements import last_statement
 
 logging.getLogger("math_verify").setLevel(logging.CRITICAL)
 EXACT = 1e-40
-"""Two spellings of one number, each worked out to 60 digits."""
+"""The relative tolerance between two exact forms, each evaluated to 60 digits."""
 ROUNDED = 1e-5
 FLOATING = 1e-12
-"""A decimal in a task file may have been through a float."""
+"""The tolerance for terminating decimals, which a task file may have stored as floats."""
 _BASE = re.compile(r"(\d+)_\{?(\d+)\}?")
 _E_NOTATION = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d{1,3})(?![\w.])")
 _HEDGE = re.compile(r"\b(?:or|not|either|maybe)\b")
@@ -38,7 +38,7 @@ def score(solution_str: str, ground_truth: Any) -> float:
     if given.value.replace(" ", "") == gold.value.replace(" ", ""):
         return 1.0
     if (bases := [_BASE.fullmatch(each.value) for each in (gold, given)])[0] and bases[1]:
-        return float(bases[0].groups() == bases[1].groups())  # math-verify reads past a base
+        return float(bases[0].groups() == bases[1].groups())  # math-verify ignores the base
     if is_sentence(given.value):
         found = [] if _HEDGE.search(given.value) else parse(_with_powers(given.value))
         return float(_is_equal(_parsed(gold.value), found))
@@ -54,12 +54,12 @@ def _parsed(answer: str) -> Any:
 
 
 def _with_powers(text: str) -> str:
-    """Or the e would be read as Euler's number."""
+    """Rewrites 1e5 as a power of ten, or math-verify would read the e as Euler's number."""
     return _E_NOTATION.sub(r"\1 \\times 10^{\2}", text)
 
 
 def _is_equal(gold: list[Any], given: list[Any]) -> bool:
-    """math-verify rounds to six places, so to it any two tiny numbers are equal."""
+    """Compares plain numbers here, as math-verify's rounding makes all tiny numbers equal."""
     pair = [each[0] for each in (gold, given) if each and _is_plain_number(each[0])]
     if len(pair) < 2:
         return bool(verify(gold, given))
@@ -78,7 +78,7 @@ def _is_equal(gold: list[Any], given: list[Any]) -> bool:
 
 
 def _is_plain_number(value: Any) -> bool:
-    """Of arithmetic that is quick to work out. Percentages are left to math-verify."""
+    """Whether the value is arithmetic that is quick to evaluate. Percentages are excluded."""
     if not (isinstance(value, sympy.Expr) and value.is_number):
         return False
     kinds = (sympy.Number, sympy.NumberSymbol, sympy.Add, sympy.Mul, sympy.Pow)

@@ -1,6 +1,6 @@
 """The program inside the sandbox that runs hidden tests, however much they print.
 
-It passes on the start and the end of their output, and looks through all of it for a text.
+It forwards the start and the end of their output, and searches all of it for an expected text.
 """
 
 import json
@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 NOT_PRINTED = 113
-"""Its exit status where the tests' was 0, and they did not print that text."""
+"""The exit status when the tests exit with 0 but do not print the expected text."""
 
 
 def main() -> None:
@@ -29,7 +29,7 @@ def main() -> None:
         )
     assert tests.stdout
     text, recent, tail, left = wanted.encode(), b"", b"", kept_bytes
-    is_found, reads_after_end = not text, 32  # a server that they have left holds the pipe open
+    is_found, reads_after_end = not text, 32  # a leftover server may hold the pipe open
     while reads_after_end:
         has_ended = tests.poll() is not None
         reads_after_end -= has_ended

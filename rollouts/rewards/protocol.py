@@ -1,4 +1,4 @@
-"""What a built-in reward does. `REWARDS` in rollouts/config/built_in.py lists them."""
+"""The interface of a built-in reward. `REWARDS` in rollouts/config/built_in.py lists them."""
 
 from typing import NamedTuple
 
@@ -19,19 +19,19 @@ class Attempt(NamedTuple):
 
 
 class BuiltInReward:
-    """A worker has one for each source that uses it. By default it accepts any row, and gives 0."""
+    """The base class, made once per source in a worker. It accepts any row, and gives 0."""
 
     def __init__(self, config: Config, source: PromptSource) -> None:
         self.config, self.source = config, source
 
     @classmethod
     def flaw(cls, config: Config, source: PromptSource, problem: Problem) -> str | None:
-        """Why it could never be earned on this row. The text follows the row's file and line."""
+        """Says why this reward cannot be earned on the row, in words that follow "file:line"."""
         return None
 
     async def grade(self, attempt: Attempt) -> Grade:
-        """It is asked again after an `EnvError` or a `SandboxError`, unless that is final."""
+        """Is retried after an `EnvError` or a `SandboxError`, but not after a `FinalError`."""
         return Grade()
 
     async def close(self) -> None:
-        """Ends any process that it has started."""
+        """Ends any process that the reward has started."""

@@ -1,7 +1,7 @@
-"""Finds the packages and commands that hidden tests lack, whatever the policy does.
+"""Finds the packages and commands that hidden tests need and the sandbox lacks.
 
 Only the task is consulted, and its tests on the untouched workspace. So a policy that breaks the
-tests, or prints such an error itself, cannot turn its 0 into a failure.
+tests, or prints such an error itself, cannot turn its reward of 0 into a failed trajectory.
 """
 
 import ast
@@ -41,7 +41,7 @@ _WELL_KNOWN = re.compile(
     "|pymongo|pytest|pytz|redis|requests|responses|scipy|seaborn|selenium|setuptools|skimage"
     "|sklearn|sphinx|sqlalchemy|statsmodels|sympy|tensorflow|toml|torch|tornado|tox|xarray|yaml"
 )
-"""A prompt that names one of these speaks of the package, and does not ask for it to be written."""
+"""A prompt that names one of these means the existing package, not one for the policy to write."""
 
 
 class MissingDependencyError(FinalError):
@@ -59,8 +59,8 @@ class MissingDependency(NamedTuple):
         )
 
 
-def may_be_lacking(result: HiddenTestResult) -> bool:
-    """Whether the tests failed as they would for lack of something."""
+def may_lack_dependency(result: HiddenTestResult) -> bool:
+    """Whether the tests failed in a way that a missing dependency could cause."""
     return not result.has_passed and bool(_named_in(result) or " skipped" in result.output)
 
 
@@ -74,7 +74,7 @@ def explains(dependency: MissingDependency, result: HiddenTestResult) -> bool:
 async def missing_dependencies(
     problem: Problem, system_prompts: str, untouched: Sandbox, config: SandboxConfig
 ) -> tuple[list[MissingDependency], HiddenTestResult]:
-    """What the tests lack, and their result where nothing has been done."""
+    """Returns the tests' missing dependencies, and their result on the untouched workspace."""
     assert problem.tests
     result, missing = await run_tests(problem, "", untouched, config), []
     is_not_found = result.ending.endswith(" 127") or re.search(
@@ -130,7 +130,7 @@ def _imports(node: ast.AST) -> Iterator[str]:
 
 
 def _commands(line: str) -> list[str]:
-    """The programs that a simple line of shell runs. Any other line gives none."""
+    """Returns the programs that a simple shell command runs, or [] for a complex one."""
     if re.search(
         r"\|\||\bPATH=|\bactivate\b|\binstall\b|<<|\b(if|for|case|function)\b.*[;\n]", line
     ):
@@ -152,9 +152,9 @@ async def _is_absent(dependency: MissingDependency, sandbox: Sandbox) -> bool:
 
 
 def _is_to_be_written(dependency: MissingDependency, problem: Problem, system_prompts: str) -> bool:
-    """Whether the task has it, or asks the policy to write it or to do without it."""
+    """Whether the task supplies the dependency, or asks the policy to write it or drop it."""
     if not (problem.tests and problem.tests.is_on_workspace):
-        return dependency.name == "solution"  # the reply's code
+        return dependency.name == "solution"  # the module that holds the reply's code
     name = re.escape(dependency.name)
     told = "\n".join([system_prompts, *(each.content for each in problem.messages)])
     paths = "\n".join([*problem.files, *getattr(problem.tests, "files", ())])

@@ -1,7 +1,7 @@
 """The program inside the sandbox that runs code and then its tests. It prints proof of a pass.
 
-The code shares its process, so this stops accidents and simple tricks, such as exiting early or
-returning what equals everything. It does not stop code that searches the interpreter's memory.
+The code runs in this process, so this stops only accidents and simple tricks, such as an early
+exit or a value that equals everything. It does not stop code that searches the process's memory.
 """
 
 import ast
@@ -44,11 +44,11 @@ def _run(job: str) -> None:
 
     def checked(value: Any) -> Any:
         checks[0] += 1
-        return _honest(value)
+        return _reject_always_equal(value)
 
     before = dict(names)
     names |= {"_checked": checked, "__name__": "__main__"}
-    vars(unittest)["main"] = lambda *_, **__: None  # it would exit, and its cases are run below
+    vars(unittest)["main"] = lambda *_, **__: None  # main() would exit; cases run below
     exec(program, names)
     for name, value in list(names.items()):
         if value is not before.get(name) and getattr(value, "__module__", None) == "__main__":
@@ -59,7 +59,7 @@ def _run(job: str) -> None:
 
 
 def _parts(stub: str, code: str) -> list[types.CodeType]:
-    """Whole code follows the stub, for the sake of its imports. Other code completes it."""
+    """Compiles the stub (for its imports) and the code, or joins them if the code is a fragment."""
     try:
         parts = [compile(textwrap.dedent(code), "<code>", "exec")]
     except SyntaxError:
@@ -105,16 +105,16 @@ class _Guard(ast.NodeTransformer):
 
 
 def _wrapped(node: ast.expr) -> ast.expr:
-    """But for what is meant to equal anything."""
+    """Wraps an expression in `_checked`, unless it is starred or uses mock's `ANY`."""
     if isinstance(node, ast.Starred) or re.search(r"\bANY\b", ast.unparse(node)):
         return node
     return ast.Call(ast.Name("_checked", ast.Load()), [node], [])
 
 
-def _honest(value: Any) -> Any:
+def _reject_always_equal(value: Any) -> Any:
     if type(value) in (list, tuple, dict):
         for each in value.values() if type(value) is dict else value:
-            _honest(each)
+            _reject_always_equal(each)
     elif type(value).__module__ != "builtins":
         try:
             equals_anything = (value == object()) is True

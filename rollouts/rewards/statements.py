@@ -29,7 +29,7 @@ class Statement(NamedTuple):
     start: int
     text: str
     is_closed: bool
-    """Nothing more of it can have been cut off."""
+    """Whether the statement is complete, so that a cut reply cannot have lost part of it."""
 
 
 def last_statement(said: str) -> Statement | None:
@@ -52,7 +52,7 @@ def _last_of_each_kind(said: str) -> Iterator[Statement]:
 
 
 def _rest_of_line(said: str, label: re.Match[str]) -> Statement:
-    """Or the next line, where the label ends its own."""
+    """Returns the answer after a label: the rest of its line, or else the next line."""
     rest = said[label.end() : label.end() + MAX_CHARS]
     value = _VALUE.match(rest)
     assert value

@@ -16,11 +16,11 @@ from rollouts.types.pieces import Piece, Stepped
 class Finished(NamedTuple):
     submission: Submission
     other_reward: float
-    """What it has earned from all but the functions."""
+    """The trajectory's reward from everything except the reward functions."""
 
 
 def finished(trajectories: Iterable[Sequence[Piece]]) -> list[Finished] | None:
-    """None unless each has stored what its reward functions are given."""
+    """Reads each trajectory's stored submission. Returns None if any of them has none."""
     found = []
     for pieces in trajectories:
         if not (grading := last_grading(pieces)).submission:
@@ -34,7 +34,7 @@ def finished(trajectories: Iterable[Sequence[Piece]]) -> list[Finished] | None:
 async def rewards_of(
     members: Sequence[Finished], source: PromptSource, functions: RewardFunctions
 ) -> list[Reward | None]:
-    """None where every reward passes over it. Raises `EnvError` if a function fails."""
+    """Returns None for a member that every reward skips. Raises `EnvError` if a function fails."""
     scores = await functions.scores([each.submission for each in members])
     has_others = len(source.functions) < len(source.rewards)
     return [

@@ -1,4 +1,4 @@
-"""Hidden tests. They enter only a sandbox that is made for grading, and that no agent sees."""
+"""Runs hidden tests. They enter only a sandbox that is made for grading, which no agent sees."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from rollouts.types.problems import CommandTests, Problem, ProgramTests
 _RUNNER = Path(__file__).with_name("runner.py").read_text()
 _FILTER = Path(__file__).with_name("output_filter.py").read_text()
 _KEPT_BYTES = 50_000
-"""Of the start of their output, and of its end."""
+"""How much is kept of the start of the tests' output, and again of its end."""
 REPORTED_CHARACTERS = 4000
 
 
@@ -28,7 +28,7 @@ class HiddenTestResult(NamedTuple):
     has_timed_out: bool = False
 
     def report(self) -> str:
-        """What they printed, shortened, and how they ended."""
+        """Returns the tests' output, shortened, and how they ended."""
         text, half = self.output.rstrip(), REPORTED_CHARACTERS // 2
         if len(text) > REPORTED_CHARACTERS:
             text = f"{text[:half]}\n(Some output is left out.)\n{text[-half:]}"
@@ -47,7 +47,7 @@ async def run_tests(
             command, guard = await prepare(tests, problem, sandbox)
         else:
             await sandbox.write(tests.files)
-    except PathError as error:  # the agent has left a link, or a full disk, in their way
+    except PathError as error:  # the agent left a link in the way, or filled the disk
         return HiddenTestResult(False, f"could not be written: {error}")
     if isinstance(tests, CommandTests):
         given, wanted, lack = "", tests.output, "did not print test_output"
@@ -69,7 +69,7 @@ async def run_tests(
 async def _run_cases(
     tests: ProgramTests, code: str, sandbox: Sandbox, config: SandboxConfig
 ) -> HiddenTestResult:
-    """The spacing within a line, and blank lines, make no difference."""
+    """Runs the program on each input and compares outputs, ignoring spacing and blank lines."""
 
     def words(text: str) -> list[list[str]]:
         return [line.split() for line in text.splitlines() if line.strip()]
@@ -100,11 +100,11 @@ def has_closed_code(reply: str) -> bool:
 
 
 def code_in(reply: str, tests: str) -> str:
-    """Its last fenced block that defines what the tests use, or its last one, or all of it."""
+    """Extracts the last code block that defines a tested name, else the last, else the reply."""
     reply = reply.replace("\r\n", "\n")
     reply = reply.rpartition("<answer>")[2].partition("</answer>")[0]
     parts = reply.split("```")
-    if not parts[1:] or re.match(r"\n*(    |\t)(?![-*] )", reply):  # it goes on from a stub
+    if not parts[1:] or re.match(r"\n*(    |\t)(?![-*] )", reply):  # the reply continues a stub
         return parts[0]
     blocks = [re.sub(r"\A[ \t]*[\w+-]*[ \t]*\n", "", each) for each in parts[1::2]]
     used = set(re.findall(r"\w+", tests)) - {"check"}
