@@ -1,7 +1,7 @@
 """The tokens that the model reads, and how they are rewritten when they grow too long.
 
-All that is known comes from pieces, so stored ones bring it back whole. A rewritten context is a
-new segment. It is spliced from the old one's ids, and nothing is tokenized twice.
+The context is built from pieces alone, so stored pieces restore it exactly. A rewritten context is
+a new segment. It is spliced from the old segment's token ids, so nothing is tokenized twice.
 """
 
 from array import array
@@ -26,13 +26,13 @@ class TokenContext:
         self, chat: ChatFormat, sampling: SamplingConfig, harness: HarnessConfig, limit: int
     ) -> None:
         self._chat, self._sampling, self._harness, self._limit = chat, sampling, harness, limit
-        self.ids = array("i")  # which is copied for each request in no time
+        self.ids = array("i")  # an array is fast to copy for each request
         self.segment = self.sampled_tokens = self.turns = 0
         self.turn_start = self.turn_end = 0
         self.asked: SummaryAsked | None = None
-        """While the turn is a summary."""
+        """The request for a summary, while the current turn is that summary."""
         self._prompt_tokens = self._earlier_tokens = self._version = 0
-        self._sampled_until = 0  # the end of the turn before, if it is in this segment
+        self._sampled_until = 0  # where the previous turn ended, if it is in this segment
         self._turn_starts: list[int] = []
         self._env_limit: int | None = None
 
@@ -53,12 +53,12 @@ class TokenContext:
 
     @property
     def tokens_left(self) -> int:
-        """To sample. With no limit of the user's, only rewriting a context can exhaust them."""
+        """Tokens left to sample. Without `max_tokens`, the budget is `MAX_CONTEXTS` contexts."""
         if self._sampling.max_tokens:
             return self._sampling.max_tokens - self.sampled_tokens
         return MAX_CONTEXTS * self._limit - self._earlier_tokens - len(self.ids)
 
-    def take_in(self, piece: Piece) -> None:
+    def apply(self, piece: Piece) -> None:
         if isinstance(piece, Rewritten):
             self._earlier_tokens += len(self.ids)
             self.ids, self._turn_starts = array("i"), []
@@ -82,8 +82,8 @@ class TokenContext:
         if piece.token_ids and not self.asked:
             self._turn_starts.append(self.turn_start)
 
-    def room_for(self, shown: Sequence[int]) -> Rewritten | SummaryAsked | None:
-        """What must come before the model is shown more, if the harness would have it shorter."""
+    def make_room(self, shown: Sequence[int]) -> Rewritten | SummaryAsked | None:
+        """Returns the rewrite or summary request that makes room for `shown`, if one is needed."""
         harness, window = self._harness, min(self._harness.max_context or self._limit, self._limit)
         is_compacting = harness.context == "compact"
         spare = min(self._sampling.max_turn_tokens or window, window // 4)
@@ -100,7 +100,7 @@ class TokenContext:
         return Rewritten((*self.ids[: self._prompt_tokens], *self.ids[start:], *shown))
 
     def compacted(self) -> Rewritten:
-        """The prompt, the summary, and the last turn with what it was shown."""
+        """Returns a new context of the prompt, the summary, and the last turn with its result."""
         assert self.asked
         ids, asked_at = self.ids, self.turn_start - len(self.asked.token_ids)
         bridge = self._chat.follow_up([Message("user", AFTER_SUMMARY)], ids[-1])
@@ -114,7 +114,7 @@ class TokenContext:
         return len(self._chat.follow_up([Message("user", SUMMARY_REQUEST)], -1))
 
     def _ask_for_summary(self, shown: Sequence[int], window: int) -> SummaryAsked | None:
-        """None if there is no room for one. The request is longer than what follows a summary."""
+        """Returns None if no summary fits. The request is longer than `AFTER_SUMMARY`."""
         request = self._chat.follow_up([Message("user", SUMMARY_REQUEST)], self.ids[-1])
         kept = self._prompt_tokens + len(self.ids) - self.turn_start + len(shown)
         tokens = min(

@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 
 class RunFiles(NamedTuple):
     code: Mapping[str, bytes] = {}
-    """The texts of the files that give rewards, by path, as the run read them."""
+    """The source code of the files that give rewards, by path, as the run read them."""
     folders: Sequence[str] = ()
-    """The run's own, which nothing that the model drives may see."""
+    """The run's own folders, which are hidden from sandboxes and confined agents."""
 
 
 class EnvFactory:

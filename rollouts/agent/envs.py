@@ -1,4 +1,4 @@
-"""What a harness is made of: an environment, a problem or an assignment, in tools."""
+"""The `AgentEnv`s for gyms, problems and assignments, and the wrapper that adds tools to them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,10 +22,10 @@ _UNREADABLE = Call("unreadable", "{}")
 
 
 class GymAgentEnv:
-    """Each observation is a user's message."""
+    """Adapts a Gym-style environment. Each observation is shown as a user message."""
 
     def __init__(self, env: Environment, reads_reasoning: bool = True) -> None:
-        """A user's class gets a turn as it is. Any other gets what it says outside reasoning."""
+        """With `reads_reasoning`, `env` gets the whole turn, and otherwise only its reply."""
         self._env, self._reads_reasoning = env, reads_reasoning
 
     async def open(self, seed: int) -> Observation:
@@ -56,7 +56,7 @@ def _as_user(step: Step) -> Observation:
 
 
 class ProblemEnv:
-    """The first reply ends it."""
+    """A single-turn task: the first reply ends the episode."""
 
     def __init__(self, problem: Problem, transcript: Transcript) -> None:
         self._messages, self.grade = problem.messages, transcript.grade
@@ -65,17 +65,17 @@ class ProblemEnv:
         return Observation(Step(self._messages[-1].content, 0.0), self._messages)
 
     async def resume(self, history: History) -> None:
-        """It has had no reply yet."""
+        """There is nothing to restore, as an unfinished problem has had no reply."""
 
     async def step(self, action: Action) -> Observation:
         return Observation(Step("", 0.0, terminated=True))
 
     async def close(self, is_over: bool) -> None:
-        """It holds nothing."""
+        """There is nothing to release."""
 
 
 class AssignmentEnv:
-    """The work is done with tools. A reply only ends it, and what it says counts for nothing."""
+    """A task that is done with tools. A reply ends the episode, and its text is not graded."""
 
     def __init__(self, prompt: str, assignment: Assignment) -> None:
         self._prompt, self._assignment = prompt, assignment
@@ -97,11 +97,11 @@ class AssignmentEnv:
             raise FinalError(f"no reward: {error}") from error
 
     async def close(self, is_over: bool) -> None:
-        """It holds nothing outside this process."""
+        """There is nothing to release outside this process."""
 
 
 class HarnessEnv:
-    """A turn that calls tools gets their results. Any other goes to the scene within."""
+    """Runs a turn's tool calls, and passes any turn without calls to the wrapped `AgentEnv`."""
 
     def __init__(
         self,
@@ -110,7 +110,7 @@ class HarnessEnv:
         episode_tools: EpisodeTools,
         transcript: Transcript | None = None,
     ) -> None:
-        self._within, self._tool_format, self._episode_tools = within, tool_format, episode_tools
+        self._inner, self._tool_format, self._episode_tools = within, tool_format, episode_tools
         self._transcript = transcript
         self._tools: Sequence[Any] = ()
         self._calls = 0
@@ -118,31 +118,31 @@ class HarnessEnv:
 
     async def open(self, seed: int) -> Observation:
         self._tools = await self._episode_tools.schemas()
-        observed = await self._within.open(seed)
+        observed = await self._inner.open(seed)
         return self._tool_format.opening(observed.step, observed.messages, self._tools)
 
     async def resume(self, history: History) -> None:
         self._tools, replies = await self._episode_tools.schemas(), []
         for turn in history.turns:
-            message, _ = self._read(turn.action)
+            message, _ = self._parse(turn.action)
             if message.calls:
                 self._calls += len(message.calls)
-                self._note(turn.action, message, turn.results or [turn.observation])
+                self._record(turn.action, message, turn.results or [turn.observation])
             else:
                 replies.append(turn)
-        await self._within.resume(replace(history, turns=replies))
+        await self._inner.resume(replace(history, turns=replies))
 
     async def step(self, action: Action) -> Observation:
-        message, complaint = self._read(action)
+        message, parse_error = self._parse(action)
         if not message.calls:
-            self._note(action, message, ())
-            return await self._within.step(action)
-        results = [complaint or await self._episode_tools.use(each) for each in message.calls]
-        self._note(action, message, results)
+            self._record(action, message, ())
+            return await self._inner.step(action)
+        results = [parse_error or await self._episode_tools.use(each) for each in message.calls]
+        self._record(action, message, results)
         answers = [Message("tool", each) for each in results]
         state, workspace = await self._episode_tools.rest()
         step = Step("\n".join(results), 0.0, snapshot=state)
-        observed = self._tool_format.sequel(step, answers, message.calls, self._calls)
+        observed = self._tool_format.follow_up(step, answers, message.calls, self._calls)
         self._calls += len(results)
         known = {each["function"]["name"] for each in self._tools}
         outcomes = tuple(
@@ -156,10 +156,10 @@ class HarnessEnv:
         try:
             await self._episode_tools.workspace.close(is_over)
         finally:
-            await self._within.close(is_over)
+            await self._inner.close(is_over)
 
-    def _read(self, action: Action) -> tuple[Message, str | None]:
-        """With what to tell the model, if its call cannot be read."""
+    def _parse(self, action: Action) -> tuple[Message, str | None]:
+        """Parses a turn into a message. Also returns an error for the model if a call is bad."""
         if not self._tools:
             return Message("assistant", action.text), None
         try:
@@ -167,12 +167,12 @@ class HarnessEnv:
             parts = read(action.text, self._tools, action.is_thinking, action.is_cut)
             return Message("assistant", *parts), None
         except MalformedCallError as error:
-            complaint = (
+            parse_error = (
                 f"Error: the call cannot be read: {error}. Write:\n{self._tool_format.example}"
             )
-            return Message("assistant", action.text, (_UNREADABLE,)), complaint
+            return Message("assistant", action.text, (_UNREADABLE,)), parse_error
 
-    def _note(self, action: Action, message: Message, results: Sequence[str]) -> None:
+    def _record(self, action: Action, message: Message, results: Sequence[str]) -> None:
         if self._transcript:
             messages = [message, *(Message("tool", each) for each in results)]
             self._transcript.add(messages, action)

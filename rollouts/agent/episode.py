@@ -1,7 +1,7 @@
-"""One attempt at a task: sample a turn, hand it to the scene, and go on to a limit or an end.
+"""One attempt at a task: sample a turn, pass it to the `AgentEnv`, and repeat to a limit or an end.
 
-The context changes only by the pieces that are reported. A turn's tokens are committed before
-the scene acts on them. At any limit the reward so far stands. After a failure the next attempt
+The context changes only by the pieces that are reported. A turn's tokens are committed before the
+environment acts on them. At any limit the reward so far stands. After a failure the next attempt
 repeats the failed call, since sampling afresh would teach the policy to escape rewards by a crash.
 """
 
@@ -48,7 +48,7 @@ class StartEpisode(EpisodeSpec, frozen=True, kw_only=True):
     preface: str = ""
     """What the model reads before the first observation."""
     pieces: Sequence[Piece] = ()
-    """What is stored of this attempt, where another process began it."""
+    """The stored pieces to resume from, if another process began this trajectory."""
     env_snapshot: bytes | None = None
 
 
@@ -68,7 +68,7 @@ class WorkerContext:
 class Episode:
     def __init__(self, start: StartEpisode, env: AgentEnv, worker_context: WorkerContext) -> None:
         self.is_over = False
-        """No process will take it up again."""
+        """Whether the episode has ended for good, so that no process will resume it."""
         self._start, self._env, self._worker_context = start, env, worker_context
         self._chat = worker_context.chat.with_options(start.harness.template_options)
         self._context = TokenContext(
@@ -78,7 +78,7 @@ class Episode:
         self._engine = worker_context.engines[start.engine]
         self._rank = start.rank
         self._kv_version: int | None = None
-        self._committed: asyncio.Event | None = None  # set once the last piece is
+        self._committed: asyncio.Event | None = None  # set once the last piece is committed
         self._pieces = 0
         self._reward = 0.0
 
@@ -100,7 +100,7 @@ class Episode:
                     and result.retryable
                     and not self._start.is_last_attempt
                 ):
-                    is_closed = True  # first, as the next attempt takes its folder and its sandbox
+                    is_closed = True  # close first: the retry reuses its folder and sandbox
                     await self._env.close(is_over=not result.keeps_turns)
                 committed = self._worker_context.reporter.send(result)
             finally:
@@ -126,9 +126,9 @@ class Episode:
         return TrajectoryFinished(*attempt, self._reward, stop.value)
 
     async def _play(self) -> StopReason:
-        """The result leaves with the last piece, so a stored, running attempt has a turn to go."""
+        """The result is sent with the last piece, so a resumed attempt always has a turn left."""
         context, limit = self._context, self._worker_context.max_context
-        await (self._recall() if self._start.pieces else self._open())
+        await (self._resume() if self._start.pieces else self._open())
         if context.turn_start >= limit and not (context.turns or context.sampled_tokens):
             raise FinalError(
                 f"its prompt has {len(context.ids)} tokens, and max_context is {limit}"
@@ -163,13 +163,13 @@ class Episode:
         )
         self._add(prompted, observed)
 
-    async def _recall(self) -> None:
+    async def _resume(self) -> None:
         start, turns = self._start, []
         for piece in start.pieces:
             if isinstance(piece, Stepped):
                 action = self._context.action(piece.action)
                 turns.append(PastTurn(action, piece.observation, piece.results, piece.reward))
-            self._take_in(piece)
+            self._apply(piece)
         first = start.pieces[0]
         assert isinstance(first, Prompted)
         self._start = replace(start, pieces=(), env_snapshot=None, workspace=())
@@ -177,9 +177,9 @@ class Episode:
 
     async def _sample_turn(self) -> None:
         start, context = self._start, self._context
-        seed = start.sampling_seed  # a draw depends on its position, which a new segment repeats
+        seed = start.sampling_seed  # varied by segment below, as token positions repeat
         finished = context.is_turn_over
-        while not finished:  # again after each hand-over
+        while not finished:  # repeats after each move to another engine
             request = Request(
                 stream=self._stream,
                 trajectory=start.trajectory,
@@ -212,11 +212,11 @@ class Episode:
             await self._committed.wait()
         step = (observed := await self._env.step(action)).step
         stop = self._stop_reason(step)
-        sequel = None if stop else self._sequel(observed)
-        stop = stop or (None if sequel else StopReason.MAX_CONTEXT)
+        follow_up = None if stop else self._follow_up(observed)
+        stop = stop or (None if follow_up else StopReason.MAX_CONTEXT)
         grade = await self._env.grade() if stop else Grade()
         reward = step.reward + grade.reward
-        ids = sequel if isinstance(sequel, tuple) else ()
+        ids = follow_up if isinstance(follow_up, tuple) else ()
         waited_s = time.monotonic() - began
         stepped = Stepped(
             *(action.text, step.observation, reward, ids, waited_s, step.max_turn_tokens),
@@ -229,25 +229,27 @@ class Episode:
             grading=grade.details,
         )
         self._add(stepped, observed)
-        if isinstance(sequel, Rewritten | SummaryAsked):
-            self._add(sequel)  # with no wait between them, the two are committed together
+        if isinstance(follow_up, Rewritten | SummaryAsked):
+            self._add(follow_up)  # with no wait between them, the two are committed together
         return stop
 
-    def _sequel(self, observed: Observation) -> tuple[int, ...] | Rewritten | SummaryAsked | None:
-        """The ids that show the cue, or what is done in their place. None if it does not fit."""
+    def _follow_up(
+        self, observed: Observation
+    ) -> tuple[int, ...] | Rewritten | SummaryAsked | None:
+        """Returns the observation's ids, a rewrite or a summary request. None if nothing fits."""
         context, limit = self._context, self._worker_context.max_context
-        sequel: Rewritten | SummaryAsked | None
+        follow_up: Rewritten | SummaryAsked | None
         if observed.step.is_too_long or self._chat.overflows(observed.messages, limit):
             return None
         if observed.is_whole:
-            sequel = Rewritten(tuple(self._chat.prompt(observed.messages, observed.tools)))
+            follow_up = Rewritten(tuple(self._chat.prompt(observed.messages, observed.tools)))
         else:
             shown = self._chat.follow_up(
                 observed.messages, context.ids[-1], observed.calls, observed.first_call
             )
-            if (sequel := context.room_for(shown)) is None:
+            if (follow_up := context.make_room(shown)) is None:
                 return tuple(shown) if len(context.ids) + len(shown) < limit else None
-        return sequel if len(sequel.token_ids) < limit else None
+        return follow_up if len(follow_up.token_ids) < limit else None
 
     def _stop_reason(self, step: Step) -> StopReason | None:
         if step.terminated:
@@ -265,10 +267,10 @@ class Episode:
         states = (observed.step.snapshot, observed.workspace) if observed else (None, None)
         report = PieceAdded(start.trajectory, start.attempt, self._pieces, piece, *states)
         self._committed = self._worker_context.reporter.send(report)
-        self._take_in(piece)
+        self._apply(piece)
 
-    def _take_in(self, piece: Piece) -> None:
-        self._context.take_in(piece)
+    def _apply(self, piece: Piece) -> None:
+        self._context.apply(piece)
         self._pieces += 1
         if isinstance(piece, Rewritten):
             self._kv_version = None

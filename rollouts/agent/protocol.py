@@ -1,4 +1,4 @@
-"""What answers the model's turns: a task under our harness, or an outside agent."""
+"""`AgentEnv`, which answers the model's turns for a task under a harness or an outside agent."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -14,7 +14,7 @@ from rollouts.types.tasks import Step, Task
 
 
 class EpisodeSpec(Struct, frozen=True, kw_only=True):
-    """What a scene is set from."""
+    """The task and the settings from which an episode's `AgentEnv` is made."""
 
     source: int
     task: Task
@@ -23,27 +23,27 @@ class EpisodeSpec(Struct, frozen=True, kw_only=True):
     harness: HarnessConfig = HarnessConfig()
     bundle: bytes = b""
     workspace: Sequence[bytes] = ()
-    """Its sandbox's snapshots, where another process began it."""
+    """The sandbox snapshots to restore, if another process began the episode."""
     has_group_reward: bool = False
-    """Its reward functions are called later, with its siblings."""
+    """Whether its reward functions are called later, on the whole group."""
 
 
 class Observation(Struct, frozen=True):
-    """A step, with how the model is shown it."""
+    """An environment's step, with the messages that show it to the model."""
 
     step: Step
     messages: Sequence[Message] = ()
     calls: Sequence[Call] = ()
-    """Those that its tool messages answer."""
+    """The tool calls that the tool messages answer."""
     results: tuple[str, ...] = ()
-    """Of several calls. The observation joins them."""
+    """Each call's result, if there were several. `step.observation` joins them."""
     is_whole: bool = False
-    """Its messages are a conversation of their own, and do not follow the last turn."""
+    """Whether the messages are a whole new conversation, instead of following the last turn."""
     tools: Sequence[Any] = ()
-    """The schemas that the chat template is to show, in a whole conversation."""
+    """The tool schemas for the chat template to show, if `is_whole`."""
     workspace: Snapshot | None = None
     first_call: int = 0
-    """How many calls came before its own. Some templates number them."""
+    """How many tool calls came before `calls`. Some chat templates number them."""
     outcomes: tuple[CallRecord, ...] = ()
 
 
@@ -55,7 +55,7 @@ class PastTurn(Struct, frozen=True):
 
 
 class History(Struct, frozen=True):
-    """What a scene had been through when it was lost."""
+    """The stored past of an episode, from which a lost `AgentEnv` is resumed."""
 
     seed: int
     opening: str
@@ -67,12 +67,12 @@ class AgentEnv(Protocol):
     async def open(self, seed: int) -> Observation: ...
 
     async def resume(self, history: History) -> None:
-        """In place of `open`."""
+        """Restores an episode that was begun elsewhere. It is called instead of `open`."""
 
     async def step(self, action: Action) -> Observation: ...
 
     async def grade(self) -> Grade:
-        """What the attempt earns as a whole, however it has ended, beside its turns' rewards."""
+        """Returns the final reward, however the attempt ended. It adds to the turns' rewards."""
 
     async def close(self, is_over: bool) -> None:
-        """Unless it is over, another process will take it up."""
+        """Releases resources. Unless `is_over`, another process will resume the episode."""

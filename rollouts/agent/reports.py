@@ -16,7 +16,7 @@ class PieceAdded(Struct, frozen=True):
     index: int
     piece: Piece
     env_snapshot: bytes | None = None
-    """The environment as the piece leaves it. The two are committed together."""
+    """The environment's state after this piece. The two are committed together."""
     workspace: Snapshot | None = None
 
 
@@ -35,7 +35,7 @@ class Reporter:
         return self._collecting
 
     async def collect(self) -> list[Report]:
-        """The next batch; empty after `close`. Asking for it says that the last is committed."""
+        """Returns the next batch, or [] after `close`. A call marks the last batch committed."""
         self._handed_over.set()
         batch = await self._reports.take()
         self._handed_over, self._collecting = self._collecting, asyncio.Event()

@@ -37,7 +37,7 @@ class Transcript:
         self._replied = self._version = 0
 
     def add(self, messages: Sequence[Message], action: Action | None = None) -> None:
-        """With `action`, the first of them is what was made of that turn."""
+        """Records messages. With `action`, the first message is the parsed form of that turn."""
         if action:
             if self._grader.source.functions:
                 told = [each.content for each in self._messages[self._replied :]]

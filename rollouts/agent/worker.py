@@ -21,7 +21,7 @@ class EpisodeWorker:
         self._fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def serve(self) -> None:
-        """Raises if an episode meets a fault of ours. An environment's fault is only reported."""
+        """Raises if an episode hits an internal error. Environment errors are only reported."""
         await self._fault
 
     def fail(self, error: BaseException) -> None:

@@ -1,8 +1,8 @@
 """Confines an outside agent with bubblewrap.
 
-It sees its folder, the files named in its command and the modules that those import, its
-interpreter, and `sandbox.mounts`. Unless `sandbox.network` is set, it has
-a network of its own, in which only the gateway listens.
+The agent sees its folder, the files named in its command, the modules that those import, its
+interpreter, and `sandbox.mounts`. Unless `sandbox.network` is set, it has a network namespace of
+its own, in which only the gateway listens.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from rollouts.sandbox.bubblewrap import service_command
 from rollouts.sandbox.mounts import installation_of, system_mounts
 
 GATEWAY_PORT = 28411
-"""In the agent's own network."""
+"""The gateway's port inside the agent's own network namespace."""
 _NETWORK_FILES = ("resolv.conf", "nsswitch.conf", "hosts", "ssl/certs", "pki/tls/certs")
 _HAND_OUT_A_PORT = f"""
 import os, signal, socket, sys
@@ -35,7 +35,7 @@ os.execvp(sys.argv[2], sys.argv[2:])
 
 
 class Confinement:
-    """Of one source's agents."""
+    """The bubblewrap mounts and command line for the agents of one source."""
 
     def __init__(
         self, command: Sequence[str], config: SandboxConfig, hidden: Sequence[str]
@@ -45,11 +45,11 @@ class Confinement:
         values = (word.partition("=")[2] if word.startswith("-") else word for word in command[1:])
         paths = [
             *(installation_of(Path(program).absolute()) if program else ()),
-            *(each for each in values if _may_be_shown(each)),
+            *(each for each in values if _may_be_mounted(each)),
             *(
                 file
                 for each in command
-                if each.endswith(".py") and _may_be_shown(each)
+                if each.endswith(".py") and _may_be_mounted(each)
                 for file in with_imports(each)
             ),
             *config.mounts,
@@ -64,9 +64,9 @@ class Confinement:
     def command(
         self, readable: Path, writable: Sequence[Path], channel: socket.socket, stack: ExitStack
     ) -> tuple[list[str], list[int]]:
-        """What stands before the agent's command, and the descriptors that it needs.
+        """Returns the prefix for the agent's command, and the file descriptors to pass to it.
 
-        Without the host's network, it sends a listening socket of its own through `channel`.
+        Without the host's network, the sandbox sends back a listening socket through `channel`.
         """
         mounts = self._mounts._replace(bound={**self._mounts.bound, str(readable): str(readable)})
         words, passed = service_command(mounts, writable, self.has_network, self._tmp_bytes, stack)
@@ -77,7 +77,7 @@ class Confinement:
 
 
 async def listening_socket(channel: socket.socket) -> socket.socket | None:
-    """The one that the sandbox sends. None if it has ended without sending one."""
+    """Receives the sandbox's listening socket. Returns None if it exits without sending one."""
     loop, has_data = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(channel, has_data.set)
     try:
@@ -90,10 +90,10 @@ async def listening_socket(channel: socket.socket) -> socket.socket | None:
     return socket.socket(fileno=descriptors[0]) if descriptors else None
 
 
-def _may_be_shown(word: str) -> bool:
-    """Not a top folder, as a word such as "/" or "/tmp" would lay open much of the host."""
+def _may_be_mounted(word: str) -> bool:
+    """Whether to mount this path. A top folder such as "/tmp" would expose much of the host."""
     path = Path(os.path.normpath(word))
     is_special = path.parts[1:2] in (("dev",), ("proc",), ("sys",))
     is_deep = len(path.parts) > 2 and path != Path.home()
-    is_there = os.access(path, os.F_OK)  # which no word makes raise, however long it is
+    is_there = os.access(path, os.F_OK)  # does not raise, however long the word is
     return path.is_absolute() and is_there and not is_special and (is_deep or path.is_file())

@@ -1,7 +1,7 @@
-"""An outside agent as a scene: each of its requests is a cue, and each turn answers one.
+"""An outside agent as an `AgentEnv`: each request is an observation, and each turn answers one.
 
 A request that only adds to the last exchange continues its tokens. Any other starts a segment. A
-lost agent is started again and given its stored answers, so long as it asks the same.
+lost agent is restarted and given its stored answers, as long as it repeats the same requests.
 """
 
 import asyncio
@@ -42,19 +42,19 @@ class OutsideAgentEnv:
         self._tool_format, self._transcript = tool_format, transcript
         self._stack = AsyncExitStack()
         self._weight = dict(launcher.source.weighted_rewards).get("agent")
-        """Of what it writes to its reward file. None unless it grades itself."""
+        """The weight of the reward that the agent writes. None unless it grades itself."""
         self._turns, self._rewarded = 0, 0.0
-        self._asked: PendingRequest | None = None  # and not yet answered
-        self._name, self._digest = name, sha256()  # of all that it has asked
+        self._asked: PendingRequest | None = None  # the request that awaits an answer
+        self._name, self._digest = name, sha256()  # a hash of all the agent's requests
 
     async def open(self, seed: int) -> Observation:
         row, problem = self._transcript.row, self._transcript.problem
         running = self._launcher.running(self._name, row, problem, seed)
         self._agent = await self._stack.enter_async_context(running)
-        if not (asked := await self._next()):
+        if not (asked := await self._next_request()):
             raise EnvError(f"the agent ended without a request{self._agent.log_tail()}")
         self._asked = asked
-        return self._whole(asked.question, 0.0)
+        return self._new_segment(asked.question, 0.0)
 
     async def resume(self, history: History) -> None:
         observed, seen = await self.open(history.seed), history.opening
@@ -75,7 +75,7 @@ class OutsideAgentEnv:
         answer, is_exact = self._answer(before, action)
         self._asked.answer.set_result(answer)
         self._transcript.add([answer.message], replace(action, is_cut=action.is_cut and is_exact))
-        asked = self._asked = await self._next(action.is_last)
+        asked = self._asked = await self._next_request(action.is_last)
         if (
             self._weight is not None
             and not (asked or action.is_last)
@@ -88,16 +88,16 @@ class OutsideAgentEnv:
         if not asked:
             return Observation(Step("", reward, terminated=True))
         question = asked.question
-        if not (is_exact and (added := _added(before, answer.message, question))):
-            return self._whole(question, reward)
+        if not (is_exact and (added := _appended(before, answer.message, question))):
+            return self._new_segment(question, reward)
         self._transcript.add(added)
         text = "\n".join(each.content for each in added)
         step = self._step(text, reward, question, added)
         earlier = sum(len(each.calls) for each in before.messages)
-        return self._tool_format.sequel(step, added, answer.message.calls, earlier)
+        return self._tool_format.follow_up(step, added, answer.message.calls, earlier)
 
     async def grade(self) -> Grade:
-        """Hidden tests and a judge get a copy of the files that it has left."""
+        """Grades the episode. Hidden tests and the judge get a copy of the agent's files."""
         late_reward = await self._let_finish()
         problem, workspace = self._transcript.problem, self._transcript.workspace
         if problem.deliverables or (problem.tests and problem.tests.is_on_workspace):
@@ -126,10 +126,10 @@ class OutsideAgentEnv:
         return reward
 
     async def _let_finish(self) -> float:
-        """At a limit, an agent that grades itself gets empty replies until it ends.
+        """At a limit, sends empty replies to a self-grading agent until it exits.
 
-        Returns its last grade. One that pays for every reply pays for the empty ones too, and that
-        is taken off, or reaching a limit would be a way to earn.
+        Returns the reward that it adds meanwhile. Any reward that it pays for every reply is
+        subtracted for the empty ones, or reaching a limit would be a way to earn.
         """
         gains: list[float] = []
         with suppress(EnvError, TimeoutError):
@@ -138,7 +138,7 @@ class OutsideAgentEnv:
                     number = self._turns + len(gains) + 1
                     empty = ChatResponse(number, Message("assistant", ""), "length", 0, 0)
                     self._asked.answer.set_result(empty)
-                    self._asked = await self._next(is_at_limit=True)
+                    self._asked = await self._next_request(is_at_limit=True)
                     gains.append(self._newly_earned())
         await self._agent.kill()
         usual = sorted(gains, key=abs)[(len(gains) - 1) // 2] if gains[1:] else 0.0
@@ -146,7 +146,7 @@ class OutsideAgentEnv:
         self._rewarded -= usual * len(gains)
         return late
 
-    def _whole(self, question: ChatRequest, reward: float) -> Observation:
+    def _new_segment(self, question: ChatRequest, reward: float) -> Observation:
         news = (question.messages, question.tools)
         step = self._step(question.messages[-1].content, reward, question, news)
         return self._tool_format.opening(step, question.messages, question.tools)
@@ -158,7 +158,7 @@ class OutsideAgentEnv:
         )
 
     def _answer(self, question: ChatRequest, action: Action) -> tuple[ChatResponse, bool]:
-        """And whether it has all that was sampled, which an engine does not stop at a string."""
+        """Returns the response, and whether it has the whole turn, uncut by a stop string."""
         ends = [at for each in question.stops if (at := action.text.find(each)) >= 0]
         message = Message("assistant", action.text[: min(ends, default=None)])
         is_cut = action.is_cut and not ends
@@ -172,10 +172,10 @@ class OutsideAgentEnv:
         tokens = action.prompt_tokens, len(action.token_ids)
         return ChatResponse(self._turns, message, reason, *tokens), not ends
 
-    async def _next(self, is_at_limit: bool = False) -> PendingRequest | None:
-        """None once the agent has ended. At a limit, how it ends is no failure."""
+    async def _next_request(self, is_at_limit: bool = False) -> PendingRequest | None:
+        """Returns the next request, or None if the agent exited. At a limit any status is fine."""
         timeout_s = self._config.env.timeout_s
-        asking, exited = asyncio.ensure_future(self._agent.line.asked.get()), self._agent.exited
+        asking, exited = asyncio.ensure_future(self._agent.endpoint.asked.get()), self._agent.exited
         either: list[asyncio.Future[Any]] = [asking, exited]
         try:
             done, _ = await asyncio.wait(
@@ -192,8 +192,8 @@ class OutsideAgentEnv:
         return None
 
 
-def _added(before: ChatRequest, reply: Message, now: ChatRequest) -> tuple[Message, ...]:
-    """The messages that follow the last exchange, if that is all that has changed."""
+def _appended(before: ChatRequest, reply: Message, now: ChatRequest) -> tuple[Message, ...]:
+    """Returns the messages that `now` appends to the last exchange, or () if more has changed."""
     count = len(before.messages)
     if now.tools != before.tools or now.messages[:count] != before.messages:
         return ()

@@ -35,16 +35,16 @@ class AgentProcess:
     def __init__(
         self,
         process: asyncio.subprocess.Process,
-        line: EpisodeEndpoint,
+        endpoint: EpisodeEndpoint,
         folder: Path,
         printed: Callable[[], bytes],
     ) -> None:
-        self.line, self.exited = line, asyncio.ensure_future(process.wait())
+        self.endpoint, self.exited = endpoint, asyncio.ensure_future(process.wait())
         self._process, self._folder, self._printed = process, folder, printed
         self._is_killed = False
 
     def reward(self) -> float | None:
-        """The sum of the numbers in its reward file so far. None if there are none."""
+        """Returns the sum of the numbers in the agent's reward file, or None if it is empty."""
         text = self.reward_text()
         with suppress(ValueError):
             if math.isfinite(total := sum(map(float, text.split()))):
@@ -61,7 +61,7 @@ class AgentProcess:
         return f": {lines[-1]}" if lines else ""
 
     def files(self, max_bytes: int) -> dict[str, bytes]:
-        """The plain files in its working folder. No link is followed."""
+        """Reads the regular files in the agent's working folder, without following links."""
         found, work = {}, self._folder / "work"
         for folder, _, names, descriptor in os.fwalk(work):
             for name in names:
@@ -98,17 +98,17 @@ class AgentLauncher:
     async def running(
         self, name: str, row: str, problem: Problem, seed: int
     ) -> AsyncIterator[AgentProcess]:
-        """Its folder is the same when it is started again, since agents often tell the model."""
+        """Runs one agent. A restart uses the same folder, as agents often put it in prompts."""
         has_own_network = self._confinement and not self._confinement.has_network
         async with AsyncExitStack() as stack:
-            line = await self._gateway.open_endpoint(GATEWAY_PORT if has_own_network else None)
-            stack.callback(self._gateway.close_endpoint, line)
+            endpoint = await self._gateway.open_endpoint(GATEWAY_PORT if has_own_network else None)
+            stack.callback(self._gateway.close_endpoint, endpoint)
             folder = stack.enter_context(scratch_folder(name=name))
-            stack.callback(remove_tree, folder / "work")  # whatever its modes and its depth
+            stack.callback(remove_tree, folder / "work")  # handles any permissions and depth
             _write_task(folder, row_for_agent(row, self.source), problem)
             ours, theirs = map(stack.enter_context, socket.socketpair())
             with theirs:
-                agent = await self._start(line, folder, problem, seed, theirs, stack)
+                agent = await self._start(endpoint, folder, problem, seed, theirs, stack)
             stack.push_async_callback(agent.kill)
             if has_own_network and (port := await listening_socket(ours)):
                 stack.callback((await self._gateway.serve_on(port)).close)
@@ -117,16 +117,16 @@ class AgentLauncher:
 
     async def _start(
         self,
-        line: EpisodeEndpoint,
+        endpoint: EpisodeEndpoint,
         folder: Path,
         problem: Problem,
         seed: int,
         channel: socket.socket,
         stack: AsyncExitStack,
     ) -> AgentProcess:
-        """No shell reads the command, so a prompt stays one word, whatever is in it."""
+        """Starts the agent without a shell, so a prompt stays one argument whatever it holds."""
         prompt = problem.messages[-1].content if problem.messages else ""
-        values = {"prompt": prompt, "task": str(folder / "task.json"), "base_url": line.url}
+        values = {"prompt": prompt, "task": str(folder / "task.json"), "base_url": endpoint.url}
         words = [
             re.sub(r"\{(prompt|task|base_url)\}", lambda found: values[found[1]], each)
             for each in self.source.agent
@@ -157,27 +157,27 @@ class AgentLauncher:
                     stderr=output,
                     pass_fds=passed,
                     cwd=folder / "work",
-                    env=self._environment(line, folder, seed),
+                    env=self._environment(endpoint, folder, seed),
                     start_new_session=True,
                 )
             except (OSError, ValueError) as error:
                 raise EnvError(f"the agent cannot be started: {error}") from error
-        return AgentProcess(process, line, folder, printed)
+        return AgentProcess(process, endpoint, folder, printed)
 
-    def _environment(self, line: EpisodeEndpoint, folder: Path, seed: int) -> dict[str, str]:
+    def _environment(self, endpoint: EpisodeEndpoint, folder: Path, seed: int) -> dict[str, str]:
         patterns = (*_ALWAYS_INHERITED, *self.source.agent_env)
         given = {k: v for k, v in os.environ.items() if any(fnmatchcase(k, e) for e in patterns)}
-        direct = (given.get("no_proxy") or given.get("NO_PROXY"), urlsplit(line.url).hostname)
+        direct = (given.get("no_proxy") or given.get("NO_PROXY"), urlsplit(endpoint.url).hostname)
         return {
             **given,
-            **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), line.url),
+            **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), endpoint.url),
             **dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(filter(None, direct))),
             **(
                 {"HOME": "/tmp", "TMPDIR": "/tmp"}
                 if self._confinement
                 else {"HOME": str(Path.home())}
             ),
-            "OPENAI_API_KEY": line.key,
+            "OPENAI_API_KEY": endpoint.key,
             "OPENAI_MODEL": MODEL,
             "PATH": search_path(),  # so that `python` is Rollover's own
             "ROLLOVER_TASK": str(folder / "task.json"),

@@ -20,7 +20,7 @@ _SECRET_KEYS = {
 
 
 def row_for_agent(row: str, source: AgentSource) -> str:
-    """An agent that grades itself gets the whole row, as does one that can read the task file."""
+    """Removes the row's secrets, unless the agent grades itself or is unconfined."""
     if source.grades_itself or not source.confined:
         return row
     if allowed := set(map(plain_key, source.agent_keys)):

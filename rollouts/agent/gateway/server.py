@@ -1,7 +1,7 @@
-"""The endpoint. Each episode has a line of its own: a URL, and a key that opens no other.
+"""The gateway's HTTP server. Each episode has its own endpoint: a URL, and a key for it alone.
 
-A reply may take as long as an update does. Meanwhile the connection carries filler, so that no
-client times out, and a request that is sent again gets the turn that it had already begun.
+A reply may take as long as an update does. Meanwhile the server sends keep-alive bytes, so that no
+client times out. A request that is sent again gets the turn that was already begun for it.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from rollouts.types.tasks import EnvError
 KEEP_ALIVE_S = 0.5
 MAX_BODY_BYTES = 2**26
 MAX_WAITING = 256
-"""Requests of one episode."""
+"""The most unanswered requests that one episode may have."""
 
 
 @dataclass(eq=False)
@@ -36,7 +36,7 @@ class EpisodeEndpoint:
     key: str = field(default_factory=lambda: f"sk-{secrets.token_hex(24)}")
     asked: asyncio.Queue[PendingRequest] = field(default_factory=asyncio.Queue)
     abandoned: list[PendingRequest] = field(default_factory=list)
-    """Those whose clients hung up before they were answered."""
+    """The requests whose clients hung up before they were answered."""
     unanswered: set[PendingRequest] = field(default_factory=set)
 
 
@@ -46,18 +46,18 @@ class Gateway:
         self._endpoints: dict[str, EpisodeEndpoint] = {}
         self._starting = asyncio.Lock()
         app = web.Application(client_max_size=MAX_BODY_BYTES)
-        app.router.add_post("/{line}/v1/chat/completions", self._chat)
-        app.router.add_get("/{line}/v1/models", self._models)
+        app.router.add_post("/{endpoint}/v1/chat/completions", self._chat)
+        app.router.add_get("/{endpoint}/v1/models", self._models)
         app.router.add_route("*", "/{rest:.*}", self._unknown)
         self._runner = web.AppRunner(
             app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1
         )
 
     async def open_endpoint(self, own_port: int | None = None) -> EpisodeEndpoint:
-        """With `own_port`, its agent has a network of its own, which `serve_on` is to reach."""
+        """`own_port` is for an agent in its own network, whose socket then goes to `serve_on`."""
         async with self._starting:
             if not self._runner.server:
-                with scratch_folder():  # which removes the folders of dead workers' agents
+                with scratch_folder():  # this also removes the folders of dead workers' agents
                     await self._runner.setup()
             if not (self._root or own_port):
                 try:
@@ -74,8 +74,8 @@ class Gateway:
         return self._endpoints[name]
 
     async def serve_on(self, listening: socket.socket) -> asyncio.Server:
-        """Until the caller closes what this returns."""
-        assert self._runner.server, "a line is open"
+        """Serves the gateway on this socket, until the caller closes the returned server."""
+        assert self._runner.server, "an endpoint is open"
         loop = asyncio.get_running_loop()
         return await loop.create_server(self._runner.server, sock=listening, backlog=4096)
 
@@ -88,7 +88,7 @@ class Gateway:
         await self._runner.cleanup()
 
     def _endpoint(self, request: web.Request) -> EpisodeEndpoint | None:
-        endpoint = self._endpoints.get(request.match_info["line"])
+        endpoint = self._endpoints.get(request.match_info["endpoint"])
         key = request.headers.get("Authorization", "").encode(errors="replace")
         return (
             endpoint
@@ -109,7 +109,7 @@ class Gateway:
         if not (endpoint := self._endpoint(request)):
             return _wrong_key()
         try:
-            question = wire.read_question(await request.read())
+            question = wire.parse_request(await request.read())
         except ValueError as error:
             return _refusal(400, str(error), "invalid_request")
         if endpoint.name not in self._endpoints:
@@ -140,7 +140,7 @@ async def _deliver(
     await response.prepare(request)
     while not (await asyncio.wait([asked.answer], timeout=KEEP_ALIVE_S))[0]:
         await response.write(b":\n\n" if question.is_streamed else b" ")
-    if asked.answer.cancelled():  # the episode is over, and a broken reply must look broken
+    if asked.answer.cancelled():  # the episode is over, so the client must see an error
         if request.transport:
             request.transport.abort()
     elif question.is_streamed:

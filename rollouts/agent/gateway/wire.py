@@ -1,4 +1,4 @@
-"""OpenAI's chat completions, as an agent asks for them and as it is answered."""
+"""Parses requests and encodes responses in OpenAI's chat completions format."""
 
 import json
 import time
@@ -35,7 +35,7 @@ class _StreamOptions(Struct):
 
 
 class _Body(Struct):
-    """Settings of the sampler are not read: training needs the run's own."""
+    """A request's body. Its sampling settings are ignored, as training needs the run's own."""
 
     messages: Annotated[list[Any], Meta(min_length=1)]
     model: str = MODEL
@@ -61,15 +61,15 @@ class ChatRequest(Struct, frozen=True):
 
 class ChatResponse(Struct, frozen=True):
     turn: int
-    """Ids come from it, so that an agent that is started again is told just the same."""
+    """The completion's and calls' ids derive from this, so a restarted agent gets the same ids."""
     message: Message
     finish_reason: str
     prompt_tokens: int
     completion_tokens: int
 
 
-def read_question(data: bytes) -> ChatRequest:
-    """Raises `ValueError`, with a message for the agent."""
+def parse_request(data: bytes) -> ChatRequest:
+    """Parses a request's body. Raises `ValueError`, with a message for the agent."""
     try:
         body = msgspec.json.decode(data, type=_Body)
         msgspec.convert(body.tools, list[_Tool] | None)
@@ -102,7 +102,7 @@ def completion(question: ChatRequest, answer: ChatResponse) -> bytes:
 
 
 def events(question: ChatRequest, answer: ChatResponse) -> Iterator[bytes]:
-    """The data of a stream. The turn is whole by now, as it is stored before anyone acts on it."""
+    """Yields a stream's events. The turn is already complete, as it is stored before it is sent."""
     kind = "chat.completion.chunk"
     deltas: list[dict[str, Any]] = [{"role": "assistant", "content": answer.message.content}]
     deltas += [{"tool_calls": [e | {"index": n}]} for n, e in enumerate(_calls(answer))]

@@ -1,6 +1,6 @@
 """One episode's tools: its harness's, and those of its assignment.
 
-A call that is the model's mistake gets an error as its result.
+When the model makes a mistake in a call, the result is an error message for it to read.
 """
 
 import json
@@ -45,7 +45,7 @@ class EpisodeTools:
         return result[: limit // 2] + gap + result[limit // 2 - limit :]
 
     async def rest(self) -> tuple[bytes | None, Snapshot | None]:
-        """The snapshots of the assignment and of the workspace, where they have changed."""
+        """Pauses the sandbox. Returns snapshots of the assignment and workspace, if changed."""
         state = self._assignment.snapshot() if self._assignment else None
         return state, await self.workspace.rest()
 

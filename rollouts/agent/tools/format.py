@@ -1,4 +1,4 @@
-"""How a harness speaks of tools to one model: their schemas, calls to them, and their results."""
+"""Formats tool schemas, tool calls and tool results for one harness and one model."""
 
 import json
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ class ToolFormat:
         return self.format.write(_EXAMPLE)
 
     def opening(self, step: Step, messages: Sequence[Message], tools: Sequence[Any]) -> Observation:
-        """The harness's system prompt, the task's own and the tools' schemas are one message."""
+        """Merges the harness's and the task's system prompts and the schemas into one message."""
         is_native = bool(tools and self._native and self._harness.schema_style == "model")
         own = messages[0].content if messages[0].role == "system" else None
         parts = (
@@ -56,10 +56,10 @@ class ToolFormat:
         )
         system = "\n\n".join(filter(None, parts))
         shown = [Message("system", system)] if system or own is not None else []
-        shown += self._readable(messages[own is not None :])
+        shown += self._for_template(messages[own is not None :])
         return Observation(step, shown, is_whole=True, tools=tools if is_native else ())
 
-    def sequel(
+    def follow_up(
         self,
         step: Step,
         messages: Sequence[Message],
@@ -67,11 +67,11 @@ class ToolFormat:
         first_call: int = 0,
     ) -> Observation:
         native = calls if calls and self._native else ()
-        return Observation(step, self._readable(messages), native, first_call=first_call)
+        return Observation(step, self._for_template(messages), native, first_call=first_call)
 
     @cached_property
     def _native(self) -> CallFormat | None:
-        """The template's own, if it is wanted, and the template shows tools and their results."""
+        """The template's own call format, if it is wanted and the template renders tools."""
         if not (self._chat and self._harness.call_format == "model"):
             return None
         properties = {
@@ -90,14 +90,14 @@ class ToolFormat:
             return None
         called, header = text.partition("probe_user")[2], plain.partition("probe_text")[0]
         shared = commonprefix([called, header.rpartition("probe_user")[2]])  # noqa: RUF071
-        if shared.rfind("<") > shared.rfind(">"):  # two tags that begin alike
+        if shared.rfind("<") > shared.rfind(">"):  # the common prefix ends inside a tag
             shared = shared[: shared.rfind("<")]
         return learn_format(
             self._chat.until_end(called[len(shared) :].partition("probe_result")[0])
         )
 
-    def _readable(self, messages: Sequence[Message]) -> list[Message]:
-        """For a template that knows no tools, calls and results become ordinary messages."""
+    def _for_template(self, messages: Sequence[Message]) -> list[Message]:
+        """Turns calls and results into ordinary messages, unless the native format is in use."""
         if not any(each.calls or each.role == "tool" for each in messages) or self._native:
             return list(messages)
         readable = []
@@ -122,7 +122,7 @@ class ToolFormat:
 
 
 def _parameters(function: Any) -> list[tuple[str, str, bool, str]]:
-    """Each one's name, its type, whether it is required, and its description."""
+    """Lists each parameter's name, type, whether it is required, and description."""
     schema, listed = function.get("parameters") or {}, []
     for name, each in (schema.get("properties") or {}).items():
         rest = {k: v for k, v in each.items() if k not in ("description", "title")}

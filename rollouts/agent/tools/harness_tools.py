@@ -26,7 +26,7 @@ class HarnessTools:
         self._schemas: dict[str, Any] = {}
 
     async def schemas(self) -> Mapping[str, Any]:
-        """By name, in the harness's order. Raises `EnvError` unless all the tools load."""
+        """Returns schemas by name, in the harness's order. Raises `EnvError` if a tool is bad."""
         if not self._schemas:
             schemas = {}
             for tool in self.harness.tools:
@@ -41,7 +41,7 @@ class HarnessTools:
         return self._schemas
 
     async def call(self, call: Call) -> str:
-        """Of one of the user's."""
+        """Calls one of the user's tools in its host process."""
         tools = dict(zip(await self.schemas(), self.harness.tools, strict=True))
         return await self._hosts[tools[call.name]].call(call.arguments)
 

@@ -26,7 +26,7 @@ class _Tool:
         return HostResult(call, value=as_text(text))
 
     def raised(self, call: int, error: BaseException) -> HostResult:
-        """Most often the model's arguments were wrong, so it is told."""
+        """Returns the exception to the model, as its arguments are the usual cause."""
         kind = "" if isinstance(error, ArgumentError) else f"{type(error).__name__}: "
         return HostResult(call, value=as_text(f"Error: {kind}{error}"))
 
