@@ -1,6 +1,6 @@
 """Plays a source's real episode loop, with the model's turns taken from a file.
 
-It needs the model's tokenizer, and no weights or Ray.
+It needs the model's tokenizer, but no weights and no Ray.
 """
 
 import asyncio
@@ -51,7 +51,7 @@ class Script(Struct, frozen=True):
 class Played(Struct, frozen=True):
     row: int
     reward: float | None
-    """None if it failed, or ran out of replies."""
+    """None if the episode failed, or ran out of replies."""
     stop_reason: str
     turns: int
     messages: list[dict[str, str]]
@@ -74,7 +74,7 @@ def read_scripts(file: Path) -> list[Script]:
 async def play_scripts(
     config: Config, scripts: list[tuple[Script, Task, bytes]], has_group_reward: bool
 ) -> list[Played]:
-    """Each with its task and its bundle. For a group reward, the lines of one row are a group."""
+    """Plays each script on its task. For a group reward, the scripts of one row form a group."""
     folder = model_folder(config.model.name, weights=False)
     chat = ChatFormat(load_tokenizer(folder), end_token_ids(folder))
     limit = min(filter(None, (config.sampling.max_context, model_context(folder), 2**20)))
@@ -142,9 +142,8 @@ async def _play(
         preface=config.preface(config.tasks[0]),
     )
     reporter, reports = Reporter(), list[Report]()
-    worker_context = WorkerContext(
-        {0: _Reader(chat, iter(script.replies))}, chat, reporter, config.sampling, max_context
-    )
+    engines = {0: _ScriptedEngine(chat, iter(script.replies))}
+    worker_context = WorkerContext(engines, chat, reporter, config.sampling, max_context)
     episode = asyncio.create_task(Episode(start, factory.env(start), worker_context).run())
     episode.add_done_callback(lambda _: reporter.close())
     while batch := await reporter.collect():
@@ -170,8 +169,8 @@ async def _play(
     ), finished([pieces])
 
 
-class _Reader:
-    """Stands in an engine's place."""
+class _ScriptedEngine:
+    """A stand-in for an engine, which returns the scripted replies."""
 
     def __init__(self, chat: ChatFormat, replies: Iterator[str | ScriptedTurn]) -> None:
         self._chat, self._replies = chat, replies
@@ -191,4 +190,4 @@ class _Reader:
         )
 
     def tell(self, message: Notice) -> None:
-        """It keeps nothing."""
+        """Ignores the notice, as there is no KV cache or queue to update."""

@@ -42,24 +42,24 @@ class SampleTask(Struct):
     messages: list[dict[str, Any]]
     answer: Any = None
     reference_reward: float | None = None
-    """What a reply with that answer earns."""
+    """The reward for a reply that gives the row's own answer."""
     reference_reply: str | None = None
-    """The first form of it that earns something, or else the first of all."""
+    """The first phrasing of that answer that earns a reward, or else the first one tried."""
     empty_reward: float | None = None
-    """What doing nothing earns, where tests grade it."""
+    """The reward for doing nothing, if tests grade the task."""
 
 
 class SourceCheck(Struct):
     name: str
     tasks: int | None
-    """None if they are made as the run goes on."""
+    """The number of tasks, or None if they are generated during the run."""
     sample: list[SampleTask]
     notices: list[str]
 
 
 class Samples(NamedTuple):
     tasks: list[tuple[Task, bytes]]
-    """Each with its bundle."""
+    """Pairs of a task and its bundle."""
     notices: list[str]
 
 
@@ -68,13 +68,13 @@ class Check(Struct, omit_defaults=True):
     sample: list[SampleTask]
     sources: list[SourceCheck]
     episodes: list[Any] = []
-    """For each line of a file of replies, a `scripted.Played`."""
+    """A `replies.Played` for each line of the file of replies."""
 
 
 def check(
     config: Config, generated: Mapping[int, Samples] | None = None, replies: Path | None = None
 ) -> Check:
-    """Also opens the first tasks of each source, grades their own answers, and plays `replies`."""
+    """Checks the config, grades the first tasks' own answers, and plays `replies` if given."""
     check_local_models(config, weights=not replies)
     files = read_task_files(config)
     keep_bundles(config, files, None)
@@ -118,7 +118,7 @@ def _play(
     generated: Mapping[int, Samples],
     has_group_reward: bool,
 ) -> list[Any]:
-    from rollouts.analysis.check.replies import (  # which imports transformers
+    from rollouts.analysis.check.replies import (  # late, as it imports transformers
         play_scripts,
         read_scripts,
     )
@@ -150,10 +150,10 @@ async def _sample(
     factory: EnvFactory, config: Config, number: int, task: Task, bundle: bytes, is_grouped: bool
 ) -> SampleTask:
     with as_input_error(f"tasks[{number}], on task {task.id}"):
-        return await _try(factory, config, number, task, bundle, is_grouped)
+        return await _open_and_grade(factory, config, number, task, bundle, is_grouped)
 
 
-async def _try(
+async def _open_and_grade(
     factory: EnvFactory,
     config: Config,
     number: int,
@@ -161,7 +161,7 @@ async def _try(
     bundle: bytes,
     is_grouped: bool = False,
 ) -> SampleTask:
-    """With no harness, and with no agent started. A group reward is not tried on a lone reply."""
+    """Opens and grades a task without a harness. Outside agents and group rewards are not run."""
     source = config.tasks[number]
     problem = problem_in(source, task)
     if problem and (isinstance(source, AgentSource) or is_grouped):
@@ -175,7 +175,7 @@ async def _try(
         sampled = SampleTask(task.id, source.name, messages, answer)
         has_functions = isinstance(source, PromptSource) and source.functions
         if problem and (replies := problem.reference_replies()):
-            sampled.reference_reply, sampled.reference_reward = await _earning(env, replies)
+            sampled.reference_reply, sampled.reference_reward = await _first_rewarded(env, replies)
         elif problem and has_functions:
             lack = f". No answer was found in the row ({keys_text(json.loads(task.row))})"
             await _reward(env, ANY_REPLY, lack * (problem.answer is None))
@@ -186,8 +186,8 @@ async def _try(
         await env.close(is_over=True)
 
 
-async def _earning(env: AgentEnv, replies: Sequence[str]) -> tuple[str, float | None]:
-    """The first reply that earns something, or else the first of all, with its reward."""
+async def _first_rewarded(env: AgentEnv, replies: Sequence[str]) -> tuple[str, float | None]:
+    """Returns the first reply that earns a reward, or else the first reply, with its reward."""
     rewards = []
     for reply in replies:
         rewards.append(reward := await _reward(env, reply))
@@ -200,7 +200,7 @@ async def _reward(env: AgentEnv, reply: str, hint: str = "") -> float | None:
     try:
         await env.step(Action(reply))
         return (await env.grade()).reward
-    except MissingDependencyError:  # `source_warnings` names it
+    except MissingDependencyError:  # `source_warnings` reports it
         return None
     except EnvError as error:
         raise EnvError(f"{error}, for the reply {quoted(reply)}{hint}") from error

@@ -1,4 +1,4 @@
-"""What `rollover check` has found, for a person."""
+"""Formats the result of `rollover check` for the terminal."""
 
 from rollouts.analysis.check.samples import Check, SourceCheck
 from rollouts.base.terminal import printable, quoted

@@ -1,4 +1,4 @@
-"""What `check` warns of in a file of tasks: signs that its rewards would not be what was meant."""
+"""The warnings of `rollover check`: signs that a source's rewards are not what the user meant."""
 
 import json
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from rollouts.types.tasks import Task
 
 FIRST_TESTED = 5
 MOST_TESTED = 25
-"""After the first tasks, only one with a command or an import that none of those had."""
+"""Past `FIRST_TESTED`, a task is tested only if it needs a new command or import, up to this."""
 
 
 async def source_warnings(
@@ -35,14 +35,14 @@ async def source_warnings(
     if not isinstance(source, PromptSource):
         return []
     return [
-        *_unanswered(source, tasks),
-        *_hidden(source, tasks),
-        *await _untestable(factory, HiddenTests(config, source), tasks),
+        *_answer_warnings(source, tasks),
+        *_visible_key_warnings(source, tasks),
+        *await _test_warnings(factory, HiddenTests(config, source), tasks),
     ]
 
 
-def _unanswered(source: PromptSource, tasks: Sequence[Task]) -> list[str]:
-    """Only a user's function may do without an answer, and a mistyped key looks the same."""
+def _answer_warnings(source: PromptSource, tasks: Sequence[Task]) -> list[str]:
+    """Warns of rows with no answer. A user's function may need none, or the key may be mistyped."""
     problems = ((each, problem_in(source, each)) for each in tasks if source.functions)
     lacking = [task for task, problem in problems if problem and problem.answer is None]
     return [
@@ -52,8 +52,8 @@ def _unanswered(source: PromptSource, tasks: Sequence[Task]) -> list[str]:
     ]
 
 
-def _hidden(source: PromptSource, tasks: Sequence[Task]) -> list[str]:
-    """A row may hold its answer under any key, so the user is shown which the agent can read."""
+def _visible_key_warnings(source: PromptSource, tasks: Sequence[Task]) -> list[str]:
+    """Warns of the row's keys that the agent can read, as any of them might hold the answer."""
     if not (tasks and isinstance(source, AgentSource) and source.confined) or source.grades_itself:
         return []
     row = json.loads(row_for_agent(tasks[0].row, source))
@@ -68,7 +68,9 @@ def _hidden(source: PromptSource, tasks: Sequence[Task]) -> list[str]:
     return [warning] * bool(others)
 
 
-async def _untestable(factory: EnvFactory, reward: HiddenTests, tasks: Sequence[Task]) -> list[str]:
+async def _test_warnings(
+    factory: EnvFactory, reward: HiddenTests, tasks: Sequence[Task]
+) -> list[str]:
     source, warnings, seen, tested = reward.source, [], set[MissingDependency](), 0
     for task in (each for each in tasks if "test" in each.row.lower()):
         problem = problem_in(source, task)
@@ -79,11 +81,11 @@ async def _untestable(factory: EnvFactory, reward: HiddenTests, tasks: Sequence[
             continue
         seen, tested = seen | needs, tested + 1
         workspace = Workspace(factory.sandboxes, "check", {})
-        lacks, verdict = await reward.try_untouched(problem, workspace)
-        warnings += [f"{task.id}: {each}." for each in lacks]
-        if verdict.has_timed_out:
-            warnings.append(f"{task.id}: with nothing done, its tests {verdict.ending}.")
-        if verdict.has_passed and (isinstance(source, AgentSource) or tested > FIRST_TESTED):
+        missing, result = await reward.try_untouched(problem, workspace)
+        warnings += [f"{task.id}: {each}." for each in missing]
+        if result.has_timed_out:
+            warnings.append(f"{task.id}: with nothing done, its tests {result.ending}.")
+        if result.has_passed and (isinstance(source, AgentSource) or tested > FIRST_TESTED):
             warnings.append(f"{task.id}: its tests pass when nothing has been done.")
         if tested == MOST_TESTED:
             break

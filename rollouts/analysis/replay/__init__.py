@@ -1,1 +1,1 @@
-"""What can be done again from a stored run. Nothing here changes the run."""
+"""`rollover replay`: repeats parts of a stored run. Nothing here changes the run."""

@@ -9,7 +9,7 @@ from rollouts.store.claims import claim_new
 from rollouts.store.run_dir import RunDir
 
 _MODES = {"out": ["rescore"], "run_dir": ["train"], "set": ["train", "episode"]}
-"""What each option goes with."""
+"""The modes with which each option may be used."""
 
 
 def add_flags(parser: ArgumentParser) -> None:

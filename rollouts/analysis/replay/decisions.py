@@ -24,7 +24,7 @@ class Replayed(Struct, frozen=True):
     trajectories: int
     events: int
     decisions: int | None
-    """None where another scheduler revision wrote the journal, so that none were compared."""
+    """How many decisions were compared. None if another scheduler revision wrote the journal."""
 
 
 def replay(run_dir: RunDir) -> Replayed:

@@ -31,7 +31,7 @@ CHANGEABLE = (
 
 
 def replay_episode(run_dir: RunDir, name: str, overrides: list[str]) -> int:
-    """Returns its number of turns, or raises `RunError` at the first thing that differs."""
+    """Returns the episode's number of turns, or raises `RunError` at the first difference."""
     with open_run(run_dir) as database:
         row = find_row(run_dir, database, name, "--episode")
         with database.view() as view:
@@ -50,7 +50,7 @@ async def _play(
     number = [each.name for each in config.tasks].index(row["source"])
     source, task = config.tasks[number], Task(row["task_id"], row["task"])
     [harness] = [e for e in config.harnesses_of(source) if e.name == (row["harness"] or "")]
-    # Only the model's template says how it writes a call, and whether it opens reasoning.
+    # Only the chat template says how calls are written, and whether a turn starts in reasoning.
     from rollouts.models.loading import end_token_ids, load_tokenizer
 
     chat = ChatFormat(load_tokenizer(run_dir.checkpoint(0)), end_token_ids(run_dir.checkpoint(0)))

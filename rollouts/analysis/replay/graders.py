@@ -51,9 +51,9 @@ class Rescorer:
         return bool(self._conventional and self._conventional.takes_batches)
 
     def grade(self, batch: Sequence[Trajectory]) -> list[float | None]:
-        """Of siblings if it `takes_batches`, and else of one. None is for one that it passes over.
+        """Grades a group if `takes_batches`, or else one trajectory. None marks a skipped one.
 
-        It runs on the calling thread, so that a function may use signals.
+        The function runs on the calling thread, so that it may use signals.
         """
         conventional = self._conventional
         submissions = list(map(self._submission, batch)) if conventional else []
@@ -72,7 +72,7 @@ class Rescorer:
 
     def _response(self, trajectory: Trajectory) -> str:
         ids, texts = trajectory.token_ids, [each["content"] for each in trajectory.messages]
-        if trajectory.turns == 1:  # which needs no tokenizer
+        if trajectory.turns == 1:  # a single turn needs no tokenizer
             return texts[1]
         turns: list[tuple[Sequence[int] | str, Sequence[int] | str]] = []
         end = 0

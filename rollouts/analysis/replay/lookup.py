@@ -9,7 +9,7 @@ from rollouts.store.scan import all_batches
 
 
 def number_of(name: str, admitted: int, option: str) -> int:
-    """Where ids have gaps, the run may still lack it."""
+    """Parses a name such as "t12". It does not check that the run has that trajectory."""
     digits = name.removeprefix("t")
     if not (digits.isascii() and digits.isdecimal() and len(digits) < 19):
         raise unknown(name, admitted, option)

@@ -34,7 +34,7 @@ SCHEMA = pa.schema(
 
 
 class RescoreCounts(Struct):
-    """Of one source. The sums leave out the failures."""
+    """The totals for one source. The sums leave out trajectories that could not be graded."""
 
     graded: int = 0
     changed: int = 0
@@ -97,7 +97,7 @@ def _rows(
 def _graded(
     run_dir: RunDir, grader: Rescorer
 ) -> Iterator[tuple[Trajectory, float | None, str | None]]:
-    """With its new reward, or why it has none."""
+    """Yields each trajectory with its new reward, or with the reason that it has none."""
     for batch in _batches(run_dir, grader.takes_batches):
         rewards: list[float | None]
         try:
@@ -109,7 +109,7 @@ def _graded(
 
 
 def _batches(run_dir: RunDir, by_group: bool) -> Iterator[list[Trajectory]]:
-    """Of those that have a reward. A group is kept only until its last member has been read."""
+    """Yields rewarded trajectories, singly or by group. A group is held only until it is whole."""
     sizes: Counter[str] = Counter()
     if by_group:
         with open_run(run_dir) as database:

@@ -1,4 +1,4 @@
-"""One trajectory's story: its turns, and all that the scheduler heard or decided, and why."""
+"""One trajectory's timeline: its turns, and the scheduler's events and commands with reasons."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -26,11 +26,11 @@ def story(run_dir: RunDir, name: str) -> str:
             sources = enumerate(view.config().tasks)
             number, source = next((n, e) for n, e in sources if e.name == row["source"])
             is_judged = source.is_judged or number in view.rewards().by_group
-            teller = _Teller(row, is_judged, _first_kept_attempt(view, row))
+            timeline = _Timeline(row, is_judged, _first_kept_attempt(view, row))
             lines = [
                 f"{seconds:9.1f} s  {line}"
                 for seconds, entry in _entries(view)
-                for line in teller.lines(entry)
+                for line in timeline.lines(entry)
             ]
     title = f"{row['trajectory_id']}, of group {row['group_id']}: {row['outcome']}"
     parts = decoded(row)["reward_parts"] or {}
@@ -39,14 +39,14 @@ def story(run_dir: RunDir, name: str) -> str:
 
 
 def _first_kept_attempt(view: View, row: dict[str, Any]) -> int:
-    """The last that started afresh. Those after it went on from its turns."""
+    """Returns the last attempt that started afresh. Later attempts continued from its turns."""
     starts = (e for _, e in _entries(view) if isinstance(e, commands.StartTrajectory))
     own = (e for e in starts if f"t{e.trajectory}" == row["trajectory_id"] and not e.keeps_turns)
     return max(each.attempt for each in own) if row["attempts"] > 1 else 1
 
 
 def _entries(view: View) -> Iterator[tuple[float, _Entry]]:
-    """With the seconds since the first."""
+    """Yields the journal's events and commands, each with the seconds since the first."""
     event, decided = map(msgspec.msgpack.Decoder, (events.Event, list[commands.Command]))
     began = None
     for number, entry in view.journal():
@@ -59,7 +59,7 @@ def _entries(view: View) -> Iterator[tuple[float, _Entry]]:
             yield entry.time - began, each
 
 
-class _Teller:
+class _Timeline:
     def __init__(self, row: dict[str, Any], is_judged: bool, first_attempt: int) -> None:
         self._is_judged = is_judged
         self._trajectory, self._group = int(row["trajectory_id"][1:]), int(row["group_id"][1:])
@@ -109,7 +109,7 @@ class _Teller:
 
 
 def _turns(row: dict[str, Any]) -> Iterator[tuple[int, str]]:
-    """Each completed one, with the number of tokens that had been sampled at its end."""
+    """Yields the total tokens sampled by the end of each completed turn, and its description."""
     totals = list(accumulate(each is not None for each in row["versions"]))
     texts = [quoted(message["content"]) for message in row["messages"]]
     turns = zip(row["turn_rewards"], turn_spans(row), strict=False)

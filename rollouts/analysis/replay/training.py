@@ -1,4 +1,4 @@
-"""Makes a run's updates again from its stored batches, with no engine and no Ray.
+"""Repeats a run's updates from its stored batches, with no engine and no Ray.
 
 On the same kind of CPU, with the same settings, it gives the same weights.
 """
@@ -61,7 +61,7 @@ def train_again(
 
 
 def _settings(then: TrainConfig, now: TrainConfig, overrides: Sequence[str]) -> TrainConfig:
-    """An update's own, since a resumed run may have changed them, with what the user has set."""
+    """Applies the overrides to the update's stored settings, which a resume may have changed."""
     keys = (override.partition("=")[0].strip().partition(".") for override in overrides)
     names = [name for table, _, name in keys if table == "train"]
     if "" in names:
