@@ -52,7 +52,7 @@ class TaskFeed:
         return task
 
     async def solved_task(self, source: int, index: int) -> list[Exchange]:
-        """An episode of a synthesized task's scripted solver."""
+        """Returns the scripted solver's episode on one synthesized task, for SFT."""
         if source not in self._files:
             job = (source, derive_seed(self._config.seed, "solved", index))
             drawn: list[Exchange] = await self.synthesizers.do(lambda e: e.solved_task.remote(*job))

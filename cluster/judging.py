@@ -1,4 +1,4 @@
-"""Takes whole groups to the judge or to their reward functions, and brings their rewards back."""
+"""Gets a finished group's rewards from the judge or from reward functions, and submits them."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -64,5 +64,5 @@ class Judging:
             return [Reward(*each) for each in await self._judge.judge(case)]
         if isinstance(source, PromptSource) and (members := finished(pieces)):
             return await rewards_of(members, source, self._functions[number])
-        # A resume has taken the source's functions away.
+        # The run was resumed without this source's functions, so the turns' rewards stand.
         return [Reward(sum(e.reward for e in own if isinstance(e, Stepped))) for own in pieces]

@@ -1,4 +1,4 @@
-"""Checks a config, with the sources that only this package can read. It loads what those need."""
+"""`rollover check`, with the graph and assignment sources. Their modules are imported on demand."""
 
 import asyncio
 from collections.abc import Callable

@@ -23,16 +23,16 @@ class _Source(Protocol):
     notices: list[str]
 
     async def task(self, seed: int) -> tuple[Task, bytes]:
-        """With its bundle."""
+        """Returns the task for this seed, and its bundle."""
 
 
 class SynthesisActor:
     def __init__(self, config: Config | None = None) -> None:
-        """A crawl has no config."""
+        """`config` is None for a crawl, which only fetches and explores pages."""
         self._config = config or Config()
         self._fetcher = cache(Fetcher)
         self._graph = cache(read_graph)
-        self._room = cache(lambda graph: WriterContext(Site(self._graph(Path(graph)))))
+        self._site = cache(lambda graph: WriterContext(Site(self._graph(Path(graph)))))
         self._stream = cache(self._new_stream)
         self._source = cache(self._new_source)
 
@@ -62,4 +62,4 @@ class SynthesisActor:
         source = self._config.tasks[number]
         assert isinstance(source, GraphSource)
         part = Split(source.held_out, source.eval)
-        return Stream(self._room(source.graph), source.mix, part, self._config.sampling.max_turns)
+        return Stream(self._site(source.graph), source.mix, part, self._config.sampling.max_turns)

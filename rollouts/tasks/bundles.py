@@ -1,4 +1,4 @@
-"""What a synthesized task is played on, stored under the hash of its content.
+"""Stores bundles, the pages or files that synthesized tasks are played on, by content hash.
 
 An episode reads its bundle and never the live site, so a task stays the same for ever.
 """

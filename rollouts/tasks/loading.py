@@ -29,7 +29,7 @@ from rollouts.types.synthesized import ASSIGNMENT_TYPES, SynthesizedRow
 from rollouts.types.tasks import Task
 
 TaskFiles = Mapping[int, list[Task]]
-"""By the number of their source."""
+"""The tasks of each file, by the index of its source."""
 _METADATA = ("id", "split")
 
 
@@ -39,8 +39,8 @@ def read_task_files(config: Config) -> TaskFiles:
     for held_out, trained in permutations(files, 2):
         if not sources[held_out].eval or sources[trained].eval:
             continue
-        known = {_as_read(sources[trained], each) for each in files[trained]}
-        for task in (e for e in files[held_out] if _as_read(sources[held_out], e) in known):
+        known = {_duplicate_key(sources[trained], each) for each in files[trained]}
+        for task in (e for e in files[held_out] if _duplicate_key(sources[held_out], e) in known):
             raise InputError(
                 f"tasks[{held_out}] is for evaluation, but its task {task.id} is also in "
                 f"{config.task_files[trained]}, which is trained. Remove it from one of them."
@@ -48,8 +48,8 @@ def read_task_files(config: Config) -> TaskFiles:
     return files
 
 
-def _as_read(source: SourceConfig, task: Task) -> str:
-    """What the model reads of it. Any of a row may reach it through an environment or an agent."""
+def _duplicate_key(source: SourceConfig, task: Task) -> str:
+    """Returns a key for finding duplicates: the prompt and files, or else the whole row."""
     problem = problem_in(source, task)
     if problem and problem.messages:
         asked = (" ".join(e.content.split()) for e in problem.messages if e.role != "system")
@@ -59,7 +59,7 @@ def _as_read(source: SourceConfig, task: Task) -> str:
 
 
 def has_solutions(source: SourceConfig, tasks: list[Task]) -> bool:
-    """All its tasks are written from a graph, so that our scripted solver plays them."""
+    """Whether all the tasks were synthesized from a graph, so the scripted solver can play them."""
     are_synthesized = all(is_synthesized(source, json.loads(each.row)) for each in tasks)
     return are_synthesized and not assignment_types(source, tasks)
 
@@ -71,13 +71,13 @@ def assignment_types(source: SourceConfig, tasks: list[Task]) -> set[str]:
 
 
 def needs_of(config: Config, files: TaskFiles) -> dict[str, int]:
-    """Each type of assignment in the run, and a source that has it."""
+    """Maps each assignment type in the run to the index of a source that has it."""
     sources = enumerate(config.tasks)
     return {e: n for n, one in sources for e in sorted(assignment_types(one, files.get(n, [])))}
 
 
 def keep_bundles(config: Config, files: TaskFiles, folder: Path | None) -> None:
-    """Checks the bundles of synthesized tasks beside their files, and copies them."""
+    """Checks the bundles beside each task file, and copies them to `folder` if it is given."""
     for number, tasks in files.items():
         source = config.tasks[number]
         file, rows = Path(config.task_files[number]), _synthesized_rows(source, tasks)
@@ -98,7 +98,7 @@ def keep_bundles(config: Config, files: TaskFiles, folder: Path | None) -> None:
 
 
 def changed_files(config: Config, stored: TaskFiles) -> list[str]:
-    """Those that can still be read, and no longer hold the stored tasks."""
+    """Lists the task files that can still be read, but no longer hold the stored tasks."""
     changed = []
     for number, tasks in stored.items():
         with suppress(InputError):
@@ -108,7 +108,7 @@ def changed_files(config: Config, stored: TaskFiles) -> list[str]:
 
 
 def _synthesized_rows(source: SourceConfig, tasks: list[Task]) -> Iterator[SynthesizedRow]:
-    likely = (each for each in tasks if '"bundle"' in each.row)  # which spares parsing the others
+    likely = (each for each in tasks if '"bundle"' in each.row)  # avoids parsing other rows
     return filter(None, (synthesized_row(source, each) for each in likely))
 
 

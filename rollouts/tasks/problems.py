@@ -1,7 +1,7 @@
 """Finds the prompt, the answer and any tests in a row of a user's task file.
 
-Where a row could be read in two ways, it is refused. Every refusal is a `ValueError`, whose reason
-follows the row's place.
+An ambiguous row is refused. Every refusal is a `ValueError`, whose message is worded to follow
+the row's file and line.
 """
 
 import re
@@ -17,7 +17,7 @@ from rollouts.types.messages import Message, as_text, read_messages
 from rollouts.types.problems import CommandTests, Problem, ProgramTests, PythonTests, Tests
 
 Keys = Sequence[Sequence[str]]
-"""In order of precedence. A row may not have two of one rank that differ."""
+"""Groups of keys, in order of precedence. Two keys of one group may not differ in a row."""
 
 PROMPT_KEYS: Keys = [
     ["prompt"],
@@ -32,7 +32,7 @@ ANSWER_KEYS: Keys = [
     ["target", "output"],
 ]
 _PARTS_OF_A_QUESTION = ("choices", "options", "context", "passage", "article", "story", "table")
-_UNSEEN = ("images", "image", "videos", "video", "audios", "audio")
+_MEDIA_KEYS = ("images", "image", "videos", "video", "audios", "audio")
 
 
 def problem_of(row: Mapping[str, Any], source: PromptSource) -> Problem:
@@ -50,7 +50,7 @@ def problem_of(row: Mapping[str, Any], source: PromptSource) -> Problem:
     tests = _tests(row, messages[-1].content)
     if not (tests or source.functions):
         tests = _program_tests(row, source)
-    if tests and (cases := _texts(row, "test_list")):  # or nothing would name the function
+    if tests and (cases := _texts(row, "test_list")):  # a test shows the function's name
         content = f"{messages[-1].content}\n\nYour code should pass this test:\n{cases[0]}"
         messages = (*messages[:-1], Message("user", content))
     answer = None
@@ -62,7 +62,7 @@ def problem_of(row: Mapping[str, Any], source: PromptSource) -> Problem:
 
 
 def answer_of(row: Mapping[str, Any], key: str | None, is_for_function: bool) -> Any:
-    """For a user's function, which sees the whole row, the first of two answers will do."""
+    """Finds the row's answer. Conflicting answers are refused, unless a user's function grades."""
     answers = _first_rank(row, [[key]] if key else ANSWER_KEYS)
     if key and not answers:
         raise ValueError(f"has no {key} ({keys_text(row)}). Check answer_key")
@@ -80,7 +80,7 @@ def files_of(row: Mapping[str, Any], key: str) -> dict[str, bytes]:
         {p: text for p, text in files.items() if text is not None} if type(files) is dict else {}
     )
     if not all(isinstance(each, str) for each in texts.values()):
-        return {}  # it is some other column of the user's
+        return {}  # an unrelated column with the same name
     for path in texts:
         try:
             path_parts(path)
@@ -141,8 +141,8 @@ def _messages(row: Mapping[str, Any], source: PromptSource) -> tuple[Message, ..
 
 
 def _refuse_unused(row: Mapping[str, Any], source: PromptSource) -> None:
-    """An outside agent gets the row, and may use what Rollover does not."""
-    for key in () if isinstance(source, AgentSource) else _UNSEEN:
+    """Refuses a row with data that would be ignored. An outside agent may use media and tools."""
+    for key in () if isinstance(source, AgentSource) else _MEDIA_KEYS:
         if isinstance(value := lookup(row, key), list | dict) and value:
             raise ValueError(f"has {key}, and the model is shown only text. Remove that row or key")
     for key in (
@@ -158,7 +158,7 @@ def _refuse_unused(row: Mapping[str, Any], source: PromptSource) -> None:
 
 
 def _program_tests(row: Mapping[str, Any], source: PromptSource) -> ProgramTests | None:
-    """As APPS, TACO and CodeContests have them: in a column, or in the answer's place."""
+    """Finds input/output tests, as in APPS, TACO and CodeContests: in a column or the answer."""
     keys = [source.answer_key] if source.answer_key else ["input_output", *chain(*ANSWER_KEYS[:2])]
     values = (unpacked(e) if isinstance(e := lookup(row, key), str) else e for key in keys)
     for table in (each for each in (*values, row) if isinstance(each, Mapping)):

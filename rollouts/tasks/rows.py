@@ -21,11 +21,11 @@ _read_library = lru_cache(maxsize=8)(read_bundle)
 
 
 class Bundle(NamedTuple):
-    """What a task needs beside its row. It travels with the task, as nodes share no disk."""
+    """The data that a task needs beside its row. It is sent with the task: nodes share no disk."""
 
     data: bytes = b""
     is_kept: bool = False
-    """A catalog that has had it once does not need it again."""
+    """Whether workers cache the bundle, so that it is sent to each only once."""
 
 
 def seeded_task(config: Config, number: int, index: int) -> Task:
@@ -40,20 +40,20 @@ def is_synthesized(source: SourceConfig, row: dict[str, Any]) -> bool:
 
 
 def synthesized_row(source: SourceConfig, task: Task) -> SynthesizedRow | None:
-    """None for a task of the user's own."""
+    """Returns the parsed row of a synthesized task, or None for a user's own task."""
     if isinstance(source, HostedSource) or not is_synthesized(source, json.loads(task.row)):
         return None
     return row_of(task)
 
 
 def assigned_row(source: SourceConfig, task: Task) -> SynthesizedRow | None:
-    """None unless it is an assignment."""
+    """Returns the parsed row of an assignment, or None for any other task."""
     row = synthesized_row(source, task)
     return row if row and row.type in ASSIGNMENT_TYPES else None
 
 
 def problem_in(source: SourceConfig, task: Task) -> Problem | None:
-    """None for a task that has an environment."""
+    """Returns the task's problem, or None if the task is synthesized or has an environment."""
     if not isinstance(source, PromptSource) or is_synthesized(source, row := json.loads(task.row)):
         return None
     return problem_of(row, source)

@@ -20,7 +20,7 @@ class TaskFile:
         self._order: list[Task] = []
 
     def task(self, index: int) -> Task:
-        """Each pass over the file has every task once, in an order that only the seed decides."""
+        """Each epoch has every task once, in an order that depends only on the seed and epoch."""
         epoch, place = divmod(index, len(self.tasks))
         if epoch != self._epoch:
             shuffler = random.Random(derive_seed(self._seed, epoch))
@@ -31,7 +31,7 @@ class TaskFile:
 def read_tasks(
     path: Path, header_keys: Collection[str] = (), check: Callable[[FileRow], None] | None = None
 ) -> list[Task]:
-    """A task is named by its row's id where no other row has it, and else by file and line.
+    """Reads a task file. A task is named by its row's id if that is unique, else by file and line.
 
     `check` refuses a row with a `ValueError`.
     """

@@ -28,7 +28,7 @@ from synth.site import Site, Split
 
 DEFAULT_DIFFICULTY = 2
 EVAL_ONE_IN = 8
-"""Tasks are split by their content, as two seeds can give the same kernel."""
+"""One task in this many is for evaluation, chosen by content as two seeds can give one task."""
 
 _WRITERS: dict[str, Callable[[AssignmentOrder], AssignmentDraft]] = {
     **dict.fromkeys(OPERATORS, write_kernel),
@@ -90,7 +90,7 @@ def graph_subjects(
 
 
 class SourceGenerator:
-    """For a `[[tasks]]` entry that has a type."""
+    """Generates the assignments of one `[[tasks]]` entry that has a `type`."""
 
     def __init__(self, config: Config, number: int, read: Callable[[Path], Graph]) -> None:
         source = config.tasks[number]

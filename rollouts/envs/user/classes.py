@@ -8,7 +8,7 @@ from rollouts.types.tasks import EnvError
 
 
 def load_class(env: str) -> type:
-    """The class that "path/to/file.py:Name" names. A process loads only one."""
+    """Imports the class that "path/to/file.py:Name" names. A process loads only one class."""
     file, _, name = env.rpartition(":")
     path = Path(file)
     if not (path.is_file() and path.suffix == ".py"):
@@ -38,7 +38,7 @@ def _check_methods(kind: type) -> None:
 
 
 def _accepts(function: object, parameter: str) -> bool:
-    """The seed is passed by name, as Gymnasium passes it, and the others by position."""
+    """Whether the method takes its argument: `seed` by name, as in Gymnasium, others by place."""
     assert callable(function)
     signature = inspect.signature(function, follow_wrapped=False)
     try:

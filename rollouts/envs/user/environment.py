@@ -1,8 +1,8 @@
-"""A user's environment that outlives the process it runs in.
+"""Runs a user's environment in a host process, and rebuilds it if that process is lost.
 
 The instances of a class share a host process, unless they are isolated. When a shared host is
-lost, each is rebuilt from its snapshot, or by repeating its actions. Those that were in a call are
-suspects, and make that call again alone: only a failure there fails the attempt.
+lost, each is rebuilt from its snapshot, or by repeating its actions. Any that was in a call may
+be the cause, so it repeats the call in a private host: only a failure there fails the attempt.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ MAX_SUSPECTS_AT_ONCE = 8
 
 
 class EnvHosts:
-    """The processes of one class. No two classes share one, as their modules' names may clash."""
+    """The host processes of one class. Classes never share one, as module names may clash."""
 
     def __init__(
         self, env: str, timeout_s: float, isolate: bool = False, texts: Mapping[str, bytes] = {}
@@ -37,7 +37,7 @@ class EnvHosts:
         return self._shared
 
     def private(self) -> HostProcess:
-        """The caller must kill it."""
+        """Starts an unshared host process, which the caller must kill."""
         return HostProcess(self._hosted, self._timeout_s)
 
     @asynccontextmanager
@@ -76,7 +76,7 @@ class UserEnvironment:
         return await self._call(Open(self._row, seed, None, self._max_chars))
 
     async def resume(self, past: EnvHistory) -> None:
-        """It is rebuilt at its next step, as it is after losing its host."""
+        """Records the history. The instance is rebuilt from it at the next step."""
         self._seed, self._snapshot = past.seed, past.snapshot
         self._actions, self._observations = list(past.actions), list(past.observations)
 

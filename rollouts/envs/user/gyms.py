@@ -25,13 +25,13 @@ class ReasoningGym:
         try:
             score = self._dataset.score_answer(final_answer(action), self._entry)
         except Exception:  # some scorers raise at an answer in the wrong form
-            self._dataset.score_answer(self._entry["answer"], self._entry)  # and a broken one here
+            self._dataset.score_answer(self._entry["answer"], self._entry)  # a broken scorer raises
             score = 0.0
         return "", score, True, False, {}
 
 
 class Gem:
-    """GEM draws from the global generators, so each call has them to itself, in its own state."""
+    """A GEM environment. GEM uses the global RNGs, so each call locks them and sets their state."""
 
     def __init__(self, task: dict[str, Any]) -> None:
         self._numpy, self._seed = import_module("numpy.random"), task["seed"]
@@ -63,7 +63,7 @@ class Gem:
 
 
 def _with_suffix(observation: str, info: dict[str, Any]) -> str:
-    """GEM's games keep the board, and the call to move, apart from the observation."""
+    """Adds the prefix and suffix from `info`, where GEM's games put the board and the prompt."""
     return "\n".join(filter(None, (info.get("prefix"), observation, info.get("suffix"))))
 
 

@@ -51,7 +51,7 @@ class _Host:
     async def _answer(self, call: HostCall, writer: asyncio.StreamWriter) -> None:
         try:
             result = await self._carry_out(call)
-        except Exception as error:  # whatever a user's value did to the checks on it, too
+        except Exception as error:  # includes errors that a user's value raises when checked
             result = _failure(call.id, error)
         writer.write(frame(result))
 

@@ -46,7 +46,7 @@ class Instance:
             raise EnvError(f"reset must return (observation, info), not {returned!r:.80}")
         if request.snapshot is not None:
             await self._call("restore", self._env.restore, request.snapshot)
-        return replace(self._shown("reset", returned[0]), max_turn_tokens=_limit(returned[1]))
+        return replace(self._as_step("reset", returned[0]), max_turn_tokens=_limit(returned[1]))
 
     async def step(self, action: str) -> Step:
         returned = await self._call("step", self._env.step, action)
@@ -58,7 +58,7 @@ class Instance:
         observation, reward, terminated, truncated, info = returned
         if observation is None and (terminated or truncated):
             observation = ""
-        step = self._shown("step", observation)
+        step = self._as_step("step", observation)
         ends = {"terminated": bool(terminated), "truncated": bool(truncated)}
         return replace(step, reward=_reward(reward), max_turn_tokens=_limit(info), **ends)
 
@@ -71,7 +71,7 @@ class Instance:
         return bytes(state)
 
     def checksums(self) -> dict[str, str]:
-        """A checksum of each attribute, but for times, paths, ids and what cannot be pickled."""
+        """Hashes each attribute, except times, paths, ids and values that cannot be pickled."""
         slots = (
             each for kind in type(self._env).__mro__ for each in getattr(kind, "__slots__", ())
         )
@@ -90,8 +90,8 @@ class Instance:
         finally:
             self._thread.shutdown(wait=False)
 
-    def _shown(self, method: str, observation: object) -> Step:
-        """Of an observation that no context could hold, only the start leaves this process."""
+    def _as_step(self, method: str, observation: object) -> Step:
+        """Checks an observation. If no context could hold it, only its start is sent back."""
         if not isinstance(observation, str):
             raise EnvError(
                 f"{method} must give its observation as str, not {type(observation).__name__}"

@@ -1,4 +1,4 @@
-"""Finds an environment that ignores its seed, and so would be rebuilt with another state."""
+"""Detects an environment that ignores its seed, and so would be rebuilt in another state."""
 
 import json
 import time
@@ -11,12 +11,12 @@ from rollouts.types.tasks import EnvError
 
 TRIALS = 12
 ENOUGH_S = 10.0
-"""After this long, three trials will do."""
+"""After this many seconds, the check stops as soon as three trials are done."""
 _ACTIONS = ("7", "I do not know.")
 
 
 async def seed_problem(hosts: EnvHosts, row: str) -> str | None:
-    """Plays one seed several times: once in another process, where sets iterate otherwise."""
+    """Plays one seed several times, once in a second process where set order differs."""
     began = time.monotonic()
     async with hosts.quarantine() as host, hosts.quarantine() as other:
         first = await _trial(host, 0, row)
@@ -39,10 +39,10 @@ async def seed_problem(hosts: EnvHosts, row: str) -> str | None:
 async def _trial(host: HostProcess, instance: int, row: str) -> dict[str, object]:
     step = (await host.call(instance, Open(row, 0))).step
     seen: dict[str, object] = {"its first observation": step.observation}
-    with suppress(EnvError):  # it may refuse such actions
+    with suppress(EnvError):  # the environment may refuse these actions
         checksums = json.loads((await host.call(instance, Inspect())).value)
         seen |= {f"self.{name}": each for name, each in checksums.items()}
-        for action in _ACTIONS if step.snapshot is None else ():  # with one, it is not replayed
+        for action in _ACTIONS if step.snapshot is None else ():  # a snapshot spares it a replay
             step = (await host.call(instance, Act(action))).step
             seen[f"its answer to {action!r}"] = step.observation, step.reward
             if step.terminated or step.truncated:
