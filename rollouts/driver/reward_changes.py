@@ -46,7 +46,9 @@ async def reward_changes(
                 view, groups, source, RewardFunctions(source, config.env, texts)
             )
         apart = sum(
-            e.running for e in groups if e.frozen or any(m.id not in regraded for m in e.held)
+            e.running
+            for e in groups
+            if e.frozen is not None or any(m.id not in regraded for m in e.held)
         )
         sources.append(number)
         notices.append(

@@ -104,8 +104,9 @@ class Intake(Struct):
             self.evaluation.record(group.source, reward)
         elif reward is not None:
             source = self.sources[group.source]
+            if group.follows_mean:  # the first new reward has nothing to be compared with
+                group.prior = source.mean_reward if source.rewarded else reward
             source.record(reward)
-            group.prior = source.mean_reward if group.follows_mean else group.prior
             if source.tasks is not None:
                 source.tasks.setdefault(group.task, TaskRecord()).record(reward >= pass_reward)
 

@@ -130,9 +130,9 @@ class Audit:
 
     def _reward(self, expected: ExpectedTrajectory, reward: float) -> None:
         expected.reward = reward
-        self._rewards[expected.group.source].append(reward)
         if expected.group.follows_mean:
-            expected.group.prior = fmean(self._rewards[expected.group.source])
+            expected.group.prior = fmean(self._rewards[expected.group.source] or [reward])
+        self._rewards[expected.group.source].append(reward)
         self._stop(expected, Outcome.COLLECTED if expected.group.is_eval else None)
 
     def _judged(self, group: ExpectedGroup, event: saw.GroupJudged) -> None:

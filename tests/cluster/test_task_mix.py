@@ -97,7 +97,7 @@ def test_a_tournament_is_trained_across_a_kill_and_a_failure_is_no_zero(project,
     is_open, is_asked = threading.Event(), threading.Event()
 
     def instead(seen):
-        if "results" in (sft_data := material_of(seen)) and sft_data["task"].startswith("user"):
+        if "results" in (material := material_of(seen)) and material["task"].startswith("user"):
             is_asked.set()
             is_open.wait(60)
             return (403, {}, "no") if "refused" in sft_data["task"] else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
 
-from rollouts.agent.env_factory import EnvFactory
+from rollouts.agent.env_factory import EnvFactory, RunFiles
 from rollouts.agent.protocol import AgentEnv, EpisodeSpec
 from rollouts.analysis.replay.lookup import find_row
 from rollouts.base.errors import InputError, RunError
@@ -55,7 +55,7 @@ async def _play(
 
     chat = ChatFormat(load_tokenizer(run_dir.checkpoint(0)), end_token_ids(run_dir.checkpoint(0)))
     factory, bundle = (
-        EnvFactory(config, chat, "replay"),
+        EnvFactory(config, chat, "replay", RunFiles(folders=[str(run_dir.path)])),
         bundle_of(source, task, run_dir.bundles).data,
     )
     env = factory.env(
