@@ -100,7 +100,7 @@ def test_a_tournament_is_trained_across_a_kill_and_a_failure_is_no_zero(project,
         if "results" in (material := material_of(seen)) and material["task"].startswith("user"):
             is_asked.set()
             is_open.wait(60)
-            return (403, {}, "no") if "refused" in sft_data["task"] else None
+            return (403, {}, "no") if "refused" in material["task"] else None
         return None
 
     with judging(score, instead=instead) as server:
