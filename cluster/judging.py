@@ -10,6 +10,7 @@ from rollouts.driver.judge_cases import case_of
 from rollouts.rewards.functions import NO_VALUE, RewardFunctions
 from rollouts.rewards.judge.judge import Judge, JudgeError
 from rollouts.rewards.stored import finished, rewards_of
+from rollouts.sandbox.hosts.functions import HostPool
 from rollouts.scheduler.commands import Command, JudgeGroup
 from rollouts.scheduler.events import GroupJudged
 from rollouts.store.records import Reward
@@ -23,16 +24,10 @@ class Judging:
     ) -> None:
         self._context, self._dispatch = context, dispatch
         self._judge = Judge(context.config)
-        config = context.config
-        self._functions = {
-            n: RewardFunctions(e, config.env, context.code)
-            for n, e in enumerate(config.tasks)
-            if isinstance(e, PromptSource)
-        }
+        self._hosts = HostPool(context.config.env, context.code)
 
     async def close(self) -> None:
-        for each in self._functions.values():
-            await each.close()
+        await self._hosts.close()
 
     async def check(self) -> None:
         if any(source.is_judged for source in self._context.config.tasks):
@@ -57,12 +52,12 @@ class Judging:
     async def _rewards(self, command: JudgeGroup) -> Sequence[Reward | None]:
         config = self._context.config
         with self._context.coordinator.view() as view:
-            source = config.tasks[number := view.group(command.group).source]
+            source = config.tasks[view.group(command.group).source]
             case = case_of(view, config, command) if source.is_judged else None
             pieces = list(map(view.pieces, command.members))
         if case:
             return [Reward(*each) for each in await self._judge.judge(case)]
         if isinstance(source, PromptSource) and (members := finished(pieces)):
-            return await rewards_of(members, source, self._functions[number])
+            return await rewards_of(members, source, RewardFunctions(source, self._hosts))
         # The run was resumed without this source's functions, so the turns' rewards stand.
         return [Reward(sum(e.reward for e in own if isinstance(e, Stepped))) for own in pieces]

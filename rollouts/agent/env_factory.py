@@ -18,6 +18,7 @@ from rollouts.envs.factory import TaskEnvs
 from rollouts.models.chat import ChatFormat
 from rollouts.rewards.grader import Grader
 from rollouts.sandbox.grading import GradingSandboxes
+from rollouts.sandbox.hosts.functions import HostPool
 from rollouts.sandbox.protocol import Sandboxes
 from rollouts.sandbox.providers import open_sandboxes
 from rollouts.sandbox.workspace import Workspace
@@ -43,13 +44,14 @@ class EnvFactory:
         code, folders = files or RunFiles()
         self._hidden = [*folders, *config.task_files.values()]
         self._task_envs = TaskEnvs(config, code)
+        self.hosts = HostPool(config.env, code)
         self.graders = {
-            n: Grader(config, e, code)
+            n: Grader(config, e, self.hosts)
             for n, e in enumerate(config.tasks)
             if isinstance(e, PromptSource)
         }
         harnesses = (HarnessConfig(), *config.harnesses)
-        self.harness_tools = {each.name: HarnessTools(each, config.env) for each in harnesses}
+        self.harness_tools = {each.name: HarnessTools(each, self.hosts) for each in harnesses}
         self._tool_formats = {each.name: ToolFormat(each, chat) for each in harnesses}
         self.grading = GradingSandboxes(config, run_id)
         self._sandboxes: Sandboxes | None = None
@@ -102,14 +104,8 @@ class EnvFactory:
 
     async def close(self) -> None:
         async with AsyncExitStack() as stack:
-            parts = (
-                self._task_envs,
-                self._sandboxes,
-                self.grading,
-                self._gateway,
-                *self.graders.values(),
-            )
-            for each in (*parts, *self.harness_tools.values()):
+            parts = (self._task_envs, self._sandboxes, self.grading, self._gateway, self.hosts)
+            for each in parts:
                 if each:
                     stack.push_async_callback(each.close)
 

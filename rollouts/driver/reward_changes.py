@@ -9,6 +9,7 @@ from rollouts.config.schema import Config
 from rollouts.config.sources.files import PromptSource
 from rollouts.rewards.functions import RewardFunctions
 from rollouts.rewards.stored import finished, rewards_of
+from rollouts.sandbox.hosts.functions import HostPool
 from rollouts.scheduler.core import Scheduler
 from rollouts.scheduler.work import Group
 from rollouts.store.records import Reward, RewardSetup
@@ -42,9 +43,7 @@ async def reward_changes(
         source, count = config.tasks[number], len(regraded)
         groups = [e for e in scheduler.groups() if e.source == number and not e.is_judged]
         if isinstance(source, PromptSource) and now.others == then.others:
-            regraded |= await _regraded(
-                view, groups, source, RewardFunctions(source, config.env, texts)
-            )
+            regraded |= await _regraded(view, groups, source, HostPool(config.env, texts))
         apart = sum(
             e.running
             for e in groups
@@ -61,7 +60,7 @@ async def reward_changes(
 
 
 async def _regraded(
-    view: View, groups: Sequence[Group], source: PromptSource, functions: RewardFunctions
+    view: View, groups: Sequence[Group], source: PromptSource, pool: HostPool
 ) -> dict[int, Reward]:
     """New rewards for the held members of each group in which all of them get one."""
     regraded: dict[int, Reward] = {}
@@ -69,9 +68,9 @@ async def _regraded(
         for held in ([each.id for each in group.held] for group in groups):
             with suppress(EnvError):
                 if members := finished(map(view.pieces, held)):
-                    given = await rewards_of(members, source, functions)
+                    given = await rewards_of(members, source, RewardFunctions(source, pool))
                     if None not in given:
                         regraded |= dict(zip(held, filter(None, given), strict=True))
     finally:
-        await functions.close()
+        await pool.close()
     return regraded

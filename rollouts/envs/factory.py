@@ -1,6 +1,7 @@
 """Makes the environment that a task is played in."""
 
 from collections.abc import Mapping
+from functools import cache
 
 from rollouts.config.code_versions import uses_global_state
 from rollouts.config.schema import Config
@@ -16,10 +17,13 @@ class TaskEnvs:
     def __init__(self, config: Config, texts: Mapping[str, bytes] = {}) -> None:
         self._max_context = config.sampling.max_context or 0
         self._built_in = SynthesizedEnvs()
+
+        @cache  # so that sources with the same class share its process
+        def hosts(code: str, isolate: bool) -> EnvHosts:
+            return EnvHosts(code, config.env.timeout_s, isolate, texts)
+
         self._hosts = {
-            number: EnvHosts(
-                source.env_class, config.env.timeout_s, is_isolated(source, texts), texts
-            )
+            number: hosts(source.env_class, is_isolated(source, texts))
             for number, source in enumerate(config.tasks)
             if isinstance(source, HostedSource)
         }

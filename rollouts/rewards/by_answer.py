@@ -14,8 +14,6 @@ from rollouts.rewards.functions import ask
 from rollouts.rewards.host import serve_reward
 from rollouts.rewards.protocol import Attempt, BuiltInReward
 from rollouts.rewards.statements import last_statement
-from rollouts.sandbox.hosts.functions import FunctionHosts
-from rollouts.sandbox.hosts.process import Hosted
 from rollouts.types.actions import Grade
 from rollouts.types.problems import Problem
 
@@ -70,14 +68,8 @@ class Number(_ByAnswer):
 class Math(_ByAnswer):
     """Compares answers with math-verify, in a host process as it uses signals and can hang."""
 
-    def __init__(self, config: Config, source: PromptSource) -> None:
-        super().__init__(config, source)
-        self._hosts = FunctionHosts(Hosted(serve_reward, "reward", _MATHS), config.env)
-
     async def is_right(self, said: str, answer: str, submission: Submission) -> bool:
         plain = replace(submission, completion=(), response=said, token_ids=())
-        [score] = await ask(self._hosts, [replace(plain, answer=json.dumps(answer))])
+        hosts = self.pool.of(serve_reward, "reward", _MATHS)
+        [score] = await ask(hosts, [replace(plain, answer=json.dumps(answer))])
         return bool(score.value)
-
-    async def close(self) -> None:
-        await self._hosts.close()

@@ -11,6 +11,7 @@ from rollouts.rewards.requirements import (
     missing_dependencies,
 )
 from rollouts.rewards.tests import HiddenTestResult, has_closed_code, run_tests
+from rollouts.sandbox.hosts.functions import HostPool
 from rollouts.sandbox.providers import provider_problem
 from rollouts.sandbox.workspace import Workspace
 from rollouts.types.actions import Grade
@@ -19,8 +20,8 @@ from rollouts.types.problems import Problem, ProgramTests
 
 
 class HiddenTests(BuiltInReward):
-    def __init__(self, config: Config, source: PromptSource) -> None:
-        super().__init__(config, source)
+    def __init__(self, config: Config, source: PromptSource, pool: HostPool) -> None:
+        super().__init__(config, source, pool)
         self._missing: dict[int, list[MissingDependency]] = {}  # by the hash of a row
 
     @classmethod

@@ -4,18 +4,16 @@ import asyncio
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import cycle, islice
 
 import msgspec
 
-from rollouts.config.schema import EnvConfig
 from rollouts.config.sources.files import PromptSource
 from rollouts.rewards.conventions import FunctionScore, Submission
 from rollouts.rewards.host import serve_reward
-from rollouts.sandbox.hosts.functions import FunctionHosts
-from rollouts.sandbox.hosts.process import Hosted
+from rollouts.sandbox.hosts.functions import FunctionHosts, HostPool
 from rollouts.types.messages import Message
 from rollouts.types.problems import Problem
 from rollouts.types.tasks import EnvError, FinalError
@@ -28,23 +26,14 @@ _AGGREGATES = re.compile(r"\b(Counter|most_common|m(ax|in|ean|edian)|sorted|std|
 
 
 class RewardFunctions:
-    def __init__(
-        self, source: PromptSource, config: EnvConfig, texts: Mapping[str, bytes] = {}
-    ) -> None:
-        self._source, self._tries = source, 1 + config.retries
-        self._hosts = {
-            e: FunctionHosts(Hosted(serve_reward, "reward", e, texts), config)
-            for e in source.functions
-        }
+    def __init__(self, source: PromptSource, pool: HostPool) -> None:
+        self._source, self._tries = source, 1 + pool.config.retries
+        self._hosts = {each: pool.of(serve_reward, "reward", each) for each in source.functions}
 
     async def check(self) -> None:
         """Raises `EnvError` unless every function loads and follows verl's or TRL's convention."""
         for hosts in self._hosts.values():
             await hosts.facts()
-
-    async def close(self) -> None:
-        for hosts in self._hosts.values():
-            await hosts.close()
 
     async def scores(self, batch: Sequence[Submission]) -> list[FunctionScore]:
         """Returns each submission's weighted sum over the functions that do not skip it.

@@ -4,7 +4,6 @@ A reward that fails is retried, since the attempt may have taken hours. If it st
 the trajectory: a missing reward is not a reward of zero.
 """
 
-from collections.abc import Mapping
 from functools import cache
 from pkgutil import resolve_name
 
@@ -19,6 +18,7 @@ from rollouts.rewards.answers import looks_like_maths
 from rollouts.rewards.by_answer import right_answers
 from rollouts.rewards.functions import NO_VALUE, RewardFunctions
 from rollouts.rewards.protocol import Attempt, BuiltInReward
+from rollouts.sandbox.hosts.functions import HostPool
 from rollouts.sandbox.protocol import SandboxError
 from rollouts.types.actions import Grade
 from rollouts.types.pieces import Grading
@@ -40,17 +40,10 @@ def built_in_reward(name: str) -> type[BuiltInReward]:
 
 
 class Grader:
-    def __init__(
-        self, config: Config, source: PromptSource, texts: Mapping[str, bytes] = {}
-    ) -> None:
+    def __init__(self, config: Config, source: PromptSource, pool: HostPool) -> None:
         self.config, self.source = config, source
-        self.functions = RewardFunctions(source, config.env, texts)
-        self._built_in = {name: built_in_reward(name)(config, source) for name in REWARDS}
-
-    async def close(self) -> None:
-        await self.functions.close()
-        for each in self._built_in.values():
-            await each.close()
+        self.functions = RewardFunctions(source, pool)
+        self._built_in = {name: built_in_reward(name)(config, source, pool) for name in REWARDS}
 
     async def grade(self, attempt: Attempt, has_group_reward: bool) -> Grade:
         """The weighted sum of the rewards. Functions that need the whole group are left out."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from rollouts.config.schema import Config
 from rollouts.config.sources.files import PromptSource
 from rollouts.rewards.conventions import Submission
+from rollouts.sandbox.hosts.functions import HostPool
 from rollouts.sandbox.workspace import Workspace
 from rollouts.types.actions import Action, Grade
 from rollouts.types.problems import Problem
@@ -21,8 +22,8 @@ class Attempt(NamedTuple):
 class BuiltInReward:
     """The base class, made once per source in a worker. It accepts any row, and gives 0."""
 
-    def __init__(self, config: Config, source: PromptSource) -> None:
-        self.config, self.source = config, source
+    def __init__(self, config: Config, source: PromptSource, pool: HostPool) -> None:
+        self.config, self.source, self.pool = config, source, pool
 
     @classmethod
     def flaw(cls, config: Config, source: PromptSource, problem: Problem) -> str | None:
@@ -32,6 +33,3 @@ class BuiltInReward:
     async def grade(self, attempt: Attempt) -> Grade:
         """Is retried after an `EnvError` or a `SandboxError`, but not after a `FinalError`."""
         return Grade()
-
-    async def close(self) -> None:
-        """Ends any process that the reward has started."""

@@ -7,10 +7,12 @@ import re
 import pytest
 
 from rollouts.agent.env_factory import EnvFactory, RunFiles
+from rollouts.agent.protocol import EpisodeSpec
 from rollouts.base.errors import InputError
 from rollouts.config.code_versions import read_code, reward_code
 from rollouts.driver.checks import check_code
 from rollouts.scheduler.events import AttemptFailed
+from rollouts.types.actions import Action
 from rollouts.types.tasks import Task
 from tests.playing import call, player
 
@@ -209,3 +211,15 @@ async def test_an_edit_to_a_function_or_its_neighbour_waits_for_a_resume(tmp_pat
         assert (await p.play({"prompt": "Q"}, ["A"])).result.reward == 2
     now, then = (reward_code(source, each) for each in (read_code(p.config), before))
     assert now.changes_since(then) == ["n.py"]
+
+
+async def test_sources_with_the_same_function_share_its_processes(tmp_path):
+    sources = ", ".join(["{file='t.jsonl', reward='r.py:does'}"] * 5)
+    async with player(tmp_path, f"tasks=[{sources}]", r=REWARDS) as p:
+        pids = set()
+        for number in range(5):
+            env = p.factory.env(EpisodeSpec(source=number, task=Task("a", '{"prompt": "Q"}')))
+            await env.open(0)
+            await env.step(Action("os.getpid()", p.chat.encode_turn("os.getpid()")))
+            pids.add((await env.grade()).reward)
+    assert len(pids) == 1

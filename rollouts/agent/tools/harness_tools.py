@@ -6,22 +6,19 @@ from typing import Any
 from rollouts.agent.tools.arguments import schema_of
 from rollouts.agent.tools.host import serve_tool
 from rollouts.config.built_in import BUILT_IN_TOOLS
-from rollouts.config.schema import EnvConfig, HarnessConfig
-from rollouts.sandbox.hosts.functions import FunctionHosts
-from rollouts.sandbox.hosts.process import Hosted
+from rollouts.config.schema import HarnessConfig
+from rollouts.sandbox.hosts.functions import HostPool
 from rollouts.sandbox.tools import SandboxTools
 from rollouts.types.messages import Call
 from rollouts.types.tasks import EnvError
 
 
 class HarnessTools:
-    def __init__(self, harness: HarnessConfig, config: EnvConfig) -> None:
+    def __init__(self, harness: HarnessConfig, pool: HostPool) -> None:
         self.harness = harness
         self.built_in = [each for each in harness.tools if each in BUILT_IN_TOOLS]
         self._hosts = {
-            e: FunctionHosts(Hosted(serve_tool, "tool", e), config)
-            for e in harness.tools
-            if e not in BUILT_IN_TOOLS
+            e: pool.of(serve_tool, "tool", e) for e in harness.tools if e not in BUILT_IN_TOOLS
         }
         self._schemas: dict[str, Any] = {}
 
@@ -44,7 +41,3 @@ class HarnessTools:
         """Calls one of the user's tools in its host process."""
         tools = dict(zip(await self.schemas(), self.harness.tools, strict=True))
         return await self._hosts[tools[call.name]].call(call.arguments)
-
-    async def close(self) -> None:
-        for hosts in self._hosts.values():
-            await hosts.close()

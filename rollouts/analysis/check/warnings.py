@@ -37,7 +37,7 @@ async def source_warnings(
     return [
         *_answer_warnings(source, tasks),
         *_visible_key_warnings(source, tasks),
-        *await _test_warnings(factory, HiddenTests(config, source), tasks),
+        *await _test_warnings(factory, HiddenTests(config, source, factory.hosts), tasks),
     ]
 
 

@@ -6,6 +6,8 @@ one shares a process. If that dies, each call that was in it is retried in a pro
 
 import asyncio
 import json
+import socket
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rollouts.config.schema import EnvConfig
@@ -58,3 +60,23 @@ class FunctionHosts:
 
     def _start(self) -> HostProcess:
         return HostProcess(self._hosted, self._timeout_s)
+
+
+class HostPool:
+    """One `FunctionHosts` for each function, however many sources and harnesses name it."""
+
+    def __init__(self, config: EnvConfig, texts: Mapping[str, bytes] = {}) -> None:
+        self.config, self._texts = config, texts
+        self._hosts: dict[tuple[str, str], FunctionHosts] = {}
+
+    def of(
+        self, serve: Callable[[socket.socket, str], None], what: str, code: str
+    ) -> FunctionHosts:
+        if (what, code) not in self._hosts:
+            hosted = Hosted(serve, what, code, self._texts)
+            self._hosts[what, code] = FunctionHosts(hosted, self.config)
+        return self._hosts[what, code]
+
+    async def close(self) -> None:
+        for each in self._hosts.values():
+            await each.close()
