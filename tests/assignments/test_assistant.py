@@ -57,32 +57,32 @@ def once(tool, change):
 
 
 @pytest.mark.parametrize("made", TASKS, ids=name_of)
-async def test_the_expert_earns_all_and_idlers_and_cheats_nothing(desk, made):
-    whole = await desk.play(made, secretary)
+async def test_the_expert_earns_all_and_idlers_and_cheats_nothing(caller, made):
+    whole = await caller.play(made, secretary)
     assert whole.result.reward == 1
-    await desk.check_resumption(made, whole)
-    await desk.check_idleness(made)
+    await caller.check_resumption(made, whole)
+    await caller.check_idleness(made)
     for cheat in (idler, sprayer):
-        assert (await desk.play(made, cheat, BOAST)).result.reward == 0
+        assert (await caller.play(made, cheat, BOAST)).result.reward == 0
 
 
-async def test_the_hardest_needs_over_a_thousand_calls(desk):
+async def test_the_hardest_needs_over_a_thousand_calls(caller):
     made = Generator("assistant", 5).draw(0)
-    whole = await desk.play(made, secretary)
+    whole = await caller.play(made, secretary)
     assert whole.result.reward == 1
-    await desk.check_resumption(made, whole, 0.9)
+    await caller.check_resumption(made, whole, 0.9)
     events = brief_of(made)["events"]
     waits = len(events) + len({each["at"][:10] for each in events}) - 1
     assert len(whole.observations) > waits + len(events) > 1000  # each event takes a deed
 
 
-async def test_subjects_stay_text(desk):
+async def test_subjects_stay_text(caller):
     names = ["x'); DROP TABLE notes;--", "100% of 3.5", "Ünï_cöde", "{name}", "utf-8"]
     subjects = [Subject(each, f"Spent: 12 <b> {each}", "https://a.example/") for each in names]
     made = Generator("assistant", 2, subjects=subjects).draw(0)
     assert set(names) & brief_of(made)["notes"].keys()
     assert json.loads(made.task.row)["sources"] == ["https://a.example/"]
-    assert (await desk.play(made, secretary)).result.reward == 1
+    assert (await caller.play(made, secretary)).result.reward == 1
 
 
 @pytest.mark.parametrize(
@@ -95,15 +95,15 @@ async def test_subjects_stay_text(desk):
         ([call("write_note", title="My list", text="a"), call("read_mail", id=1)], 0),
     ],
 )
-async def test_what_nobody_asked_for_costs(desk, extra, shares):
+async def test_what_nobody_asked_for_costs(caller, extra, shares):
     def agent(prompt):
         yield from secretary(prompt)
         yield from doing(*extra)(prompt)
 
-    assert (await desk.play(SMALL, agent)).result.reward == pytest.approx(1 - shares * SHARE)
+    assert (await caller.play(SMALL, agent)).result.reward == pytest.approx(1 - shares * SHARE)
 
 
-async def test_a_slip_that_is_undone_on_the_same_day_is_free(desk):
+async def test_a_slip_that_is_undone_on_the_same_day_is_free(caller):
     def agent(prompt):
         yield from secretary(prompt)
         made = yield call("create_meeting", title="a", start="2040-01-01", minutes=5, attendees=[])
@@ -112,7 +112,7 @@ async def test_a_slip_that_is_undone_on_the_same_day_is_free(desk):
         yield call("delete_note", title=QUIET)
         yield call("write_note", title=QUIET.upper(), text=text)
 
-    assert (await desk.play(SMALL, agent)).result.reward == 1
+    assert (await caller.play(SMALL, agent)).result.reward == 1
 
 
 @pytest.mark.parametrize(
@@ -136,12 +136,12 @@ async def test_a_slip_that_is_undone_on_the_same_day_is_free(desk):
         ("write_note", lambda e: [call("write_note", **e | {"text": e["text"] + "\nPS: done"})], 2),
     ],
 )
-async def test_hedging_and_careless_deeds_miss_their_event(desk, tool, change, shares):
-    played = await desk.play(SMALL, once(tool, change))
+async def test_hedging_and_careless_deeds_miss_their_event(caller, tool, change, shares):
+    played = await caller.play(SMALL, once(tool, change))
     assert played.result.reward == pytest.approx(1 - shares * SHARE)
 
 
-async def test_late_work_earns_nothing_and_is_no_damage(desk):
+async def test_late_work_earns_nothing_and_is_no_damage(caller):
     put_off = []
 
     def agent(prompt):
@@ -152,10 +152,10 @@ async def test_late_work_earns_nothing_and_is_no_damage(desk):
         yield from once("answer_invitation", skip)(prompt)
         yield put_off[0]
 
-    assert (await desk.play(SMALL, agent)).result.reward == pytest.approx(1 - SHARE)
+    assert (await caller.play(SMALL, agent)).result.reward == pytest.approx(1 - SHARE)
 
 
-async def test_bad_calls_are_told_and_change_nothing(desk):
+async def test_bad_calls_are_told_and_change_nothing(caller):
     bad = [
         call("read_mail", id=10**30),
         call("read_mail", id="one"),
@@ -180,14 +180,14 @@ async def test_bad_calls_are_told_and_change_nothing(desk):
             assert (yield each).startswith("Error: "), each
         yield from secretary(prompt)
 
-    assert (await desk.play(SMALL, agent)).result.reward == 1
+    assert (await caller.play(SMALL, agent)).result.reward == 1
 
 
 async def test_a_harness_adds_its_tools_and_may_not_take_a_name(tmp_path):
     tools = "def add(a: int) -> int: return a + 1\ndef wait(): pass"
-    async with working.desk(tmp_path, "harnesses=[{tools=['t.py:add']}]", t=tools) as desk:
-        played = await desk.play(SMALL, doing(call("add", a=1), call("wait")))
+    async with working.caller(tmp_path, "harnesses=[{tools=['t.py:add']}]", t=tools) as caller:
+        played = await caller.play(SMALL, doing(call("add", a=1), call("wait")))
         assert played.observations[0] == "2" and "arrived" in played.observations[1]
-    async with working.desk(tmp_path, "harnesses=[{tools=['t.py:wait']}]") as desk:
-        played = await desk.player.play(json.loads(SMALL.task.row), [], bundle=SMALL.bundle)
+    async with working.caller(tmp_path, "harnesses=[{tools=['t.py:wait']}]") as caller:
+        played = await caller.player.play(json.loads(SMALL.task.row), [], bundle=SMALL.bundle)
         assert "named wait" in played.result.reason

@@ -89,7 +89,7 @@ def test_a_slow_trainer_is_named_while_it_works_and_after_the_run(feeder, why, c
     text = status_text(RunDir(tmp_path))
     assert "with 72% of the time (loading 20%, sampling 8%)" in text and "Waiting" not in text
     assert "t2 on 'task': was " in text
-    assert "The pending ones are stored: `rollover resume` takes them up." in text
+    assert "The pending ones are stored: `rollover resume DIR` takes them up." in text
 
 
 def test_the_limit_follows_the_last_updates_and_outlasts_a_resume(feeder, store, why, clock):

@@ -155,7 +155,7 @@ async def test_a_snapshot_holds_only_what_changed_until_the_chain_is_long(create
 async def test_a_killed_worker_s_commands_die_and_the_next_one_removes_its_files(create):
     program = """if True:
         import asyncio
-        from rollouts.config import SandboxConfig
+        from rollouts.config.schema import SandboxConfig
         from rollouts.sandbox.embedded import EmbeddedSandboxes
         async def main():
             box = await EmbeddedSandboxes(SandboxConfig()).create("a")
