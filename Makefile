@@ -42,12 +42,12 @@ test-exhaustive: .venv/triton .venv/.gyms $(SERVERS)/.installed
 	$(PYTEST) -m exhaustive
 
 test-mix: install
-	$(PYTEST) tests/assignments
+	$(PYTEST) tests/envs/assignments
 
 # EPISODES is a workload file. VLLM and SGLANG name the interpreters that have those servers.
 test-cuda: install
 	$(BIN)/python -m tests.benchmarks.gpu --episodes=$(or $(EPISODES),$(error name a workload file, as EPISODES=FILE))
-	$(BIN)/pytest tests/engines/test_contract.py \
+	$(BIN)/pytest tests/inference/test_contract.py \
 	  $(if $(VLLM),--vllm=$(VLLM)) $(if $(SGLANG),--sglang=$(SGLANG)) \
 	  -k 'test$(if $(VLLM),, and not vllm)$(if $(SGLANG),, and not sglang)'
 

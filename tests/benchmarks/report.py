@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from tests.analysis.browser import chromium, opened
 from tests.benchmarks.throughput import PEAK, ROLLOVER
-from tests.report.browser import chromium, opened
 
 PICTURE = {"x": 0, "y": 0, "width": 1280, "height": 1225}
 REDRAW = """async () => {

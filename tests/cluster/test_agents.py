@@ -10,7 +10,7 @@ from tokenizers import Regex, decoders
 
 from rollouts.runs import read_trajectories
 from tests import tiny
-from tests.gateway.test_gateway import PRELUDE
+from tests.agent.gateway.test_gateway import PRELUDE
 from tests.playing import call
 from tests.project import ROOT, Project
 

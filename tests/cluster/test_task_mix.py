@@ -13,10 +13,10 @@ from rollouts.tasks.bundles import write_bundle
 from rollouts.trainer.cold_start.best import best_trajectories
 from synth.assignments.generator import Generator
 from tests import tiny
-from tests.assignments.working import writing
-from tests.judge.stand_in import judging, material_of
+from tests.envs.assignments.working import writing
 from tests.playing import call
 from tests.project import ROOT
+from tests.rewards.judge.stand_in import judging, material_of
 
 pytestmark = pytest.mark.slow
 

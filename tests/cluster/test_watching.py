@@ -9,9 +9,9 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
+from tests.analysis.browser import chromium, opened
 from tests.cluster.nodes import addresses_off_loopback
-from tests.metrics.boards import OFFLINE, in_tensorboard, in_wandb
-from tests.report.browser import chromium, opened
+from tests.driver.metrics.boards import OFFLINE, in_tensorboard, in_wandb
 
 
 @pytest.mark.slow

@@ -14,9 +14,9 @@ from functools import partial
 from pathlib import Path
 
 TESTS = {
-    "test-kernels": "tests/engines/test_kernels.py tests/engines/test_fused.py",
-    "test-engine": "tests/engines/test_embedded.py tests/engines/test_hybrids.py tests/kv",
-    "test-trainer": "tests/learn tests/distill --ignore=tests/learn/test_ranks.py",
+    "test-kernels": "tests/inference/test_kernels.py tests/inference/test_fused.py",
+    "test-engine": "tests/inference/test_embedded.py tests/inference/test_hybrids.py tests/kv",
+    "test-trainer": "tests/learn tests/distill --ignore=tests/trainer/test_ranks.py",
 }
 MEASURES = {
     **dict.fromkeys(["decode", "baselines", "prefill", "restore", "large"], "sampling"),

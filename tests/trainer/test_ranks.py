@@ -1,0 +1,78 @@
+"""Two FSDP ranks, as real processes on loopback, against one."""
+
+import json
+import os
+import subprocess
+import sys
+
+import msgspec
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from rollouts.trainer.ranks import listen
+from tests import tiny
+from tests.project import ROOT
+from tests.trainer.test_trainer import examples
+from tests.trainer.two_ranks import CONFIG, resumed, steps
+
+FAMILIES = ["llama", "gpt2", "qwen3_moe", "qwen3_next"]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("ranks")
+    folders = [root / family for family in FAMILIES]
+    for folder in folders:
+        model = tiny.load(tiny.save_model(folder / "start", folder.name))
+        (folder / "batch.json").write_bytes(msgspec.json.encode(examples(model, drift=0.1)))
+        steps(resumed(folder, "start", CONFIG), folder, "one")
+    with listen("127.0.0.1") as listener:
+        words = [listener.getsockname()[1], listener.fileno(), *folders]
+        ranks = [
+            subprocess.Popen(
+                [sys.executable, "-m", "tests.trainer.two_ranks", *map(str, [rank, *words])],
+                pass_fds=[listener.fileno()],
+                cwd=ROOT,
+                env=os.environ | {"OMP_NUM_THREADS": "1"},
+            )
+            for rank in range(2)
+        ]
+    try:
+        assert [each.wait(200) for each in ranks] == [0, 0]
+    finally:
+        for each in ranks:
+            each.kill()
+    return root
+
+
+def check_same(one, other):
+    ours, theirs = (json.loads((each / "metrics.json").read_bytes()) for each in (one, other))
+    assert [each["skipped"] for each in ours] == [False, True, False, False]
+    for mine, its in zip(ours, theirs, strict=True):
+        known = [key for key, value in its.items() if value is not None]
+        assert [mine[e] for e in known] == pytest.approx([its[e] for e in known], rel=1e-3)
+    start, ours, theirs = (
+        torch.nn.utils.parameters_to_vector(tiny.load(each).parameters())
+        for each in (one.with_name("start"), one, other)
+    )
+    assert (ours - theirs).norm() < 0.02 * (ours - start).norm()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_two_ranks_take_the_steps_of_one_and_each_writes_its_share(root, family):
+    check_same(root / family / "one", root / family / "two")
+    shares = [load_file(each) for each in (root / family / "two").glob("model-*.safetensors")]
+    names = sorted(name for each in shares for name in each)
+    assert len(shares) == 2 and all(shares)
+    assert names == sorted(load_file(root / family / "one/model.safetensors"))
+    assert len([*(root / family / "two").glob("adamw-*.safetensors")]) == 2
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_checkpoint_goes_on_under_another_number_of_ranks(root, family):
+    folder = root / family
+    for name in ("one", "two"):
+        steps(resumed(folder, name, CONFIG), folder, f"{name}-one")
+    check_same(folder / "one-one", folder / "one-two")
+    check_same(folder / "one-one", folder / "two-one")
