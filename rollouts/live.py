@@ -13,12 +13,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from rollouts.base.errors import InputError, RunError
 from rollouts.driver.trainer_link import Failure, Link, Offer, RunStanding, Saved
 from rollouts.store.run_dir import RunDir
 from rollouts.types.trajectory import Batch, Trajectory
+
+if TYPE_CHECKING:
+    from rollouts.models.untrained import UntrainedParts
 
 __all__ = ["Batch", "Checkpoint", "InputError", "LiveRun", "RunError", "Trajectory"]
 
@@ -53,7 +56,7 @@ class LiveRun:
         self._options = [f"--set={each}" for each in (*overrides, "train.kind=own")]
         self._options += [f"--address={address}"] if address else []
         self._offer: Offer | None = None
-        self._is_checked = False
+        self._untrained: UntrainedParts | None = None
 
     def __enter__(self) -> Self:
         folder = self._run_dir.path
@@ -102,22 +105,28 @@ class LiveRun:
         finally:
             if not new.state.exists():  # the driver failed and removed it: wait for its error
                 self._await_commit()
-        self._check(new.weights)
+        self._check_and_complete(new.weights)
         self._link.send(Saved())
         self._await_commit()
         self._offer = None
 
-    def _check(self, weights: Path) -> None:
-        """Rejects weights that no engine could load: once committed, they would end the run."""
+    def _check_and_complete(self, weights: Path) -> None:
+        """Rejects weights that no engine could load: once committed, they would end the run.
+
+        Adds the parts of the model that the trainer did not load, such as a vision tower.
+        """
         if not ((weights / "config.json").is_file() and any(weights.glob("*.safetensors"))):
             raise InputError(
                 "the new weights are missing. Call model.save_pretrained(new.weights)."
             )
-        if not self._is_checked:
-            from rollouts.models.loading import check_successor
+        if self._untrained is None:
+            from rollouts.models.loading import HOST, check_successor, load_model
+            from rollouts.models.untrained import read_untrained
 
             check_successor(weights, self.checkpoint.weights)
-            self._is_checked = True
+            first = self._run_dir.checkpoint(0)
+            self._untrained = read_untrained(load_model(first, HOST, "auto"), first)
+        self._untrained.add_to(weights)
 
     def _await_commit(self) -> None:
         if not isinstance(standing := self._receive(), RunStanding):

@@ -3,8 +3,14 @@
 import asyncio
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from rollouts.types.messages import Message
 from synth.pydoc_site import render_site
@@ -76,6 +82,35 @@ def save_model(folder, family="llama", seed=0, **changes):
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
+
+
+def save_multimodal(folder, family="qwen3_5", **changes):
+    """Like Qwen3.5, it has a vision tower and a multi-token head, which no causal model loads."""
+    torch.manual_seed(0)
+    rope = {"rope_type": "default", "partial_rotary_factor": 1.0, "mrope_section": [2, 1, 1]}
+    text = SIZES | FAMILIES["qwen3_next"] | {"rope_parameters": rope} | changes
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    vision |= {"out_hidden_size": 32, "num_position_embeddings": 4, "patch_size": 2}
+    config = AutoConfig.for_model(family, text_config=text, vision_config=vision, **changes)
+    AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    add_tensors(folder, {"mtp.fc.weight": torch.randn(32, 64).bfloat16()})
+    (folder / "preprocessor_config.json").write_text('{"patch_size": 2}')
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def add_tensors(folder, tensors):
+    file = folder / "model.safetensors"
+    own = {name: each.clone() for name, each in load_file(file).items()}
+    save_file(own | tensors, file, metadata={"format": "pt"})
+
+
+def stored_tensors(folder):
+    """Every tensor in the folder's files, as a server would find them."""
+    files = [load_file(file) for file in folder.glob("model*.safetensors")]
+    tensors = {name: each for file in files for name, each in file.items()}
+    assert len(tensors) == sum(map(len, files))
+    return tensors
 
 
 def save_graph(folder):

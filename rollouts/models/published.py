@@ -18,6 +18,8 @@ from rollouts.models.loading import HOST
 _DTYPES = {
     **{"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16},
     **{"I64": torch.int64, "I32": torch.int32, "BOOL": torch.bool},
+    **{"F64": torch.float64, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 

@@ -1,7 +1,8 @@
 """Saves a trainer's state, one set of files for each rank, and loads it on any number of ranks.
 
 Weights are a transformers folder, whose files hold whole layers. A rank's optimizer file holds its
-own rows of each tensor, so saving it moves nothing between ranks.
+own rows of each tensor, so saving it moves nothing between ranks. Rank 0 adds the parts of the
+model that are not trained.
 
 `torch.distributed.checkpoint` is not used, because its own format needs pickle and its safetensors
 writer needs collective calls to give each rank its own file.
@@ -25,6 +26,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from rollouts.models.devices import synchronize
 from rollouts.models.loading import HOST
 from rollouts.models.published import WeightFiles, named_weights, published_dtype
+from rollouts.models.untrained import INDEX_FILE, UntrainedParts
 from rollouts.trainer.ranks import Ranks, local_shard, shard_like, whole
 
 
@@ -36,8 +38,14 @@ class TrainerState:
     """
 
     def __init__(
-        self, model: PreTrainedModel, tokenizer: Any, optimizer: Optimizer, ranks: Ranks
+        self,
+        model: PreTrainedModel,
+        untrained: UntrainedParts,
+        tokenizer: Any,
+        optimizer: Optimizer,
+        ranks: Ranks,
     ) -> None:
+        self._untrained = untrained
         self._model, self._tokenizer, self._ranks = model, tokenizer, ranks
         self._weights = {name: each.detach() for name, each in named_weights(model).items()}
         if ranks.size > 1:
@@ -80,6 +88,7 @@ class TrainerState:
             self._write_own_layers(weights)
         if not self._ranks.own:
             self._tokenizer.save_pretrained(weights)
+            self._untrained.add_to(weights)
         if optimizer:
             optimizer.mkdir(exist_ok=True)
             save_file(self._moments, optimizer / _file_name("adamw", self._ranks))
@@ -99,13 +108,16 @@ class TrainerState:
                 "metadata": {"total_size": sum(sum(sizes.values()) for _, sizes in self._files)},
                 "weight_map": {name: file for file, sizes in self._files for name in sizes},
             }
-            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+            (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
+            # Servers choose their code by this name. Sharding puts "FSDP" before the class's own.
+            self._model.config.architectures = [type(self._model).__name__.removeprefix("FSDP")]
             self._model.config.save_pretrained(folder)
             self._model.generation_config.save_pretrained(folder)
 
 
 def publish(
     model: PreTrainedModel,
+    untrained: UntrainedParts,
     ranks: Ranks,
     files: WeightFiles,
     file: Path,
@@ -114,7 +126,7 @@ def publish(
 ) -> None:
     """Writes the weights to one file for the engines. Every rank must call it, and rank 0 writes.
 
-    For a server, tensors are named as in the model's checkpoint on disk.
+    For a server, tensors are named as in the model's checkpoint on disk, and none is left out.
     """
     weights = named_weights(model)
     layout = {
@@ -128,7 +140,7 @@ def publish(
     elif is_for_server:
         pairs = zip(layout.items(), values, strict=True)
         rounded = {name: value.to(HOST, like.dtype) for (name, like), value in pairs}
-        stored = revert_weight_conversion(model, rounded)
+        stored = {**untrained.tensors, **revert_weight_conversion(model, rounded)}
         files.write(file, stored, stored.values())
     else:
         files.write(file, layout, values)

@@ -16,6 +16,7 @@ from rollouts.models.loading import HOST, chosen_dtype, empty_caches, load_model
 from rollouts.models.memory_plan import DeviceUsers
 from rollouts.models.published import WeightFiles
 from rollouts.models.sizes import plan_for
+from rollouts.models.untrained import UntrainedParts, read_untrained
 from rollouts.trainer import checkpoints
 from rollouts.trainer.masked_attention import MaskedAttention
 from rollouts.trainer.micro_batches import MicroBatches, OutOfMemory
@@ -50,6 +51,7 @@ class Trainer:
         self.notices: list[str] = []
         self._trees = TreeModel(load_model(folder, device if ranks.size == 1 else HOST))
         self._model = self._trees.model
+        self._untrained = UntrainedParts() if ranks.own else read_untrained(self._model, folder)
         ranks.shard(self._trees, device)
         self.tokenizer = load_tokenizer(folder)
         self.max_context: int | None = getattr(self._model.config, "max_position_embeddings", None)
@@ -97,12 +99,14 @@ class Trainer:
         return tokens.metrics(logprobs, loss, self._step())
 
     def publish(self, file: Path, dtype: torch.dtype, is_for_server: bool) -> None:
-        checkpoints.publish(self._model, self._ranks, self._files, file, dtype, is_for_server)
+        checkpoints.publish(
+            self._model, self._untrained, self._ranks, self._files, file, dtype, is_for_server
+        )
 
     def snapshot(self) -> checkpoints.TrainerState:
         """Snapshot the current weights and optimizer state, for another thread to save."""
         self._snapshot = checkpoints.TrainerState(
-            self._model, self.tokenizer, self._optimizer, self._ranks
+            self._model, self._untrained, self.tokenizer, self._optimizer, self._ranks
         )
         return self._snapshot
 

@@ -16,7 +16,7 @@ from tests.learn.test_trainer import examples
 from tests.learn.two_ranks import CONFIG, resumed, steps
 from tests.project import ROOT
 
-FAMILIES = ["llama", "gpt2", "qwen3_moe", "qwen3_next"]
+FAMILIES = ["llama", "gpt2", "qwen3_moe", "qwen3_next", "qwen3_5"]
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,8 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
     folders = [root / family for family in FAMILIES]
     for folder in folders:
-        model = tiny.load(tiny.save_model(folder / "start", folder.name))
+        save = tiny.save_multimodal if folder.name == "qwen3_5" else tiny.save_model
+        model = tiny.load(save(folder / "start", folder.name)).float()
         (folder / "batch.json").write_bytes(msgspec.json.encode(examples(model, drift=0.1)))
         steps(resumed(folder, "start", CONFIG), folder, "one")
     with listen("127.0.0.1") as listener:
@@ -62,11 +63,20 @@ def check_same(one, other):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_ranks_take_the_steps_of_one_and_each_writes_its_share(root, family):
     check_same(root / family / "one", root / family / "two")
-    shares = [load_file(each) for each in (root / family / "two").glob("model-*.safetensors")]
-    names = sorted(name for each in shares for name in each)
+    shares = [load_file(each) for each in (root / family / "two").glob("model-0*.safetensors")]
     assert len(shares) == 2 and all(shares)
-    assert names == sorted(load_file(root / family / "one/model.safetensors"))
+    one, two = (tiny.stored_tensors(root / family / each) for each in ("one", "two"))
+    assert one.keys() == two.keys()
     assert len([*(root / family / "two").glob("adamw-*.safetensors")]) == 2
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_sharded_checkpoint_is_of_the_model_that_the_user_named(root, family):
+    start, two = root / family / "start", root / family / "two"
+    named, saved = (json.loads((each / "config.json").read_bytes()) for each in (start, two))
+    assert all(saved[key] == named[key] for key in ("architectures", "model_type"))
+    index = json.loads((two / "model.safetensors.index.json").read_bytes())
+    assert index["weight_map"].keys() == tiny.stored_tensors(start).keys()
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -46,11 +46,15 @@ async def draws_by_position(api: Api) -> bool:
 
 
 def _settings(model: str) -> dict[str, Any]:
-    """The numbers and names in the config of a folder, or of a hub model that is cached."""
+    """The numbers and names in the config of a folder, or of a hub model that is cached.
+
+    Those of a multimodal model's language model prevail, since it may have been saved alone.
+    """
     with suppress(OSError, ValueError):
         file = Path(model, "config.json")
         if not file.is_file():
             file = Path(str(try_to_load_from_cache(model, "config.json")))
         table = json.loads(file.read_bytes())
+        table |= table.get("text_config") or {}
         return {key: value for key, value in table.items() if isinstance(value, int | float | str)}
     return {}
