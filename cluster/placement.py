@@ -32,6 +32,8 @@ class Share(NamedTuple):
     threads: int = 1
     gpus: float = 0.0
     bundle: int = 0
+    sleeps: bool = False
+    """Whether this is a server on a GPU that the trainer uses too."""
 
 
 class NodePlan(NamedTuple):
@@ -44,7 +46,7 @@ class NodePlan(NamedTuple):
 
     @property
     def bundles(self) -> int:
-        """The number of bundles: one per GPU where Ray might otherwise put two ranks on one GPU."""
+        """The number of bundles: one per GPU where it matters which GPU each rank gets."""
         return 1 + max((each.bundle for each in (*self.engines, *self.trainers)), default=0)
 
     def device_users(self, share: Share, is_engine: bool) -> DeviceUsers:
@@ -98,19 +100,25 @@ def _plan(config: Config, node: Node, engines: int, ranks: int, exclusive: bool)
     rank_threads = config.train.threads or _threads(cores_per_role // max(1, ranks))
     own_gpus = min(ranks, node.gpus) if exclusive or not engines else 0
     gpus, engine_gpus = min(engines, node.gpus - own_gpus), 0.0
+    shares_with_user = config.train.kind == "own" and config.schedule.placement == "colocated"
     if gpus and config.engine.gpus > 1:
         gpus, engine_gpus = engines * config.engine.gpus, config.engine.gpus
     elif gpus:
         # Ray packs fractions, so each is large enough that the engines spread over all GPUs.
-        shares_with_user = config.train.kind == "own" and config.schedule.placement == "colocated"
         parts = ceil(engines / gpus) + (0.5 if shares_with_user or (ranks and not own_gpus) else 0)
         engine_gpus = floor(1000 / parts) / 1000
     rank_gpus, bundles = 1.0 if own_gpus else engine_gpus / 2, 1
-    if gpus and ranks > 1 and not own_gpus:
+    may_sleep = config.engine.kind != "embedded" and 0 < engine_gpus < 1
+    if gpus and (ranks > 1 or (ranks and may_sleep)) and not own_gpus:
         gpus = bundles = max(gpus, ranks)
+    # Ranks take the first bundles. A user's own trainer may be on any GPU.
+    shared_bundles = bundles if shares_with_user else 0 if own_gpus else ranks
     threads = (engines * engine_threads, ranks * rank_threads)
     return NodePlan(
-        engines=tuple(Share(engine_threads, engine_gpus, n % bundles) for n in range(engines)),
+        engines=tuple(
+            Share(engine_threads, engine_gpus, bundle, may_sleep and bundle < shared_bundles)
+            for bundle in (n % bundles for n in range(engines))
+        ),
         trainers=tuple(Share(rank_threads, rank_gpus, n % bundles) for n in range(ranks)),
         cpus=min(node.cpus, max(1, sum(threads) if overlap else max(threads))),
         gpus=gpus + own_gpus,

@@ -70,7 +70,7 @@ def test_ages_default_to_one_another(load):
         ("engine={kind='vllm', urls=['127.0.0.1:8000']}", "in the form .http://127.0.0.1:8000"),
         ("engine={kind='vllm', urls=['http://a', 'http://a/v1/']}", "names a server twice"),
         ("engine={kind='vllm', urls=['http://a'], options=['-x']}", "engine.options has no effect"),
-        ("engine={kind='sglang', dtype='bfloat16'}", "a server takes it in engine.options"),
+        ("engine={kind='vllm', dtype='float32', options=['--dtype=half']}", "is overridden by"),
         ("updates=many", "updates: Expected `int`"),
         ("train.learning_rate=nan", "train.learning_rate"),
         ("env.timeout_s=inf", "env.timeout_s"),

@@ -43,7 +43,7 @@ class EngineActor:
             server = (
                 attached(url, folder, setup, deliver)
                 if url
-                else started(folder, setup, deliver, share.gpus)
+                else started(folder, setup, deliver, share.gpus, share.sleeps)
             )
             self._engine = await self._resources.enter_async_context(server)
         return self._engine.facts

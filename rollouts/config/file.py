@@ -114,7 +114,8 @@ def _anchor_engine(engine: EngineConfig, folder: Path) -> EngineConfig:
         keys = ["count", "threads", "dtype", "python", "options", "gpus"]
         reason = "has no effect on the running servers that engine.urls names"
     else:
-        keys, reason = ["dtype"], "is the embedded engine's; a server takes it in engine.options"
+        is_in_options = any(each.partition("=")[0] == "--dtype" for each in engine.options)
+        keys, reason = ["dtype"] * is_in_options, "is overridden by --dtype in engine.options"
     for key in keys:
         if getattr(engine, key) != getattr(EngineConfig(), key):
             raise InputError(f"engine.{key} {reason}. Remove it.")

@@ -89,7 +89,32 @@ def test_no_two_ranks_can_land_on_one_gpu():
 
 def test_a_server_leaves_room_for_a_colocated_trainer_of_the_user_s():
     config = Config(train=TrainConfig(kind="own"), engine=EngineConfig(kind="vllm"))
-    assert lay_out(config, [Node("a", 8, 1)], True)["a"].engines == (Share(8, 0.666),)
+    assert lay_out(config, [Node("a", 8, 1)], True)["a"].engines == (Share(8, 0.666, sleeps=True),)
+
+
+@pytest.mark.parametrize(
+    ("settings", "sleeping"),
+    [
+        ({}, [True, False, False]),
+        ({"ranks": 2}, [True, True, False]),
+        ({"apart": True}, [False, False]),
+        ({"gpus": 2}, [False]),
+    ],
+)
+def test_only_a_server_on_the_trainer_s_gpu_sleeps(settings, sleeping):
+    plan = sites((8, 3), kind="vllm", **settings)["a"]
+    assert [each.sleeps for each in plan.engines] == sleeping
+    if any(sleeping):
+        assert plan.bundles == plan.gpus
+        assert {e.bundle for e in plan.engines if e.sleeps} == {e.bundle for e in plan.trainers}
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_no_two_servers_share_a_gpu(apart):
+    for count in (1, 2, 3):
+        plans = sites((8, 2), (8, 1), kind="sglang", count=count, apart=apart).values()
+        assert plans and all(each.gpus > 0.5 for plan in plans for each in plan.engines)
+    assert sites((8, 2), (8, 1), kind="sglang", count=4, apart=apart) == {}
 
 
 def test_rollouts_alone_leave_everything_to_the_engines():

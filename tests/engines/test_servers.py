@@ -14,7 +14,7 @@ from rollouts.inference.servers.http import Http, ServerError
 from tests import tiny
 from tests.engines.calling import calling
 from tests.engines.streams import text
-from tests.servers.launcher import OPTIONS
+from tests.servers.launcher import HAS_GPU, OPTIONS
 
 pytestmark = pytest.mark.slow
 
@@ -170,18 +170,42 @@ def test_sglang_s_stream_may_repeat_its_tokens_and_an_attached_server_is_left_aw
     assert caller.error(list(map(tiny.load, servers.models))) < 1e-3
 
 
-async def test_a_server_on_part_of_a_gpu_gets_that_part_and_sleeps_for_an_update(servers):
-    options = tuple(OPTIONS["sglang"].split())
+async def test_a_server_on_part_of_a_gpu_gets_that_part_and_sleeps_for_an_update(
+    servers, monkeypatch
+):
+    monkeypatch.setenv("FREE_GPU_PERCENT", "75")
+    options = tuple(OPTIONS["sglang"].split()[2:])  # without --dtype
     config = Config(
         engine=EngineConfig(kind="sglang", python=servers.python("sglang"), options=options)
     )
-    async with started(servers.models[0], ServerSetup(config, "salt"), print, gpus=0.5) as engine:
+    setup = ServerSetup(config, "salt")
+    async with started(servers.models[0], setup, print, gpus=0.5, sleeps=True) as engine:
         http = engine._api._http
-        assert (await http.get("/server_info", dict))["mem_fraction_static"] == 0.45
+        settings = await http.get("/server_info", dict)
+        assert (settings["mem_fraction_static"], settings["dtype"]) == (0.6, "bfloat16")
         await engine.pause(free_memory=True)
         assert (await http.get("/model_info", dict))["is_released"]
         await engine.load(servers.models[1], 0)
         assert not (await http.get("/model_info", dict))["is_released"]
+
+
+async def test_vllm_wakes_from_its_sleep_with_the_new_weights(servers):
+    """On a CPU, it takes every step of sleeping and waking but the release of memory."""
+    if HAS_GPU:
+        pytest.skip("the shared server is not started with --enable-sleep-mode")
+    url = servers.shared("vllm").url
+    async with (
+        call(servers, url, "vllm", across_updates="recompute") as caller,
+        aclosing(Http(url)) as http,
+    ):
+        caller.engine.shares_gpu = True
+        await caller.ask("a", text(5), 200)
+        await caller.progress()
+        await caller.update(free_memory=True)
+        assert not (await http.get("/is_sleeping", dict))["is_sleeping"]
+        await caller.ask("b", text(5))
+        await caller.finish()
+    assert caller.error(list(map(tiny.load, servers.models))) < 1e-3
 
 
 async def test_a_server_that_does_not_start_gives_its_own_reason(servers):

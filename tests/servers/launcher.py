@@ -67,7 +67,8 @@ class Launcher(ExitStack):
             return str(CPU_PYTHON)
         script = self._folder / "python"
         stand_in = shlex.join(map(str, (CPU_PYTHON, HERE / "sglang_stand_in.py")))
-        script.write_text(f'#!/bin/sh\nshift 2\nexec {stand_in} "$@"\n')
+        memory = '[ "$1" = -c ] && exec echo "${FREE_GPU_PERCENT:-100}" 100'
+        script.write_text(f'#!/bin/sh\n{memory}\nshift 2\nexec {stand_in} "$@"\n')
         script.chmod(0o755)
         return str(script)
 

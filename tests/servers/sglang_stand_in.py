@@ -209,6 +209,7 @@ async def model_info():
 async def server_info():
     return {
         "model_path": flags.model_path,
+        "dtype": flags.dtype,
         "enable_metrics": flags.enable_metrics,
         "enable_memory_saver": flags.enable_memory_saver,
         "mem_fraction_static": flags.mem_fraction_static,

@@ -15,6 +15,8 @@ WHOLE_DISTRIBUTION = {
     "frequency_penalty": 0.0,
 }
 """Sent with every call, because a server or a model may have defaults of its own."""
+USABLE_MEMORY = 0.9
+"""The fraction of its share of a GPU that a server fills. Loading new weights needs the rest."""
 
 
 class Description(NamedTuple):
@@ -23,6 +25,7 @@ class Description(NamedTuple):
     max_context: int
     kv_tokens: int
     max_batch: int
+    warnings: tuple[str, ...] = ()
 
 
 class ServerCall(NamedTuple):
@@ -63,12 +66,14 @@ class Api(Protocol):
     context_flag: str
     sleep_flag: str
     """The flag that lets the server release its GPU memory."""
-    memory_flag: str
-    """The flag that sets the fraction of GPU memory that the server may use."""
 
     @staticmethod
     def command(model: Path, port: int, config: Config) -> tuple[list[str], dict[str, str]]:
         """The Python arguments and environment variables that start a server on loopback."""
+
+    @staticmethod
+    async def memory_arguments(gpus: float, python: str | None) -> list[str]:
+        """The flags that keep a server, which is about to start, within its share of `gpus`."""
 
     async def describe(self, temperature: float) -> Description:
         """Read the server's settings. Raises `InputError`, naming the flag, if one is wrong."""
@@ -81,7 +86,7 @@ class Api(Protocol):
         """Abort every call, and keep their KV."""
 
     async def free_memory(self) -> None:
-        """Release GPU memory, KV included, until the next `load`. It needs `sleep_flag`."""
+        """Discard the weights and KV on the GPU, until the next `load`. It needs `sleep_flag`."""
 
     async def load(self, folder: Path, label: str) -> None: ...
 

@@ -16,7 +16,6 @@ from rollouts.inference.servers.sglang import Sglang
 from rollouts.inference.servers.vllm import Vllm
 
 API_KEY_VARIABLE = "ROLLOVER_ENGINE_API_KEY"
-USABLE_MEMORY = 0.9
 
 
 class ServerSetup(NamedTuple):
@@ -51,24 +50,35 @@ async def attached(
 
 @asynccontextmanager
 async def started(
-    model: Path, setup: ServerSetup, deliver: Deliver, gpus: float = 0.0
+    model: Path, setup: ServerSetup, deliver: Deliver, gpus: float = 0.0, sleeps: bool = False
 ) -> AsyncIterator[ServerEngine]:
-    """Start a server and attach to it. Any `ServerError` gets the tail of the server's log."""
-    config, port = setup.config, free_port()
-    kind, url = _kind(config), f"http://127.0.0.1:{port}"
+    """Start a server and attach to it. Any `ServerError` gets the tail of the server's log.
+
+    A server that `sleeps` frees its GPU memory for the trainer during each update.
+    """
+    config, kind = setup.config, _kind(setup.config)
+    memory = await kind.memory_arguments(gpus, config.engine.python)
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
     arguments, variables = kind.command(model, port, config)
-    if shares_gpu := 0 < gpus < 1:
-        arguments += [kind.sleep_flag, kind.memory_flag, f"{USABLE_MEMORY * gpus:.2f}"]
+    arguments += ["--dtype", _dtype(config, gpus), *memory, *[kind.sleep_flag] * sleeps]
     arguments += config.engine.options
     with server_process(config.engine.python, arguments, variables) as process:
         try:
             async with aclosing(Http(url, setup.api_key)) as http:
                 await process.wait_until_up(http)
             async with attached(url, model, setup, deliver) as engine:
-                engine.shares_gpu = shares_gpu
+                engine.shares_gpu = sleeps
                 yield engine
         except ServerError as error:
             raise ServerError(f"{error}. Its output ends:\n{process.log_tail()}") from error
+
+
+def _dtype(config: Config, gpus: float) -> str:
+    """Never "auto", with which SGLang would run a float32 checkpoint in float16."""
+    if config.engine.dtype == "auto":
+        return "bfloat16" if gpus else "float32"
+    return config.engine.dtype
 
 
 def _kind(config: Config) -> type[Vllm] | type[Sglang]:

@@ -67,7 +67,7 @@ class ServerEngine:
         self.facts = EngineFacts(
             f"in {self._name}", server.max_context, f"{api.context_flag} of {url}"
         )
-        self.warnings: list[str] = []
+        self.warnings = list(server.warnings)
         self.shares_gpu = False
         """Only a server that shares the trainer's GPU frees its memory, and KV, for an update."""
         self._api, self._salt, self._deliver = api, salt, deliver

@@ -15,6 +15,7 @@ from rollouts.inference.servers.http import Http, ServerError
 
 START_TIMEOUT_S = 3600.0
 _LOG_LINES = 15
+_MEASURE_TIMEOUT_S = 300.0
 
 
 class ServerProcess(NamedTuple):
@@ -43,6 +44,19 @@ class ServerProcess(NamedTuple):
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
+
+
+async def free_gpu_fraction(python: str | None) -> float:
+    """The fraction of the GPU's memory that is free, as a server's interpreter sees it."""
+    command = [python or sys.executable, "-c", "import torch; print(*torch.cuda.mem_get_info())"]
+    try:
+        output = await asyncio.to_thread(
+            subprocess.check_output, command, stderr=subprocess.DEVNULL, timeout=_MEASURE_TIMEOUT_S
+        )
+        free, total = map(int, output.split()[-2:])
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return 1.0  # the server will fail too, and say why
+    return max(free, 1) / total
 
 
 @contextmanager

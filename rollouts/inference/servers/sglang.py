@@ -11,8 +11,9 @@ from msgspec import Struct
 
 from rollouts.base.errors import InputError
 from rollouts.config.schema import Config
-from rollouts.inference.servers.api import Description, Load, ServerCall, StreamChunk
+from rollouts.inference.servers.api import USABLE_MEMORY, Description, Load, ServerCall, StreamChunk
 from rollouts.inference.servers.http import LOAD_TIMEOUT_S, Http, ServerError
+from rollouts.inference.servers.process import free_gpu_fraction
 
 _RELEASE_TRIES = 60
 _FLAT = 1e4
@@ -57,7 +58,6 @@ class Sglang:
     name = "SGLang"
     context_flag = "--context-length"
     sleep_flag = "--enable-memory-saver"
-    memory_flag = "--mem-fraction-static"
 
     def __init__(self, http: Http) -> None:
         self._http = http
@@ -70,6 +70,14 @@ class Sglang:
             *("--host", "127.0.0.1", "--port", str(port), "--tp-size", str(config.engine.gpus)),
             *("--enable-metrics", "--incremental-streaming-output"),
         ], {}
+
+    @staticmethod
+    async def memory_arguments(gpus: float, python: str | None) -> list[str]:
+        """SGLang's fraction is of the memory that is free as it starts, and not of the whole."""
+        if not 0 < gpus < 1:
+            return []
+        fraction = USABLE_MEMORY * min(1, gpus / await free_gpu_fraction(python))
+        return ["--mem-fraction-static", f"{fraction:.2f}"]
 
     async def describe(self, temperature: float) -> Description:
         if not await self._http.has_route("/update_weights_from_disk"):

@@ -1,17 +1,22 @@
-"""vLLM's routes and flags, as of version 0.32."""
+"""vLLM's routes and flags, for versions 0.32 to 0.36."""
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct, field
 
 from rollouts.base.errors import InputError
 from rollouts.config.schema import Config
-from rollouts.inference.servers.api import Description, Load, ServerCall, StreamChunk
+from rollouts.inference.servers.api import USABLE_MEMORY, Description, Load, ServerCall, StreamChunk
 from rollouts.inference.servers.http import LOAD_TIMEOUT_S, Http, ServerError
 
 _GENERATE = "/inference/v1/generate"
+_NO_ROOM = (
+    "fills its GPU, and may have no room to load new weights. "
+    f"Start it with --gpu-memory-utilization {USABLE_MEMORY}"
+)
 
 
 class _Token(Struct):
@@ -47,6 +52,13 @@ class _Model(Struct):
 
 class _Cache(Struct):
     kv_cache_size_tokens: int | None = None
+    gpu_memory_utilization: float | None = None
+    enable_extensible_kv_cache: bool | None = None
+
+    @property
+    def fills_gpu(self) -> bool:
+        """An extensible KV cache takes all the memory that is free, unless it is given a limit."""
+        return bool(self.enable_extensible_kv_cache) and self.gpu_memory_utilization in (None, 1)
 
 
 class _Scheduler(Struct):
@@ -62,6 +74,7 @@ class _Settings(Struct):
     cache_config: _Cache
     scheduler_config: _Scheduler
     parallel_config: _Parallel = field(default_factory=_Parallel)
+    speculative_config: Any = None
 
 
 class _Info(Struct):
@@ -76,16 +89,16 @@ class Vllm:
     name = "vLLM"
     context_flag = "--max-model-len"
     sleep_flag = "--enable-sleep-mode"
-    memory_flag = "--gpu-memory-utilization"
 
     def __init__(self, http: Http) -> None:
         self._http = http
-        self._can_sleep = False
+        self._may_be_asleep = False
+        self._has_draft = False
 
     @staticmethod
     def command(model: Path, port: int, config: Config) -> tuple[list[str], dict[str, str]]:
         arguments = [
-            *("-m", "vllm.entrypoints.openai.api_server", "--model", str(model)),
+            *("-m", "vllm.entrypoints.cli.main", "serve", str(model)),
             *("--host", "127.0.0.1", "--port", str(port), "--enable-scale-out"),
             *("--logprobs-mode", "processed_logprobs"),
         ]
@@ -96,6 +109,11 @@ class Vllm:
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HOST_IP": "127.0.0.1",
         }
+
+    @staticmethod
+    async def memory_arguments(gpus: float, python: str | None) -> list[str]:
+        """A limit is given for whole GPUs too, or vLLM 0.36 would leave no room to reload."""
+        return ["--gpu-memory-utilization", f"{USABLE_MEMORY * min(1, gpus):.2f}"] if gpus else []
 
     async def describe(self, temperature: float) -> Description:
         if not await self._http.has_route("/version"):
@@ -118,12 +136,14 @@ class Vllm:
             )
         if "vllm:kv_cache_usage_perc" not in await self._http.metrics():
             raise InputError("reports no load. Start it without --disable-log-stats")
-        self._can_sleep, ranks = model.enable_sleep_mode, settings.parallel_config
+        self._may_be_asleep, ranks = model.enable_sleep_mode, settings.parallel_config
+        self._has_draft = settings.speculative_config is not None
         return Description(
             model.model,
             model.max_model_len,
             (settings.cache_config.kv_cache_size_tokens or model.max_model_len),
             settings.scheduler_config.max_num_seqs * ranks.data_parallel_size,
+            (_NO_ROOM,) if settings.cache_config.fills_gpu else (),
         )
 
     async def _can_generate(self) -> bool:
@@ -166,13 +186,23 @@ class Vllm:
         await self._http.post("/pause?mode=abort&clear_cache=false")
 
     async def free_memory(self) -> None:
-        await self._http.post("/sleep?level=1", timeout_s=LOAD_TIMEOUT_S)
+        """Level 2 discards the weights. Level 1 saves them, as a load may not restore a draft's.
+
+        Offloaded KV is kept, except by versions that do not know `reset_connector`.
+        """
+        self._may_be_asleep, level = True, 1 if self._has_draft else 2
+        route = f"/sleep?level={level}&reset_connector=false"
+        await self._http.post(route, timeout_s=LOAD_TIMEOUT_S)
 
     async def load(self, folder: Path, label: str) -> None:
-        if self._can_sleep and (await self._http.get("/is_sleeping", dict))["is_sleeping"]:
-            await self._http.post("/wake_up", timeout_s=LOAD_TIMEOUT_S)
+        """The KV cache wakes last, so that the load can use its memory."""
+        if self._may_be_asleep:  # waking does nothing to memory that was not released
+            await self._http.post("/wake_up?tags=weights", timeout_s=LOAD_TIMEOUT_S)
         order = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
         await self._http.post("/collective_rpc", order, LOAD_TIMEOUT_S)
+        if self._may_be_asleep:
+            await self._http.post("/wake_up?tags=kv_cache", timeout_s=LOAD_TIMEOUT_S)
+            self._may_be_asleep = False
         await self._http.post("/update_weight_version", {"new_version": label})
 
     async def resume(self) -> None:
