@@ -37,9 +37,9 @@ async def test_a_server_is_always_given_its_dtype(command_line, kind):
     assert "--dtype float32" in await command_line(kind, gpus=1, dtype="float32")
 
 
-async def test_vllm_is_started_by_its_serve_command_with_room_to_reload(command_line):
+async def test_vllm_is_started_by_its_launcher_with_room_to_reload(command_line):
     line = await command_line("vllm", gpus=2)
-    assert line.startswith("-m vllm.entrypoints.cli.main serve model ")
+    assert line.startswith("-m vllm.entrypoints.launchers.api_server.entry --model model ")
     assert "--gpu-memory-utilization 0.90" in line
 
 
