@@ -15,7 +15,8 @@ from pathlib import Path
 
 TESTS = {
     "test-kernels": "tests/inference/test_kernels.py tests/inference/test_fused.py",
-    "test-engine": "tests/inference/test_embedded.py tests/inference/test_hybrids.py tests/inference/kv",
+    "test-engine": "tests/inference/test_embedded.py tests/inference/test_hybrids.py"
+    " tests/inference/kv",
     "test-trainer": "tests/trainer --ignore=tests/trainer/test_ranks.py",
 }
 MEASURES = {
