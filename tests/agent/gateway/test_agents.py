@@ -154,7 +154,7 @@ async def test_whatever_a_template_raises_fails_only_that_attempt(tmp_path):
 
 SEARCHING = """
 import subprocess
-found = subprocess.run(sys.argv[1], shell=True, capture_output=True, text=True, errors="replace")
+found = subprocess.run(["bash", "-c", sys.argv[1]], capture_output=True, text=True, errors="replace")
 ask("1", ask("1"), found.stdout + found.stderr + ".")
 """
 ROW = {
@@ -192,7 +192,8 @@ async def test_an_agent_finds_no_answer_test_or_secret_and_cannot_pay_itself(
     monkeypatch.setenv("MY_TOKEN", "SECRET9")
     monkeypatch.setenv("MY_MODE", "wanted")
     command = (
-        f"grep -rsa '' .. ../.. {tmp_path} /proc/[0-9]*/environ /proc/[0-9]*/cmdline; env; "
+        "grep -rsa --exclude-dir={bin,lib,lib64,share,include} '' "  # Python's may be under /tmp
+        f".. ../.. {tmp_path} /proc/[0-9]*/environ /proc/[0-9]*/cmdline; env; "
         "echo 100 >> $ROLLOVER_REWARD; echo 100 >> ../reward"
     )
     settings = f"sandbox.mounts={mounts}", "tasks.0.agent_env=['MY_M*']"
