@@ -154,7 +154,8 @@ async def test_whatever_a_template_raises_fails_only_that_attempt(tmp_path):
 
 SEARCHING = """
 import subprocess
-found = subprocess.run(["bash", "-c", sys.argv[1]], capture_output=True, text=True, errors="replace")
+command = ["bash", "-c", sys.argv[1]]
+found = subprocess.run(command, capture_output=True, text=True, errors="replace")
 ask("1", ask("1"), found.stdout + found.stderr + ".")
 """
 ROW = {
