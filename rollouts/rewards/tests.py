@@ -75,8 +75,12 @@ async def _run_cases(
         return [line.split() for line in text.splitlines() if line.strip()]
 
     await sandbox.write({"solution.py": textwrap.dedent(code).encode()})
-    errors = f"2> >(tail -c {min(_KEPT_BYTES, config.output_bytes // 2)} >/tmp/errors)"
-    command = f"python3 -I solution.py {errors} || {{ s=$?; wait; cat /tmp/errors; exit $s; }}"
+    # The shell starts tail itself, since it can wait only for its own child.
+    command = (
+        f"exec 3> >(tail -c {min(_KEPT_BYTES, config.output_bytes // 2)} >/tmp/errors); "
+        "python3 -I solution.py 2>&3 3>&- "
+        "|| { s=$?; exec 3>&-; wait $!; cat /tmp/errors; exit $s; }"
+    )
     for number, (given, wanted) in enumerate(tests.cases, 1):
         outcome = await sandbox.run(command, given.encode())
         if outcome.has_failed or words(outcome.output) != words(wanted):
