@@ -46,11 +46,10 @@ class RewardCode(Struct, frozen=True, dict=True):
 
 def read_code(config: Config) -> dict[str, bytes]:
     """Reads the files that give rewards, and the local files that they import, by path."""
-    texts: dict[str, bytes] = {}
-    for source in config.tasks:
-        for file in (*_function_files(source), *_other_files(source)):
-            _read_with_imports(file, texts)
-    return texts
+    files = (
+        e for source in config.tasks for e in (*_function_files(source), *_other_files(source))
+    )
+    return {path: text for file in files for path, text in read_with_imports(file).items()}
 
 
 def reward_code(source: SourceConfig, texts: Mapping[str, bytes]) -> RewardCode:
@@ -61,9 +60,7 @@ def reward_code(source: SourceConfig, texts: Mapping[str, bytes]) -> RewardCode:
     def checksums(files: list[Path], names: list[object]) -> dict[str, str]:
         found = {"its list of rewards": _checksum(repr(names).encode())}
         for file in files:
-            own: dict[str, bytes] = {}
-            _read_with_imports(file, own, texts)
-            for path, text in own.items():
+            for path, text in read_with_imports(file, texts).items():
                 name = str(Path(path).relative_to(import_root(file)))
                 found[name] = _checksum(found.get(name, "").encode() + text)
         return found
@@ -76,17 +73,9 @@ def reward_code(source: SourceConfig, texts: Mapping[str, bytes]) -> RewardCode:
     )
 
 
-def with_imports(script: str) -> list[str]:
-    """A Python file's path, and those of the files beside it that it imports, at any depth."""
-    texts: dict[str, bytes] = {}
-    _read_with_imports(Path(script), texts)
-    return list(texts)
-
-
 def uses_global_state(env: str, texts: Mapping[str, bytes]) -> bool:
     """Whether the class's code seeds a global generator, changes folder or handles signals."""
-    own: dict[str, bytes] = {}
-    _read_with_imports(Path(env.rpartition(":")[0]), own, texts or None)
+    own = read_with_imports(Path(env.rpartition(":")[0]), texts or None)
     return any(map(_GLOBAL_STATE.search, own.values()))
 
 
@@ -101,10 +90,9 @@ def _other_files(source: SourceConfig) -> list[Path]:
     return [Path(source.env.rpartition(":")[0])] if isinstance(source, EnvSource) else []
 
 
-def _read_with_imports(
-    file: Path, texts: dict[str, bytes], known: Mapping[str, bytes] | None = None
-) -> None:
-    """Adds `file` and its local imports to `texts`, from `known` if given, or else from disk."""
+def read_with_imports(file: Path, known: Mapping[str, bytes] | None = None) -> dict[str, bytes]:
+    """The texts of `file` and its local imports, by path: from `known` if given, else from disk."""
+    texts: dict[str, bytes] = {}
     waiting, roots = [file], (import_root(file), file.parent)
     while waiting:
         path = waiting.pop()
@@ -112,6 +100,7 @@ def _read_with_imports(
             with suppress(OSError, KeyError, SyntaxError, ValueError):  # importing it will say why
                 text = texts[str(path)] = path.read_bytes() if known is None else known[str(path)]
                 waiting += _imported(path, ast.parse(text), roots)
+    return texts
 
 
 def _imported(file: Path, tree: ast.AST, roots: tuple[Path, ...]) -> Iterator[Path]:

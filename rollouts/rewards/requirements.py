@@ -81,7 +81,7 @@ async def missing_dependencies(
         "Error 127|_execute_child", result.output
     )
     named = {each for each in _named_in(result) if is_not_found or each.kind != "command"}
-    for each in sorted(named | needs_of(problem.tests)):
+    for each in sorted(named | dependencies_of(problem.tests)):
         if not _is_to_be_written(each, problem, system_prompts) and await _is_absent(
             each, untouched
         ):
@@ -89,7 +89,7 @@ async def missing_dependencies(
     return missing, result
 
 
-def needs_of(tests: Tests) -> set[MissingDependency]:
+def dependencies_of(tests: Tests) -> set[MissingDependency]:
     """The packages and commands that the tests' own text uses without a fallback."""
     sources = [tests.source, tests.stub] if isinstance(tests, PythonTests) else []
     files = {} if isinstance(tests, ProgramTests) else tests.files
@@ -168,7 +168,9 @@ def _is_to_be_written(dependency: MissingDependency, problem: Problem, system_pr
     notes = [text for path, text in texts.items() if re.search(r"(?i)readme|\.(md|rst)$", path)]
     if not re.search(rf"(?i)(?<!\w){name}\b", "\n".join([told, *notes])):
         return False
-    if dependency not in needs_of(problem.tests) and re.search(rf"(?i){_WITHOUT} `?{name}\b", told):
+    if dependency not in dependencies_of(problem.tests) and re.search(
+        rf"(?i){_WITHOUT} `?{name}\b", told
+    ):
         return True
     lists = [v for k, v in texts.items() if re.search(r"requirements.*\.txt$|pyproject|setup\.", k)]
     is_declared = re.search(rf"""(?im)(^|["']){name}\s*([<>=~\[]|$)""", "\n".join(lists))

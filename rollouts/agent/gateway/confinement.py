@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from rollouts.base.tether import search_path
-from rollouts.config.code_versions import with_imports
+from rollouts.config.code_versions import read_with_imports
 from rollouts.config.schema import SandboxConfig
 from rollouts.sandbox.bubblewrap import service_command
 from rollouts.sandbox.mounts import installation_of, system_mounts
@@ -50,7 +50,7 @@ class Confinement:
                 file
                 for each in command
                 if each.endswith(".py") and _may_be_mounted(each)
-                for file in with_imports(each)
+                for file in read_with_imports(Path(each))
             ),
             *config.mounts,
             *(f"/etc/{name}" for name in _NETWORK_FILES if config.network),

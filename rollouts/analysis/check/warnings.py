@@ -13,7 +13,7 @@ from rollouts.envs.user.environment import EnvHosts
 from rollouts.envs.user.seed_check import seed_problem
 from rollouts.rewards.by_tests import HiddenTests
 from rollouts.rewards.grader import rewards_for
-from rollouts.rewards.requirements import MissingDependency, needs_of
+from rollouts.rewards.requirements import MissingDependency, dependencies_of
 from rollouts.sandbox.workspace import Workspace
 from rollouts.tasks.problems import PROMPT_KEYS, keys_text
 from rollouts.tasks.rows import problem_in
@@ -76,7 +76,7 @@ async def _test_warnings(
         problem = problem_in(source, task)
         if not (problem and problem.tests and "tests" in rewards_for(source, problem)):
             continue
-        needs = needs_of(problem.tests)
+        needs = dependencies_of(problem.tests)
         if tested >= FIRST_TESTED and needs <= seen:
             continue
         seen, tested = seen | needs, tested + 1
