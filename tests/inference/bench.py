@@ -25,6 +25,19 @@ class Bench(Streams):
         self.engine.use_pool(self.pool)
         self.kv = self.engine.counters
 
+    def run_ahead(self):
+        """Overlap steps as a GPU does, without waiting for Triton's interpreter."""
+        engine, logits = self.engine, self.engine._runner.logits
+
+        def with_unread_tokens(pool, spans):
+            def token(given):
+                return given if given >= 0 else int(engine._launched.samples[~given, 0])
+
+            return logits(pool, [e._replace(tokens=[*map(token, e.tokens)]) for e in spans])
+
+        engine._runs_ahead, engine._runner.logits = True, with_unread_tokens
+        return self
+
     def ask(self, *request, **changes):
         self.engine.accept(self.request(*request, **changes))
 

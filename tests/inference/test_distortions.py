@@ -5,9 +5,9 @@ import torch
 
 from rollouts.config.schema import SamplingConfig
 from rollouts.inference.embedded import sampler
+from rollouts.inference.embedded.batcher import DeviceTurn
 from rollouts.inference.embedded.distortions import distorted
 from rollouts.inference.protocol import Request
-from rollouts.inference.turn import EngineTurn
 
 WEIGHTS = [16.0, 8.0, 4.0, 0.25]
 
@@ -34,9 +34,9 @@ def test_tokens_come_from_what_is_left_with_its_log_probabilities(settings, weig
             **{"stream": "s", "trajectory": 0, "token_ids": (0, 3), "max_tokens": 9},
             **{"temperature": sampling.temperature, "stop_ids": frozenset(), "seed": seed},
         )
-        turns.append(EngineTurn(request))
+        turns.append(DeviceTurn(request))
         turns[-1].tokens += [1, 1]
     logits = torch.tensor([WEIGHTS] * len(turns)).log()
-    drawn = dict(sampler.drawn(sampler.sample(distorted(logits, turns, sampling), turns)))
+    drawn = dict(sampler.sample(distorted(logits, turns, sampling), turns).tolist())
     expected = {token: log(each / sum(weights)) for token, each in enumerate(weights) if each}
     assert drawn == pytest.approx(expected, abs=1e-5)

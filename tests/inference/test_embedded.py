@@ -121,6 +121,38 @@ def test_a_stop_token_ends_the_turn_and_is_kept(model):
     assert stopped.context["a"] == free.context["a"][:7]
 
 
+@pytest.mark.parametrize("tokens", [256, 4096])
+def test_launching_a_step_before_the_last_is_read_changes_no_sample(model, tokens):
+    plain, ahead = Bench(model), Bench(model, tokens).run_ahead()
+    plain.engine._runs_ahead = False
+    for bench in (plain, ahead):
+        for turn in range(3):
+            for rank, stream in enumerate("abcde"):
+                stop_ids = STOPS if rank % 2 else frozenset()
+                observation = text(50 if not turn else 2, rank)
+                bench.ask(stream, observation, 9 + rank, rank=(rank,), stop_ids=stop_ids)
+            bench.run()
+    assert ahead.context == plain.context and sorted(ahead.finished) == sorted("abcde" * 3)
+    assert ahead.context["b"][-1] in STOPS and not ahead.kv.recomputed_tokens
+    assert bool(ahead.engine.measure(0).report.preemptions) == (tokens == 256)
+    assert ahead.error([tiny.load(model)]) < 1e-4
+
+
+def test_an_unread_token_goes_to_its_own_turn_and_version_or_to_none(model, newer):
+    bench = Bench(model, across_updates="recompute").run_ahead()
+    for stream in "abc":
+        bench.ask(stream, text(9, ord(stream)), max_tokens=4)
+    assert not bench.engine.step() and not bench.engine.flush()
+    bench.engine.accept(Forget("a"))
+    bench.ask("a", text(3), max_tokens=1)
+    bench.take(bench.engine.accept(HandOver("b")))
+    bench.take(bench.engine.step())
+    bench.update(newer, 1, free_memory=False)
+    bench.run()
+    assert [bench.versions(each) for each in "abc"] == [[0], [0], [0, 0, 1, 1]]
+    assert bench.error([tiny.load(model), tiny.load(newer)]) < 1e-4
+
+
 def test_idle_kv_is_written_back_only_when_its_room_is_needed_and_then_restored(model):
     bench = Bench(model, tokens=128)
     bench.ask("a", text(70))
@@ -346,6 +378,7 @@ def test_no_tensor_is_made_on_a_device_of_torch_s_choosing(model):
     assert bench.error([tiny.load(model)]) < 1e-4
 
 
+STOPS = frozenset(range(0, tiny.VOCABULARY, 5))
 MOVES = st.tuples(st.sampled_from("abcd"), st.integers(1, 80), st.integers(1, 9), st.integers(0, 4))
 
 
@@ -354,14 +387,20 @@ MOVES = st.tuples(st.sampled_from("abcd"), st.integers(1, 80), st.integers(1, 9)
     moves=st.lists(MOVES, min_size=4, max_size=16),
     host_blocks=st.sampled_from([0, 3, 100]),
     max_batch=st.sampled_from([2, 64]),
+    runs_ahead=st.booleans(),
 )
-def test_no_pressure_on_the_pools_changes_a_log_probability(model, moves, host_blocks, max_batch):
+def test_no_pressure_on_the_pools_changes_a_log_probability(
+    model, moves, host_blocks, max_batch, runs_ahead
+):
     host_bytes = host_blocks * BLOCK_TOKENS * tiny.TOKEN_BYTES
     bench, asked = Bench(model, 256, max_batch, host_bytes=host_bytes), []
+    if runs_ahead:
+        bench.run_ahead()
     for stream, length, max_tokens, steps in moves:
         idle = asked.count(stream) == bench.finished.count(stream)
         if idle and len(bench.context[stream]) + length + max_tokens <= 256:
-            bench.ask(stream, text(length), max_tokens, rank=(steps,))  # prefixes overlap
+            # The streams' prefixes overlap.
+            bench.ask(stream, text(length), max_tokens, rank=(steps,), stop_ids=STOPS)
             asked.append(stream)
         for _ in range(steps):
             bench.take(bench.engine.step())

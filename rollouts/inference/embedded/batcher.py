@@ -16,6 +16,17 @@ from rollouts.inference.turn import EngineTurn
 @dataclass(eq=False)
 class DeviceTurn(EngineTurn):
     prefix: Prefix | None = None
+    unread_row: int | None = None
+    """The row of a launched step's samples that has this turn's next token, until it is read."""
+
+    @property
+    def length(self) -> int:
+        """The turn's tokens, with one that is sampled but still unread."""
+        return len(self.tokens) + (self.unread_row is not None)
+
+    @property
+    def has_sampled_all(self) -> bool:
+        return self.length - len(self.request.token_ids) == self.request.max_tokens
 
     @property
     def shared_tokens(self) -> int:
@@ -58,7 +69,10 @@ class Batcher:
                 break
             if turn.prefix:
                 victims.remove(turn)
-            elif full:
+                if turn.has_sampled_all:
+                    continue
+            elif full or turn.unread_row is not None:  # just preempted
+                full = True
                 self.queued.add(turn)
                 continue
             elif not budget or any(_same_context(turn, other) for other in prefilling):
@@ -72,7 +86,7 @@ class Batcher:
                 self.copying.append(copy)
                 prefilling.append(turn)
                 continue
-            count = len(turn.tokens) - prefix.length
+            count = turn.length - prefix.length
             if count > 1:
                 prefilling.append(turn)
                 # Recurrent state is saved only at a step's end, and siblings need the prompt's.
@@ -104,7 +118,7 @@ class Batcher:
         while True:
             if turn.prefix is None:
                 turn.prefix = self._cache.attach(turn.request.stream, turn.kv_version, turn.tokens)
-            if turn.prefix and self._cache.grow(turn.prefix, len(turn.tokens)):
+            if turn.prefix and self._cache.grow(turn.prefix, turn.length):
                 return turn.prefix
             if not victims:
                 return None

@@ -38,8 +38,12 @@ def distorted(logits: Tensor, turns: Sequence[EngineTurn], sampling: SamplingCon
     return logits.masked_fill_(scaled == -inf, -inf)
 
 
+def has_penalties(sampling: SamplingConfig) -> bool:
+    return any(name.endswith("penalty") for name in sampling.distortions)
+
+
 def _penalize(logits: Tensor, turn: EngineTurn, sampling: SamplingConfig) -> None:
-    if not any(name.endswith("penalty") for name in sampling.distortions):
+    if not has_penalties(sampling):
         return
     tokens, factor = torch.tensor(turn.tokens, device=logits.device), sampling.repetition_penalty
     seen = logits[tokens]

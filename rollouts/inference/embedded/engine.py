@@ -8,19 +8,22 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
+from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from rollouts.base.errors import InputError, RunError, first_line
 from rollouts.config.schema import Config
 from rollouts.inference.embedded.batcher import Batcher, Chunk, DeviceTurn
-from rollouts.inference.embedded.distortions import distorted
+from rollouts.inference.embedded.distortions import distorted, has_penalties
 from rollouts.inference.embedded.meter import EmbeddedMeter
 from rollouts.inference.embedded.probe import probed
-from rollouts.inference.embedded.sampler import drawn, sample
+from rollouts.inference.embedded.sampler import sample
 from rollouts.inference.embedded.spans import TokenSpan
 from rollouts.inference.embedded.speedups import Speedups, speed_up
+from rollouts.inference.embedded.steps import LaunchedStep
 from rollouts.inference.kv.device import DevicePool
 from rollouts.inference.kv.external import ExternalKv
 from rollouts.inference.kv.forecast import Forecast
@@ -36,7 +39,6 @@ from rollouts.inference.protocol import (
     Request,
     Rerank,
 )
-from rollouts.models.devices import synchronize
 from rollouts.models.files import PUBLISHED_FILE
 from rollouts.models.fusion import FUSED_DEVICES
 from rollouts.models.loading import HOST, chosen_dtype, empty_caches, load_model
@@ -90,9 +92,15 @@ class EmbeddedEngine:
         self._meter = EmbeddedMeter(self._batcher, self._cache, self.facts.token_bytes)
         self._forecast = Forecast()
         self._kv_lifetime = config.kv_lifetime
+        # Penalties need the last token on the host, and a recurrent state cannot take a step back.
+        self._runs_ahead = bool(self._fused) and not (shape.states or has_penalties(self._sampling))
+        self._launched: LaunchedStep | None = None
         self._version = 0
         self._paused = False
         self.counters = self._cache.counters
+        if self._fused and device.type == "cuda" and not plan.engine_leaves:
+            with _explaining_lack_of_memory():
+                self._fused.capture_all(self._pool)
 
     def use_pool(self, external: ExternalKv) -> None:
         """Offload KV to `external`, which replaces any earlier pool."""
@@ -102,10 +110,11 @@ class EmbeddedEngine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._batcher.turns) and not self._paused
+        return bool(self._batcher.turns or self._launched) and not self._paused
 
     def accept(self, message: Message) -> list[Reply]:
         self._meter.advance(self._paused)
+        replies = self._read_step() if isinstance(message, HandOver) else []
         stream, turn = message.stream, self._batcher.turns.get(message.stream)
         match message:
             case Request():
@@ -122,8 +131,8 @@ class EmbeddedEngine:
             case HandOver():
                 self._remove(stream)
                 self._cache.hand_over(stream)
-                return [turn.reply(self._version, handed_over=True)] if turn else []
-        return []
+                replies += [turn.reply(self._version, handed_over=True)] if turn else []
+        return replies
 
     def measure(self, number: int) -> Measurement:
         report = self._meter.report(number, self._paused)
@@ -131,30 +140,27 @@ class EmbeddedEngine:
         return Measurement(report, copy(self.counters), copy(self._meter.step_times), warnings)
 
     def step(self) -> list[Reply]:
-        """One forward pass. Returns the last replies of the turns that it finished."""
+        """Launch one forward pass and read one. Returns the last replies of finished turns."""
         with _explaining_lack_of_memory():
             chunks = self._batcher.plan() if self.busy else []
         self.prefetch()
         if not chunks:
+            if self._launched:
+                return self._read_step()
             for awaited in self._batcher.copying[:1]:
                 awaited.wait()
             return []
-        turns = [turn for turn, _, end in chunks if end == len(turn.tokens)]
-        began = time.perf_counter()
         with _explaining_lack_of_memory():
-            samples = self._sample(chunks, turns)
-        self._meter.count_step(chunks, time.perf_counter() - began)
+            step = LaunchedStep(chunks, partial(self._sample, chunks), self._device, self._launched)
+        self._cache.write_ahead(WRITTEN_AHEAD_TOKENS[self._device.type])  # while a GPU computes
         for turn, prefix, end in chunks:
             start, prefix.length = prefix.length, end
             if start < turn.shared_tokens <= end:
                 self._cache.publish(prefix, turn.tokens, turn.shared_tokens)
-        for turn, (token, logprob) in zip(turns, samples, strict=True):
-            turn.add(token, logprob)
-        finished = [turn for turn in turns if turn.is_finished]
-        for turn in finished:
-            self._batcher.remove(turn.request.stream)
-            self._forecast.wait_began(turn.request.stream, time.monotonic())
-        return [turn.reply(self._version) for turn in finished]
+        replies, self._launched = self._read_step(), step
+        for row, turn in enumerate(step.turns):
+            turn.unread_row = row
+        return replies if self._runs_ahead else self._read_step()
 
     def prefetch(self) -> None:
         """Start fetching KV for the next queued turns, and for tool calls about to return."""
@@ -169,6 +175,7 @@ class EmbeddedEngine:
 
     def pause(self, free_memory: bool) -> list[Reply]:
         """Stop until the next version is loaded. Returns what was sampled up to here."""
+        replies = self._read_step()
         self._meter.advance(self._paused)
         self._paused = True
         for turn in self._batcher.turns.values():
@@ -180,7 +187,7 @@ class EmbeddedEngine:
             self._runner.release()  # `load` brings the next weights
             self._cache.offload_all()
             empty_caches()
-        return self.flush()
+        return replies + self.flush()
 
     def load(self, folder: Path, version: int) -> list[Reply]:
         """Load new weights and resume. Returns the unsent tokens sampled with the old ones."""
@@ -200,19 +207,40 @@ class EmbeddedEngine:
         self._paused = False
         return replies
 
-    def _sample(self, chunks: list[Chunk], turns: list[DeviceTurn]) -> list[tuple[int, float]]:
+    def _sample(self, chunks: list[Chunk], turns: list[DeviceTurn]) -> Tensor:
         spans = [
             TokenSpan(
-                e.tokens[own.length : end], own.length, own.blocks, own.state, end == len(e.tokens)
+                turn.tokens[own.length : end] if turn.unread_row is None else [~turn.unread_row],
+                *(own.length, own.blocks, own.state, end == turn.length),
             )
-            for e, own, end in chunks
+            for turn, own, end in chunks
         ]
-        logits = (self._fused or self._runner).logits(self._pool, spans)
-        samples = sample(distorted(logits, turns, self._sampling), turns)
-        self._cache.write_ahead(WRITTEN_AHEAD_TOKENS[self._device.type])  # while a GPU computes
-        if not turns:
-            synchronize(self._device)  # or the next step would be charged with this one's time
-        return drawn(samples)
+        if self._fused:
+            unread = self._launched.samples if self._launched else None
+            logits = self._fused.logits(self._pool, spans, unread)
+        else:
+            logits = self._runner.logits(self._pool, spans)
+        return sample(distorted(logits, turns, self._sampling), turns)
+
+    def _read_step(self) -> list[Reply]:
+        """Wait for the launched step, if any. Returns the last replies of the turns that it ends.
+
+        A turn that has since met a stop token, or been forgotten, is not given its sample.
+        """
+        step, self._launched, replies = self._launched, None, list[Reply]()
+        if step is None:
+            return replies
+        samples, seconds = step.read()
+        self._meter.count_step(step, seconds)
+        for turn, (token, logprob) in zip(step.turns, samples, strict=True):
+            stream, turn.unread_row = turn.request.stream, None
+            if self._batcher.turns.get(stream) is turn:
+                turn.add(token, logprob)
+                if turn.is_finished:
+                    self._batcher.remove(stream)
+                    self._forecast.wait_began(stream, time.monotonic())
+                    replies.append(turn.reply(self._version))
+        return replies
 
     def _remove(self, stream: str) -> None:
         self._batcher.remove(stream)

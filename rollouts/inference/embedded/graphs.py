@@ -1,7 +1,7 @@
 """CUDA graphs of the forward pass, for a few sizes to which steps are padded.
 
-Each is captured when it is first needed. It holds the addresses of the weights and the pool, so
-new weights are copied into the old tensors, and all graphs go when that memory is given up.
+A graph holds the addresses of the weights and the pool, so new weights are copied into the old
+tensors, and all graphs go when that memory is given up.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,6 +31,12 @@ def padded_size(exact: Padding, max_batch: int) -> Padding | None:
         return Padding(size, size, False)
     tokens = next((size for size in PREFILL_SIZES if size >= exact.tokens), None)
     return Padding(tokens, min(tokens, max_batch), True) if tokens else None
+
+
+def all_sizes(max_batch: int) -> list[Padding]:
+    decoding = [Padding(count, count, False) for count in range(1, max_batch + 1)]
+    mixed = [Padding(tokens, 1, True) for tokens in PREFILL_SIZES]
+    return sorted({size for each in decoding + mixed if (size := padded_size(each, max_batch))})
 
 
 class CudaGraphs:

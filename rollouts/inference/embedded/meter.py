@@ -2,7 +2,8 @@
 
 from msgspec.structs import replace
 
-from rollouts.inference.embedded.batcher import Batcher, Chunk
+from rollouts.inference.embedded.batcher import Batcher
+from rollouts.inference.embedded.steps import LaunchedStep
 from rollouts.inference.kv.prefixes import PrefixCache
 from rollouts.inference.load import LoadClock
 from rollouts.scheduler.events import EngineReported
@@ -27,10 +28,12 @@ class EmbeddedMeter:
         else:
             self._moved_bytes = self._all_moved_bytes()
 
-    def count_step(self, chunks: list[Chunk], pass_s: float) -> None:
-        """Record a step. Call it after the forward pass, before the prefix lengths are updated."""
+    def count_step(self, step: LaunchedStep, pass_s: float) -> None:
+        """Record a step that has been read, and that took `pass_s` on the device."""
         self.advance(paused=False)
-        spans = [(prefix.length, end) for _, prefix, end in chunks]
+        spans = step.spans
+        # Where steps overlap, the host's time since the last one includes launching the next.
+        seconds = pass_s if step.overlaps else max(pass_s, self._step_s)
         reads = [(start, end) for start, end in spans if end - start > 1]
         work = StepWork(
             steps=1,
@@ -41,9 +44,9 @@ class EmbeddedMeter:
             moved_tokens=(self._all_moved_bytes() - self._moved_bytes) / self._token_bytes,
         )
         self._cache.rates.note_prefill(work.prefill_tokens, pass_s)
-        self.step_times.add(work, self._step_s)
-        self._fastest_step_s = min(self._step_s, self._fastest_step_s or self._step_s)
-        self._sampled_tokens += sum(end == len(turn.tokens) for turn, _, end in chunks)
+        self.step_times.add(work, seconds)
+        self._fastest_step_s = min(seconds, self._fastest_step_s or seconds)
+        self._sampled_tokens += len(step.turns)
         self._step_s, self._moved_bytes = 0.0, self._all_moved_bytes()
 
     def report(self, engine: int, paused: bool) -> EngineReported:

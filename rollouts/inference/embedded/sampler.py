@@ -1,20 +1,18 @@
 """Draws tokens from the whole distribution of the logits that it is given, on their device.
 
 A draw's randomness comes from its stream's seed and its position alone, so neither a pause nor
-the rest of the batch changes it. Nothing waits for a GPU until `drawn` reads the result.
+the rest of the batch changes it. Nothing here waits for a GPU.
 """
 
 from collections.abc import Sequence
-from math import isfinite, log
+from math import log
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rollouts.base.errors import RunError
 from rollouts.base.seeds import derive_seed
-from rollouts.inference.protocol import NOT_FINITE
-from rollouts.inference.turn import EngineTurn
+from rollouts.inference.embedded.batcher import DeviceTurn
 from rollouts.models.devices import upload
 
 _GROUP = 256
@@ -22,7 +20,7 @@ _GROUP = 256
 
 
 @torch.inference_mode()
-def sample(logits: Tensor, turns: Sequence[EngineTurn]) -> Tensor:
+def sample(logits: Tensor, turns: Sequence[DeviceTurn]) -> Tensor:
     """Each turn's next token, with its log-probability at the turn's temperature.
 
     The logits are overwritten.
@@ -44,18 +42,12 @@ def sample(logits: Tensor, turns: Sequence[EngineTurn]) -> Tensor:
     group = _draw(masses, numbers[:, 1:2])
     tokens = group * _GROUP + _draw(groups[rows, group], numbers[:, 2:])
     logprobs = (weights[rows, tokens] / masses.sum(dim=-1)).log()
+    tokens.clamp_(max=logits.shape[1] - 1)  # the next step embeds it even if the logits are NaN
     return torch.stack([tokens.double(), logprobs.double()], dim=1)
 
 
-def drawn(samples: Tensor) -> list[tuple[int, float]]:
-    pairs = [(int(token), logprob) for token, logprob in samples.tolist()]
-    if not all(isfinite(logprob) for _, logprob in pairs):
-        raise RunError(NOT_FINITE)
-    return pairs
-
-
-def _uniform(turn: EngineTurn, what: str) -> float:
-    return derive_seed(turn.request.seed, len(turn.tokens), what, bits=52) / 2**52
+def _uniform(turn: DeviceTurn, what: str) -> float:
+    return derive_seed(turn.request.seed, turn.length, what, bits=52) / 2**52
 
 
 def _draw(weights: Tensor, uniform: Tensor) -> Tensor:

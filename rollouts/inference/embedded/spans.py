@@ -8,6 +8,7 @@ class TokenSpan(NamedTuple):
     """The next tokens of one sequence. The pool has room for their KV, and holds all before it."""
 
     tokens: Sequence[int]
+    """A negative one, `~row`, stands for the token in that row of the last step's samples."""
     start: int
     blocks: Sequence[int]
     state: Sequence[int]

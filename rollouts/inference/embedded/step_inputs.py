@@ -93,6 +93,11 @@ class StepInputs:
         self._memory[: len(source)].copy_(source, non_blocking=True)
         return len(rows)
 
+    def take_tokens(self, samples: Tensor) -> None:
+        """Replace each token that names a row of `samples` with the token in that row."""
+        rows = self.tokens.bitwise_not().clamp_(min=0)
+        torch.where(self.tokens < 0, samples[rows, 0].long(), self.tokens, out=self.tokens)
+
     def _split(
         self, placed: list[tuple[TokenSpan, int, int]], window: Window
     ) -> tuple[list[int], list[Tile]]:

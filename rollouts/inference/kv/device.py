@@ -18,6 +18,7 @@ from torch import Tensor
 from rollouts.inference.kv.copies import Copy, CopyStream, Pairs
 from rollouts.inference.kv.disk import Payload
 from rollouts.inference.kv.keys import BLOCK_TOKENS
+from rollouts.models.devices import upload
 
 
 class KvShape(NamedTuple):
@@ -138,7 +139,7 @@ class DevicePool:
         return pages[:, first : first + self.shape.pages(layer)]
 
     def _index(self, blocks: Sequence[int]) -> Tensor:
-        return torch.tensor(blocks, device=self.device)
+        return upload(torch.tensor(blocks, device="cpu"), self.device)
 
 
 def _in_huge_pages(size: int) -> Tensor:
