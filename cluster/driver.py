@@ -126,9 +126,11 @@ class Driver:
         """Fixes the maximum context length, and prints the engines' and trainer's memory plans."""
         config, status = self._context.config, self._coordinator.status
         wanted, before = config.sampling.max_context, status.max_context
+        loading = self._context.supervisor.start(self._training.load_beside_engines())
         facts = await asyncio.shield(self._engines.facts)
         self._progress.say(f"loaded {self._model_name()} {facts.where}")
         status.max_context, notice = facts.max_context(wanted, before)
+        await asyncio.shield(loading)
         await self._training.check()
         trainer = self._training.plan if config.train.kind == "embedded" else None
         if trainer and (most := max(before, trainer.trainable_tokens)) < status.max_context:

@@ -65,11 +65,24 @@ class Training:
         if self._context.config.trainer_ranks:
             await self._trainers.do(lambda _: asyncio.sleep(0))
 
+    async def load_beside_engines(self) -> None:
+        """Where the engines leave it room, a new run's trainer loads and compiles while they do."""
+        context, config = self._context, self._context.config
+
+        async def job(ranks: RankActors) -> None:
+            if self.plan and not self.plan.engine_leaves:
+                await self._load(ranks, 0, context.model)
+
+        # Teachers are checked against the longest context, which the engines have yet to report.
+        if config.trainer_ranks and not (config.teachers or context.coordinator.has_checkpoint):
+            await self._do(job)
+
     async def make_first_version(self, feed: TaskFeed) -> None:
         context, config = self._context, self._context.config
 
         async def job(ranks: RankActors) -> None:
-            await self._load(ranks, 0, context.model)
+            if ranks.version is None:
+                await self._load(ranks, 0, context.model)
             if config.cold_start.steps:
                 await self._cold_start(ranks, feed)
             remove(context.run_dir.checkpoint(0))  # left by ranks that died partway

@@ -5,14 +5,17 @@ All the layers share one compilation, which serves any number of tokens. Attenti
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollouts.base.errors import first_line
 from rollouts.models.support import recurrent_layers
+
+T = TypeVar("T")
 
 FUSED_DEVICES = {"cuda"}
 BACKEND = "inductor"
@@ -39,6 +42,20 @@ def compile_layers(model: nn.Module, enabled: bool) -> None:
         vars(layer).pop("forward", None)
         if enabled:
             vars(layer)["forward"] = torch.compile(layer.forward, dynamic=True, backend=BACKEND)
+
+
+def compile_by_rows(function: Callable[..., T]) -> Callable[..., T]:
+    """Compile a function of tensors once, for any size of their first dimensions."""
+    compiled = torch.compile(function, backend=BACKEND)
+
+    def call(*tensors: Tensor) -> T:
+        if min(map(len, tensors)) < 2:  # which would be compiled separately
+            return function(*tensors)
+        for each in tensors:
+            torch._dynamo.maybe_mark_dynamic(each, 0)
+        return compiled(*tensors)
+
+    return call
 
 
 @contextmanager

@@ -7,35 +7,62 @@ are at hand, and they are neither kept for the backward pass nor computed twice.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rollouts.models.devices import upload
 from rollouts.models.memory_plan import CHUNK_LOGITS
 from rollouts.models.onednn import fast_linear
+from rollouts.trainer.packing import TokenTree
 
 Objective = Callable[[Tensor, Tensor], Tensor]
 """Computes a loss from some targets' log-probabilities and their indices among all targets."""
+Softmax = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-class Targets(NamedTuple):
-    rows: Tensor
-    """For each target, the row of hidden states that predicts it."""
-    tokens: Tensor
-    places: Tensor
-    """Each target's index among all the targets of the batch."""
+class Targets:
+    """A tree's targets, sorted by row. The host can cut them into chunks without asking a GPU."""
+
+    def __init__(self, tree: TokenTree, device: torch.device) -> None:
+        table = np.array([tree.target_nodes, tree.target_tokens, tree.target_places], np.int64)
+        table = table[:, np.lexsort(table[::-1])]
+        is_first = np.diff(table[:2], prepend=-1).any(axis=0)
+        nodes, table[0] = np.unique(table[0], return_inverse=True)
+        self._rows = table[0]
+        self.nodes = upload(torch.from_numpy(nodes), device)
+        """The nodes that predict any target. Each gives one row of logits."""
+        columns = upload(torch.from_numpy(np.vstack([table, is_first])), device)
+        self.rows, self.tokens, self.places, self.is_first = columns
+        """`places` are indices among the batch's targets. Siblings can have the same row and token,
+        and `is_first` marks one of them."""
+
+    def of_rows(self, start: int, end: int) -> slice:
+        return slice(*np.searchsorted(self._rows, [start, end]).tolist())
+
+
+def softmax(logits: Tensor, rows: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """All probabilities in the logits' dtype, and these tokens' log-probabilities in float32."""
+    table = logits.float()
+    torch.log_softmax(table, -1, out=table)
+    logprobs = table[rows, tokens]
+    return table.exp_().to(logits.dtype), logprobs
+
+
+class LossSettings(NamedTuple):
+    objective: Objective
     temperature: float
+    dtype: torch.dtype
+    """Of the matrix products alone."""
+    softmax: Softmax
 
 
 def chunked_loss(
-    layer: nn.Linear, hidden: Tensor, targets: Targets, objective: Objective, dtype: torch.dtype
+    layer: nn.Linear, hidden: Tensor, targets: Targets, settings: LossSettings
 ) -> tuple[Tensor, Tensor]:
-    """The loss, and each target's log-probability, which has no gradient.
-
-    Only the matrix products are in `dtype`.
-    """
-    wanted = objective if torch.is_grad_enabled() else None
+    """The loss, and each target's log-probability, which has no gradient."""
     result: tuple[Tensor, Tensor] = _ChunkedLoss.apply(  # type: ignore[no-untyped-call]
-        hidden, layer.weight, layer.bias, targets, wanted, dtype
+        hidden, layer.weight, layer.bias, targets, settings, torch.is_grad_enabled()
     )
     return result
 
@@ -48,33 +75,48 @@ class _ChunkedLoss(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Targets,
-        objective: Objective | None,
-        dtype: torch.dtype,
+        settings: LossSettings,
+        has_gradient: bool,
     ) -> tuple[Tensor, Tensor]:
+        objective, temperature, dtype, softmax = settings
         total, logprobs = hidden.new_zeros(()), hidden.new_empty(len(targets.rows))
-        if objective:
+        if has_gradient:
             d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight)
             d_bias = None if bias is None else torch.zeros_like(bias)
             context.gradients = (d_hidden, d_weight, d_bias)
-        temperature, weight = targets.temperature, weight.to(dtype)
+        rounded = weight.to(dtype)
         offsets = None if bias is None else (bias / temperature).to(dtype)
         size = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
         for start in range(0, len(hidden), size):
-            scaled = (hidden[start : start + size] / temperature).to(dtype)
-            [places] = torch.where((targets.rows >= start) & (targets.rows < start + size))
-            picks = (targets.rows[places] - start, targets.tokens[places])
-            table = fast_linear(scaled, weight, offsets).float()
-            logprobs[places] = torch.log_softmax(table, -1, out=table)[picks]
-            if objective:
-                loss, d_logits = _differentiate(objective, table, picks, targets.places[places])
-                total, d_logits = total + loss, d_logits.to(dtype)
-                d_hidden[start : start + size] = fast_linear(d_logits, weight.T) / temperature
-                if dtype == d_weight.dtype:
-                    d_weight.addmm_(d_logits.T, scaled)
-                else:
-                    d_weight += d_logits.T @ scaled
-                if d_bias is not None:
-                    d_bias += d_logits.sum(0) / temperature
+            chunk, own = slice(start, start + size), targets.of_rows(start, start + size)
+            rows, tokens = targets.rows[own] - start, targets.tokens[own].clone()  # aligned
+            scaled = hidden[chunk] / temperature
+            table, logprobs[own] = softmax(
+                fast_linear(scaled.to(dtype), rounded, offsets), rows, tokens
+            )
+            if not has_gradient:
+                continue
+            with torch.enable_grad():
+                picked = logprobs[own].clone().requires_grad_()
+                loss = objective(picked, targets.places[own])
+                [d_picked] = torch.autograd.grad(loss, picked)
+            total += loss
+            # The logits' gradient is `by_row` times the table, plus `d_picked` at the targets.
+            # There the two nearly cancel for a likely token, so they are added in float32.
+            by_row = -scaled.new_zeros(len(table)).index_add_(0, rows, d_picked)[:, None]
+            at_targets = d_picked[:, None].addcmul(
+                by_row[rows], (picked.exp() * targets.is_first[own])[:, None]
+            )
+            table[rows, tokens] = table.new_zeros(())
+            d_scaled = fast_linear(table, rounded.T) * by_row
+            d_scaled.index_add_(0, rows, at_targets * weight[tokens])
+            d_hidden[chunk] = d_scaled / temperature
+            _add_product(d_weight, table.T, (scaled * by_row).to(dtype))
+            d_weight.index_add_(0, tokens, at_targets * scaled[rows])
+            if d_bias is not None:
+                _add_product(d_bias[:, None], table.T, (by_row / temperature).to(dtype))
+                d_bias.index_add_(0, tokens, at_targets[:, 0] / temperature)
+            del table
         context.mark_non_differentiable(logprobs)
         return total, logprobs
 
@@ -85,13 +127,8 @@ class _ChunkedLoss(torch.autograd.Function):
         return *scaled, None, None, None
 
 
-def _differentiate(
-    objective: Objective, table: Tensor, picks: tuple[Tensor, Tensor], places: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The loss, and its gradient with respect to the logits, which overwrites `table`."""
-    with torch.enable_grad():
-        picked = table[picks].requires_grad_()
-        loss = objective(picked, places)
-        [d_picked] = torch.autograd.grad(loss, picked)
-    by_row = table.new_zeros(len(table)).index_add_(0, picks[0], d_picked)
-    return loss.detach(), table.exp_().mul_(-by_row[:, None]).index_put_(picks, d_picked, True)
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right

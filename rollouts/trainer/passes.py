@@ -41,9 +41,9 @@ class Passes:
     def run(self, tree: TokenTree | None, children: Nesting, past: KeysAndValues) -> None:
         if tree is None:
             tree, past = TokenTree(0, [0, 0], [0, 1], [1, 1]), {}
-        loss, logprobs, kept = self._model(tree, past, self._temperature, self._objective)
+        loss, logprobs, places, kept = self._model(tree, past, self._temperature, self._objective)
         self.loss += loss.detach()
-        self.logprobs[tree.target_places] = logprobs
+        self.logprobs[places] = logprobs
         shared = {
             layer: (key.detach().requires_grad_(), value.detach().requires_grad_())
             for layer, (key, value) in kept.items()

@@ -9,7 +9,7 @@ from random import Random
 import torch
 from torch import Tensor
 
-from rollouts.models.fusion import can_compile, compile_layers, try_or_undo
+from rollouts.models.fusion import can_compile, try_or_undo
 from rollouts.models.support import require_close
 from rollouts.trainer.flash_attention import FlashAttention
 from rollouts.trainer.masked_attention import MaskedAttention
@@ -36,8 +36,8 @@ def speed_up(trees: TreeModel, compiles: bool) -> list[str]:
         trees.planner = FlashAttention
     if compiles and can_compile(model):
         exact = _try_batch(trees, batch)
-        with try_or_undo("compiled layers", partial(compile_layers, model, False), notices):
-            compile_layers(model, True)
+        with try_or_undo("compiled layers", partial(trees.compile_parts, False), notices):
+            trees.compile_parts(True)
             for recomputes in (False, True):
                 with trees.recomputing(recomputes):
                     for pair in zip(_try_batch(trees, batch), exact, strict=True):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rollouts.config.schema import Config, TrainConfig
 from rollouts.models.devices import is_out_of_memory, synchronize
-from rollouts.models.fusion import FUSED_DEVICES, compile_layers
+from rollouts.models.fusion import FUSED_DEVICES
 from rollouts.models.loading import HOST, chosen_dtype, empty_caches, load_model, load_tokenizer
 from rollouts.models.memory_plan import DeviceUsers
 from rollouts.models.published import WeightFiles
@@ -72,7 +72,7 @@ class Trainer:
         may_fuse = self._device.type in FUSED_DEVICES and trees.dtype == torch.bfloat16
         if self._is_fused != (fuses := config.fused and may_fuse):
             self._is_fused, trees.planner = fuses, MaskedAttention
-            compile_layers(self._model, False)
+            trees.compile_parts(False)
             # A sharded model is not compiled: a trial that failed midway would break it.
             self.notices += speed_up(trees, compiles=self._ranks.size == 1) if fuses else []
 

@@ -16,11 +16,18 @@ from transformers import PreTrainedModel
 
 from rollouts.models.attention import packed_logits, replace_attention
 from rollouts.models.devices import upload
-from rollouts.models.fusion import decoder_layers
+from rollouts.models.fusion import compile_by_rows, compile_layers, decoder_layers
 from rollouts.models.onednn import train_with_onednn
 from rollouts.models.support import probing, recurrent_layers, require_same
 from rollouts.trainer.masked_attention import MaskedAttention
-from rollouts.trainer.output_layer import Objective, Targets, chunked_loss
+from rollouts.trainer.output_layer import (
+    LossSettings,
+    Objective,
+    Softmax,
+    Targets,
+    chunked_loss,
+    softmax,
+)
 from rollouts.trainer.packing import TokenTree, pack
 from rollouts.trainer.tree_attention import AttentionKind, KeysAndValues, Planner, TreeAttention
 from rollouts.types.examples import Example
@@ -30,6 +37,8 @@ class Pass(NamedTuple):
     loss: Tensor
     logprobs: Tensor
     """The log-probabilities of the tree's targets, without gradient."""
+    places: Tensor
+    """The index of each among the batch's targets."""
     kept: KeysAndValues
     """If the tree is a trunk, the keys and values that its children attend to."""
 
@@ -42,6 +51,7 @@ class TreeModel(nn.Module):
         self.dtype = torch.float32
         """The dtype of activations and matrix products. Weights and gradients stay in float32."""
         self.planner: Planner = MaskedAttention
+        self.softmax: Softmax = softmax
         self.attention_kinds: set[AttentionKind] = set()
         with probing(model) as (tokens, plain):
             self._is_chunked = _ends_in_a_linear_layer(model, tokens)
@@ -70,23 +80,26 @@ class TreeModel(nn.Module):
             for layer, forward in before.items():
                 vars(layer)["forward"] = forward
 
+    def compile_parts(self, enabled: bool) -> None:
+        compile_layers(self.model, enabled)
+        self.softmax = compile_by_rows(softmax) if enabled else softmax
+
     def pack(self, examples: Sequence[Example], max_tokens: int, *share: int) -> list[TokenTree]:
         return pack(examples, 1 if recurrent_layers(self.model) else max_tokens, *share)
 
     def forward(
         self, tree: TokenTree, past: KeysAndValues, temperature: float, objective: Objective
     ) -> Pass:
-        nodes = torch.tensor(tree.target_nodes, dtype=torch.long, device="cpu")
-        rows, row_of_target = (upload(e, self.model.device) for e in nodes.unique(True, True))
-        tokens, places = self._tensor(tree.target_tokens), self._tensor(tree.target_places)
-        targets = Targets(row_of_target, tokens, places, temperature)
+        targets = Targets(tree, self.model.device)
+        rows, places = targets.nodes, targets.places
         if self._is_chunked:
             layer: Any = self.model.get_output_embeddings()
             hidden, kept = self._hidden(partial(self._logits, tree, rows, past), layer)
-            return Pass(*chunked_loss(layer, hidden.float(), targets, objective, self.dtype), kept)
+            settings = LossSettings(objective, temperature, self.dtype, self.softmax)
+            return Pass(*chunked_loss(layer, hidden.float(), targets, settings), places, kept)
         logits, kept = self._logits(tree, rows, past)
         logprobs = torch.log_softmax(logits / temperature, dim=-1)[targets.rows, targets.tokens]
-        return Pass(objective(logprobs, targets.places), logprobs.detach(), kept)
+        return Pass(objective(logprobs, places), logprobs.detach(), places, kept)
 
     def _tensor(self, numbers: Sequence[int]) -> Tensor:
         return upload(torch.tensor(numbers, dtype=torch.long, device="cpu"), self.model.device)

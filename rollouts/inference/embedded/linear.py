@@ -1,77 +1,120 @@
-"""Linear layers for a CPU, with their weights packed once, and joined where they share an input.
+"""An engine's linear layers, joined into one matrix product where they share an input.
 
-BLAS repacks the weights on every call, and for the few dozen rows of a decoding step that costs
-more than the arithmetic.
+On a GPU that saves kernel launches, which are much of a small decoding step. On a CPU the weights
+are also packed once: BLAS would repack them on every call, which costs more than the arithmetic of
+a few dozen rows.
 """
 
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
+from rollouts.models.fusion import FUSED_DEVICES
 from rollouts.models.onednn import onednn_linear, suits_onednn
 
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
-class PackedMatmul:
+class JoinedLinear(nn.Module):
     """One matrix product for layers with the same input. It keeps each output until asked."""
 
     def __init__(self, layers: Sequence[nn.Linear], names: Mapping[int, str]) -> None:
+        super().__init__()
         self.sizes = [layer.out_features for layer in layers]
-        self._weights = [names[id(layer.weight)] for layer in layers]
-        self._biases = [names[id(layer.bias)] for layer in layers if layer.bias is not None]
+        self._names = {
+            kind: [names[id(getattr(layer, kind))] for layer in layers]
+            for kind, _ in layers[0].named_parameters()
+        }
+        self._kept: dict[int, tuple[Tensor, Tensor]] = {}
+        self.weight = nn.Parameter(layers[0].weight.new_empty(0), requires_grad=False)
+        self.bias = None if layers[0].bias is None else nn.Parameter(self.weight.clone(), False)
         self.load({names[id(each)]: each for layer in layers for each in layer.parameters()})
 
+    @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        def joined(names: list[str]) -> Tensor:
-            return torch.cat([weights[name].detach().float() for name in names])
-
-        self.release()
-        self.packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(joined(self._weights), 32)
-        self._bias = joined(self._biases) if self._biases else None
+        """Copy `weights` into the existing tensors, reallocating them after `release`."""
+        for kind, names in self._names.items():
+            own = getattr(self, kind)
+            if not len(own):
+                own.data = own.new_empty(sum(self.sizes), *weights[names[0]].shape[1:])
+            for part, name in zip(own.split(self.sizes), names, strict=True):
+                part.copy_(weights[name], non_blocking=True)
 
     def release(self) -> None:
-        self.packed = torch.empty(0, device="cpu")
-        self._kept: dict[int, tuple[Tensor, Tensor]] = {}
+        self._kept.clear()
+        for own in self.parameters():
+            own.data = own.new_empty(0)
+
+    def dense_weight(self) -> Tensor:
+        return self.weight
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return linear(inputs, self.weight, self.bias)
 
     def part(self, number: int, inputs: Tensor) -> Tensor:
         if number not in self._kept or self._kept[number][0] is not inputs:
-            parts = onednn_linear(inputs, self.packed, self._bias).split_with_sizes(self.sizes, -1)
-            self._kept = {place: (inputs, part) for place, part in enumerate(parts)}
+            for place, part in enumerate(self.forward(inputs).split_with_sizes(self.sizes, -1)):
+                self._kept[place] = inputs, part
         return self._kept.pop(number)[1]
 
 
-class _PackedLinear(nn.Module):
-    def __init__(self, product: PackedMatmul, number: int, bias: Tensor | None) -> None:
+class _PackedLinear(JoinedLinear):
+    """Holds its weight only in oneDNN's layout."""
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        self.release()
+        super().load(weights)
+        self._packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(self.weight.data, 32)
+        self.weight.data = self.weight.new_empty(0)
+
+    def release(self) -> None:
+        super().release()
+        self._packed = self.weight.data
+
+    def dense_weight(self) -> Tensor:
+        return self._packed.to_dense()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return onednn_linear(inputs, self._packed, self.bias)
+
+
+class _Part(nn.Module):
+    def __init__(self, joined: JoinedLinear, number: int, bias: Tensor | None) -> None:
         super().__init__()
-        self._product, self._number, self.bias = product, number, bias
+        self._joined, self._number, self.bias = joined, number, bias
 
     @property
     def weight(self) -> Tensor:
-        """The dense weight, unpacked on every access, for the few models that read it."""
-        return self._product.packed.to_dense().split_with_sizes(self._product.sizes)[self._number]
+        """For the few models that read it. On a CPU it is unpacked on every access."""
+        return self._joined.dense_weight().split_with_sizes(self._joined.sizes)[self._number]
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self._product.part(self._number, inputs)
+        return self._joined.part(self._number, inputs)
 
 
-def pack_linear_layers(model: nn.Module, names_of: Mapping[int, str]) -> list[PackedMatmul]:
-    """Replace linear layers with packed ones. `names_of` maps a weight's `id` to its name."""
+def join_linear_layers(model: nn.Module, names_of: Mapping[int, str]) -> list[JoinedLinear]:
+    """Replace linear layers with joined ones. `names_of` maps a weight's `id` to its name."""
     products = []
     for parent in [each for each in model.modules() if type(each) is not nn.Linear]:
         layers = {
             name: each
             for name, each in parent.named_children()
-            if type(each) is nn.Linear and suits_onednn(each.weight) and name != "kv_b_proj"
+            if type(each) is nn.Linear and name != "kv_b_proj"
         }
         for names in (*_SAME_INPUT, *zip(layers)):
             group = [layers[name] for name in names if name in layers]
-            if (
-                len(group) == len(names)
-                and len({(e.in_features, e.bias is None) for e in group}) == 1
-            ):
-                products.append(product := PackedMatmul(group, names_of))
-                for number, name in enumerate(names):
-                    parent.add_module(name, _PackedLinear(product, number, layers.pop(name).bias))
+            kinds = {(e.in_features, e.bias is None, e.weight.dtype) for e in group}
+            if len(group) < len(names) or len(kinds) > 1:
+                continue
+            if suits_onednn(group[0].weight):
+                joined: JoinedLinear = _PackedLinear(group, names_of)
+            elif group[1:] and group[0].weight.device.type in FUSED_DEVICES:
+                joined = JoinedLinear(group, names_of)
+            else:
+                continue
+            products.append(joined)
+            for number, name in enumerate(names):
+                parent.add_module(name, _Part(joined, number, layers.pop(name).bias))
     return products

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rollouts.inference.embedded.latent import Latent, find_latents
-from rollouts.inference.embedded.linear import pack_linear_layers
+from rollouts.inference.embedded.linear import join_linear_layers
 from rollouts.inference.embedded.paged_attention import PagedAttention
 from rollouts.inference.embedded.recurrent import PagedRecurrence, Recurrent, wrap_recurrent_layers
 from rollouts.inference.embedded.spans import TokenSpan
@@ -50,7 +50,7 @@ class ModelRunner:
         weights = named_weights(model)
         replace_attention(model)
         wrap_recurrent_layers(model)
-        self._products = pack_linear_layers(model, {id(e): name for name, e in weights.items()})
+        self._products = join_linear_layers(model, {id(e): name for name, e in weights.items()})
         unpacked = {id(each) for each in (*model.parameters(), *model.buffers())}
         self._weights = {name: each for name, each in weights.items() if id(each) in unpacked}
         self._latents = find_latents(model)
