@@ -235,8 +235,7 @@ class Driver:
     async def _archive(self) -> None:
         while await self._archive_due.wait():
             self._archive_due.clear()
-            while self._coordinator.archive():
-                await asyncio.sleep(0.01)
+            await self._coordinator.archive()
 
     async def _measure(self) -> None:
         while True:

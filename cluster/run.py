@@ -160,5 +160,4 @@ def _close(
 def _prune_and_archive(store: StoreWriter, config: Config) -> None:
     with store.view() as view:
         store.run_dir.prune(view.checkpoint_version(), config.train.keep_checkpoints)
-    while store.archive():
-        pass
+    asyncio.run(store.archive())

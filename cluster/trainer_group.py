@@ -5,7 +5,7 @@ replaced, and the job that was under way is repeated from its start.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -44,6 +44,11 @@ class RankActors:
     async def all(self, method: str, *arguments: object) -> Any:
         """Calls `method` on every rank, and returns rank 0's result."""
         return (await self.each(lambda _, e, __: getattr(e, method).remote(*arguments)))[0]
+
+    async def scatter(self, method: str, shares: Sequence[object], *arguments: object) -> Any:
+        """Like `all`, but each rank's first argument is its own one of `shares`."""
+        results = await self.each(lambda n, e, _: getattr(e, method).remote(shares[n], *arguments))
+        return results[0]
 
     def kill(self) -> None:
         self._broken.set()

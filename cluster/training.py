@@ -15,6 +15,8 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
+from cluster.actors.trainer import Parcels
+from cluster.batches import put_shares, read_batch, read_examples
 from cluster.checkpointing import Checkpoints
 from cluster.context import Dispatch, DriverContext
 from cluster.feed import TaskFeed
@@ -28,11 +30,11 @@ from rollouts.driver.metrics.scalars import run_scalars, update_scalars
 from rollouts.driver.trainer_link import RunStanding
 from rollouts.models.files import copy_model, require_weights
 from rollouts.scheduler.commands import StartUpdate
-from rollouts.store.batch import batch_of, examples_again, examples_of, score_requests_of
+from rollouts.store.batch import examples_again
 from rollouts.store.trajectories import batches_of
 from rollouts.trainer.cold_start.batches import SftBatches
 from rollouts.trainer.micro_batches import MicroBatches, OutOfMemory
-from rollouts.types.examples import Example, ScoreRequest, Segment, StepMetrics
+from rollouts.types.examples import ScoreRequest, Segment, StepMetrics
 from rollouts.types.memory_plan import MemoryPlan
 
 T = TypeVar("T")
@@ -126,21 +128,21 @@ class Training:
     async def update(self, command: StartUpdate) -> None:
         context, began = self._context, time.monotonic()
         coordinator = context.coordinator
-        with coordinator.view() as view:
-            examples = examples_of(view, command, coordinator.status.max_context)
-            score_requests = score_requests_of(view, examples, context.config)
+        examples, score_requests = await read_examples(coordinator, command, context.config)
         scores = await self._score(score_requests) if score_requests else {}
         scored: dict[int, list[float]] = {}
         for (trajectory, _), logprobs in sorted(scores.items()):
             scored.setdefault(trajectory, []).extend(logprobs)
         context.progress.activity = f"training on {len(command.members)} trajectories"
-        prepared_s = time.monotonic() - began
         if context.own_trainer:
+            prepared_s = time.monotonic() - began
             tokens = sum(len(each.targets) for each in examples.values())
             step = _Step(StepMetrics(loss_tokens=tokens), await self._offer(command, scored))
         else:
             batch = [replace(e, teacher_logprobs=scores.get(n, [])) for n, e in examples.items()]
-            step = await self._do(lambda ranks: self._step(ranks, command, batch))
+            shares = await put_shares(batch, context.config.train.ranks)
+            prepared_s = time.monotonic() - began
+            step = await self._do(lambda ranks: self._step(ranks, command, shares))
         is_saved = not context.published.is_used
         update, decided = coordinator.update_finished(
             *(command, step.metrics, prepared_s + step.seconds, step.threads, scored),
@@ -191,11 +193,11 @@ class Training:
             raise RunError("the cold start had no finite gradient. Check the model's weights.")
         context.progress.say(cold_start_line(history, cold.batch_size))
 
-    async def _step(self, ranks: RankActors, command: StartUpdate, batch: list[Example]) -> _Step:
+    async def _step(self, ranks: RankActors, command: StartUpdate, shares: list[Parcels]) -> _Step:
         context, version = self._context, command.version + 1
         await self._load_checkpoint(ranks, command.version)
         began = time.monotonic()
-        metrics, tokens = await ranks.all("update", batch, command.sampled_tokens)
+        metrics, tokens = await ranks.scatter("update", shares, command.sampled_tokens)
         ranks.version, ended = version, time.monotonic()
         await self._publish(ranks, version)
         # One rank can snapshot from its offloaded copy. Several must gather on their GPUs first.
@@ -215,8 +217,7 @@ class Training:
     async def _offer(self, command: StartUpdate, scored: Mapping[int, list[float]]) -> float:
         context, began = self._context, time.monotonic()
         assert context.own_trainer
-        with context.coordinator.view() as view:
-            batch = batch_of(view, command, scored)
+        batch = await read_batch(context.coordinator, command, scored)
         async with self.checkpoints.new_folders(command.version + 1) as [weights, state]:
             await context.own_trainer.offer(batch, weights, state)
             copy_model(context.run_dir.checkpoint(0), weights, weights=False)  # the tokenizer
@@ -282,7 +283,8 @@ class Training:
             context.progress.say(f"making update {update.version} again, from its batch")
             [batch] = batches_of(context.run_dir, [update])
             examples = examples_again(update, batch, context.config, update.train)
-            await ranks.all("redo", examples, update.sampled_tokens, update.train)
+            shares = await put_shares(examples, len(ranks.members))
+            await ranks.scatter("redo", shares, update.sampled_tokens, update.train)
             ranks.version = update.version
             if self.checkpoints.is_required(update.version):
                 await self._start_checkpoint(ranks, update.version)

@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -20,6 +20,9 @@ from rollouts.trainer.cold_start.demonstrations import Demonstration
 from rollouts.trainer.micro_batches import MicroBatches
 from rollouts.types.examples import Example, ScoreRequest, Segment, StepMetrics
 from rollouts.types.memory_plan import MemoryPlan
+
+Parcels = list[Awaitable[list[Example]]]
+"""References to the objects that together hold one rank's share of a batch."""
 
 
 class TrainerActor:
@@ -121,17 +124,18 @@ class TrainerActor:
             trainer.start_optimizer(train)
         return metrics
 
-    async def update(self, examples: list[Example], sampled_tokens: int) -> tuple[StepMetrics, int]:
+    async def update(self, share: Parcels, sampled_tokens: int) -> tuple[StepMetrics, int]:
         """Returns the step's metrics, and the micro-batch size in tokens."""
-        return self._trainer.update(examples, sampled_tokens), self._trainer.micro_batch_tokens
+        metrics = self._trainer.update(await _fetched_share(share), sampled_tokens)
+        return metrics, self._trainer.micro_batch_tokens
 
-    async def redo(self, examples: list[Example], sampled_tokens: int, old: TrainConfig) -> None:
+    async def redo(self, share: Parcels, sampled_tokens: int, old: TrainConfig) -> None:
         """Repeats a committed update, with the `old` settings that it was made with."""
         import torch
 
         torch.set_num_threads(old.threads or self._share.threads)
         self._trainer.configure(replace(old, fused=self._config.train.fused))
-        self._trainer.update(examples, sampled_tokens)
+        self._trainer.update(await _fetched_share(share), sampled_tokens)
         self._trainer.configure(self._config.train)
         torch.set_num_threads(self._share.threads)
 
@@ -177,3 +181,7 @@ class TrainerActor:
             return notices
         empty_caches()
         return notices
+
+
+async def _fetched_share(parcels: Parcels) -> list[Example]:
+    return [example for parcel in await asyncio.gather(*parcels) for example in parcel]

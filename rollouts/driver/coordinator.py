@@ -58,7 +58,7 @@ class Coordinator:
     def __init__(self, config: Config, store: StoreWriter, ranking: Ranking | None = None) -> None:
         self._config = config
         self._store = store
-        self.view = store.view
+        self.view, self.archive = store.view, store.archive
         with store.view() as view:
             self.status = view.status()
             self.timings = view.meta("timings", Timings)
@@ -234,9 +234,6 @@ class Coordinator:
                 self._tracker.end_period()
             else:
                 self.status.setting_up = activity
-
-    def archive(self) -> bool:
-        return self._store.archive()
 
     def end(self, state: RunState, reason: str) -> None:
         with self._store.edit() as edit:

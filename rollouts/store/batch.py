@@ -1,5 +1,6 @@
 """Reads the trajectories of an update, in the shape that its trainer wants."""
 
+from array import array
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from rollouts.store.records import UpdateRecord
 from rollouts.store.rows import decoded, stored_row
 from rollouts.store.tables import View
 from rollouts.types.examples import Example, ScoreRequest, Segment
-from rollouts.types.pieces import Prompted, Rewritten, Sampled
+from rollouts.types.pieces import Piece, Prompted, Rewritten, Sampled
 from rollouts.types.trajectory import Batch, Trajectory
 
 
@@ -95,15 +96,23 @@ def batch_of(view: View, update: StartUpdate, taught: Mapping[int, list[float]])
 
 
 def _examples(view: View, member: Member, update: StartUpdate) -> list[Example]:
-    examples: list[Example] = []
+    segments: list[list[Piece]] = []
     for piece in view.pieces(member.trajectory):
         if isinstance(piece, Prompted | Rewritten):
-            examples.append(Example(token_ids=[], targets=[], advantage=member.advantage))
-        example, start = examples[-1], len(examples[-1].token_ids)
-        example.token_ids.extend(piece.token_ids)
+            segments.append([])
+        segments[-1].append(piece)
+    return [_example(pieces, member.advantage, update) for pieces in segments]
+
+
+def _example(pieces: list[Piece], advantage: float, update: StartUpdate) -> Example:
+    token_ids, targets, logprobs, fresh = array("i"), array("i"), array("f"), 0
+    for piece in pieces:
+        start = len(token_ids)
+        token_ids.extend(piece.token_ids)
         if isinstance(piece, Sampled) and piece.version >= update.oldest_version:
-            example.targets.extend(range(start, len(example.token_ids)))
-            example.logprobs.extend(piece.logprobs)
-            fresh = len(piece.token_ids) * (piece.version == update.version)
-            examples[-1] = replace(example, fresh=example.fresh + fresh)
-    return examples
+            targets.extend(range(start, len(token_ids)))
+            logprobs.extend(piece.logprobs)
+            fresh += len(piece.token_ids) * (piece.version == update.version)
+    return Example(
+        token_ids=token_ids, targets=targets, logprobs=logprobs, advantage=advantage, fresh=fresh
+    )

@@ -79,12 +79,14 @@ def decoded(row: dict[str, Any]) -> dict[str, Any]:
     return row | {name: json.loads(row[name] or "null") for name in JSON_COLUMNS}
 
 
-def row_batches(view: View, trajectories: Iterable[int]) -> Iterator[pa.RecordBatch]:
+def row_batches(
+    view: View, trajectories: Iterable[int], size: int = BATCH_TOKENS
+) -> Iterator[pa.RecordBatch]:
     rows, tokens = [], 0
     for trajectory in trajectories:
         rows.append(stored_row(view, trajectory, view.trajectory(trajectory)))
         tokens += ROW_TOKENS + len(rows[-1]["token_ids"])
-        if tokens >= BATCH_TOKENS:
+        if tokens >= size:
             yield pa.RecordBatch.from_pylist(rows, SCHEMA)
             rows, tokens = [], 0
     if rows:

@@ -4,12 +4,14 @@ A trajectory is always in exactly one place: its rows leave LMDB in the transact
 their Parquet file, and only after that file is on disk.
 """
 
+import asyncio
 import secrets
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollouts.base.durable import replacing
@@ -19,13 +21,14 @@ from rollouts.scheduler.core import REVISION, Scheduler
 from rollouts.scheduler.ledger import Outcome
 from rollouts.store.database import Database, open_database
 from rollouts.store.records import FORMAT, RewardSetup, SchedulerSnapshot, Status, Timings
-from rollouts.store.rows import SCHEMA, row_batches
+from rollouts.store.rows import BATCH_TOKENS, ROW_TOKENS, row_batches
 from rollouts.store.run_dir import RunDir
 from rollouts.store.tables import Edit, key
 from rollouts.types.tasks import Task
 
-BATCHES_PER_FILE = 2
-"""The coordinator commits nothing else while it writes a file, so each is kept small."""
+FILE_TOKENS = 1_000_000
+SLICE_TOKENS = 30_000
+"""About how many tokens are made into rows before the coordinator may commit something else."""
 
 
 def create_store(
@@ -71,30 +74,32 @@ class StoreWriter:
         self.view, self.edit = database.view, database.edit
         self.reclaim_readers = database.reclaim_readers
 
-    def archive(self) -> bool:
-        """Move trajectories that have an outcome to a new Parquet file. True if more are left."""
-        with self.edit() as edit:
-            settled = {
-                number: record.group
-                for number, record in edit.trajectories()
+    async def archive(self) -> None:
+        """Move the trajectories that have an outcome to new Parquet files. Calls must not overlap.
+
+        It gives way often, with no transaction open, so that other commits go on meanwhile.
+        """
+        with self.view() as view:
+            settled = deque(
+                (number, record.group)
+                for number, record in view.trajectories()
                 if record.outcome is not Outcome.PENDING
-            }
-            if not settled:
-                return False
-            path, moved = self.run_dir.part(edit.count("files")), 0
-            with (
-                replacing(path) as partial,
-                pq.ParquetWriter(
-                    partial, SCHEMA, compression="zstd", write_page_checksum=True
-                ) as writer,
-            ):
-                for batch in islice(row_batches(edit, settled), BATCHES_PER_FILE):
-                    writer.write_batch(batch)
-                    moved += batch.num_rows
-            edit.append("files", self.run_dir.describe(path))
-            for number, group in islice(settled.items(), moved):
-                _delete(edit, number, group)
-        return moved < len(settled)
+            )
+        while settled:
+            batches, moved, tokens = [], list[tuple[int, int]](), 0
+            while settled and tokens < FILE_TOKENS:
+                with self.view() as view:
+                    path = self.run_dir.part(view.count("files"))
+                    batch = next(row_batches(view, (number for number, _ in settled), SLICE_TOKENS))
+                batches.append(batch)
+                moved += [settled.popleft() for _ in range(batch.num_rows)]
+                tokens += len(batch["token_ids"].values) + ROW_TOKENS * batch.num_rows
+                await asyncio.sleep(0)
+            await asyncio.to_thread(_write_part, path, pa.Table.from_batches(batches))
+            with self.edit() as edit:
+                edit.append("files", self.run_dir.describe(path))
+                for number, group in moved:
+                    _delete(edit, number, group)
 
 
 @contextmanager
@@ -113,6 +118,13 @@ def write_run(run_dir: RunDir) -> Iterator[StoreWriter]:
 def remove_uncommitted(store: StoreWriter) -> None:
     with store.view() as view:
         store.run_dir.remove_uncommitted(view.checkpoint_version(), view.count("files"))
+
+
+def _write_part(path: Path, table: pa.Table) -> None:
+    with replacing(path) as partial:
+        groups = -(-len(table["token_ids"].combine_chunks().values) // BATCH_TOKENS) or 1
+        rows = -(-table.num_rows // groups)  # a reader holds one row group at a time
+        pq.write_table(table, partial, rows, compression="zstd", write_page_checksum=True)
 
 
 def _delete(edit: Edit, trajectory: int, group: int) -> None:

@@ -7,6 +7,7 @@ masks are views of one shared banded mask.
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,7 +37,7 @@ class _Run(NamedTuple):
 class MaskedAttention:
     def __init__(self, tree: TokenTree, window: int | None, like: Tensor) -> None:
         self._tree, self._window, self._dtype, self._device = tree, window, like.dtype, like.device
-        self._longest = max(tree.positions) + 1
+        self._longest = int(tree.positions.max()) + 1
         self._bands: dict[int, Tensor] = {}
         self._runs = [
             self._plan_long(run[0]) if len(run) == 1 else self._plan_short(run)
@@ -102,12 +103,12 @@ class MaskedAttention:
         """Plan one call for short branches. The first one's path has all earlier ancestors."""
         tree, path = self._tree, nodes_of(run[0].path)
         own = torch.arange(run[0].own.start, run[-1].own.stop, device="cpu")
-        positions = own.new_tensor([*range(tree.depth), *tree.positions])
-        last = own.new_tensor([len(tree.tokens)] * tree.depth + tree.last_descendant) + tree.depth
+        positions = torch.from_numpy(np.r_[: tree.depth, tree.positions])
+        last = torch.from_numpy(np.r_[np.full(tree.depth, len(tree.tokens)), tree.last_descendant])
         if self._window:
             path = path[positions[path] > positions[own].min() - self._window]
         read = torch.cat([path, own])
-        is_ancestor = (own[:, None] >= read) & (own[:, None] <= last[read])
+        is_ancestor = (own[:, None] >= read) & (own[:, None] <= last[read] + tree.depth)
         distance = torch.where(is_ancestor, positions[own, None] - positions[read], -1)
         return _Run(path, [len(own)], [_Tile(slice(None), self._mask(distance))])
 

@@ -25,8 +25,7 @@ class Targets:
     """A tree's targets, sorted by row. The host can cut them into chunks without asking a GPU."""
 
     def __init__(self, tree: TokenTree, device: torch.device) -> None:
-        table = np.array([tree.target_nodes, tree.target_tokens, tree.target_places], np.int64)
-        table = table[:, np.lexsort(table[::-1])]
+        table = tree.targets[:, np.lexsort(tree.targets[::-1])]
         is_first = np.diff(table[:2], prepend=-1).any(axis=0)
         nodes, table[0] = np.unique(table[0], return_inverse=True)
         self._rows = table[0]

@@ -8,29 +8,33 @@ whose keys and values its children read.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from rollouts.trainer.shares import common_prefix
 from rollouts.types.examples import Example
 
 MIN_TRUNK_SAVING = 256
 """The tokens that a trunk must save to be worth a forward pass of its own."""
+
+Numbers = NDArray[np.int64]
+_NONE: Numbers = np.empty(0, np.int64)
 
 
 @dataclass
 class TokenTree:
     """The input of one forward pass: a prefix tree of tokens, in depth-first order."""
 
+    tokens: Numbers
+    positions: Numbers
+    last_descendant: Numbers
+    targets: Numbers
+    """A column for each target that this tree predicts. Its rows are the node whose logits predict
+    it, its token, and its index among the targets of all the examples, in their order."""
     depth: int = 0
     """The number of tokens in the trunks above this tree, which precede all its nodes."""
-    tokens: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-    last_descendant: list[int] = field(default_factory=list)
-    target_nodes: list[int] = field(default_factory=list)
-    """For each target that this tree predicts, the node whose logits predict it."""
-    target_tokens: list[int] = field(default_factory=list)
-    target_places: list[int] = field(default_factory=list)
-    """Each target's index among the targets of all the examples, in their order."""
     children: list["TokenTree"] = field(default_factory=list)
 
     @property
@@ -44,17 +48,18 @@ class TokenTree:
             yield from child.walk()
 
 
-def pack(
-    examples: Sequence[Example], max_tokens: int, part: int = 0, parts: int = 1
-) -> list[TokenTree]:
-    """Pack share number `part` of the batch, which is cut into `parts` shares of about equal work.
+def idle_tree() -> TokenTree:
+    """A tree with no target, for a rank that has to run a pass because another rank does."""
+    tokens, positions, last_descendant = np.array([[0, 0], [0, 1], [1, 1]])
+    return TokenTree(tokens, positions, last_descendant, _NONE.reshape(3, 0))
 
-    A tree and its trunks have at most `max_tokens` nodes, where the examples' lengths allow. With
-    `max_tokens` of 1, each example is a tree of its own.
+
+def pack(examples: Sequence[Example], max_tokens: int) -> list[TokenTree]:
+    """A tree and its trunks have at most `max_tokens` nodes, where the examples' lengths allow.
+
+    With `max_tokens` of 1, each example is a tree of its own.
     """
-    packer = _Packer(examples, max_tokens)
-    start, end = packer.share(part, parts)
-    return packer.trees(start, end, 0) if start < end else []
+    return _Packer(examples, max_tokens).trees(0, len(examples), 0) if examples else []
 
 
 class _Packer:
@@ -63,21 +68,14 @@ class _Packer:
     def __init__(self, examples: Sequence[Example], max_tokens: int) -> None:
         self._limit = max_tokens
         firsts = accumulate((len(each.targets) for each in examples), initial=0)
-        rows = [
-            (e.token_ids[: e.targets[-1]], at, e) for e, at in zip(examples, firsts, strict=False)
+        rows: list[tuple[Any, int, Example]] = [
+            (each.inputs, at, each) for each, at in zip(examples, firsts, strict=False)
         ]
         self._rows = sorted(rows, key=lambda row: row[0])
         inputs = [row[0] for row in self._rows]
-        self._shared = [0, *(_shared(*pair) if max_tokens > 1 else 0 for pair in pairwise(inputs))]
+        self._shared = [0, *(common_prefix(*pair) * (max_tokens > 1) for pair in pairwise(inputs))]
         added = (len(each) - old for each, old in zip(inputs, self._shared, strict=False))
         self._added = [0, *accumulate(added)]
-
-    def share(self, part: int, parts: int) -> tuple[int, int]:
-        def cut(number: int) -> int:
-            wanted = self._added[-1] * number / parts
-            return min(range(len(self._added)), key=lambda at: abs(self._added[at] - wanted))
-
-        return cut(part), len(self._rows) if part + 1 == parts else cut(part + 1)
 
     def trees(self, start: int, end: int, depth: int) -> list[TokenTree]:
         """Pack the examples from `start` to `end`, whose first `depth` tokens are in trunks."""
@@ -91,7 +89,7 @@ class _Packer:
             else:
                 cuts.append([first, last])
         trees += [self._grow(first, last, depth) for first, last in cuts]
-        return [each for each in trees if each.tokens]
+        return [each for each in trees if len(each.tokens)]
 
     def _branches(self, start: int, end: int, depth: int) -> Iterator[tuple[int, int, int]]:
         """Yield the largest ranges that fit one tree or get a trunk, with the trunk's end or 0."""
@@ -120,29 +118,20 @@ class _Packer:
         return self._size(start, end, depth) <= self._room(depth)
 
     def _grow(self, start: int, end: int, depth: int, until: int | None = None) -> TokenTree:
-        tree = TokenTree(depth)
-        path: list[int] = []  # the nodes of the example before
+        size = self._size(start, end, depth) if until is None else until - depth
+        tokens, positions, last_descendant = np.empty((3, max(0, size)), np.int64)
+        path, first, targets = _NONE, 0, []  # `path` has the nodes of the example before
         for number in range(start, end):
             whole, first_place, example = self._rows[number]
-            inputs, first = whole[depth:until], len(tree.tokens)
+            inputs = np.asarray(whole)[depth:until]
             old = min(len(inputs), self._shared[number] - depth) if number > start else 0
-            tree.tokens += inputs[old:]
-            tree.positions += range(depth + old, depth + len(inputs))
-            tree.last_descendant += [0] * (len(inputs) - old)
-            for node in path[old:]:
-                tree.last_descendant[node] = first - 1
-            path[old:] = range(first, len(tree.tokens))
-            for place, target in enumerate(example.targets, first_place):
-                if depth < target <= depth + len(inputs):
-                    tree.target_nodes.append(path[target - 1 - depth])
-                    tree.target_tokens.append(example.token_ids[target])
-                    tree.target_places.append(place)
-        for node in path:
-            tree.last_descendant[node] = len(tree.tokens) - 1
-        return tree
-
-
-def _shared(one: list[int], other: list[int]) -> int:
-    size = min(len(one), len(other))
-    unlike = np.flatnonzero(np.array(one[:size]) != np.array(other[:size]))
-    return int(unlike[0]) if len(unlike) else size
+            new = np.arange(first, first + len(inputs) - old)
+            tokens[new], positions[new] = inputs[old:], new - first + depth + old
+            last_descendant[path[old:]] = first - 1
+            path, first = np.concatenate([path[:old], new]), first + len(new)
+            every = np.asarray(example.targets)
+            low, high = np.searchsorted(every, [depth, depth + len(inputs)], side="right")
+            own, places = every[low:high], np.arange(first_place + low, first_place + high)
+            targets.append([path[own - 1 - depth], np.asarray(example.token_ids)[own], places])
+        last_descendant[path] = first - 1
+        return TokenTree(tokens, positions, last_descendant, np.hstack(targets), depth)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rollouts.trainer.output_layer import Objective
-from rollouts.trainer.packing import TokenTree
+from rollouts.trainer.packing import TokenTree, idle_tree
 from rollouts.trainer.tree_attention import KeysAndValues
 from rollouts.trainer.tree_model import TreeModel
 
@@ -40,7 +40,7 @@ class Passes:
 
     def run(self, tree: TokenTree | None, children: Nesting, past: KeysAndValues) -> None:
         if tree is None:
-            tree, past = TokenTree(0, [0, 0], [0, 1], [1, 1]), {}
+            tree, past = idle_tree(), {}
         loss, logprobs, places, kept = self._model(tree, past, self._temperature, self._objective)
         self.loss += loss.detach()
         self.logprobs[places] = logprobs

@@ -1,6 +1,6 @@
 """The processes that share one model through PyTorch FSDP. A single trainer is rank 0 of 1.
 
-Every rank is given the whole batch, and takes its own part of it. Gradients are summed.
+Each rank is given its own share of a batch. Gradients are summed.
 """
 
 import os
@@ -30,12 +30,6 @@ class Ranks(NamedTuple):
         if self.size > 1:
             distributed.all_gather_object(values, value)
         return values
-
-    def all_reduce(self, tensor: Tensor) -> Tensor:
-        """Sum `tensor` over the ranks, in place. Every rank must call it."""
-        if self.size > 1:
-            distributed.all_reduce(tensor)
-        return tensor
 
     def shard(self, model: TreeModel, device: torch.device) -> None:
         """Move the model to the device. With several ranks, each only ever holds its FSDP shard."""

@@ -20,10 +20,11 @@ from rollouts.models.untrained import UntrainedParts, read_untrained
 from rollouts.trainer import checkpoints
 from rollouts.trainer.masked_attention import MaskedAttention
 from rollouts.trainer.micro_batches import MicroBatches, OutOfMemory
-from rollouts.trainer.objectives import PolicyTokens, supervised
+from rollouts.trainer.objectives import PolicyTokens, step_metrics, supervised
 from rollouts.trainer.output_layer import Objective
 from rollouts.trainer.passes import Passes, merge_nestings, nesting_of
 from rollouts.trainer.ranks import Ranks, whole
+from rollouts.trainer.shares import own_share
 from rollouts.trainer.speedups import speed_up
 from rollouts.trainer.tree_model import TreeModel
 from rollouts.types.examples import Example, StepMetrics
@@ -82,21 +83,24 @@ class Trainer:
         return self.micro_batches.within(self._config).tokens
 
     def sft_step(self, examples: Sequence[Example]) -> StepMetrics:
-        """One supervised step, on the mean loss of the targets."""
+        """One supervised step, on the mean loss of the targets. Every rank gets all examples."""
         tokens = sum(len(example.targets) for example in examples)
-        loss, _ = self._accumulate(examples, 1.0, supervised, tokens)
+        loss, _ = self._accumulate(own_share(examples, *self._ranks), 1.0, supervised, tokens)
         norm = self._step()
         return StepMetrics(
             loss_tokens=tokens, loss=loss, grad_norm=norm, skipped=not isfinite(norm)
         )
 
     def update(self, examples: Sequence[Example], sampled_tokens: int) -> StepMetrics:
-        """One step on the policy loss, divided by the `sampled_tokens` of the whole batch."""
-        if not examples:
+        """One step on the policy loss, divided by the `sampled_tokens` of the whole batch.
+
+        `examples` is this rank's share. The metrics are those of the whole batch.
+        """
+        if not any(self._ranks.gather(bool(examples))):
             return StepMetrics(loss_tokens=0, loss=0.0, grad_norm=0.0)
         tokens = PolicyTokens(examples, self._config, self._device)
         loss, logprobs = self._accumulate(examples, self._temperature, tokens.loss, sampled_tokens)
-        return tokens.metrics(logprobs, loss, self._step())
+        return step_metrics(self._ranks.gather(tokens.sums(logprobs)), loss, self._step())
 
     def publish(self, file: Path, dtype: torch.dtype, is_for_server: bool) -> None:
         checkpoints.publish(
@@ -144,7 +148,8 @@ class Trainer:
             self._optimizer.zero_grad()
             gc.collect()
             empty_caches()
-            self.micro_batches = sizes.smaller(max(each.targets[-1] for each in examples) + 1)
+            longest = max((each.targets[-1] + 1 for each in examples), default=0)
+            self.micro_batches = sizes.smaller(longest)
             if self._ranks.size > 1:  # the other ranks are stuck in a collective
                 raise OutOfMemory(self.micro_batches)
             self.notices.append(self.micro_batches.notice())
@@ -156,14 +161,14 @@ class Trainer:
         objective: Objective,
         sizes: MicroBatches,
     ) -> tuple[float, Tensor]:
-        trees = self._trees.pack(examples, sizes.tokens, *self._ranks)
+        trees = self._trees.pack(examples, sizes.tokens)
         trees.sort(key=lambda tree: -tree.held_tokens)  # so that the ranks' passes take equal time
         nesting = merge_nestings(self._ranks.gather(nesting_of(trees)))
         passes = Passes(self._trees, temperature, objective, sum(len(e.targets) for e in examples))
         for tree, children in zip_longest(trees, nesting):
             with self._trees.recomputing(bool(tree) and tree.held_tokens > sizes.activation_tokens):
                 passes.run(tree, children, {})
-        return self._ranks.all_reduce(passes.loss).item(), self._ranks.all_reduce(passes.logprobs)
+        return sum(self._ranks.gather(passes.loss.item())), passes.logprobs
 
     def _step(self) -> float:
         """Take an optimizer step, unless the gradient norm is not finite. Returns that norm."""

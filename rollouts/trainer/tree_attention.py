@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,10 +53,10 @@ Planner = Callable[[TokenTree, int | None, Tensor], Kernel]
 
 def branches_of(tree: TokenTree) -> list[Branch]:
     depths, offset = tree.positions, tree.depth
-    forks = [node for node in range(1, len(depths)) if depths[node] != depths[node - 1] + 1]
+    forks = (np.flatnonzero(np.diff(depths) != 1) + 1).tolist()
     branches, path = [], [range(offset)]
     for start, end in pairwise([0, *forks, len(depths)]):
-        kept, left = [], depths[start]
+        kept, left = [], int(depths[start])
         for part in path:
             if left > 0 and part:
                 kept.append(part[:left])

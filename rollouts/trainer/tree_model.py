@@ -9,6 +9,7 @@ from copy import copy
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -28,7 +29,7 @@ from rollouts.trainer.output_layer import (
     chunked_loss,
     softmax,
 )
-from rollouts.trainer.packing import TokenTree, pack
+from rollouts.trainer.packing import Numbers, TokenTree, pack
 from rollouts.trainer.tree_attention import AttentionKind, KeysAndValues, Planner, TreeAttention
 from rollouts.types.examples import Example
 
@@ -59,7 +60,7 @@ class TreeModel(nn.Module):
             train_with_onednn(model)
             rows = [Example(token_ids=[*row, 0], targets=[len(row)]) for row in tokens.tolist()]
             logits = [
-                self._logits(tree, self._tensor(range(len(tree.tokens))), {})[0]
+                self._logits(tree, self._tensor(np.arange(len(tree.tokens))), {})[0]
                 for tree in self.pack(rows, tokens.numel())
             ]
             require_same(torch.cat(logits), plain.flatten(0, 1), model.dtype)
@@ -84,8 +85,8 @@ class TreeModel(nn.Module):
         compile_layers(self.model, enabled)
         self.softmax = compile_by_rows(softmax) if enabled else softmax
 
-    def pack(self, examples: Sequence[Example], max_tokens: int, *share: int) -> list[TokenTree]:
-        return pack(examples, 1 if recurrent_layers(self.model) else max_tokens, *share)
+    def pack(self, examples: Sequence[Example], max_tokens: int) -> list[TokenTree]:
+        return pack(examples, 1 if recurrent_layers(self.model) else max_tokens)
 
     def forward(
         self, tree: TokenTree, past: KeysAndValues, temperature: float, objective: Objective
@@ -101,8 +102,8 @@ class TreeModel(nn.Module):
         logprobs = torch.log_softmax(logits / temperature, dim=-1)[targets.rows, targets.tokens]
         return Pass(objective(logprobs, places), logprobs.detach(), places, kept)
 
-    def _tensor(self, numbers: Sequence[int]) -> Tensor:
-        return upload(torch.tensor(numbers, dtype=torch.long, device="cpu"), self.model.device)
+    def _tensor(self, numbers: Numbers) -> Tensor:
+        return upload(torch.from_numpy(numbers), self.model.device)
 
     def _logits(
         self, tree: TokenTree, rows: Tensor, past: KeysAndValues

@@ -1,24 +1,40 @@
 """What goes into the trainer and what comes out. Importing this does not import torch."""
 
+from array import array
 from bisect import bisect_left
+from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 Segment = tuple[int, int]
 """A trajectory's number, and the index of one of its segments."""
+_ARRAYS = {"token_ids": "i", "targets": "i", "logprobs": "f", "teacher_logprobs": "f"}
 
 
 class Example(Struct, frozen=True, kw_only=True):
-    token_ids: list[int]
-    targets: list[int]
+    """Its sequences are held as arrays of 32-bit numbers, however they are given."""
+
+    token_ids: Sequence[int]
+    targets: Sequence[int]
     """The positions, in order, of the tokens that are in the loss. There is at least one."""
-    logprobs: list[float] = []
+    logprobs: Sequence[float] = ()
     """The sampler's log-probability of each target. Empty in a supervised example."""
     advantage: float = 0.0
-    teacher_logprobs: list[float] = []
+    teacher_logprobs: Sequence[float] = ()
     """The teacher's log-probability of each target. If given, they replace `advantage`."""
     fresh: int = 0
     """How many of the last targets were sampled by the very weights that are being trained."""
+
+    def __post_init__(self) -> None:
+        for name, code in _ARRAYS.items():
+            if not isinstance(given := getattr(self, name), array):
+                force_setattr(self, name, array(code, given))
+
+    @property
+    def inputs(self) -> Sequence[int]:
+        """The tokens that the model has to read: all before the last target."""
+        return self.token_ids[: self.targets[-1]]
 
     def within(self, max_context: int) -> "Example":
         """Truncates to `max_context` tokens (0 means no limit). No target may be left."""

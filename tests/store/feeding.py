@@ -1,5 +1,6 @@
 """A coordinator and a store, to be fed by hand."""
 
+import asyncio
 from contextlib import contextmanager
 
 from rollouts.agent.reports import PieceAdded
@@ -34,7 +35,7 @@ class Feeder:
                 self.obey(self.coordinator.tasks_drawn([(command, Task("task", '{"a": 1}'))]))
             elif isinstance(command, commands.LoadWeights):
                 self.tell(events.WeightsLoaded(command.engine, command.version))
-                self.coordinator.archive()
+                asyncio.run(self.coordinator.archive())
             elif isinstance(command, commands.StartUpdate):
                 with self.coordinator.view() as view:
                     self.examples = list(examples_of(view, command).values())

@@ -1,5 +1,6 @@
 """LMDB's own hazards: a full map, dead readers, a second open, a network disk, and damage."""
 
+import asyncio
 import random
 import subprocess
 import sys
@@ -80,7 +81,7 @@ def test_a_reader_sees_each_trajectory_once_while_they_move_to_parquet(run_dir):
     with write_run(run_dir) as store:
         stream = read_trajectories(run_dir.path)
         names = [next(stream).trajectory_id]
-        store.archive()
+        asyncio.run(store.archive())
         names += [each.trajectory_id for each in stream]
         with store.view() as view:
             assert sorted(names) == sorted(f"t{n}" for n in range(view.status().ledger.admitted))

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 from rollouts.trainer import masked_attention
 from rollouts.trainer.masked_attention import MaskedAttention
 from rollouts.trainer.packing import pack
+from rollouts.trainer.shares import own_share
 from rollouts.types.examples import Example
 from tests.trainer.test_trainer import SEQUENCES
 
@@ -49,13 +50,19 @@ def test_a_system_prompt_is_shared_too_but_a_few_tokens_get_no_pass():
     def batch(system):
         groups = (group(3000, 4, 600, first) for first in (1, 2))
         return [
-            Example(token_ids=[0] * system + e.token_ids, targets=[system + 3599])
+            Example(token_ids=[0] * system + [*e.token_ids], targets=[system + 3599])
             for each in groups
             for e in each
         ]
 
     assert sizes(pack(batch(1000), 2048)) == [1000, *[3000, *[599] * 4] * 2]
     assert sizes(pack(batch(9), 2048)) == [3009, *[599] * 4] * 2
+
+
+def test_ranks_get_equal_work_with_a_group_s_prompt_counted_once():
+    batch = [*group(900, 4, 26, 1), *group(10, 2, 246, 2), *group(10, 2, 246, 3)]
+    assert [len(own_share(batch, rank, 2)) for rank in range(2)] == [4, 4]
+    assert sorted(len(own_share(batch[:1], rank, 3)) for rank in range(3)) == [0, 0, 1]
 
 
 ROWS = st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=30), min_size=1, max_size=12)
@@ -66,21 +73,20 @@ def test_each_target_is_predicted_once_from_its_own_context(rows, max_tokens, pa
     batch = [Example(token_ids=row, targets=[*range(1, len(row), step)]) for row in rows]
     found = []
 
-    def read(tree, past):
+    def read(tree, past, first):
         assert tree.depth == len(past)
-        for node, token, place in zip(
-            tree.target_nodes, tree.target_tokens, tree.target_places, strict=True
-        ):
+        for node, token, place in tree.targets.T.tolist():
             path = [each for each in range(node + 1) if tree.last_descendant[each] >= node]
             assert [tree.positions[e] - len(past) for e in path] == [*range(len(path))]
-            found.append((place, [*past, *(tree.tokens[each] for each in path), token]))
+            found.append((first + place, [*past, *(tree.tokens[each] for each in path), token]))
         for child in tree.children:
-            read(child, past + tree.tokens)
+            read(child, [*past, *tree.tokens], first)
 
     for part in range(parts):
-        for tree in pack(batch, max_tokens, part, parts):
-            read(tree, [])
-    contexts = [each.token_ids[: target + 1] for each in batch for target in each.targets]
+        first = len(found)
+        for tree in pack(own_share(batch, part, parts), max_tokens):
+            read(tree, [], first)
+    contexts = [[*each.token_ids[: target + 1]] for each in batch for target in each.targets]
     assert sorted(found) == [*enumerate(contexts)]
 
 

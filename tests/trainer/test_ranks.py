@@ -2,10 +2,10 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 
-import msgspec
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -26,7 +26,7 @@ def root(tmp_path_factory):
     for folder in folders:
         save = tiny.save_multimodal if folder.name == "qwen3_5" else tiny.save_model
         model = tiny.load(save(folder / "start", folder.name)).float()
-        (folder / "batch.json").write_bytes(msgspec.json.encode(examples(model, drift=0.1)))
+        (folder / "batch").write_bytes(pickle.dumps(examples(model, drift=0.1)))
         steps(resumed(folder, "start", CONFIG), folder, "one")
     with listen("127.0.0.1") as listener:
         words = [listener.getsockname()[1], listener.fileno(), *folders]

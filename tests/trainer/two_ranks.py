@@ -1,5 +1,6 @@
 """One of two trainer ranks, as a process: RANK MEETING_PORT LISTENER FOLDER..."""
 
+import pickle
 import socket
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 
 from rollouts.config.schema import TrainConfig
 from rollouts.trainer.ranks import Ranks, join, local_shard
+from rollouts.trainer.shares import own_share
 from rollouts.trainer.trainer import Trainer
 from rollouts.types.examples import Example
 
@@ -19,9 +21,10 @@ CONFIG = TrainConfig(
 
 def steps(trainer, folder, name):
     """Batches of three trees and of one, so that a rank has none of its own in a pass."""
-    batch = msgspec.json.decode((folder / "batch.json").read_bytes(), type=list[Example])
+    batch = pickle.loads((folder / "batch").read_bytes())
     huge = Example(token_ids=[2, 3], targets=[1], logprobs=[-5.5], advantage=float("inf"))
-    metrics = [trainer.update(each, 40) for each in (batch, [*batch, huge], batch[:1])]
+    batches = (batch, [*batch, huge], batch[:1])
+    metrics = [trainer.update(own_share(each, *trainer._ranks), 40) for each in batches]
     trainer.move_to(torch.device("cpu"))
     metrics.append(trainer.sft_step(batch))
     trainer.snapshot().write(folder / name, folder / name)

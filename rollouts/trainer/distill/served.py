@@ -115,7 +115,7 @@ class ServedTeacher:
             await self._find_model()
         body = {
             "model": self._model,
-            "prompt": token_ids,
+            "prompt": list(token_ids),
             "max_tokens": 1,
             "temperature": 1.0,
             "echo": True,

@@ -73,8 +73,8 @@ class TeacherCache:
         passes = Passes(teacher, self._config.sampling.temperature, supervised, sum(sizes))
         limit = self._config.train.micro_batch_tokens or MICRO_BATCH_TOKENS[self._device.type]
         for tree in teacher.pack(examples, limit):
-            for ids in (ids for e in tree.walk() for ids in (e.tokens, e.target_tokens)):
-                ids[:] = (min(each, last) for each in ids)
+            for ids in (ids for e in tree.walk() for ids in (e.tokens, e.targets[1])):
+                ids.clip(max=last, out=ids)
             passes.run(tree, nesting_of(tree.children), {})
         teacher.to(HOST)
         return [part.tolist() for part in passes.logprobs.split(sizes)]
