@@ -28,7 +28,7 @@ from rollouts.base.durable import remove
 from rollouts.base.errors import RunError
 from rollouts.driver.metrics.scalars import run_scalars, update_scalars
 from rollouts.driver.trainer_link import RunStanding
-from rollouts.models.files import copy_model, require_weights
+from rollouts.models.files import copy_model, require_weights, shard_file
 from rollouts.scheduler.commands import StartUpdate
 from rollouts.store.batch import examples_again
 from rollouts.store.trajectories import batches_of
@@ -290,10 +290,16 @@ class Training:
                 await self._start_checkpoint(ranks, update.version)
 
     async def _load(self, ranks: RankActors, version: int, weights: Path) -> None:
-        model, optimizer = self._context.transfer.model, self._context.run_dir.optimizer(version)
+        transfer, folder = self._context.transfer, self._context.run_dir.optimizer(version)
+
+        def optimizer(rank: int, slot: ActorSlot) -> RemoteDir | None:
+            if (own := folder / shard_file("adamw", rank, len(ranks.members))).exists():
+                return transfer.remote_dir(slot, folder, [own])
+            return transfer.model(slot, folder) if version else None
+
         await ranks.each(
-            lambda _, actor, slot: actor.load.remote(
-                model(slot, weights), model(slot, optimizer) if version else None, self._reduced
+            lambda rank, actor, slot: actor.load.remote(
+                transfer.model(slot, weights), optimizer(rank, slot), self._reduced
             )
         )
         ranks.version = version

@@ -96,6 +96,7 @@ class TrainerActor:
         self, weights: RemoteDir, optimizer: RemoteDir | None, reduced: MicroBatches | None
     ) -> None:
         """`reduced` has smaller micro-batch sizes, if an earlier trainer ran out of memory."""
+        from rollouts.models.loading import empty_caches
         from rollouts.trainer.trainer import Trainer
 
         train, temperature = self._config.train, self._config.sampling.temperature
@@ -107,6 +108,7 @@ class TrainerActor:
         if optimizer:
             async with fetched(optimizer) as folder:
                 self._trainer.load_optimizer(folder)
+        empty_caches()
 
     async def reload_to_device(self) -> None:
         if self._plan.trainer_leaves:

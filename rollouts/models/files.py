@@ -73,3 +73,9 @@ def copy_model(source: Path, target: Path, weights: bool = True) -> None:
                     copy.hardlink_to(file.resolve())
             if not copy.exists():
                 shutil.copyfile(file, copy)
+
+
+def shard_file(stem: str, rank: int, ranks: int) -> str:
+    """The name of one rank's file in a checkpoint."""
+    number = f"-{rank + 1:05d}-of-{ranks:05d}" if ranks > 1 else ""
+    return f"{stem}{number}.safetensors"

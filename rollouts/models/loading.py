@@ -3,9 +3,11 @@
 import ctypes
 import json
 import threading
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from safetensors import SafetensorError
@@ -65,14 +67,21 @@ def _settings(folder: Path, name: str) -> dict[str, Any]:
 
 
 def load_model(
-    folder: Path, device: torch.device, dtype: torch.dtype | str = torch.float32
+    folder: Path,
+    device: torch.device,
+    dtype: torch.dtype | str = torch.float32,
+    shard: Callable[[PreTrainedModel], None] | None = None,
 ) -> PreTrainedModel:
-    """Load a model in eval mode: without dropout, a token's probability is deterministic."""
+    """Load a model in eval mode: without dropout, a token's probability is deterministic.
+
+    `shard` gets the model before it has weights. Of each tensor that it shards, only this rank's
+    rows are read.
+    """
     logging.disable_progress_bar()
     try:
-        with _LOADING:
+        with _LOADING, _sharding_with(shard) as options:
             loading: Any = AutoModelForCausalLM.from_pretrained(
-                folder, dtype=dtype, output_loading_info=True
+                folder, dtype=dtype, output_loading_info=True, **options
             )
         model, report = loading
         if missing := sorted(report["missing_keys"]):  # which would be given random values
@@ -82,6 +91,25 @@ def load_model(
         raise InputError(f"model.name: {problem}") from error
     loaded: PreTrainedModel = model.to(device).eval()
     return loaded
+
+
+@contextmanager
+def _sharding_with(shard: Callable[[PreTrainedModel], None] | None) -> Iterator[dict[str, Any]]:
+    """Yield the options with which `from_pretrained` calls `shard`, in place of its own FSDP plan.
+
+    That plan needs torchrun, and would hide the output layer's weights from the trainer's loss.
+    """
+    if shard is None:
+        yield {}
+        return
+
+    def distribute(model: PreTrainedModel, *_: object) -> PreTrainedModel:
+        del model.config.distributed_config  # or every checkpoint's config would have it
+        shard(model)
+        return model
+
+    with patch.object(PreTrainedModel, "maybe_distribute_model", staticmethod(distribute)):
+        yield {"distributed_config": {}}
 
 
 def check_successor(folder: Path, before: Path) -> None:

@@ -60,7 +60,7 @@ class WeightFiles:
             file.truncate(8 + len(text) + end)
         targets = self.read(path)
         for name, value in zip(layout, values, strict=True):
-            targets[name].copy_(value.detach().to(targets[name].dtype), non_blocking=True)
+            targets[name].copy_(value, non_blocking=True)
         synchronize(self._device)
 
     def read(self, path: Path) -> dict[str, Tensor]:

@@ -51,7 +51,7 @@ class UntrainedParts(NamedTuple):
 
 
 def read_untrained(model: PreTrainedModel, folder: Path) -> UntrainedParts:
-    """Reads what `folder` holds beside `model`, which was loaded from it and is not sharded."""
+    """Reads what `folder` holds beside `model`, which was loaded from it."""
     processor_files = {
         file.name: file.read_bytes() for each in _PROCESSOR_FILES for file in folder.glob(each)
     }
@@ -70,7 +70,7 @@ def read_untrained(model: PreTrainedModel, folder: Path) -> UntrainedParts:
 
 
 def _names_on_disk(model: PreTrainedModel, weights: Mapping[str, Tensor]) -> frozenset[str]:
-    shapes = {name: torch.empty_like(each, device="meta") for name, each in weights.items()}
+    shapes = {name: torch.empty(each.shape, device="meta") for name, each in weights.items()}
     return frozenset(revert_weight_conversion(model, shapes))
 
 

@@ -10,6 +10,7 @@ writer needs collective calls to give each rank its own file.
 
 import json
 import re
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
@@ -24,10 +25,11 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from rollouts.models.devices import synchronize
+from rollouts.models.files import shard_file
 from rollouts.models.loading import HOST
 from rollouts.models.published import WeightFiles, named_weights, published_dtype
 from rollouts.models.untrained import INDEX_FILE, UntrainedParts
-from rollouts.trainer.ranks import Ranks, local_shard, shard_like, whole
+from rollouts.trainer.ranks import Ranks, as_shard_of, local_shard, own_rows, whole
 
 
 class TrainerState:
@@ -51,7 +53,7 @@ class TrainerState:
         if ranks.size > 1:
             self._weights = _own_layers(model, ranks)
             sizes = {name: each.nbytes for name, each in self._weights.items()}
-            self._files = ranks.gather((_file_name("model", ranks), sizes))
+            self._files = ranks.gather((shard_file("model", *ranks), sizes))
         self._moments = {
             f"{name}/{key}": local_shard(value)
             for name, parameter in model.named_parameters()
@@ -91,7 +93,7 @@ class TrainerState:
             self._untrained.add_to(weights)
         if optimizer:
             optimizer.mkdir(exist_ok=True)
-            save_file(self._moments, optimizer / _file_name("adamw", self._ranks))
+            save_file(self._moments, optimizer / shard_file("adamw", *self._ranks))
         self._weights, self._moments, self._shares_memory = {}, {}, False
 
     def _copy_to_host(self, device: torch.device) -> None:
@@ -101,7 +103,7 @@ class TrainerState:
                 tensors.update({name: each.cpu() for name, each in tensors.items()})
 
     def _write_own_layers(self, folder: Path) -> None:
-        file = _file_name("model", self._ranks)
+        file = shard_file("model", *self._ranks)
         save_file(self._weights, folder / file, metadata={"format": "pt"})
         if not self._ranks.own:
             index = {
@@ -128,54 +130,71 @@ def publish(
 
     For a server, tensors are named as in the model's checkpoint on disk, and none is left out.
     """
-    weights = named_weights(model)
-    layout = {
-        name: torch.empty(e.shape, dtype=published_dtype(model, name, e, dtype), device="meta")
-        for name, e in weights.items()
-    }
-    values = (whole(each.detach()) for each in weights.values())
+
+    def layers(read: Callable[[Tensor, torch.dtype], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        for layer in _by_layer(model):
+            own = {
+                name: read(each.detach(), published_dtype(model, name, each, dtype))
+                for name, each in layer.items()
+            }
+            yield from (revert_weight_conversion(model, own) if is_for_server else own).items()
+        yield from untrained.tensors.items() if is_for_server else ()
+
+    values = (each for _, each in layers(lambda each, kind: whole(each.to(kind))))
     if ranks.own:
         for _ in values:
             pass
-    elif is_for_server:
-        pairs = zip(layout.items(), values, strict=True)
-        rounded = {name: value.to(HOST, like.dtype) for (name, like), value in pairs}
-        stored = {**untrained.tensors, **revert_weight_conversion(model, rounded)}
-        files.write(file, stored, stored.values())
     else:
-        files.write(file, layout, values)
+        layout = layers(lambda each, kind: torch.empty(each.shape, dtype=kind, device="meta"))
+        files.write(file, dict(layout), values)
 
 
-def load_optimizer(model: PreTrainedModel, optimizer: Optimizer, folder: Path) -> None:
-    parameters = dict(model.named_parameters())
+def load_optimizer(
+    model: PreTrainedModel, optimizer: Optimizer, ranks: Ranks, folder: Path
+) -> None:
+    """Reads this rank's rows alone. If as many ranks saved them, it needs only its own file."""
+    parameters, own_file = dict(model.named_parameters()), folder / shard_file("adamw", *ranks)
+    is_own = own_file.exists()
     with ExitStack() as stack:
-        paths = sorted(folder.glob("adamw*.safetensors"))
-        files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
+        paths = [own_file] if is_own else sorted(folder.glob("adamw*.safetensors"))
+        files = [stack.enter_context(safe_open(e, "pt", backend="pread")) for e in paths]
         for label in files[0].offset_keys():
             name, _, key = label.rpartition("/")
-            parameter, parts = parameters[name], [file.get_tensor(label) for file in files]
-            optimizer.state[parameter][key] = (
-                shard_like(parameter, torch.cat(parts))
-                if parts[0].ndim
-                else parts[0].to(parameter.device, copy=True)
-            )
+            parameter, parts = parameters[name], [file.get_slice(label) for file in files]
+            if not parts[0].get_shape():
+                value = files[0].get_tensor(label).to(parameter.device, copy=True)
+            elif is_own:
+                value = as_shard_of(parameter, files[0].get_tensor(label))
+            else:
+                value = as_shard_of(parameter, _rows(parts, own_rows(parameter, ranks)))
+            optimizer.state[parameter][key] = value
+
+
+def _rows(parts: list[Any], wanted: range) -> Tensor:
+    """Reads the `wanted` rows of a tensor that is stored as consecutive parts."""
+    found, first = [], 0
+    for part in parts:
+        count, *rest = part.get_shape()
+        own = range(max(0, wanted.start - first), min(count, wanted.stop - first))
+        found.append(part[own.start : own.stop] if own else torch.empty(0, *rest, device=HOST))
+        first += count
+    return torch.cat(found)
+
+
+def _by_layer(model: PreTrainedModel) -> list[dict[str, Tensor]]:
+    """A layer's tensors stay together, because transformers may join or split them to store."""
+    layers: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in named_weights(model).items():
+        layers.setdefault(re.sub(r"(\.\d+)\..*", r"\1", name), {})[name] = tensor
+    return [*layers.values()]
 
 
 def _own_layers(model: PreTrainedModel, ranks: Ranks) -> dict[str, Tensor]:
-    """Gathers the layers that this rank writes.
-
-    A layer stays on one rank, because transformers may join or split its tensors to store them.
-    """
-    layers: dict[str, int] = {}
+    """Gathers the layers that this rank writes."""
     own = {}
-    for name, tensor in named_weights(model).items():
-        layer = layers.setdefault(re.sub(r"(\.\d+)\..*", r"\1", name), len(layers))
-        gathered = whole(tensor.detach())
-        if layer % ranks.size == ranks.own:
-            own[name] = gathered.to(HOST, copy=True)
+    for number, layer in enumerate(_by_layer(model)):
+        for name, tensor in layer.items():
+            gathered = whole(tensor.detach())
+            if number % ranks.size == ranks.own:
+                own[name] = gathered.to(HOST, copy=True)
     return {name: e.contiguous() for name, e in revert_weight_conversion(model, own).items()}
-
-
-def _file_name(stem: str, ranks: Ranks) -> str:
-    number = f"-{ranks.own + 1:05d}-of-{ranks.size:05d}" if ranks.size > 1 else ""
-    return f"{stem}{number}.safetensors"

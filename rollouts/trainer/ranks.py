@@ -5,16 +5,23 @@ Each rank is given its own share of a batch. Gradients are summed.
 
 import os
 import socket
-from typing import Any, NamedTuple, TypeVar
+from pathlib import Path
+from typing import NamedTuple, TypeVar, cast
 
 import psutil
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.fsdp import (
+    FSDPModule,
+    MixedPrecisionPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
+from torch.distributed.tensor import DTensor
 
 from rollouts.models.fusion import decoder_layers
+from rollouts.models.loading import load_model
 from rollouts.trainer.tree_model import TreeModel
 
 T = TypeVar("T")
@@ -31,16 +38,32 @@ class Ranks(NamedTuple):
             distributed.all_gather_object(values, value)
         return values
 
-    def shard(self, model: TreeModel, device: torch.device) -> None:
-        """Move the model to the device. With several ranks, each only ever holds its FSDP shard."""
+    def load(self, folder: Path, device: torch.device, dtype: torch.dtype) -> TreeModel:
+        """Load a model to compute in `dtype`. With several ranks, each reads only its own shards.
+
+        A layer is gathered in `dtype`, and only while it runs. The embeddings and the output layer
+        are gathered in float32, for a whole pass.
+        """
         if self.size == 1:
-            model.to(device)
-            return
+            return TreeModel.probed(load_model(folder, device))
         mesh = init_device_mesh(device.type, (self.size,))
-        for module in [*decoder_layers(model), model]:
-            sharded: FSDPModule = fully_shard(module, mesh=mesh)
+
+        def shard(module: nn.Module, gathered: torch.dtype) -> None:
+            policy = MixedPrecisionPolicy(gathered, torch.float32, cast_forward_inputs=False)
+            sharded: FSDPModule = fully_shard(module, mesh=mesh, mp_policy=policy)
             sharded.set_gradient_divide_factor(1)
             sharded.set_force_sum_reduction_for_comms(True)
+
+        def shard_layers(model: nn.Module) -> None:
+            for layer in decoder_layers(model):
+                shard(layer, dtype)
+
+        trees = TreeModel(load_model(folder, device, shard=shard_layers), dtype)
+        shard(trees, torch.float32)
+        register_fsdp_forward_method(trees, "probe")
+        trees.probe()
+        cast(FSDPModule, trees).reshard()
+        return trees
 
 
 def listen(host: str) -> socket.socket:
@@ -73,9 +96,14 @@ def local_shard(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def shard_like(parameter: Any, tensor: Tensor) -> Tensor:
-    """Copy this rank's shard of the full `tensor`, sharded and placed like `parameter`."""
-    if isinstance(parameter, DTensor):
-        mesh, placements = parameter.device_mesh, parameter.placements
-        return distribute_tensor(tensor, mesh, placements, src_data_rank=None).clone()
-    return tensor.to(parameter.device, copy=True)
+def own_rows(parameter: Tensor, ranks: Ranks) -> range:
+    """The rows of `parameter` that this rank holds, as FSDP cuts them."""
+    size = -(-len(parameter) // ranks.size)
+    return range(len(parameter))[ranks.own * size :][:size]
+
+
+def as_shard_of(parameter: Tensor, rows: Tensor) -> Tensor:
+    """A copy of this rank's `rows`, placed like `parameter`."""
+    shard = torch.empty_like(parameter)
+    local_shard(shard).copy_(rows)
+    return shard

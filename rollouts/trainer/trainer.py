@@ -12,7 +12,7 @@ from torch import Tensor
 from rollouts.config.schema import Config, TrainConfig
 from rollouts.models.devices import is_out_of_memory, synchronize
 from rollouts.models.fusion import FUSED_DEVICES
-from rollouts.models.loading import HOST, chosen_dtype, empty_caches, load_model, load_tokenizer
+from rollouts.models.loading import chosen_dtype, empty_caches, load_tokenizer
 from rollouts.models.memory_plan import DeviceUsers
 from rollouts.models.published import WeightFiles
 from rollouts.models.sizes import plan_for
@@ -26,7 +26,6 @@ from rollouts.trainer.passes import Passes, merge_nestings, nesting_of
 from rollouts.trainer.ranks import Ranks, whole
 from rollouts.trainer.shares import own_share
 from rollouts.trainer.speedups import speed_up
-from rollouts.trainer.tree_model import TreeModel
 from rollouts.types.examples import Example, StepMetrics
 from rollouts.types.memory_plan import MemoryPlan
 
@@ -50,10 +49,9 @@ class Trainer:
         self.micro_batches = MicroBatches(plan.micro_batch_tokens, plan.activation_tokens)
         """The micro-batch sizes, which shrink when memory runs out."""
         self.notices: list[str] = []
-        self._trees = TreeModel(load_model(folder, device if ranks.size == 1 else HOST))
+        self._trees = ranks.load(folder, device, chosen_dtype(config.dtype, device))
         self._model = self._trees.model
         self._untrained = UntrainedParts() if ranks.own else read_untrained(self._model, folder)
-        ranks.shard(self._trees, device)
         self.tokenizer = load_tokenizer(folder)
         self.max_context: int | None = getattr(self._model.config, "max_position_embeddings", None)
         self._temperature, self._device, self._ranks = temperature, device, ranks
@@ -67,7 +65,8 @@ class Trainer:
 
     def configure(self, config: TrainConfig) -> None:
         self._config, trees = config, self._trees
-        trees.dtype = chosen_dtype(config.dtype, self._device)
+        if self._ranks.size == 1:  # shards keep the dtype that they were loaded for
+            trees.dtype = chosen_dtype(config.dtype, self._device)
         for group in self._optimizer.param_groups:
             group["lr"] = config.learning_rate
         may_fuse = self._device.type in FUSED_DEVICES and trees.dtype == torch.bfloat16
@@ -115,7 +114,7 @@ class Trainer:
         return self._snapshot
 
     def load_optimizer(self, folder: Path) -> None:
-        checkpoints.load_optimizer(self._model, self._optimizer, folder)
+        checkpoints.load_optimizer(self._model, self._optimizer, self._ranks, folder)
 
     def move_to(self, device: torch.device) -> None:
         """Move the weights and optimizer state. They must be moved back before the next step."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -45,16 +45,30 @@ class Pass(NamedTuple):
 
 
 class TreeModel(nn.Module):
-    def __init__(self, model: PreTrainedModel) -> None:
-        """Raises `InputError` if trees would change the model's logits."""
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype) -> None:
+        """`probe` must be called before any pass."""
         super().__init__()
         self.model = model
-        self.dtype = torch.float32
+        self.dtype = dtype
         """The dtype of activations and matrix products. Weights and gradients stay in float32."""
         self.planner: Planner = MaskedAttention
         self.softmax: Softmax = softmax
         self.attention_kinds: set[AttentionKind] = set()
-        with probing(model) as (tokens, plain):
+        model.get_input_embeddings().register_forward_hook(lambda _, __, out: out.to(self.dtype))
+        for experts in (each for each in model.modules() if hasattr(each, "has_gate")):
+            kind: Any = type(experts)
+            experts.__class__ = _under_autocast(kind)
+
+    @classmethod
+    def probed(cls, model: PreTrainedModel) -> Self:
+        trees = cls(model, torch.float32)
+        trees.probe()
+        return trees
+
+    def probe(self) -> None:
+        """Replace the model's attention. Raises `InputError` if trees would change its logits."""
+        model = self.model
+        with self._autocast(), probing(model) as (tokens, plain):
             self._is_chunked = _ends_in_a_linear_layer(model, tokens)
             replace_attention(model)
             train_with_onednn(model)
@@ -63,11 +77,7 @@ class TreeModel(nn.Module):
                 self._logits(tree, self._tensor(np.arange(len(tree.tokens))), {})[0]
                 for tree in self.pack(rows, tokens.numel())
             ]
-            require_same(torch.cat(logits), plain.flatten(0, 1), model.dtype)
-        model.get_input_embeddings().register_forward_hook(lambda _, __, out: out.to(self.dtype))
-        for experts in (each for each in model.modules() if hasattr(each, "has_gate")):
-            kind: Any = type(experts)
-            experts.__class__ = _under_autocast(kind)
+            require_same(torch.cat(logits), plain.flatten(0, 1), self.dtype)
 
     @contextmanager
     def recomputing(self, enabled: bool) -> Iterator[None]:
@@ -102,6 +112,9 @@ class TreeModel(nn.Module):
         logprobs = torch.log_softmax(logits / temperature, dim=-1)[targets.rows, targets.tokens]
         return Pass(objective(logprobs, places), logprobs.detach(), places, kept)
 
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.model.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
+
     def _tensor(self, numbers: Numbers) -> Tensor:
         return upload(torch.from_numpy(numbers), self.model.device)
 
@@ -110,7 +123,7 @@ class TreeModel(nn.Module):
     ) -> tuple[Tensor, KeysAndValues]:
         tokens, positions = self._tensor(tree.tokens), self._tensor(tree.positions)
         attention = TreeAttention(tree, past, self.planner)
-        with torch.autocast(rows.device.type, torch.bfloat16, self.dtype == torch.bfloat16):
+        with self._autocast():
             logits = packed_logits(self.model, tokens, positions, rows, attention)
         self.attention_kinds |= attention.kinds
         return logits, attention.take_kept()

@@ -58,7 +58,7 @@ class TeacherCache:
         while sum(map(self._sizes.__getitem__, self.loaded)) > room:
             del self.loaded[next(iter(self.loaded))]
             gc.collect()
-        teacher, train = TreeModel(load_model(folder, self._device)), self._config.train
+        teacher, train = TreeModel.probed(load_model(folder, self._device)), self._config.train
         teacher.dtype = chosen_dtype(train.dtype, self._device)
         if train.fused and self._device.type in FUSED_DEVICES and teacher.dtype == torch.bfloat16:
             speed_up(teacher, compiles=False)
