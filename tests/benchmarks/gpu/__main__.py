@@ -20,8 +20,8 @@ TESTS = {
     "test-trainer": "tests/trainer --ignore=tests/trainer/test_ranks.py",
 }
 MEASURES = {
-    **dict.fromkeys(["decode", "baselines", "prefill", "restore", "large"], "sampling"),
-    **dict.fromkeys(["update", "gap", "long"], "training"),
+    **dict.fromkeys(["engine", "large"], "sampling"),
+    **dict.fromkeys(["trainer", "long"], "training"),
     **dict.fromkeys(["run", "run-k3", "run-sync"], "runs"),
 }
 

@@ -30,6 +30,16 @@ def new_engine(rig, folder):
     return engine
 
 
+def engine(rig):
+    ours = new_engine(rig, rig.model("1.7B"))
+    steps_s = decode(rig, ours)
+    prefill(rig, ours)
+    restore(rig, ours)
+    ours._pool.free()  # the baselines need the memory
+    empty_caches()
+    baselines(rig, steps_s[:2])
+
+
 def decode_s(rig, engine, count, length):
     """A whole step, from its plan to its tokens on the host, as the median of five rounds."""
     prompts = contexts(count, length)
@@ -47,8 +57,8 @@ def decode_s(rig, engine, count, length):
     return median(rounds) / STEPS
 
 
-def decode(rig, name="1.7B", batches=BATCHES):
-    engine = new_engine(rig, folder := rig.model(name))
+def decode(rig, engine, name="1.7B", batches=BATCHES):
+    folder, steps_s = rig.model(name), []
     for count, length in batches:
         seconds = decode_s(rig, engine, count, length := rig.scaled(length))
         kv_bytes = count * (length + 4 + 5 * STEPS // 2) * engine.facts.token_bytes
@@ -58,16 +68,12 @@ def decode(rig, name="1.7B", batches=BATCHES):
             f"{limit_s / seconds:.0%} of the limit of {limit_s * 1e3:.2f}",
             flush=True,
         )
+        steps_s.append(seconds)
+    return steps_s
 
 
-def baselines(rig):
-    """They take turns with the memory, so each runs alone."""
+def baselines(rig, ours):
     folder, batches = rig.model("1.7B"), [(n, rig.scaled(length)) for n, length in BATCHES[:2]]
-    engine = new_engine(rig, folder)
-    ours = [decode_s(rig, engine, *batch) for batch in batches]
-    engine._pool.free()
-    del engine
-    empty_caches()
     theirs = Transformers(folder)
     for name, measure in {"generate": generate_s, "generate_batch": generate_batch_s}.items():
         for own_s, (count, length) in zip(ours, batches, strict=True):
@@ -100,8 +106,8 @@ def generate_batch_s(theirs, prompts):
     return median(b - a for a, b in pairwise(together))
 
 
-def prefill(rig):
-    engine, length = new_engine(rig, folder := rig.model("1.7B")), rig.scaled(4096)
+def prefill(rig, engine):
+    folder, length = rig.model("1.7B"), rig.scaled(4096)
 
     def work(prompts):
         for stream, prompt in enumerate(prompts):
@@ -121,9 +127,9 @@ def prefill(rig):
     )
 
 
-def restore(rig):
+def restore(rig, engine):
     """The time to a resumed trajectory's next token, with the pool in a Ray actor."""
-    engine, length, times = new_engine(rig, rig.model("1.7B")), rig.scaled(16_384), []
+    length, times = rig.scaled(16_384), []
     engine.prefetch = lambda: None  # or part of the work would be done before the clock starts
     with private_ray():
         began = time.perf_counter()
@@ -152,5 +158,5 @@ def large(rig):
         print(plan_for(rig.model("8B"), Config(), rig.device, DeviceUsers(engines=1, ranks=1)))
     except InputError as error:
         print(f"training it is refused: {error}")
-    decode(rig, "8B", [(64, 2048), (16, 16_384), (4, 1024)])
+    decode(rig, new_engine(rig, rig.model("8B")), "8B", [(64, 2048), (16, 16_384), (4, 1024)])
     remove(rig.model("8B"))  # for the room that the runs' checkpoints need

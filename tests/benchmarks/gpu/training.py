@@ -48,11 +48,16 @@ def peak_gb(rig):
     return torch.cuda.max_memory_allocated() / 1e9 if rig.device.type == "cuda" else 0
 
 
-def update(rig):
-    peak, folder, size = rig.limits[1], rig.model("1.7B"), rig.scaled(2048)
+def trainer(rig):
+    folder, _ = rig.model("1.7B"), rig.limits  # before the memory is taken
     engine = EmbeddedEngine(folder, Config(), rig.device, BOTH)
-    sampled(engine, contexts(2, 64), 2)  # so that it holds its share
-    trainer = new_trainer(rig, folder)
+    ours = new_trainer(rig, folder)
+    gap(rig, engine, ours)
+    update(rig, ours)
+
+
+def update(rig, trainer):
+    peak, folder, size = rig.limits[1], rig.model("1.7B"), rig.scaled(2048)
     batches = [
         [
             example(e, reply, [-12.0] * size)
@@ -76,10 +81,9 @@ def update(rig):
     )
 
 
-def gap(rig):
+def gap(rig, engine, trainer):
     """Ours is from engine to trainer. Plain is transformers' decoding against its own pass."""
     folder, length, count = rig.model("1.7B"), rig.scaled(1024), rig.scaled(128)
-    engine = EmbeddedEngine(folder, Config(), rig.device, BOTH)
     batch = sampled(engine, contexts(8, length), count)
     plain = load_model(folder, rig.device, chosen_dtype("auto", rig.device))
     ids = torch.tensor([each.token_ids for each in batch], device=rig.device)
@@ -94,7 +98,7 @@ def gap(rig):
         )
     theirs = (one - other).abs().flatten().tolist()
     del plain, outputs, whole
-    ours = new_trainer(rig, folder).update(batch, 8 * count).logprob_gap
+    ours = trainer.update(batch, 8 * count).logprob_gap
     print(
         f"the gap, mean and largest: ours {ours.mean:.2e} and {ours.largest:.2e}; "
         f"plain {fmean(theirs):.2e} and {max(theirs):.2e}"
@@ -102,19 +106,20 @@ def gap(rig):
 
 
 def long(rig):
-    """One trajectory, of which the last sixteenth is sampled, in a model that reads 128k."""
+    """One trajectory, of which the last 2,048 tokens are sampled, in a model that reads 128k."""
     folder, length = rig.model("1.7B, 128k"), rig.scaled(131_072)
     engine, batch = EmbeddedEngine(folder, Config(), rig.device, BOTH), []
-    prompts = contexts(1, length - length // 16)
-    sample_s = rig.seconds(lambda: batch.extend(sampled(engine, prompts, length // 16)))
+    prompts = contexts(1, length - length // 64)
+    sample_s = rig.seconds(lambda: batch.extend(sampled(engine, prompts, length // 64)))
     engine.pause(free_memory=True)
     if rig.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     trainer, steps = new_trainer(rig, folder), []
-    train_s = [rig.seconds(lambda: steps.append(trainer.update(batch, length))) for _ in range(2)]
-    assert not any(each.skipped for each in steps)
+    trainer.update([example([5], [6], [0.0])], 1)  # its gradient is 0, but Adam takes its memory
+    train_s = rig.seconds(lambda: steps.append(trainer.update(batch, length)))
+    assert not steps[0].skipped
     print(
         f"{len(batch[0].token_ids):,} tokens: sampled in {sample_s:.1f} s, and trained in "
-        f"{train_s[1]:.1f} s and {peak_gb(rig):.1f} GB; the gap is {steps[0].logprob_gap.mean:.1e}",
+        f"{train_s:.1f} s and {peak_gb(rig):.1f} GB; the gap is {steps[0].logprob_gap.mean:.1e}",
         *trainer.notices,
     )
