@@ -13,6 +13,7 @@ from typing import cast
 from cluster.context import DriverContext
 from cluster.engines import Engines
 from cluster.episodes import Episodes
+from cluster.evaluation_wait import bound_evaluation_wait
 from cluster.feed import TaskFeed
 from cluster.judging import Judging
 from cluster.reconciler import NodeReconciler
@@ -105,6 +106,7 @@ class Driver:
         self._dispatch([*unanswered, *coordinator.start(self._engines.open())])
         for loop in (self._control, self._draw, self._measure, self._archive):
             supervisor.start(loop())
+        supervisor.start(bound_evaluation_wait(context, self._dispatch))
         end = await self._end
         coordinator.record_status("ending", self._engines.pool_shares)
         await self._write_last_version()
@@ -217,7 +219,7 @@ class Driver:
                 first, *others = alike
                 match first:
                     case commands.PauseEngines():
-                        await self._engines.pause(first.free_memory)
+                        await self._engines.pause(first.free_memory, first.only_shared)
                     case commands.StartUpdate():
                         self._context.supervisor.start(self._training.update(first))
                     case commands.LoadWeights():

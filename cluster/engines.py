@@ -84,10 +84,10 @@ class Engines:
         for url in context.config.engine.urls:
             start(hold("engine", context.cast.engine, slot, partial(self.run_engine, url=url)))
 
-    def open(self) -> list[int]:
+    def open(self) -> list[events.EngineJoined]:
         """Returns the live engines. From now on, the scheduler is told of each join and loss."""
         self._is_open = True
-        return list(self.live)
+        return [events.EngineJoined(n, e.share.takes_turns) for n, (_, e) in self.live.items()]
 
     async def run_engine(self, actor: Actor, slot: ActorSlot, url: str | None = None) -> None:
         try:
@@ -108,12 +108,12 @@ class Engines:
         """Retries a lost server while any other engine is live, and then for `cluster.wait_s`."""
         context, wait_s = self._context, self._context.config.cluster.wait_s
         model = context.transfer.model(slot, context.model)
-        while 0 < slot.share.gpus < 1 and self._is_open and self.must_free_memory:
+        while slot.share.gpus and self._must_stand_by(slot):
             await asyncio.sleep(0.1)  # the trainer may be using the engine's GPU memory
         while True:
             try:
                 facts: EngineFacts = await actor.start.remote(
-                    model, self._server_setup, slot.share, slot.device_users, url
+                    model, self._server_setup, slot.share, url
                 )
                 return facts
             except RayTaskError as error:
@@ -125,6 +125,9 @@ class Engines:
                         "Start one and resume, with --set engine.urls if it has moved."
                     ) from error
             await asyncio.sleep(REATTACH_INTERVAL_S)
+
+    def _must_stand_by(self, slot: ActorSlot) -> bool:
+        return self._is_open and self.must_free_memory and slot.share.takes_turns
 
     def _check_context_limit(self, facts: EngineFacts) -> None:
         if not self.facts.done():
@@ -142,12 +145,12 @@ class Engines:
         given = None
         while (pool := self._pools.get(slot.node)) not in (given, None):  # it may be replaced
             await actor.use_pool.remote(given := pool)
-        if self._is_open and self.must_free_memory:
+        if self._must_stand_by(slot):
             actor.pause.remote(True)
         self.live[number] = (actor, slot)
         self._announce(number, actor)
         try:
-            self._submit(events.EngineJoined(number))
+            self._submit(events.EngineJoined(number, slot.share.takes_turns))
             await actor.serve.remote()
         finally:
             del self.live[number]
@@ -183,8 +186,13 @@ class Engines:
         for engine, _ in self.live.values():
             engine.drop_client.remote(worker)
 
-    async def pause(self, free_memory: bool) -> None:
-        await self._ask(self.live, lambda _, actor, __: actor.pause.remote(free_memory))
+    async def pause(self, free_memory: bool, only_shared: bool = False) -> None:
+        """Only an engine that shares its device with the trainer frees memory."""
+        shared = {number: slot.share.takes_turns for number, (_, slot) in self.live.items()}
+        await self._ask(
+            (number for number in shared if shared[number] or not only_shared),
+            lambda number, actor, _: actor.pause.remote(free_memory and shared[number]),
+        )
 
     async def leave(self) -> None:
         await self._ask(self.live, lambda _, actor, __: actor.leave.remote())

@@ -19,7 +19,6 @@ from ray.util.scheduling_strategies import (
 from cluster.placement import Node, NodePlan, Share
 from rollouts.base.errors import RunError
 from rollouts.base.tether import NO_GPUS
-from rollouts.models.memory_plan import DeviceUsers
 
 RESERVE_TIMEOUT_S = 15.0
 
@@ -33,7 +32,8 @@ class ActorSlot(NamedTuple):
     node: str
     share: Share = Share()
     group: PlacementGroup | None = None
-    device_users: DeviceUsers = DeviceUsers(engines=0, ranks=0)
+    gpu_ids: tuple[str, ...] = ()
+    """CUDA's names for the GPUs that `group` reserves."""
 
 
 def this_node() -> str:
@@ -65,11 +65,8 @@ def usable_nodes(known: dict[str, Node]) -> dict[str, Node]:
 @asynccontextmanager
 async def reservation(node: str, plan: NodePlan) -> AsyncIterator[PlacementGroup | None]:
     """Yields a placement group on the node, or None if its resources were taken in the meantime."""
-    gpus = {"GPU": plan.gpus / plan.bundles} if plan.gpus else {}
-    bundles = [gpus | {"CPU": float(plan.cpus)}, *[gpus] * (plan.bundles - 1)]
-    group = placement_group(
-        bundles, bundle_label_selector=[{"ray.io/node-id": node}] * len(bundles)
-    )
+    bundle = {"CPU": float(plan.cpus)} | ({"GPU": float(plan.gpus)} if plan.gpus else {})
+    group = placement_group([bundle], bundle_label_selector=[{"ray.io/node-id": node}])
     try:
         deadline = time.monotonic() + RESERVE_TIMEOUT_S
         while placement_group_table(group)["state"] != "CREATED" and time.monotonic() < deadline:
@@ -79,6 +76,16 @@ async def reservation(node: str, plan: NodePlan) -> AsyncIterator[PlacementGroup
         remove_placement_group(group)
 
 
+async def reserved_gpu_ids(group: PlacementGroup, gpus: int) -> tuple[str, ...]:
+    """Actors are shown their GPUs by these names: Ray cannot give one a part of each of several."""
+    if not gpus:
+        return ()
+    ask: Any = ray.remote(lambda: [str(each) for each in ray.get_gpu_ids()])
+    within = PlacementGroupSchedulingStrategy(group, 0)
+    ids = await ask.options(num_cpus=0, num_gpus=gpus, scheduling_strategy=within).remote()
+    return tuple(sorted(ids))
+
+
 def spawn(kind: type, slot: ActorSlot, *arguments: object, **options: object) -> Actor:
     """Starts an actor. It gets a thread count but no CPUs, as actors that alternate share cores."""
     variables = {
@@ -86,20 +93,19 @@ def spawn(kind: type, slot: ActorSlot, *arguments: object, **options: object) ->
         "TOKENIZERS_PARALLELISM": "false",
         # The engine blocks on the KV pool in a separate thread, which Ray mistakes for its loop.
         "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",
+        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
     }
-    if not slot.share.gpus:  # Ray would show it all of them
-        variables |= NO_GPUS
+    variables |= dict.fromkeys(NO_GPUS, ",".join(slot.gpu_ids[each] for each in slot.share.gpus))
     if malloc := getattr(kind, "MALLOC", None):
         variables["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{each}" for each in malloc)
     strategy = (
-        PlacementGroupSchedulingStrategy(slot.group, slot.share.bundle)
+        PlacementGroupSchedulingStrategy(slot.group, 0)
         if slot.group
         else NodeAffinitySchedulingStrategy(slot.node, soft=False)
     )
     actor_class: Any = ray.remote(kind)
     return actor_class.options(
         num_cpus=0,
-        num_gpus=slot.share.gpus,
         scheduling_strategy=strategy,
         runtime_env={"env_vars": variables},
         **options,

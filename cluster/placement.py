@@ -7,7 +7,6 @@ the trainer of a node each have all its cores where they take turns, and half wh
 from collections import Counter
 from collections.abc import Sequence
 from itertools import cycle, islice
-from math import ceil, floor
 from typing import NamedTuple
 
 from rollouts.config.schema import Config
@@ -30,10 +29,17 @@ class Node(NamedTuple):
 
 class Share(NamedTuple):
     threads: int = 1
-    gpus: float = 0.0
-    bundle: int = 0
-    sleeps: bool = False
-    """Whether this is a server on a GPU that the trainer uses too."""
+    gpus: tuple[int, ...] = ()
+    """Its GPUs, by their place among those that the node's plan reserves."""
+    users: DeviceUsers = DeviceUsers(engines=0, ranks=0)
+    """Who has the memory of its fullest GPU, or of a node without one. It counts itself."""
+    takes_turns: bool = True
+    """Whether a colocated trainer may need this engine's device."""
+
+    @property
+    def memory_fraction(self) -> float:
+        """A server's part of each of its GPUs. Beside a trainer it has twice the trainer's."""
+        return 0.0 if not self.gpus else 2 / 3 if self.takes_turns else 1.0
 
 
 class NodePlan(NamedTuple):
@@ -43,21 +49,6 @@ class NodePlan(NamedTuple):
     trainers: tuple[Share, ...]
     cpus: int
     gpus: int
-
-    @property
-    def bundles(self) -> int:
-        """The number of bundles: one per GPU where it matters which GPU each rank gets."""
-        return 1 + max((each.bundle for each in (*self.engines, *self.trainers)), default=0)
-
-    def device_users(self, share: Share, is_engine: bool) -> DeviceUsers:
-        """Who shares an actor's device. Any engine may get a rank's GPU, so each plans for that."""
-        if not share.gpus:
-            return DeviceUsers(len(self.engines), len(self.trainers))
-        if share.gpus >= 1:
-            return DeviceUsers(int(is_engine), int(not is_engine))
-        return DeviceUsers(
-            int(1 / self.engines[0].gpus), any(0 < e.gpus < 1 for e in self.trainers)
-        )
 
 
 def lay_out(config: Config, nodes: Sequence[Node], needs_gpus: bool) -> dict[str, NodePlan]:
@@ -71,8 +62,8 @@ def lay_out(config: Config, nodes: Sequence[Node], needs_gpus: bool) -> dict[str
     if config.engine.urls:
         return {node.id: _plan(config, node, 0, ranks[node], True) for node in ranks or hosts[:1]}
     is_apart = config.schedule.placement == "disaggregated"
-    # An actor with several GPUs cannot share any of them under Ray.
-    exclusive = size > 1 or (is_apart and needs_gpus and len(slots) >= ranks.total() + (count or 1))
+    beside_ranks = sum((node.gpus - ranks[node]) // size for node in hosts if node.gpus)
+    exclusive = is_apart and beside_ranks >= (count or 1)
     room = {node: (max(1, node.gpus) - exclusive * ranks[node]) // size for node in hosts}
     if config.engine.kind != "embedded" and needs_gpus and sum(room.values()) < (count or 1):
         return {}
@@ -98,30 +89,27 @@ def _plan(config: Config, node: Node, engines: int, ranks: int, exclusive: bool)
     cores_per_role = node.cpus // 2 if overlap else node.cpus
     engine_threads = config.engine.threads or _threads(cores_per_role // max(1, engines))
     rank_threads = config.train.threads or _threads(cores_per_role // max(1, ranks))
-    own_gpus = min(ranks, node.gpus) if exclusive or not engines else 0
-    gpus, engine_gpus = min(engines, node.gpus - own_gpus), 0.0
-    shares_with_user = config.train.kind == "own" and config.schedule.placement == "colocated"
-    if gpus and config.engine.gpus > 1:
-        gpus, engine_gpus = engines * config.engine.gpus, config.engine.gpus
-    elif gpus:
-        # Ray packs fractions, so each is large enough that the engines spread over all GPUs.
-        parts = ceil(engines / gpus) + (0.5 if shares_with_user or (ranks and not own_gpus) else 0)
-        engine_gpus = floor(1000 / parts) / 1000
-    rank_gpus, bundles = 1.0 if own_gpus else engine_gpus / 2, 1
-    may_sleep = config.engine.kind != "embedded" and 0 < engine_gpus < 1
-    if gpus and (ranks > 1 or (ranks and may_sleep)) and not own_gpus:
-        gpus = bundles = max(gpus, ranks)
-    # Ranks take the first bundles. A user's own trainer may be on any GPU.
-    shared_bundles = bundles if shares_with_user else 0 if own_gpus else ranks
+    size, own_gpus = config.engine.gpus, min(ranks, node.gpus)
+    # Ranks take the first GPUs. A wide server leaves them any that it cannot use anyway.
+    first = own_gpus if exclusive else min(own_gpus, node.gpus - engines * size) * (size > 1)
+    usable = range(first, min(node.gpus, first + engines * size))
+    places = islice(cycle(usable), engines * size)
+    engine_gpus = [tuple(islice(places, size)) for _ in range(engines)]
+    sampling = Counter(gpu for each in engine_gpus for gpu in each)
+    # A user's own trainer may be on any GPU.
+    anywhere = config.train.kind == "own" and config.schedule.placement == "colocated"
+
+    def share(threads: int, gpus: tuple[int, ...]) -> Share:
+        users = DeviceUsers(sampling[gpus[0]], int(gpus[0] < ranks)) if gpus else None
+        users = users or DeviceUsers(engines, ranks)
+        return Share(threads, gpus, users, anywhere or bool(users.ranks))
+
     threads = (engines * engine_threads, ranks * rank_threads)
     return NodePlan(
-        engines=tuple(
-            Share(engine_threads, engine_gpus, bundle, may_sleep and bundle < shared_bundles)
-            for bundle in (n % bundles for n in range(engines))
-        ),
-        trainers=tuple(Share(rank_threads, rank_gpus, n % bundles) for n in range(ranks)),
+        engines=tuple(share(engine_threads, gpus) for gpus in engine_gpus),
+        trainers=tuple(share(rank_threads, (n,) if node.gpus else ()) for n in range(ranks)),
         cpus=min(node.cpus, max(1, sum(threads) if overlap else max(threads))),
-        gpus=gpus + own_gpus,
+        gpus=max(own_gpus, usable.stop),
     )
 
 

@@ -3,9 +3,19 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from ray.exceptions import RayError
 
 from cluster.context import DriverContext
-from cluster.nodes import Actor, ActorSlot, has_had_gpus, reservation, usable_nodes
+from cluster.nodes import (
+    Actor,
+    ActorSlot,
+    has_had_gpus,
+    reservation,
+    reserved_gpu_ids,
+    usable_nodes,
+)
 from cluster.placement import Node, NodePlan, episode_workers, lay_out
 from cluster.supervisor import cancel, first_of
 from rollouts.base.errors import RunError
@@ -58,7 +68,7 @@ class NodeReconciler:
     def _needs(self) -> str:
         engine = self._context.config.engine
         if engine.gpus > 1:
-            return f"{engine.gpus} free GPUs for each server (engine.gpus), and one for the trainer"
+            return f"{engine.gpus} free GPUs for each server (engine.gpus), and one for each rank"
         if (ranks := self._context.config.trainer_ranks) > 1:
             return f"room for the last of {ranks} ranks (train.ranks), at a GPU or a core each"
         return "a free CPU (and GPU, if any has had one)"
@@ -88,13 +98,14 @@ class NodeReconciler:
     async def _keep_models(self, node: str, plan: NodePlan) -> None:
         hold, cast = self._context.supervisor.hold, self._context.cast
         async with reservation(node, plan) as group:
-            if group is None:
+            ids = None
+            with suppress(RayError):  # the node may die meanwhile
+                ids = await reserved_gpu_ids(group, plan.gpus) if group else None
+            if ids is None:
                 self._nodes.pop(node, None)  # so that the next poll rereads its free resources
                 return
-            engines = [ActorSlot(node, e, group, plan.device_users(e, True)) for e in plan.engines]
-            trainers = [
-                ActorSlot(node, e, group, plan.device_users(e, False)) for e in plan.trainers
-            ]
+            engines = [ActorSlot(node, each, group, ids) for each in plan.engines]
+            trainers = [ActorSlot(node, each, group, ids) for each in plan.trainers]
             await first_of(
                 *([self._engine_node(node)] if engines else []),
                 *(hold("engine", cast.engine, slot, self._engine) for slot in engines),

@@ -59,7 +59,7 @@ class Training:
         self._reduced: MicroBatches | None = None  # set once memory has run out
 
     async def run_trainer(self, actor: Actor, slot: ActorSlot) -> None:
-        await actor.start.remote(self._context.config, slot.share, slot.device_users)
+        await actor.start.remote(self._context.config, slot.share)
         await self._trainers.add_rank(actor, slot)
 
     async def check(self) -> None:

@@ -28,7 +28,6 @@ class EngineActor:
         model: RemoteDir,
         setup: ServerSetup,
         share: Share,
-        device_users: DeviceUsers,
         url: str | None,
     ) -> EngineFacts:
         self._multiplexer = EngineMultiplexer()
@@ -37,13 +36,14 @@ class EngineActor:
         self._engine: Engine
         deliver = self._multiplexer.deliver
         if setup.config.engine.kind == "embedded":
-            self._engine = await self._embedded(model, setup, share.threads, device_users)
+            self._engine = await self._embedded(model, setup, share.threads, share.users)
         else:
             folder = await self._resources.enter_async_context(fetched(model))
+            fraction = share.memory_fraction
             server = (
                 attached(url, folder, setup, deliver)
                 if url
-                else started(folder, setup, deliver, share.gpus, share.sleeps)
+                else started(folder, setup, deliver, fraction, sleeps=0 < fraction < 1)
             )
             self._engine = await self._resources.enter_async_context(server)
         return self._engine.facts

@@ -15,7 +15,6 @@ from cluster.placement import Share
 from cluster.transfer import RemoteDir, fetched, sending
 from rollouts.config.schema import Config, TrainConfig
 from rollouts.models.chat import ChatFormat
-from rollouts.models.memory_plan import DeviceUsers
 from rollouts.trainer.cold_start.demonstrations import Demonstration
 from rollouts.trainer.micro_batches import MicroBatches
 from rollouts.types.examples import Example, ScoreRequest, Segment, StepMetrics
@@ -31,7 +30,7 @@ class TrainerActor:
     MAY_BLOCK = True
     """A rank waits for the others in collectives, without using a core."""
 
-    async def start(self, config: Config, share: Share, device_users: DeviceUsers) -> None:
+    async def start(self, config: Config, share: Share) -> None:
         import_libraries()
         import torch
 
@@ -40,13 +39,13 @@ class TrainerActor:
 
         torch.set_num_threads(share.threads)
         self._config, self._device, self._ranks = config, best_device(), Ranks()
-        self._share, self._device_users = share, device_users
+        self._share = share
 
     async def plan(self, model: RemoteDir) -> MemoryPlan:
         from rollouts.models.sizes import plan_for
 
         async with fetched(model) as folder:
-            self._plan = plan_for(folder, self._config, self._device, self._device_users)
+            self._plan = plan_for(folder, self._config, self._device, self._share.users)
         return self._plan
 
     async def open_rendezvous(self) -> tuple[str, int]:
@@ -179,7 +178,7 @@ class TrainerActor:
             gc.collect()
         elif self._plan.trainer_leaves:
             self._trainer.move_to(HOST)
-        elif not (self._device.type == "cuda" and self._device_users.engines):
+        elif not (self._device.type == "cuda" and self._share.users.engines):
             return notices
         empty_caches()
         return notices

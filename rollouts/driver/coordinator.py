@@ -114,12 +114,12 @@ class Coordinator:
             edit.put("meta", b"config", config)
             self.status.updates = config.updates
 
-    def start(self, engines: Iterable[int]) -> list[Command]:
+    def start(self, engines: Iterable[events.EngineJoined]) -> list[Command]:
         self._tracker = PaceTracker(self.scheduler, self._now_s(), self.timings.periods)
         self.timings.periods, self.status.setting_up = self._tracker.periods, None
         self.timings.setups.append((self._opened_at - self._started_at, self._now_s()))
         self.status.setup_s += time.monotonic() - self._opened_at
-        return self.submit([*map(events.EngineJoined, engines), events.RunStarted()])
+        return self.submit([*engines, events.RunStarted()])
 
     def submit(self, reports: Sequence[Report | events.Event]) -> list[Command]:
         commands: list[Command] = []

@@ -88,6 +88,8 @@ class PauseEngines(_Command, frozen=True, tag="PauseEngines"):
 
     free_memory: bool
     reason: str
+    only_shared: bool = False
+    """Whether it spares the engines that do not take turns with the trainer."""
 
 
 class Member(Struct, frozen=True):

@@ -49,6 +49,7 @@ class CurriculumConfig(Struct, frozen=True, kw_only=True):
 class EvalConfig(Struct, frozen=True, kw_only=True):
     every: Positive = 10
     samples: Positive = 1
+    max_wait_s: Annotated[float, Meta(ge=0, le=1e9)] = 3600.0
 
 
 class SourceSpec(Struct, frozen=True, kw_only=True):

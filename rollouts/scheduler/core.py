@@ -24,7 +24,7 @@ from rollouts.scheduler.ranking import Ranking
 from rollouts.scheduler.state import Outlook, Phase, State
 from rollouts.scheduler.work import Group, LiveTrajectory
 
-REVISION = 3
+REVISION = 4
 """Raise this with any change that gives other commands for the same events."""
 
 MAX_BATCHES_WITHOUT_SIGNAL = 20
@@ -99,6 +99,16 @@ class Scheduler:
     def outlook(self) -> Outlook:
         return self._state.outlook(self._policy)
 
+    def holding_up_update(self) -> list[LiveTrajectory]:
+        """An evaluation's last trajectories, if all have started and an update waits for them."""
+        work, evaluation = self._work, self._intake.evaluation
+        is_due = work.ready and not (work.active and self._policy.awaited(work))
+        if not (evaluation and is_due and self.version < self._spec.updates):
+            return []
+        running = [each for each in work.running.values() if work.groups[each.group].is_eval]
+        is_drawn = all(each.drawn == each.tasks for each in evaluation.scores.values())
+        return running if is_drawn and len(running) == evaluation.active else []
+
     def unused_engine(self) -> int:
         """Returns an engine number that is higher than every one used so far."""
         fleet = self._work.fleet
@@ -165,7 +175,8 @@ class Scheduler:
                 if state.batch and event.version == state.version + 1:
                     self._finish_update(state.batch, event.skipped)
             case events.EngineJoined():
-                if fleet.join(event.engine) and state.engines_sample(self._policy):
+                is_new = fleet.join(event.engine, event.takes_turns)
+                if is_new and state.may_sample(self._policy, event.takes_turns):
                     fleet.load(event.engine, state.version, "it has joined", self._emit)
             case events.EngineLost():
                 fleet.lose(event.engine)
@@ -307,7 +318,9 @@ class Scheduler:
         state.batch, state.phase = batch, Phase.TRAINING
         if not self._policy.samples_while_training():
             colocated = self._spec.schedule.placement == "colocated"
-            self._emit(commands.PauseEngines(colocated, "an update starts"))
+            only_shared = state.may_sample(self._policy, takes_turns=False)
+            self._work.fleet.pause_shared()
+            self._emit(commands.PauseEngines(colocated, "an update starts", only_shared))
         self._emit(batch.update(self._spec))
         state.carried += self._dispatch.carry(state.version)
 

@@ -83,6 +83,8 @@ class UpdateFinished(_Event, frozen=True, tag="UpdateFinished"):
 class EngineJoined(_Event, frozen=True, tag="EngineJoined"):
     engine: int
     """An engine that comes back after it was lost joins under a new number."""
+    takes_turns: bool = True
+    """Whether a colocated trainer may need its device. If not, it can sample during an update."""
 
 
 class EngineLost(_Event, frozen=True, tag="EngineLost"):

@@ -21,8 +21,9 @@ ENGINES_TRIED = 8
 class EngineState(Struct):
     report: EngineReported
     is_open: bool = False
-    """Whether it has loaded the newest version."""
+    """Whether it has loaded the newest version, and is not paused."""
     trajectories: dict[int, None] = {}
+    takes_turns: bool = True
 
 
 class Fleet(Struct):
@@ -36,10 +37,10 @@ class Fleet(Struct):
     room: dict[int, None] = {}
     """Open engines that had room and no queue at their last report, and took no move since."""
 
-    def join(self, number: int) -> bool:
+    def join(self, number: int, takes_turns: bool) -> bool:
         if number in self.engines or number in self.lost:
             return False
-        self.engines[number] = EngineState(EngineReported(engine=number))
+        self.engines[number] = EngineState(EngineReported(engine=number), takes_turns=takes_turns)
         return True
 
     def lose(self, number: int) -> None:
@@ -48,6 +49,12 @@ class Fleet(Struct):
             self.stranded |= engine.trajectories
             self.loading.pop(number, None)
             self.room.pop(number, None)
+
+    def pause_shared(self) -> None:
+        for number, engine in self.engines.items():
+            if engine.takes_turns:
+                engine.is_open = False
+                self.room.pop(number, None)
 
     def load(self, number: int, version: int, reason: str, emit: Emit) -> None:
         self.engines[number].is_open = False

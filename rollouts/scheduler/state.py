@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from rollouts.scheduler.batches import PendingBatch
 from rollouts.scheduler.config import SchedulerSpec
 from rollouts.scheduler.intake import Intake
-from rollouts.scheduler.policies import Policy
+from rollouts.scheduler.policies import Barrier, Policy
 from rollouts.scheduler.work import Work
 
 
@@ -48,10 +48,17 @@ class State(Struct):
     failures_in_a_row: int = 0
     last_failure: str = ""
 
-    def engines_sample(self, policy: Policy) -> bool:
+    def may_sample(self, policy: Policy, takes_turns: bool) -> bool:
+        """Whether an engine samples now. A barrier stops even those that the trainer leaves be."""
         if self.phase is Phase.TRAINING:
-            return policy.samples_while_training()
+            return policy.samples_while_training() or not (takes_turns or type(policy) is Barrier)
         return self.phase in (Phase.SAMPLING, Phase.LOADING)
+
+    def engines_sample(self, policy: Policy) -> bool:
+        engines = self.work.fleet.engines.values()
+        return self.may_sample(policy, True) or (
+            self.may_sample(policy, False) and not all(each.takes_turns for each in engines)
+        )
 
     def evaluation_is_due(self) -> bool:
         spec, version = self.spec, self.version

@@ -31,6 +31,7 @@ class Audit:
         self._rewards: dict[int, list[float]] = defaultdict(list)
         self._changed: set[int] = set()
         self._training: set[int] | None = None
+        self._takes_turns: dict[int, bool] = {}
         self._evaluated: set[tuple[int, int]] = set()
 
     @property
@@ -85,6 +86,7 @@ class Audit:
                 self.version, self._training = event.version, None
             case saw.EngineJoined():
                 self.engines[event.engine] = None
+                self._takes_turns[event.engine] = event.takes_turns
             case saw.EngineLost():
                 del self.engines[event.engine]
             case saw.RunResumed():
@@ -182,6 +184,10 @@ class Audit:
                 self._settle(command)
             case do.StartUpdate():
                 self._update(command)
+            case do.PauseEngines():
+                for engine in self.engines:
+                    if self._takes_turns[engine] or not command.only_shared:
+                        self.engines[engine] = None
             case do.LoadWeights():
                 require(command.version == self.version, "an engine's versions never go back")
             case do.RecordEvaluation():
@@ -221,7 +227,7 @@ class Audit:
 
     def _place(self, expected: ExpectedTrajectory, engine: int) -> None:
         is_open = self.engines.get(engine) == self.version
-        require(is_open, "work goes only to a live engine with the newest version")
+        require(is_open, "work goes only to a live, unpaused engine with the newest version")
         expected.engine = engine
 
     def _release(self, command: do.ReleaseTrajectory) -> None:

@@ -136,7 +136,7 @@ class World:
 
     def add_an_engine(self, rng: Random) -> None:
         self._joined += 1
-        self._submit(saw.EngineJoined(self._joined - 1))
+        self._submit(saw.EngineJoined(self._joined - 1, takes_turns=self._joined % 3 > 0))
 
     def restart(self, rng: Random) -> None:
         self._restored = Scheduler(self._spec, self._ranking, snapshot=self._restored.snapshot())

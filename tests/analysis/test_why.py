@@ -113,7 +113,7 @@ def test_the_limit_follows_the_last_updates_and_outlasts_a_resume(feeder, store,
 
 def test_missing_tasks_and_lost_engines_are_named(store, why):
     coordinator = Coordinator(CONFIG, store)
-    coordinator.start([0])
+    coordinator.start([events.EngineJoined(0)])
     first, _ = coordinator.submit([events.WeightsLoaded(0, 0)])
     said = why(coordinator, 5)
     assert said["limit"].startswith("Writing tasks limits the run")

@@ -29,7 +29,7 @@ def some(values, count):
 class FreeEngine:
     """It answers each turn at once, with random tokens."""
 
-    async def start(self, model, terms, share, device_users, url):
+    async def start(self, model, terms, share, url):
         self.replies, self.version, self.began = defaultdict(Mailbox), 0, time.monotonic()
         self.tokens = 0
         return EngineFacts("nowhere", 10**7, "nothing")

@@ -8,11 +8,15 @@ from functools import partial
 
 import psutil
 import pytest
+from msgspec.msgpack import decode
 from ray._private import parameter, utils, worker
 from ray.util import placement_group_table
 from safetensors.numpy import load_file
 
 from cluster.connection import private_ray
+from rollouts.scheduler.commands import Command, LoadWeights, StartTrajectory, StartUpdate
+from rollouts.store.reader import read_run
+from rollouts.store.run_dir import RunDir
 from tests.cluster.nodes import RAY, actor_process, addresses_off_loopback, extra_node
 
 pytestmark = pytest.mark.slow
@@ -46,6 +50,19 @@ def sampling_on(status):
     return {each["node"] for each in status["engines"] if each["sampled_tokens"]}
 
 
+def samples_during_an_update(project):
+    """Whether new work has started between an update's start and its end."""
+    is_training = False
+    with read_run(RunDir(project.run_dir)) as view:
+        for _, entry in view.journal():
+            for each in decode(entry.commands, type=list[Command]):
+                if is_training and isinstance(each, StartTrajectory):
+                    return True
+                if isinstance(each, StartUpdate | LoadWeights):
+                    is_training = isinstance(each, StartUpdate)
+    return False
+
+
 def reserved():
     groups = [each for each in placement_group_table().values() if each["state"] == "CREATED"]
     return {each["bundles_to_node_id"][0]: each["bundles"][0] for each in groups}
@@ -61,9 +78,11 @@ def test_a_node_that_joins_gets_work_and_one_that_dies_loses_none(
         driver = background(project.run_command(*settings, address=address))
         project.until(driver, lambda status: status["version"])
         assert actor_process("EngineActor").num_threads() < 100, "threads follow the host"
+        assert actor_process("TrainerActor").environ()["CUDA_VISIBLE_DEVICES"] == "0"
         with extra_node(address, hidden, cpus=2, gpus=1) as second:
             project.until(driver, lambda status: sampling_on(status) == {first, second})
             assert reserved() == {node: {"CPU": 1, "GPU": 1} for node in (first, second)}
+            project.until(driver, lambda _: samples_during_an_update(project))
             assert not addresses_off_loopback(psutil.Process().children(recursive=True))
             doomed.close()  # it has the trainer, an engine and most episodes
             status = project.until(driver, lambda status: sampling_on(status) == {second})

@@ -1,5 +1,6 @@
 """Which engine a trajectory is on."""
 
+import pytest
 from msgspec.structs import replace
 
 from rollouts.scheduler import commands as do
@@ -85,3 +86,19 @@ def test_an_extended_run_goes_on_and_does_not_evaluate_its_last_version_again():
     run.tell(saw.RunResumed(1, replace(run.spec, updates=5)))
     run.tell(saw.EngineJoined(1))
     assert {each.source for each in only(do.DrawTask, run.load(run.tell(saw.RunStarted())))} == {0}
+
+
+@pytest.mark.parametrize(
+    ("policy", "goes_on"), [("rollover", True), ("k3", False), ("sync", False)]
+)
+def test_an_engine_that_the_trainer_leaves_be_gets_work_during_an_update(policy, goes_on):
+    run = Run(policy=policy)
+    run.load(run.tell(saw.EngineJoined(1, takes_turns=False)))
+    decided = run.finish_group(0)
+    [pause] = only(do.PauseEngines, decided)
+    assert pause.only_shared == goes_on and run.core.outlook().is_paused != goes_on
+    started = engines_of(decided[decided.index(pause) :] + (run.finish_group(1) if goes_on else []))
+    assert set(started.values()) == ({1} if goes_on else set())
+    joins = [saw.EngineJoined(2), saw.EngineJoined(3, takes_turns=False)]
+    loads = [each.engine for join in joins for each in only(do.LoadWeights, run.tell(join))]
+    assert loads == [3] * goes_on

@@ -53,3 +53,14 @@ def test_a_failure_in_an_evaluation_is_counted_and_is_no_zero():
     run.tell(saw.AttemptFailed(0, 1, "boom", retryable=False))
     [result] = only(do.RecordEvaluation, run.finish({1: 0.5}))
     assert (result.mean_reward, result.finished, result.failed) == (0.5, 1, 1)
+
+
+@pytest.mark.parametrize("policy", ["rollover", "sync"])
+def test_an_evaluation_holds_up_an_update_only_once_a_batch_is_ready(policy):
+    run = Run(spec={"sources": (SourceSpec(), SourceSpec(tasks=2, eval=True))}, policy=policy)
+    run.finish({0: 1.0, 2: 1.0, 3: 0.0, 4: 0.0})
+    assert not run.core.holding_up_update()
+    assert not only(do.StartUpdate, run.finish({5: 0.0}))
+    assert [each.id for each in run.core.holding_up_update()] == [1]
+    assert only(do.StartUpdate, run.tell(saw.AttemptFailed(1, 1, "late", retryable=False)))
+    assert not run.core.holding_up_update()

@@ -27,7 +27,7 @@ METRICS = StepMetrics(loss=0, grad_norm=0, loss_tokens=0, gated_tokens=0, mean_a
 class Feeder:
     def __init__(self, store):
         self.coordinator, self.pieces, self.examples = Coordinator(CONFIG, store), {}, []
-        self.obey(self.coordinator.start(engines=[0]))
+        self.obey(self.coordinator.start([events.EngineJoined(0)]))
 
     def obey(self, decided):
         for command in decided:
