@@ -16,8 +16,7 @@ from cluster.context import DriverContext
 from cluster.supervisor import is_death
 from cluster.trainer_group import RankActors
 from rollouts.base.durable import replacing, sync_tree
-
-MAX_TIME_SHARE = 1 / 20
+from rollouts.config.schema import CHECKPOINT_SHARE
 
 
 class Checkpoints:
@@ -35,7 +34,7 @@ class Checkpoints:
     def is_due(self, version: int) -> bool:
         if self._context.config.train.checkpoint_every or self._is_writing:
             return self.is_required(version)
-        allowed_s = MAX_TIME_SHARE * (time.monotonic() - self._opened_at)
+        allowed_s = CHECKPOINT_SHARE * (time.monotonic() - self._opened_at)
         return self.is_required(version) or self._spent_s + self._last_s <= allowed_s
 
     async def until_written(self) -> None:

@@ -1,13 +1,16 @@
 """Copies a version's weights to each node that has engines, once, before any of them pauses.
 
-Each chunk is read once into Ray's object store, from which all the nodes take it. The driver's
-process handles only references.
+Each chunk is read once into Ray's object store, and the nodes pass it along a chain. So no node
+sends more than one copy, however many there are. The driver's process handles only references.
 """
 
 import asyncio
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+
+from ray.exceptions import RayTaskError
 
 from cluster.context import DriverContext
 from cluster.nodes import Actor, ActorSlot, this_node
@@ -15,6 +18,7 @@ from cluster.supervisor import unless_dead, until_death
 from cluster.transfer import CHUNK_BYTES, RemoteDir
 
 CHUNKS_IN_FLIGHT = 4
+"""On each link of the chain."""
 
 
 @dataclass(eq=False)
@@ -52,19 +56,33 @@ class Staging:
                 folders[copy] = await copy.actor.begin.remote(buffer, [*sizes], [*sizes.values()])
         chunks = ((name, at) for name, size in sizes.items() for at in range(0, size, CHUNK_BYTES))
 
-        async def write(copy: _NodeCopy, name: str, offset: int, chunk: object) -> None:
+        reading = asyncio.Semaphore(CHUNKS_IN_FLIGHT)
+
+        async def write(copy: _NodeCopy, name: str, offset: int, chunk: object) -> object:
+            """`chunk` is the last node's, or None to read it. Returns this node's, if it lives."""
             with unless_dead(copy.actor):
-                written = await copy.actor.write.remote(buffer, name, offset, chunk)
+                async with nullcontext() if chunk else reading:
+                    given = chunk or self._context.transfer.chunk(source / name, offset)
+                    call = copy.actor.write.options(num_returns=2)
+                    size, own = call.remote(buffer, name, offset, given, copy is not copies[-1])
+                    written = await size
                 self._context.coordinator.status.staged_bytes += written
-                return
+                return own
             folders.pop(copy, None)
+            return None
 
         async def send() -> None:
             for name, offset in chunks:
-                chunk = self._context.transfer.chunk(source / name, offset)
-                await asyncio.gather(*(write(copy, name, offset, chunk) for copy in [*folders]))
+                chunk = None
+                for copy in [*folders]:
+                    try:
+                        chunk = await write(copy, name, offset, chunk)
+                    except RayTaskError:
+                        if chunk is None:
+                            raise
+                        chunk = await write(copy, name, offset, None)  # the last node has died
 
-        await asyncio.gather(*(send() for _ in range(CHUNKS_IN_FLIGHT)))
+        await asyncio.gather(*(send() for _ in range(CHUNKS_IN_FLIGHT * len(copies))))
         for copy, folder in folders.items():
             copy.version, copy.folder = version, folder
 

@@ -34,7 +34,10 @@ class WeightsActor:
                 opened.truncate(size)
         return folder
 
-    def write(self, buffer: str, name: str, offset: int, chunk: bytes) -> int:
+    def write(
+        self, buffer: str, name: str, offset: int, chunk: bytes, passes_on: bool
+    ) -> tuple[int, bytes]:
+        """Returns the chunk's size and, for the next node to take from this one, the chunk."""
         with (self._folder / buffer / name).open("r+b") as file:
             file.seek(offset)
-            return file.write(chunk)
+            return file.write(chunk), chunk if passes_on else b""

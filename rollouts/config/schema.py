@@ -131,6 +131,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     fused: bool = True
 
 
+CHECKPOINT_SHARE = 1 / 20
+"""Without `checkpoint_every`, writing checkpoints may take this share of a run's time."""
+
+
 class TrainConfig(Struct, frozen=True, kw_only=True):
     kind: Literal["embedded", "own", "none"] = "embedded"
     ranks: Positive = 1

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from rollouts.base.errors import InputError
 from rollouts.config.values import NonNegativeFloat, PositiveFloat
 from rollouts.scheduler.config import Count, Positive
+from rollouts.simulator.data_path import Links, data_path_costs
 from rollouts.simulator.workload import WorkloadEpisode
 
 Share = Annotated[float, Meta(ge=0.001, le=1)]
@@ -71,6 +72,9 @@ class Cluster(Struct, frozen=True, kw_only=True):
     host_bytes_per_gpu: NonNegativeFloat = 100e9
     disk_bytes_per_gpu: NonNegativeFloat = 500e9
     disk_bytes_per_s: Amount = 3e9
+    gpus_per_node: Positive = 8
+    network_bytes_per_s: Amount = 25e9
+    checkpoint_bytes_per_s: Amount = 2e9
     memory_share: Share = 0.9
     bandwidth_share: Share = 0.7
     prefill_flops_share: Share = 0.5
@@ -94,6 +98,11 @@ class Costs(Struct, frozen=True, kw_only=True):
     train_token_s: NonNegativeFloat
     train_pair_s: NonNegativeFloat
     load_s: NonNegativeFloat
+    batch_token_s: NonNegativeFloat = 0.0
+    publish_s: NonNegativeFloat = 0.0
+    stage_s: NonNegativeFloat = 0.0
+    snapshot_s: NonNegativeFloat = 0.0
+    checkpoint_s: NonNegativeFloat = 0.0
     report_s: PositiveFloat = 5.0
 
 
@@ -111,6 +120,11 @@ def derive_costs(gpu: Gpu, model: Model, cluster: Cluster, engines: int, colocat
     flops = width * gpu.flops * cluster.prefill_flops_share
     trainers = total if colocated else cluster.trainer_gpus or max(1, total // 2)
     train_flops = trainers * gpu.flops * cluster.train_flops_share
+    links = Links(
+        link / width,
+        *(cluster.network_bytes_per_s, cluster.checkpoint_bytes_per_s, cluster.gpus_per_node),
+    )
+    all_gpus = total + trainers * (not colocated)
     return Costs(
         step_s=0.002 + weights / memory,
         step_sequence_s=2 * model.active_parameters / flops,
@@ -126,6 +140,7 @@ def derive_costs(gpu: Gpu, model: Model, cluster: Cluster, engines: int, colocat
         train_token_s=6 * model.active_parameters / train_flops,
         train_pair_s=3 * model.attention_flops / train_flops,
         load_s=1.0 + weights / link,
+        **data_path_costs(model.parameters, weights, links, trainers, all_gpus),
     )
 
 

@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from rollouts.base.errors import RunError
+from rollouts.config.schema import CHECKPOINT_SHARE
 from rollouts.scheduler import commands, events
 from rollouts.scheduler.core import Scheduler
 from rollouts.scheduler.ledger import Outcome
@@ -69,6 +70,7 @@ class Simulation:
         self._running = 0
         self._events: deque[events.Event] = deque()
         self._pausing_s = 0.0
+        self._checkpoints_s = self._costs.checkpoint_s / 3  # version 0 has no optimizer
         self._counts = ResultCounter(scenario.spec.schedule.overdue_age)
         self._end: commands.EndRun | None = None
         self._on_update: Callable[[], None] = lambda: None
@@ -202,6 +204,12 @@ class Simulation:
         costs = self._costs
         seconds = costs.train_s + tokens * costs.train_token_s + pairs * costs.train_pair_s
         seconds += self._pausing_s
+        seconds += costs.batch_token_s * sum(each.context for each in members)
+        if self._checkpoints_s + costs.checkpoint_s <= CHECKPOINT_SHARE * self._clock.now:
+            self._checkpoints_s += costs.checkpoint_s  # it is written behind the run
+            seconds += costs.snapshot_s
+        if (command.version + 1) % self._policy.sync_every == 0:
+            seconds += costs.publish_s + costs.stage_s  # before any engine pauses for the version
         self._clock.after(seconds, self._submit, events.UpdateFinished(command.version + 1))
         self._on_update()
 

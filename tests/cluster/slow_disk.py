@@ -39,7 +39,7 @@ class Mortal(SlowDisk):
 
 
 if __name__ == "__main__":
-    checkpointing.MAX_TIME_SHARE = 1
+    checkpointing.CHECKPOINT_SHARE = 1
     file, dies = Path(sys.argv[1]), bool(sys.argv[4:])
     settings = ["updates=2", "train.checkpoint_every=9"] if dies else ["updates=12"]
     config = load_config(file, [*settings, "train.keep_checkpoints=9"])
