@@ -5,47 +5,80 @@ holds no transaction open when it does.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import ray
 from msgspec.structs import replace
 
 from cluster.actors.trainer import Parcels
+from rollouts.base.mailbox import Mailbox
 from rollouts.config.schema import Config
 from rollouts.driver.coordinator import Coordinator
 from rollouts.scheduler.commands import StartUpdate
-from rollouts.store.batch import batch_of, examples_of, score_requests_of
+from rollouts.store.batch import (
+    SegmentTokens,
+    batch_of,
+    examples_of,
+    read_segments,
+    score_requests_of,
+)
 from rollouts.trainer.shares import added_tokens, shares_of
 from rollouts.types.examples import Example, ScoreRequest, Segment
 from rollouts.types.trajectory import Batch
 
-PARCEL_TOKENS = 500_000
+PARCEL_TOKENS = 200_000
 """A share travels in objects of about this many tokens, each of which is copied in milliseconds."""
 
 
-async def read_examples(
-    coordinator: Coordinator, command: StartUpdate, config: Config
-) -> tuple[dict[Segment, Example], dict[Segment, ScoreRequest]]:
-    examples: dict[Segment, Example] = {}
-    score_requests: dict[Segment, ScoreRequest] = {}
-    async for part in _by_member(command):
-        with coordinator.view() as view:
-            examples |= (own := examples_of(view, part, coordinator.status.max_context))
-            score_requests |= score_requests_of(view, own, config)
-    return examples, score_requests
+class BatchReader:
+    def __init__(self, coordinator: Coordinator, config: Config) -> None:
+        self._coordinator, self._config = coordinator, config
+        self._released: Mailbox[int] = Mailbox()
+        self._segments: dict[int, list[SegmentTokens] | None] = {}
 
+    def expect(self, trajectory: int) -> None:
+        """Reads a released trajectory ahead of its update, so that the trainer need not wait."""
+        self._segments[trajectory] = None
+        self._released.put(trajectory)
 
-async def read_batch(
-    coordinator: Coordinator, command: StartUpdate, scored: Mapping[int, list[float]]
-) -> Batch:
-    """The batch as a user's own trainer gets it."""
-    trajectories = []
-    async for part in _by_member(command):
-        with coordinator.view() as view:
-            trajectories += batch_of(view, part, scored).trajectories
-    return Batch(
-        version=command.version, trajectories=trajectories, sampled_tokens=command.sampled_tokens
-    )
+    def forget(self, trajectory: int) -> None:
+        self._segments.pop(trajectory, None)
+
+    async def read_ahead(self) -> None:
+        while True:
+            for trajectory in await self._released.take():
+                if trajectory in self._segments:
+                    self._segments[trajectory] = self._read(trajectory)
+                    await asyncio.sleep(0)
+
+    async def examples(
+        self, command: StartUpdate
+    ) -> tuple[dict[Segment, Example], dict[Segment, ScoreRequest]]:
+        examples: dict[Segment, Example] = {}
+        score_requests: dict[Segment, ScoreRequest] = {}
+        for member in command.members:
+            segments, status = self._read(member.trajectory), self._coordinator.status
+            self.forget(member.trajectory)
+            examples |= (own := examples_of(segments, member, command, status.max_context))
+            with self._coordinator.view() as view:
+                score_requests |= score_requests_of(view, own, self._config)
+            await asyncio.sleep(0)
+        return examples, score_requests
+
+    async def batch(self, command: StartUpdate, scored: Mapping[int, list[float]]) -> Batch:
+        """The batch as a user's own trainer gets it."""
+        rows = []
+        for member in command.members:
+            with self._coordinator.view() as view:
+                rows += batch_of(view, replace(command, members=(member,)), scored).trajectories
+            await asyncio.sleep(0)
+        return Batch(
+            version=command.version, trajectories=rows, sampled_tokens=command.sampled_tokens
+        )
+
+    def _read(self, trajectory: int) -> list[SegmentTokens]:
+        with self._coordinator.view() as view:
+            return self._segments.get(trajectory) or read_segments(view, trajectory)
 
 
 async def put_shares(examples: Sequence[Example], ranks: int) -> list[Parcels]:
@@ -62,13 +95,6 @@ async def _put(examples: Sequence[Example]) -> Parcels:
     for end, example in enumerate(examples, 1):
         tokens += len(example.token_ids)
         if tokens >= PARCEL_TOKENS or end == len(examples):
-            parcels.append(ray.put([*examples[start:end]]))
+            parcels.append(await asyncio.to_thread(ray.put, [*examples[start:end]]))
             start, tokens = end, 0
-            await asyncio.sleep(0)
     return parcels
-
-
-async def _by_member(command: StartUpdate) -> AsyncIterator[StartUpdate]:
-    for member in command.members:
-        yield replace(command, members=(member,))
-        await asyncio.sleep(0)

@@ -106,6 +106,7 @@ class Driver:
         self._dispatch([*unanswered, *coordinator.start(self._engines.open())])
         for loop in (self._control, self._draw, self._measure, self._archive):
             supervisor.start(loop())
+        supervisor.start(self._training.batches.read_ahead())
         supervisor.start(bound_evaluation_wait(context, self._dispatch))
         end = await self._end
         coordinator.record_status("ending", self._engines.pool_shares)
@@ -180,7 +181,10 @@ class Driver:
                     self._episodes.begin(command.trajectory)
                 case commands.JudgeGroup():
                     self._context.supervisor.start(self._judging.judge(command))
+                case commands.ReleaseTrajectory():
+                    self._training.batches.expect(command.trajectory)
                 case commands.SettleTrajectory():
+                    self._training.batches.forget(command.trajectory)
                     self._episodes.release(command.trajectory)
                     if command.trajectory % ARCHIVE_EVERY == ARCHIVE_EVERY - 1:
                         self._archive_due.set()

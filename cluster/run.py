@@ -1,8 +1,9 @@
 """Starts or resumes a run. However the run ends, its store is left consistent."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import closing, suppress
+import gc
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -124,6 +125,7 @@ class Runner:
             closing(MetricsLoggers(progress.warn)) as boards,
             publishing(config, run_dir) as published,
             connect(self.address, config.metrics.prometheus_port),
+            short_collections(),
         ):
             return asyncio.run(drive())
 
@@ -142,6 +144,16 @@ class Runner:
         if isinstance(cause, RayError | OSError | lmdb.Error):
             return RunError(str(cause))
         return error
+
+
+@contextmanager
+def short_collections() -> Iterator[None]:
+    """Hides what exists so far from the garbage collector, whose search of it takes 0.1 s."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _close(

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from cluster.actors.trainer import Parcels
-from cluster.batches import put_shares, read_batch, read_examples
+from cluster.batches import BatchReader, put_shares
 from cluster.checkpointing import Checkpoints
 from cluster.context import Dispatch, DriverContext
 from cluster.feed import TaskFeed
@@ -52,6 +52,7 @@ class _Step(NamedTuple):
 class Training:
     def __init__(self, context: DriverContext, dispatch: Dispatch) -> None:
         self.checkpoints = Checkpoints(context)
+        self.batches = BatchReader(context.coordinator, context.config)
         self.plan: MemoryPlan | None = None
         self._context = context
         self._dispatch = dispatch
@@ -128,7 +129,7 @@ class Training:
     async def update(self, command: StartUpdate) -> None:
         context, began = self._context, time.monotonic()
         coordinator = context.coordinator
-        examples, score_requests = await read_examples(coordinator, command, context.config)
+        examples, score_requests = await self.batches.examples(command)
         scores = await self._score(score_requests) if score_requests else {}
         scored: dict[int, list[float]] = {}
         for (trajectory, _), logprobs in sorted(scores.items()):
@@ -217,7 +218,7 @@ class Training:
     async def _offer(self, command: StartUpdate, scored: Mapping[int, list[float]]) -> float:
         context, began = self._context, time.monotonic()
         assert context.own_trainer
-        batch = await read_batch(context.coordinator, command, scored)
+        batch = await self.batches.batch(command, scored)
         async with self.checkpoints.new_folders(command.version + 1) as [weights, state]:
             await context.own_trainer.offer(batch, weights, state)
             copy_model(context.run_dir.checkpoint(0), weights, weights=False)  # the tokenizer

@@ -40,9 +40,10 @@ def published_dtype(model: Any, name: str, tensor: Tensor, dtype: torch.dtype) -
 class WeightFiles:
     """Reads and writes published weight files in one process, for tensors on `device`."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._pinned: dict[Path, MappedFile] = {}
+    def __init__(self, device: torch.device, stays_mapped: bool = False) -> None:
+        """With a GPU, or `stays_mapped`, a file's pages are faulted in only once."""
+        self._device, self._stays_mapped = device, stays_mapped or device.type == "cuda"
+        self._mapped: dict[Path, MappedFile] = {}
 
     def write(self, path: Path, layout: Mapping[str, Tensor], values: Iterable[Tensor]) -> None:
         """`layout` gives each name's shape and dtype, and `values` follow its order."""
@@ -65,9 +66,9 @@ class WeightFiles:
 
     def read(self, path: Path) -> dict[str, Tensor]:
         """The file's tensors, as views. A file fetched from another node is not kept mapped."""
-        if self._device.type == "cuda" and path.is_symlink() and path not in self._pinned:
-            self._pinned[path] = MappedFile(path, self._device)
-        memory = (self._pinned.get(path) or MappedFile(path, HOST)).bytes
+        if self._stays_mapped and path.is_symlink() and path not in self._mapped:
+            self._mapped[path] = MappedFile(path, self._device)
+        memory = (self._mapped.get(path) or MappedFile(path, HOST)).bytes
         start = 8 + int(memory[:8].view(torch.int64))
         header = json.loads(memory[8:start].numpy().tobytes())
         del header["__metadata__"]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 BATCH_TOKEN_BYTES = 12
 """At most: a token's id and, if it is a target, its position and its log-probability."""
 BATCH_TOKEN_S = 1e-7
-"""The driver's time to read a token from the store and put it in Ray's object store."""
+"""The driver's time to put a token in Ray's object store. It has read the token beforehand."""
 CHECKPOINT_BYTES = 12
 """For each parameter: its float32 weight, and Adam's two moments."""
 GPU_LINK_BYTES_PER_S = 300e9

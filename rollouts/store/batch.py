@@ -1,8 +1,11 @@
 """Reads the trajectories of an update, in the shape that its trainer wants."""
 
 from array import array
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+import numpy as np
 from msgspec.structs import replace
 
 from rollouts.config.schema import Config, TrainConfig
@@ -16,14 +19,51 @@ from rollouts.types.pieces import Piece, Prompted, Rewritten, Sampled
 from rollouts.types.trajectory import Batch, Trajectory
 
 
-def examples_of(view: View, update: StartUpdate, max_context: int = 0) -> dict[Segment, Example]:
-    """Returns an update's examples in order. Segments with no token in the loss are left out."""
+@dataclass
+class SegmentTokens:
+    """A segment as arrays. All but `token_ids` have an entry for each sampled token."""
+
+    token_ids: "array[int]" = field(default_factory=lambda: array("i"))
+    positions: "array[int]" = field(default_factory=lambda: array("i"))
+    versions: "array[int]" = field(default_factory=lambda: array("i"))
+    logprobs: "array[float]" = field(default_factory=lambda: array("f"))
+
+    def add(self, piece: Piece) -> None:
+        if isinstance(piece, Sampled):
+            places = np.arange(len(piece.token_ids), dtype=np.int32) + len(self.token_ids)
+            self.positions.frombytes(places.tobytes())
+            self.versions += array("i", [piece.version]) * len(places)
+            self.logprobs += array("f", piece.logprobs)
+        self.token_ids += array("i", piece.token_ids)
+
+    def example(self, advantage: float, update: StartUpdate) -> Example:
+        first = bisect_left(self.versions, update.oldest_version)  # versions never go back
+        return Example(
+            token_ids=self.token_ids,
+            targets=self.positions[first:],
+            logprobs=self.logprobs[first:],
+            advantage=advantage,
+            fresh=len(self.versions) - bisect_left(self.versions, update.version),
+        )
+
+
+def read_segments(view: View, trajectory: int) -> list[SegmentTokens]:
+    segments: list[SegmentTokens] = []
+    for piece in view.pieces(trajectory):
+        if isinstance(piece, Prompted | Rewritten):
+            segments.append(SegmentTokens())
+        segments[-1].add(piece)
+    return segments
+
+
+def examples_of(
+    segments: Sequence[SegmentTokens], member: Member, update: StartUpdate, max_context: int = 0
+) -> dict[Segment, Example]:
+    """Returns a member's examples in order. Segments with no token in the loss are left out."""
     return {
         (member.trajectory, number): example
-        for member in update.members
-        if member.in_loss
-        for number, whole in enumerate(_examples(view, member, update))
-        if (example := whole.within(max_context)).targets
+        for number, segment in enumerate(segments if member.in_loss else ())
+        if (example := segment.example(member.advantage, update).within(max_context)).targets
     }
 
 
@@ -92,27 +132,4 @@ def batch_of(view: View, update: StartUpdate, taught: Mapping[int, list[float]])
         trajectories.append(Trajectory(**decoded(row)))
     return Batch(
         version=update.version, trajectories=trajectories, sampled_tokens=update.sampled_tokens
-    )
-
-
-def _examples(view: View, member: Member, update: StartUpdate) -> list[Example]:
-    segments: list[list[Piece]] = []
-    for piece in view.pieces(member.trajectory):
-        if isinstance(piece, Prompted | Rewritten):
-            segments.append([])
-        segments[-1].append(piece)
-    return [_example(pieces, member.advantage, update) for pieces in segments]
-
-
-def _example(pieces: list[Piece], advantage: float, update: StartUpdate) -> Example:
-    token_ids, targets, logprobs, fresh = array("i"), array("i"), array("f"), 0
-    for piece in pieces:
-        start = len(token_ids)
-        token_ids.extend(piece.token_ids)
-        if isinstance(piece, Sampled) and piece.version >= update.oldest_version:
-            targets.extend(range(start, len(token_ids)))
-            logprobs.extend(piece.logprobs)
-            fresh += len(piece.token_ids) * (piece.version == update.version)
-    return Example(
-        token_ids=token_ids, targets=targets, logprobs=logprobs, advantage=advantage, fresh=fresh
     )

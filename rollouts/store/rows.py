@@ -79,18 +79,23 @@ def decoded(row: dict[str, Any]) -> dict[str, Any]:
     return row | {name: json.loads(row[name] or "null") for name in JSON_COLUMNS}
 
 
-def row_batches(
-    view: View, trajectories: Iterable[int], size: int = BATCH_TOKENS
-) -> Iterator[pa.RecordBatch]:
+def row_batches(view: View, trajectories: Iterable[int]) -> Iterator[pa.RecordBatch]:
+    for rows in row_chunks(view, trajectories, BATCH_TOKENS):
+        yield pa.RecordBatch.from_pylist(rows, SCHEMA)
+
+
+def row_chunks(
+    view: View, trajectories: Iterable[int], size: int
+) -> Iterator[list[dict[str, Any]]]:
     rows, tokens = [], 0
     for trajectory in trajectories:
         rows.append(stored_row(view, trajectory, view.trajectory(trajectory)))
         tokens += ROW_TOKENS + len(rows[-1]["token_ids"])
         if tokens >= size:
-            yield pa.RecordBatch.from_pylist(rows, SCHEMA)
+            yield rows
             rows, tokens = [], 0
     if rows:
-        yield pa.RecordBatch.from_pylist(rows, SCHEMA)
+        yield rows
 
 
 def stored_row(view: View, trajectory: int, record: TrajectoryRecord) -> dict[str, Any]:
@@ -98,7 +103,10 @@ def stored_row(view: View, trajectory: int, record: TrajectoryRecord) -> dict[st
     pieces = view.pieces(trajectory)
     content = content_of(pieces)
     oldest = record.oldest_in_loss
-    mask = [None not in (each, oldest) and each >= oldest for each in content["versions"]]
+    mask: list[bool] = []
+    for piece in pieces:
+        is_in_loss = isinstance(piece, Sampled) and oldest is not None and piece.version >= oldest
+        mask += [is_in_loss] * len(piece.token_ids)
     bounds = pairwise([*content["segment_starts"], len(mask)]) if record.max_context else ()
     for start, end in bounds:
         mask[start + record.max_context : end] = [False] * (end - start - record.max_context)

@@ -21,7 +21,7 @@ from rollouts.scheduler.core import REVISION, Scheduler
 from rollouts.scheduler.ledger import Outcome
 from rollouts.store.database import Database, open_database
 from rollouts.store.records import FORMAT, RewardSetup, SchedulerSnapshot, Status, Timings
-from rollouts.store.rows import BATCH_TOKENS, ROW_TOKENS, row_batches
+from rollouts.store.rows import BATCH_TOKENS, ROW_TOKENS, SCHEMA, row_chunks
 from rollouts.store.run_dir import RunDir
 from rollouts.store.tables import Edit, key
 from rollouts.types.tasks import Task
@@ -90,8 +90,9 @@ class StoreWriter:
             while settled and tokens < FILE_TOKENS:
                 with self.view() as view:
                     path = self.run_dir.part(view.count("files"))
-                    batch = next(row_batches(view, (number for number, _ in settled), SLICE_TOKENS))
-                batches.append(batch)
+                    rows = next(row_chunks(view, (number for number, _ in settled), SLICE_TOKENS))
+                await asyncio.sleep(0)
+                batches.append(batch := pa.RecordBatch.from_pylist(rows, SCHEMA))
                 moved += [settled.popleft() for _ in range(batch.num_rows)]
                 tokens += len(batch["token_ids"].values) + ROW_TOKENS * batch.num_rows
                 await asyncio.sleep(0)

@@ -9,7 +9,7 @@ from rollouts.config.sources.files import EnvSource
 from rollouts.driver.coordinator import Coordinator
 from rollouts.scheduler import commands, events
 from rollouts.scheduler.config import ScheduleConfig
-from rollouts.store.batch import examples_of
+from rollouts.store.batch import examples_of, read_segments
 from rollouts.store.database import open_database
 from rollouts.store.run_dir import RunDir
 from rollouts.store.writer import create_store, write_run
@@ -38,7 +38,11 @@ class Feeder:
                 asyncio.run(self.coordinator.archive())
             elif isinstance(command, commands.StartUpdate):
                 with self.coordinator.view() as view:
-                    self.examples = list(examples_of(view, command).values())
+                    by_member = (
+                        examples_of(read_segments(view, each.trajectory), each, command)
+                        for each in command.members
+                    )
+                    self.examples = [example for own in by_member for example in own.values()]
                 self.obey(self.coordinator.update_finished(command, METRICS, 0.0, 1)[1])
 
     def tell(self, *reports):

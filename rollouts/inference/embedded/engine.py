@@ -69,7 +69,8 @@ class EmbeddedEngine:
                 fast = speed_up(self._runner, probe, plan.max_batch, context or 2**20)
         empty_caches()
         self._fused, self._notices, shape = fast.runner, fast.notices, fast.shape
-        self._files = WeightFiles(device)
+        # A CPU repacks float32 weights, and beside that their page faults cost little.
+        self._files = WeightFiles(device, stays_mapped=self._dtype != torch.float32)
         self._sampling, self._kv = config.sampling, config.kv
         self._pool = DevicePool(shape, plan.kv_bytes, device)
         self._cache = PrefixCache(self._pool, config.kv.restore == "always")

@@ -65,8 +65,12 @@ class _PackedLinear(JoinedLinear):
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         self.release()
-        super().load(weights)
-        self._packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(self.weight.data, 32)
+        if len(names := self._names["weight"]) == 1 and self.bias is None:
+            dense = weights[names[0]].detach().float()
+        else:
+            super().load(weights)
+            dense = self.weight.data
+        self._packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(dense, 32)
         self.weight.data = self.weight.new_empty(0)
 
     def release(self) -> None:
