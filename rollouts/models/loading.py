@@ -17,6 +17,7 @@ from transformers.utils import logging
 from rollouts.base.errors import InputError, first_line
 
 HOST = torch.device("cpu")
+_M_MMAP_THRESHOLD, _M_MMAP_MAX = -3, -4
 _LOADING = threading.Lock()
 """transformers patches its own classes while it loads, and two threads would leave them so."""
 
@@ -36,6 +37,13 @@ def empty_caches() -> None:
         torch.cuda.empty_cache()
     with suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def map_large_allocations() -> None:
+    """Have the C allocator map each large block by itself, so that freeing it gives it back."""
+    with suppress(AttributeError):  # only glibc has it
+        for setting, value in ((_M_MMAP_THRESHOLD, 2**18), (_M_MMAP_MAX, 2**16)):
+            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def load_tokenizer(folder: Path) -> Any:

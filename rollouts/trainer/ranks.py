@@ -21,7 +21,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 
 from rollouts.models.fusion import decoder_layers
-from rollouts.models.loading import load_model
+from rollouts.models.loading import load_model, map_large_allocations
 from rollouts.trainer.tree_model import TreeModel
 
 T = TypeVar("T")
@@ -46,6 +46,7 @@ class Ranks(NamedTuple):
         """
         if self.size == 1:
             return TreeModel.probed(load_model(folder, device))
+        map_large_allocations()  # or gathered layers leave holes as large as the model in the heap
         mesh = init_device_mesh(device.type, (self.size,))
 
         def shard(module: nn.Module, gathered: torch.dtype) -> None:

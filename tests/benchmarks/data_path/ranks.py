@@ -65,7 +65,7 @@ def main(folder):
     model = model_folder(MODEL)
     constant = peak_bytes(tiny.save_model(folder / "tiny"), folder / "constant", 2)
     print(f"the constant is {constant / 1e9:.2f} GB")
-    for size in (1, 2, 4):
+    for size in (4, 2):
         share, peak = (
             12 * model_sizes(model).parameters / size,
             peak_bytes(model, folder / str(size), size),
