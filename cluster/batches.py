@@ -5,12 +5,16 @@ holds no transaction open when it does.
 """
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import ray
 from msgspec.structs import replace
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.actors.trainer import Parcels
+from cluster.nodes import this_node
 from rollouts.base.mailbox import Mailbox
 from rollouts.config.schema import Config
 from rollouts.driver.coordinator import Coordinator
@@ -18,10 +22,14 @@ from rollouts.scheduler.commands import StartUpdate
 from rollouts.store.batch import (
     SegmentTokens,
     batch_of,
+    examples_again,
     examples_of,
     read_segments,
     score_requests_of,
 )
+from rollouts.store.records import UpdateRecord
+from rollouts.store.run_dir import RunDir
+from rollouts.store.trajectories import batches_of
 from rollouts.trainer.shares import added_tokens, shares_of
 from rollouts.types.examples import Example, ScoreRequest, Segment
 from rollouts.types.trajectory import Batch
@@ -79,6 +87,21 @@ class BatchReader:
     def _read(self, trajectory: int) -> list[SegmentTokens]:
         with self._coordinator.view() as view:
             return self._segments.get(trajectory) or read_segments(view, trajectory)
+
+
+async def committed_examples(
+    run_dir: RunDir, update: UpdateRecord, config: Config
+) -> list[Example]:
+    """The examples of an update that must be made again. Another process decodes their rows."""
+    here = NodeAffinitySchedulingStrategy(this_node(), soft=False)
+    read: Any = ray.remote(_read_committed)
+    stream = read.options(num_cpus=0, scheduling_strategy=here).remote(run_dir.path, update, config)
+    return [await each async for each in stream]
+
+
+def _read_committed(path: Path, update: UpdateRecord, config: Config) -> Iterator[Example]:
+    [batch] = batches_of(RunDir(path), [update])
+    yield from examples_again(update, batch, config, update.train)
 
 
 async def put_shares(examples: Sequence[Example], ranks: int) -> list[Parcels]:

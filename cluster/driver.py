@@ -17,6 +17,7 @@ from cluster.evaluation_wait import bound_evaluation_wait
 from cluster.feed import TaskFeed
 from cluster.judging import Judging
 from cluster.reconciler import NodeReconciler
+from cluster.staging import Staging
 from cluster.training import Training
 from cluster.watch import watch
 from rollouts.agent.reports import Report
@@ -42,8 +43,11 @@ class Driver:
         self._coordinator, self._progress = context.coordinator, context.progress
         self._feed = feed
         self._episodes = Episodes(context, self._on_reports, lambda n: self._engines.drop_client(n))
-        self._engines: Engines = Engines(context, self._dispatch, self._episodes.add_engine)
-        self._training = Training(context, self._dispatch)
+        staging = Staging(context)
+        self._engines: Engines = Engines(
+            context, self._dispatch, self._episodes.add_engine, staging
+        )
+        self._training = Training(context, self._dispatch, staging)
         self._judging = Judging(context, self._dispatch)
         self._reconciler = NodeReconciler(
             context,
@@ -92,7 +96,8 @@ class Driver:
             await self._engines.pause(free_memory=True)
         if not coordinator.has_checkpoint:
             await self._training.make_first_version(self._feed)
-        elif is_behind:
+        await self._engines.choose_source()
+        if is_behind:
             await self._training.catch_up()
         if own_trainer := self._context.own_trainer:
             own_trainer.send(RunStanding(coordinator.scheduler.version))

@@ -18,10 +18,12 @@ from ray.exceptions import RayError, RayTaskError
 
 from cluster.actors.pool import PoolActor
 from cluster.actors.weights import WeightsActor
+from cluster.attached import AttachedServers
 from cluster.context import Dispatch, DriverContext
 from cluster.nodes import Actor, ActorSlot, this_node
 from cluster.staging import Staging
 from cluster.supervisor import PING_INTERVAL_S, first_of, unless_dead, until_death
+from cluster.transfer import RemoteDir
 from rollouts.base.errors import InputError, RunError
 from rollouts.inference.protocol import EngineFacts
 from rollouts.inference.servers.connect import API_KEY_VARIABLE, ServerSetup
@@ -35,7 +37,11 @@ REATTACH_INTERVAL_S = 2.0
 
 class Engines:
     def __init__(
-        self, context: DriverContext, dispatch: Dispatch, announce: Callable[[int, Actor], None]
+        self,
+        context: DriverContext,
+        dispatch: Dispatch,
+        announce: Callable[[int, Actor], None],
+        staging: Staging,
     ) -> None:
         """`announce` tells the episode workers of an engine, before any work can go to it."""
         self.live: dict[int, tuple[Actor, ActorSlot]] = {}
@@ -47,7 +53,8 @@ class Engines:
         self._announce = announce
         self._numbers = count(context.coordinator.scheduler.unused_engine())
         self._pools: dict[str, Actor] = {}
-        self._staging = Staging(context)
+        self._staging, self._attached = staging, AttachedServers(context, staging)
+        self._urls: dict[int, str] = {}
         self._is_open = False
         self._server_setup = ServerSetup(
             context.config, uuid4().hex[:12], os.environ.get(API_KEY_VARIABLE)
@@ -84,6 +91,12 @@ class Engines:
         for url in context.config.engine.urls:
             start(hold("engine", context.cast.engine, slot, partial(self.run_engine, url=url)))
 
+    async def choose_source(self) -> None:
+        """Finds out where attached servers can load versions from."""
+        if self._context.config.engine.urls:
+            actors = {url: self.live[number][0] for number, url in self._urls.items()}
+            await self._attached.choose_source(actors)
+
     def open(self) -> list[events.EngineJoined]:
         """Returns the live engines. From now on, the scheduler is told of each join and loss."""
         self._is_open = True
@@ -92,7 +105,7 @@ class Engines:
     async def run_engine(self, actor: Actor, slot: ActorSlot, url: str | None = None) -> None:
         try:
             self._check_context_limit(await self._start(actor, slot, url))
-            await self._serve(actor, slot)
+            await self._serve(actor, slot, url)
         except RayTaskError as error:
             if not isinstance(error.cause, ServerError):
                 raise
@@ -111,19 +124,21 @@ class Engines:
         while slot.share.gpus and self._must_stand_by(slot):
             await asyncio.sleep(0.1)  # the trainer may be using the engine's GPU memory
         while True:
+            cause: object = "its machine has left the Ray cluster"
             try:
-                facts: EngineFacts = await actor.start.remote(
-                    model, self._server_setup, slot.share, url
-                )
-                return facts
+                if not (url and self._attached.lacks_weights(url)):
+                    facts: EngineFacts = await actor.start.remote(
+                        model, self._server_setup, slot.share, url
+                    )
+                    return facts
             except RayTaskError as error:
-                if not (url and self._is_open and isinstance(error.cause, ServerError)):
+                if not (url and self._is_open and isinstance(cause := error.cause, ServerError)):
                     raise
-                if not self.live and time.monotonic() - self._last_seen_at > wait_s:
-                    raise RunError(
-                        f"no server has answered for {wait_s:g} s ({url}: {error.cause}). "
-                        "Start one and resume, with --set engine.urls if it has moved."
-                    ) from error
+            if not self.live and time.monotonic() - self._last_seen_at > wait_s:
+                raise RunError(
+                    f"no server has answered for {wait_s:g} s ({url}: {cause}). "
+                    "Start one and resume, with --set engine.urls if it has moved."
+                )
             await asyncio.sleep(REATTACH_INTERVAL_S)
 
     def _must_stand_by(self, slot: ActorSlot) -> bool:
@@ -140,7 +155,7 @@ class Engines:
             )
             raise InputError(f"{one} tokens, and {other}. Set sampling.max_context to fit both.")
 
-    async def _serve(self, actor: Actor, slot: ActorSlot) -> None:
+    async def _serve(self, actor: Actor, slot: ActorSlot, url: str | None) -> None:
         number = next(self._numbers)
         given = None
         while (pool := self._pools.get(slot.node)) not in (given, None):  # it may be replaced
@@ -148,12 +163,14 @@ class Engines:
         if self._must_stand_by(slot):
             actor.pause.remote(True)
         self.live[number] = (actor, slot)
+        self._urls |= {number: url} if url else {}
         self._announce(number, actor)
         try:
             self._submit(events.EngineJoined(number, slot.share.takes_turns))
             await actor.serve.remote()
         finally:
             del self.live[number]
+            self._urls.pop(number, None)
             self._last_seen_at = time.monotonic()
             self._submit(events.EngineLost(number))
 
@@ -201,22 +218,32 @@ class Engines:
         """Loads new weights into the engines. All of `loads` must name the same version."""
         context, began = self._context, time.monotonic()
         version, numbers = loads[0].version, [each.engine for each in loads]
-        await self._staging.stage(
-            version, (self.live[e][1].node for e in numbers if e in self.live)
-        )
+        places = {number: self._place(number) for number in numbers if number in self.live}
+        await self._staging.stage(version, places.values())
         # Pause all first, or a trajectory that moves between engines could go back a version.
         await self._ask(numbers, lambda _, actor, __: actor.pause.remote(False))
-        loaded = await self._ask(numbers, lambda _, actor, slot: self._load(actor, slot, version))
+        loaded = await self._ask(
+            numbers, lambda n, actor, slot: self._load(actor, slot, version, places[n])
+        )
         context.coordinator.timings.loads += 1
         context.coordinator.timings.load_s += time.monotonic() - began
         self._submit(*(events.WeightsLoaded(number, version) for number in loaded))
 
-    async def _load(self, actor: Actor, slot: ActorSlot, version: int) -> None:
-        weights = self._staging.weights(version, slot)
+    def _place(self, number: int) -> str:
+        """Where the engine's weights are staged."""
+        return self._attached.hosts.get(self._urls.get(number, ""), self.live[number][1].node)
+
+    async def _load(self, actor: Actor, slot: ActorSlot, version: int, place: str) -> None:
+        if place == slot.node:
+            weights = self._staging.weights(version, slot)
+        elif folder := self._staging.folder(version, place):
+            weights = RemoteDir(folder)
+        else:
+            raise RayError("the server's machine has no copy of the weights")
         try:
             await actor.load.remote(weights, version)
         except RayTaskError as error:
-            if await self._staging.has_lost(weights, slot):  # it may hold a part of them
+            if await self._staging.has_lost(weights, place):  # it may hold a part of them
                 raise RayError("the node's copy of the weights is lost") from error
             raise
 

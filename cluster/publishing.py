@@ -17,16 +17,17 @@ from rollouts.store.run_dir import RunDir
 
 class Published:
     def __init__(self, config: Config, run_dir: RunDir, scratch: Path) -> None:
-        self.is_used = config.train.kind == "embedded" and not config.engine.urls
-        """False for a user's trainer, and for external servers, which may be on any machine."""
+        self.is_used = config.train.kind == "embedded"
+        """False for a user's trainer, and once an attached server has proved to need the disk."""
         self._is_for_server = config.engine.kind != "embedded"
         self._run_dir, self._scratch = run_dir, scratch
         self._memory: dict[Path, SharedMemory] = {}
         self._versions: dict[Path, int] = {}
 
     def folder(self, version: int) -> Path:
-        path = self._buffer(version)
-        return path if self._versions.get(path) == version else self._run_dir.checkpoint(version)
+        if self.is_used and self._versions.get(path := self._buffer(version)) == version:
+            return path
+        return self._run_dir.checkpoint(version)
 
     @contextmanager
     def writing(self, version: int) -> Iterator[Path]:

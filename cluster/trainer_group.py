@@ -29,6 +29,8 @@ class RankActors:
         self.members = members
         self.version: int | None = None
         """The version of the weights that the ranks hold."""
+        self.leaders = {slot.node: rank for rank, (_, slot) in reversed([*enumerate(members)])}
+        """The first rank on each node, which publishes the weights there."""
         self._broken = asyncio.Event()
 
     async def each(self, call: Callable[[int, Actor, ActorSlot], Awaitable[T]]) -> list[T]:
@@ -93,7 +95,11 @@ class TrainerGroup:
         self._waiting = []
         if self._size > 1:
             rendezvous = await ranks.members[0][0].open_rendezvous.remote()
-            await ranks.each(lambda rank, actor, _: actor.join.remote(rank, self._size, rendezvous))
+            await ranks.each(
+                lambda rank, actor, _: actor.join.remote(
+                    rank, self._size, rendezvous, rank in ranks.leaders.values()
+                )
+            )
         await self._set_up(ranks)
         return ranks
 

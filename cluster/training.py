@@ -16,11 +16,12 @@ from msgspec.structs import replace
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from cluster.actors.trainer import Parcels
-from cluster.batches import BatchReader, put_shares
+from cluster.batches import BatchReader, committed_examples, put_shares
 from cluster.checkpointing import Checkpoints
 from cluster.context import Dispatch, DriverContext
 from cluster.feed import TaskFeed
 from cluster.nodes import Actor, ActorSlot
+from cluster.staging import Staging
 from cluster.trainer_group import RankActors, TrainerGroup
 from cluster.transfer import RemoteDir
 from rollouts.analysis.wording import cold_start_line, update_line
@@ -30,8 +31,6 @@ from rollouts.driver.metrics.scalars import run_scalars, update_scalars
 from rollouts.driver.trainer_link import RunStanding
 from rollouts.models.files import copy_model, require_weights, shard_file
 from rollouts.scheduler.commands import StartUpdate
-from rollouts.store.batch import examples_again
-from rollouts.store.trajectories import batches_of
 from rollouts.trainer.cold_start.batches import SftBatches
 from rollouts.trainer.micro_batches import MicroBatches, OutOfMemory
 from rollouts.types.examples import ScoreRequest, Segment, StepMetrics
@@ -50,12 +49,13 @@ class _Step(NamedTuple):
 
 
 class Training:
-    def __init__(self, context: DriverContext, dispatch: Dispatch) -> None:
+    def __init__(self, context: DriverContext, dispatch: Dispatch, staging: Staging) -> None:
         self.checkpoints = Checkpoints(context)
         self.batches = BatchReader(context.coordinator, context.config)
         self.plan: MemoryPlan | None = None
         self._context = context
         self._dispatch = dispatch
+        self._staging = staging
         self._trainers = TrainerGroup(context.config.trainer_ranks, self._set_up_ranks)
         self._reduced: MicroBatches | None = None  # set once memory has run out
 
@@ -282,8 +282,7 @@ class Training:
             updates = view.updates()[saved:version]
         for update in updates:
             context.progress.say(f"making update {update.version} again, from its batch")
-            [batch] = batches_of(context.run_dir, [update])
-            examples = examples_again(update, batch, context.config, update.train)
+            examples = await committed_examples(context.run_dir, update, context.config)
             shares = await put_shares(examples, len(ranks.members))
             await ranks.scatter("redo", shares, update.sampled_tokens, update.train)
             ranks.version = update.version
@@ -306,14 +305,8 @@ class Training:
         ranks.version = version
 
     async def _publish(self, ranks: RankActors, version: int) -> None:
-        context = self._context
-        if context.published.is_used:
-            with context.published.writing(version) as file:
-                await ranks.each(
-                    lambda _, actor, slot: actor.publish.remote(
-                        context.transfer.remote_dir(slot, file.parent), file.name
-                    )
-                )
+        if self._context.published.is_used:
+            await self._staging.publish(ranks, version)
 
     async def _start_checkpoint(self, ranks: RankActors, version: int) -> None:
         await self.checkpoints.snapshot(ranks)

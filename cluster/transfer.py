@@ -3,6 +3,7 @@
 On the driver's node nothing is copied.
 """
 
+import asyncio
 import os
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
@@ -15,6 +16,8 @@ from cluster.nodes import Actor, ActorSlot, spawn, this_node
 from rollouts.base.scratch import scratch_folder
 
 CHUNK_BYTES = 2**24
+CHUNKS_IN_FLIGHT = 4
+"""Between any two nodes."""
 
 
 class FileServer:
@@ -95,8 +98,17 @@ async def sending(remote_dir: RemoteDir) -> AsyncIterator[Path]:
         folder = scratch / "files"
         yield folder
         for file in filter(Path.is_file, folder.rglob("*")):
-            for offset in range(0, file.stat().st_size or 1, CHUNK_BYTES):
-                target = remote_dir.folder / file.relative_to(folder)
-                await remote_dir.file_server.write.remote(
-                    target, offset, FileServer().read(file, offset)
-                )
+            await upload(file, remote_dir, file.relative_to(folder))
+
+
+async def upload(file: Path, remote_dir: RemoteDir, name: Path | str) -> None:
+    """Copies a file from another node into a folder on the driver's."""
+    offsets = iter(range(0, file.stat().st_size or 1, CHUNK_BYTES))
+
+    async def send() -> None:
+        assert remote_dir.file_server
+        for offset in offsets:
+            chunk = FileServer().read(file, offset)
+            await remote_dir.file_server.write.remote(remote_dir.folder / name, offset, chunk)
+
+    await asyncio.gather(*(send() for _ in range(CHUNKS_IN_FLIGHT)))

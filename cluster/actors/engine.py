@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from pathlib import Path
 
 from cluster.actors import import_libraries
 from cluster.actors.pool import RemotePool
@@ -14,6 +15,7 @@ from cluster.transfer import RemoteDir, fetched
 from rollouts.inference.multiplexer import EngineMultiplexer
 from rollouts.inference.protocol import Engine, EngineFacts, Measurement, Message, Reply
 from rollouts.inference.servers.connect import ServerSetup, attached, started
+from rollouts.inference.servers.engine import ServerEngine
 from rollouts.inference.servers.http import ServerError
 from rollouts.models.memory_plan import DeviceUsers
 
@@ -72,6 +74,12 @@ class EngineActor:
     async def load(self, weights: RemoteDir, version: int) -> None:
         async with fetched(weights) as folder, self._unless_lost():
             await self._engine.load(folder, version)
+
+    async def can_load(self, folder: Path) -> bool:
+        """Whether an attached server, which has not begun to sample, can load from there."""
+        assert isinstance(self._engine, ServerEngine)
+        async with self._unless_lost():
+            return await self._engine.can_load(folder)
 
     async def leave(self) -> None:
         async with self._unless_lost():

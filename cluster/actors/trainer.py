@@ -12,7 +12,8 @@ from ray.util import get_node_ip_address
 
 from cluster.actors import import_libraries
 from cluster.placement import Share
-from cluster.transfer import RemoteDir, fetched, sending
+from cluster.transfer import RemoteDir, fetched, sending, upload
+from rollouts.base.shared_memory import SharedMemory
 from rollouts.config.schema import Config, TrainConfig
 from rollouts.models.chat import ChatFormat
 from rollouts.trainer.cold_start.demonstrations import Demonstration
@@ -39,7 +40,7 @@ class TrainerActor:
 
         torch.set_num_threads(share.threads)
         self._config, self._device, self._ranks = config, best_device(), Ranks()
-        self._share = share
+        self._share, self._outbox, self._leads_node = share, SharedMemory(), True
 
     async def plan(self, model: RemoteDir) -> MemoryPlan:
         from rollouts.models.sizes import plan_for
@@ -56,10 +57,12 @@ class TrainerActor:
         host, port, *_ = self._listener.getsockname()
         return host, port
 
-    async def join(self, rank: int, size: int, rendezvous: tuple[str, int]) -> None:
+    async def join(
+        self, rank: int, size: int, rendezvous: tuple[str, int], leads_node: bool
+    ) -> None:
         from rollouts.trainer.ranks import Ranks, join
 
-        self._ranks = Ranks(rank, size)
+        self._ranks, self._leads_node = Ranks(rank, size), leads_node
         join(self._ranks, get_node_ip_address(), rendezvous, None if rank else self._listener)
 
     async def set_up_teachers(
@@ -101,7 +104,7 @@ class TrainerActor:
         train, temperature = self._config.train, self._config.sampling.temperature
         async with fetched(weights) as folder:
             self._trainer: Trainer = Trainer(
-                folder, train, temperature, self._device, self._ranks, self._plan
+                folder, train, temperature, self._device, self._ranks, self._plan, self._leads_node
             )
         self._trainer.micro_batches = reduced or self._trainer.micro_batches
         if optimizer:
@@ -140,14 +143,19 @@ class TrainerActor:
         self._trainer.configure(self._config.train)
         torch.set_num_threads(self._share.threads)
 
-    async def publish(self, target: RemoteDir, name: str) -> None:
+    async def publish(self, file: Path | None, driver: RemoteDir | None, name: str) -> None:
+        """Writes the weights to `file`, on this node, and sends them to `driver` as `name`.
+
+        A rank that is given neither only takes part in gathering them.
+        """
         from rollouts.models.loading import chosen_dtype
 
         engine = self._config.engine
-        async with sending(target) as folder:
-            folder.mkdir(exist_ok=True)
-            dtype = chosen_dtype(engine.dtype, self._device)
-            self._trainer.publish(folder / name, dtype, is_for_server=engine.kind != "embedded")
+        file = file or (self._outbox.path if driver else None)
+        dtype = chosen_dtype(engine.dtype, self._device)
+        self._trainer.publish(file, dtype, is_for_server=engine.kind != "embedded")
+        if file and driver:
+            await upload(file, driver, name)
 
     async def snapshot(self) -> None:
         self._snapshot = self._trainer.snapshot()

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -30,6 +31,25 @@ def scratch_folder(parent: str | None = None, name: str | None = None) -> Iterat
             yield folder
     finally:
         remove(folder)
+
+
+@contextmanager
+def removed_at_death(folder: Path) -> Iterator[Path]:
+    """Has the folder removed when the block ends or this process does, even if it is killed.
+
+    The remover is no child of ours and inherits nothing, so that what kills our children spares it.
+    """
+    script = 'exec 3<&0; (read _ <&3; rm -rf -- "$0") &'
+    with subprocess.Popen(
+        ["/bin/sh", "-c", script, folder],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env={"PATH": os.defpath},
+        start_new_session=True,
+    ) as starter:
+        starter.wait()
+        yield folder
 
 
 def _named(folder: Path) -> Path | None:

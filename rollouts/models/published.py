@@ -60,13 +60,12 @@ class WeightFiles:
             file.write(len(text).to_bytes(8, "little") + text)
             file.truncate(8 + len(text) + end)
         targets = self.read(path)
-        for name, value in zip(layout, values, strict=True):
-            targets[name].copy_(value, non_blocking=True)
-        synchronize(self._device)
+        _copy_out(zip((targets[name] for name in layout), values, strict=True), self._device)
 
     def read(self, path: Path) -> dict[str, Tensor]:
         """The file's tensors, as views. A file fetched from another node is not kept mapped."""
         if self._stays_mapped and path.is_symlink() and path not in self._mapped:
+            self._mapped = {old: each for old, each in self._mapped.items() if old.exists()}
             self._mapped[path] = MappedFile(path, self._device)
         memory = (self._mapped.get(path) or MappedFile(path, HOST)).bytes
         start = 8 + int(memory[:8].view(torch.int64))
@@ -78,3 +77,17 @@ class WeightFiles:
             .view(each["shape"])
             for name, each in header.items()
         }
+
+
+def _copy_out(pairs: Iterable[tuple[Tensor, Tensor]], device: torch.device) -> None:
+    """Copies each value to its target on a stream of its own, while the next is being gathered."""
+    module, held = torch.get_device_module(device), list[Tensor]()
+    own, copying = module.current_stream(), module.Stream()
+    for target, value in pairs:
+        own.wait_stream(copying)  # after which the last value's memory may be used again
+        held[:] = [value]
+        copying.wait_stream(own)
+        with module.stream(copying):
+            target.copy_(value, non_blocking=True)
+    own.wait_stream(copying)
+    synchronize(device)

@@ -1,6 +1,6 @@
 """What it costs to move a batch, a version and a checkpoint, from their sizes and the links' rates.
 
-It follows the real path. The driver is taken to be on rank 0's node, with the run's disk.
+It follows the real path. The driver is taken to be on a node with ranks, with the run's disk.
 """
 
 from math import ceil
@@ -35,10 +35,10 @@ def data_path_costs(
     written_rate = min(links.disk_bytes_per_s, links.network_bytes_per_s)
     return {
         "batch_token_s": BATCH_TOKEN_S + is_sent * BATCH_TOKEN_BYTES / links.network_bytes_per_s,
-        # Rank 0 gathers each tensor and copies it to the host.
-        "publish_s": weight_bytes * (gathered_s + 1 / links.host_bytes_per_s),
-        # Nodes pass chunks along a chain, so their number adds no time.
-        "stage_s": (nodes > 1) * weight_bytes / links.network_bytes_per_s,
+        # A rank on each node copies each tensor to the host, while the next is gathered.
+        "publish_s": weight_bytes * max(gathered_s, 1 / links.host_bytes_per_s),
+        # The other nodes pass chunks along a chain, so their number adds no time.
+        "stage_s": (nodes > trainer_nodes) * weight_bytes / links.network_bytes_per_s,
         # Ranks gather the float32 weights, and each copies the layers that it will write.
         "snapshot_s": 4 * parameters * (gathered_s + 1 / trainer_gpus / links.host_bytes_per_s),
         "checkpoint_s": CHECKPOINT_BYTES * parameters / written_rate,

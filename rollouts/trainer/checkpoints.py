@@ -120,13 +120,12 @@ class TrainerState:
 def publish(
     model: PreTrainedModel,
     untrained: UntrainedParts,
-    ranks: Ranks,
     files: WeightFiles,
-    file: Path,
+    file: Path | None,
     dtype: torch.dtype,
     is_for_server: bool,
 ) -> None:
-    """Writes the weights to one file for the engines. Every rank must call it, and rank 0 writes.
+    """Writes the weights to one file for the engines. Every rank must call it, even with no file.
 
     For a server, tensors are named as in the model's checkpoint on disk, and none is left out.
     """
@@ -141,7 +140,7 @@ def publish(
         yield from untrained.tensors.items() if is_for_server else ()
 
     values = (each for _, each in layers(lambda each, kind: whole(each.to(kind))))
-    if ranks.own:
+    if file is None:
         for _ in values:
             pass
     else:

@@ -41,8 +41,12 @@ class Trainer:
         device: torch.device,
         ranks: Ranks = _ALONE,
         plan: MemoryPlan | None = None,
+        publishes: bool = False,
     ) -> None:
-        """Without a `plan`, the trainer assumes that it has the device to itself."""
+        """Without a `plan`, the trainer assumes that it has the device to itself.
+
+        Rank 0, and any other that `publishes`, keeps the parts of the model that are not trained.
+        """
         plan = plan or plan_for(
             folder, Config(train=config), device, DeviceUsers(engines=0, ranks=1)
         )
@@ -51,7 +55,8 @@ class Trainer:
         self.notices: list[str] = []
         self._trees = ranks.load(folder, device, chosen_dtype(config.dtype, device))
         self._model = self._trees.model
-        self._untrained = UntrainedParts() if ranks.own else read_untrained(self._model, folder)
+        is_whole = publishes or not ranks.own
+        self._untrained = read_untrained(self._model, folder) if is_whole else UntrainedParts()
         self.tokenizer = load_tokenizer(folder)
         self.max_context: int | None = getattr(self._model.config, "max_position_embeddings", None)
         self._temperature, self._device, self._ranks = temperature, device, ranks
@@ -101,10 +106,8 @@ class Trainer:
         loss, logprobs = self._accumulate(examples, self._temperature, tokens.loss, sampled_tokens)
         return step_metrics(self._ranks.gather(tokens.sums(logprobs)), loss, self._step())
 
-    def publish(self, file: Path, dtype: torch.dtype, is_for_server: bool) -> None:
-        checkpoints.publish(
-            self._model, self._untrained, self._ranks, self._files, file, dtype, is_for_server
-        )
+    def publish(self, file: Path | None, dtype: torch.dtype, is_for_server: bool) -> None:
+        checkpoints.publish(self._model, self._untrained, self._files, file, dtype, is_for_server)
 
     def snapshot(self) -> checkpoints.TrainerState:
         """Snapshot the current weights and optimizer state, for another thread to save."""

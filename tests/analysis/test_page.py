@@ -168,7 +168,7 @@ def test_the_time_that_a_resume_took_is_not_drawn_as_work(report, run_dir, clock
         again = Coordinator(CONFIG, store)
         again.resume(CONFIG)
         clock.now += 60
-        again.start([1])
+        again.start([events.EngineJoined(1)])
         again.record_status("", {})
     with report(run_dir) as page:
         canvas = page.locator("canvas")

@@ -106,7 +106,7 @@ def test_the_limit_follows_the_last_updates_and_outlasts_a_resume(feeder, store,
     again = Coordinator(CONFIG, store)
     again.resume(CONFIG)
     assert why(again, 2000) == {"waiting": "for the set-up: loading the model"}
-    again.start([1])
+    again.start([events.EngineJoined(1)])
     why(again, 2000)
     assert again.status.pace.whole.shares == {"environments": 1000 / 1600, "sampling": 600 / 1600}
 

@@ -1,5 +1,6 @@
 """Stand-ins that cost nothing, for measuring everything else: an engine, a trainer, a tokenizer."""
 
+import asyncio
 import random
 import time
 from collections import defaultdict
@@ -83,8 +84,8 @@ class FreeTrainer:
     async def offload(self):
         return []
 
-    async def update(self, examples, sampled_tokens):
-        tokens = sum(len(each.targets) for each in examples)
+    async def update(self, share, sampled_tokens):
+        tokens = sum(len(e.targets) for parcel in await asyncio.gather(*share) for e in parcel)
         return StepMetrics(loss=0, grad_norm=0, loss_tokens=tokens), 1
 
     async def write(self, *parcels):

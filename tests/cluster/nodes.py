@@ -30,6 +30,11 @@ signal.pause()
 """
 
 
+def hiding(folder):
+    """Words after which a command sees an empty folder in place of `folder`."""
+    return ["unshare", "--map-root-user", "--mount", "sh", "-c", HIDE, str(folder)]
+
+
 @contextmanager
 def extra_node(address, hidden, cpus=1, gpus=0):
     """Yields its id. It sees an empty folder in place of `hidden`, and is killed at the end.
@@ -39,8 +44,7 @@ def extra_node(address, hidden, cpus=1, gpus=0):
     before = {each["NodeID"] for each in ray.nodes()}
     with tempfile.TemporaryDirectory(dir="/tmp") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        command = ["unshare", "--map-root-user", "--mount", "sh", "-c", HIDE, hidden]
-        command += [sys.executable, "-c", NODE, address, str(cpus), str(gpus)]
+        command = [*hiding(hidden), sys.executable, "-c", NODE, address, str(cpus), str(gpus)]
         variables = os.environ | {"HOME": home, "TMPDIR": home}
         node = psutil.Popen(command, cwd=home, env=variables, stdout=subprocess.DEVNULL)
         try:

@@ -17,6 +17,7 @@ from cluster.connection import private_ray
 from rollouts.scheduler.commands import Command, LoadWeights, StartTrajectory, StartUpdate
 from rollouts.store.reader import read_run
 from rollouts.store.run_dir import RunDir
+from tests import tiny
 from tests.cluster.nodes import RAY, actor_process, addresses_off_loopback, extra_node
 
 pytestmark = pytest.mark.slow
@@ -121,6 +122,26 @@ def test_a_node_gets_each_version_once_and_has_its_own_pool_and_its_frozen_actor
         driver.terminate()
         assert driver.wait(60) == 1
     project.check_whole(on_one_cpu=False)
+
+
+@pytest.mark.parametrize("others", [0, pytest.param(2, marks=pytest.mark.exhaustive)])
+def test_nodes_with_ranks_get_each_version_from_them_and_the_others_along_a_chain(
+    project, tmp_path_factory, others
+):
+    with private_ray(num_cpus=0) as address, ExitStack() as stack:
+        for _ in range(2 + others):
+            stack.enter_context(extra_node(address, tmp_path_factory.getbasetemp()))
+        project.run("train.ranks=2", "kv.across_updates=recompute", "updates=6", address=address)
+    status = project.status()
+    assert len(sampling_on(status)) == 2 + others
+    assert max(tiny.logprob_gaps(project.run_dir, project.rows(), 1.0)) < 1e-3
+    files = [*(project.run_dir / "checkpoints/v0").glob("*")]
+    first, weights = (
+        sum(e.stat().st_size for e in files if kind in e.name) for kind in ("", ".safe")
+    )
+    # Version 0 goes to every node. Then a copy goes to the driver's, and to each with no rank.
+    copies = (status["staged_bytes"] - (2 + others) * first) / weights
+    assert copies == pytest.approx(6 + 5 * others, abs=0.5)
 
 
 def test_a_job_runs_and_another_resumes_it_on_a_cluster_that_wants_its_token(

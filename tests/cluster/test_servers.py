@@ -3,6 +3,7 @@
 import json
 import subprocess
 from contextlib import ExitStack
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ from tests.servers.launcher import OPTIONS, VARIABLES
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 EXACT = "kv.across_updates=recompute"
+SHARED = Path("/dev/shm")
 
 
 @pytest.fixture
@@ -73,6 +75,20 @@ def test_one_of_two_vllm_servers_dies_and_no_trajectory_is_lost(
         assert f"{raw.url} is lost" in driver.communicate()[0]
     assert (driver.returncode, project.status()["version"]) == (0, 12)
     project.check_whole()
+    check_exact(project, 1.0)
+
+
+@pytest.mark.parametrize("hidden", ["the run", "shared memory"])
+def test_an_attached_server_needs_only_shared_memory_or_only_the_run_s_folder(
+    project, servers, address, hidden
+):
+    (disk := project.folder / "disk").mkdir()
+    project.run_dir, before = disk / "run", {*SHARED.glob("rollover-*")}
+    with ExitStack() as stack:
+        server = servers.start(stack, "vllm", hidden=disk if hidden == "the run" else SHARED)
+        done = project.run(*attach("vllm", server), EXACT, "updates=6", address=address)
+    assert ("each version is written" in done.stdout) == (hidden == "shared memory")
+    assert {*SHARED.glob("rollover-*")} <= before
     check_exact(project, 1.0)
 
 

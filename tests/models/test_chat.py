@@ -54,6 +54,6 @@ def test_a_demonstration_trains_the_actions_and_their_end_tokens_only():
     [example] = Demonstration("", [Exchange("a", "one"), Exchange("b", "two")]).examples(
         ChatFormat(tokenizer)
     )
-    assert example.token_ids[:-4] == whole(tokenizer, "a", "one", "b")
+    assert [*example.token_ids[:-4]] == whole(tokenizer, "a", "one", "b")
     trained = [example.token_ids[target] for target in example.targets]
     assert tokenizer.decode(trained) == "one<|im_end|>two<|im_end|>"

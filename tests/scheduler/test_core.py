@@ -26,9 +26,9 @@ def test_a_complete_group_gets_leave_one_out_advantages():
 
 def test_the_engine_pauses_before_a_colocated_update_and_not_for_a_disaggregated_one():
     decided = Run().finish_group(0)
-    assert decided.index(do.PauseEngines(True, "an update starts")) < decided.index(
-        only(do.StartUpdate, decided)[0]
-    )
+    assert decided.index(
+        do.PauseEngines(True, "an update starts", only_shared=True)
+    ) < decided.index(only(do.StartUpdate, decided)[0])
     assert not only(do.PauseEngines, Run(placement="disaggregated").finish_group(0))
 
 

@@ -19,6 +19,7 @@ from rollouts.inference.servers.process import ServerProcess, free_port, server_
 from rollouts.inference.servers.sglang import Sglang
 from rollouts.inference.servers.vllm import Vllm
 from tests import tiny
+from tests.cluster.nodes import hiding
 
 HERE = Path(__file__).parent
 CPU_PYTHON = HERE.parents[1] / ".venv-servers/bin/python"
@@ -78,15 +79,21 @@ class Launcher(ExitStack):
             self._shared[kind] = self.start(self, kind)
         return self._shared[kind]
 
-    def start(self, stack, kind, *options, without=(), port=None):
-        """As Rollover would start it, but for the words and variables in `without`."""
+    def start(self, stack, kind, *options, without=(), port=None, hidden=None):
+        """As Rollover would start it, but for the words and variables in `without`.
+
+        It sees an empty folder in place of `hidden`.
+        """
         port = port or free_port()
         command = {"vllm": Vllm, "sglang": Sglang}[kind].command
         arguments, variables = command(self.models[0], port, Config())
         arguments = [each for each in arguments if each not in without]
         variables = {name: each for name, each in variables.items() if name not in without}
         arguments += [*OPTIONS[kind].split(), *options]
-        started = server_process(self.python(kind), arguments, variables | VARIABLES)
+        python = self.python(kind)
+        if hidden:
+            python, arguments = "unshare", [*hiding(hidden)[1:], python, *arguments]
+        started = server_process(python, arguments, variables | VARIABLES)
         server = Server(f"http://127.0.0.1:{port}", port, stack.enter_context(started))
         asyncio.run(_wait_for(server))
         return server

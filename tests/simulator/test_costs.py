@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from rollouts.simulator.costs import Costs
+from rollouts.simulator.data_path import Links, data_path_costs
 from rollouts.simulator.policies import simulate
 from rollouts.simulator.recorded import _member, fit
 from rollouts.simulator.setup import load_scenario
@@ -34,6 +35,10 @@ def run(tmp_path):
         ("prefill_token_s", 100 + 2 * 50),
         ("prefill_pair_s", 100 * 50 + 2 * 50 * 135),
         ("train_s", 1),
+        ("batch_token_s", 2 * 180),
+        ("publish_s", 1),
+        ("stage_s", 1),
+        ("snapshot_s", 1),
         ("train_token_s", 100 + 2 * 80),
         ("train_pair_s", 100 * 50 + 2 * 80 * 140),
     ],
@@ -44,6 +49,23 @@ def test_each_cost_is_paid_for_its_work_and_siblings_share_their_prompt(run, cos
 
 def test_every_update_but_the_last_is_loaded(run):
     assert run("updates=3", load_s=7).elapsed_s == pytest.approx(3 * 33 + 2 * 7)
+
+
+def test_a_checkpoint_that_would_take_over_a_twentieth_of_the_run_is_not_begun(run):
+    took_s = [run(snapshot_s=7, checkpoint_s=each).elapsed_s for each in (1, 2)]
+    assert took_s == [33 + 7, 33]
+
+
+@pytest.mark.parametrize(
+    ("trainer_gpus", "all_gpus", "publish_s", "stage_s"),
+    [(1, 1, 1.0, 0), (8, 16, 1.0, 2.0), (16, 16, 15 / 8, 0), (16, 24, 15 / 8, 2.0)],
+)
+def test_a_version_crosses_the_network_once_for_nodes_with_ranks_and_again_for_the_others(
+    trainer_gpus, all_gpus, publish_s, stage_s
+):
+    costs = data_path_costs(25e9, 50e9, Links(50e9, 25e9, 2e9, 8), trainer_gpus, all_gpus)
+    assert (costs["publish_s"], costs["stage_s"]) == pytest.approx((publish_s, stage_s))
+    assert costs["checkpoint_s"] == 150
 
 
 def test_a_full_batch_makes_a_turn_wait(run):

@@ -44,7 +44,9 @@ def test_a_resumed_run_has_the_same_capacity_and_each_episode_from_where_it_was(
         again = Coordinator(CONFIG, store)
         again.submit([PieceAdded(6, 2, 2, Sampled((7,), (-1.0,), 3), env_snapshot=b"state")])
         assert again.resume(CONFIG) == []
-        assert again.start([1]) == [commands.LoadWeights(1, 3, "it is the newest version")]
+        assert again.start([events.EngineJoined(1)]) == [
+            commands.LoadWeights(1, 3, "it is the newest version")
+        ]
         decided = again.submit([events.WeightsLoaded(1, 3)])
         assert {type(each) for each in decided} == {commands.MoveTrajectory}
         assert again.scheduler.concurrency == feeder.coordinator.scheduler.concurrency
@@ -131,7 +133,7 @@ def test_a_killed_run_goes_on_from_its_stored_decisions_under_another_scheduler(
             killed.ledger,
             killed.running().keys(),
         )
-        feeder.obey([*again.resume(CONFIG), *again.start([1])])
+        feeder.obey([*again.resume(CONFIG), *again.start([events.EngineJoined(1)])])
         feeder.finish(3, 7.0)
         assert (again.status.version, [each.advantage for each in feeder.examples]) == (2, [-5, 5])
 

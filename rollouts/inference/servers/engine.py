@@ -129,6 +129,17 @@ class ServerEngine:
             self._paused = False
             self._start_waiting_turns()
 
+    async def can_load(self, folder: Path) -> bool:
+        async with self._control_lock:
+            await self._stop_sampling()
+            try:
+                await self._api.load(folder, f"{self._salt}-trial")
+            except ServerError as error:
+                if not error.status:
+                    raise
+                return False
+            return True
+
     async def leave(self) -> None:
         async with self._control_lock:
             if not self.shares_gpu:  # otherwise it may be asleep, and it ends with the run
