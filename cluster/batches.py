@@ -100,8 +100,9 @@ async def committed_examples(
 
 
 def _read_committed(path: Path, update: UpdateRecord, config: Config) -> Iterator[Example]:
+    """Ray calls `send` on this generator, which a list's iterator would refuse."""
     [batch] = batches_of(RunDir(path), [update])
-    yield from examples_again(update, batch, config, update.train)
+    yield from (each for each in examples_again(update, batch, config, update.train))
 
 
 async def put_shares(examples: Sequence[Example], ranks: int) -> list[Parcels]:

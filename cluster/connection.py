@@ -12,6 +12,7 @@ from typing import Any
 
 import psutil
 import ray
+from ray._private import ray_constants
 from ray.exceptions import AuthenticationError, RayError
 
 from cluster.orphans import kill, marked, watchdog
@@ -61,6 +62,7 @@ def private_ray(metrics_port: int | None = None, **options: Any) -> Iterator[str
     None of its processes or files outlives the block. `options` go to `ray.init`.
     Only this process knows the token, so the `metrics_port` endpoint does not require it.
     """
+    ray_constants.ENABLE_RAY_CLUSTER = False  # in case Ray was imported before this package
     settings = _PRIVATE_SETTINGS | {"RAY_AUTH_SKIP_METRICS": "1" if metrics_port else "0"}
     secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}
     # Under /tmp whatever TMPDIR says: Ray puts sockets there, and their paths must be short.

@@ -290,6 +290,9 @@ def main():
             chaos.strike(deck.pop())
         chaos.finish()
     finally:
+        if chaos.driver:
+            chaos.driver.kill()
+        chaos.stop_ray()
         kill(descendants())
     audit(chaos)
 
