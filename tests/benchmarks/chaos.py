@@ -142,9 +142,7 @@ class Chaos:
 
     def freeze_node(self):
         """Until Ray has declared it dead."""
-        [node] = (
-            each for each in psutil.Process().children() if "RayParams" in str(each.cmdline())
-        )
+        [node] = titled("import RayParams")
         for process in [node, *node.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
                 process.suspend()

@@ -3,7 +3,6 @@
 import os
 import socket
 import subprocess
-import sys
 from contextlib import ExitStack
 from functools import partial
 
@@ -189,21 +188,6 @@ def test_a_job_runs_and_another_resumes_it_on_a_cluster_that_wants_its_token(
         assert (refused.returncode, "RAY_AUTH_TOKEN" in refused.stderr) == (2, True)
     assert project.status()["version"] == 8
     project.check_whole()
-
-
-def test_a_private_ray_is_on_loopback_even_if_ray_was_imported_first():
-    """It stops short of starting Ray, which would listen elsewhere if this failed."""
-    program = """
-import ray
-from unittest.mock import patch
-from cluster.connection import private_ray
-
-with patch("ray.init", lambda **_: exit(print(ray.util.get_node_ip_address()))), private_ray():
-    pass
-"""
-    variables = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
-    done = subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True)
-    assert done.stdout.split() == [b"127.0.0.1"]
 
 
 def test_a_run_says_that_it_has_no_node_or_that_a_node_cannot_load_its_environment(project):

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
 from contextlib import suppress
 
@@ -97,3 +99,18 @@ def test_its_end_spares_a_process_that_ray_did_not_start(background):
         bystander = background(["sleep", "60"])
         [raylet] = named("raylet", psutil.Process().children())
     assert survivors([raylet, bystander]) == [bystander]
+
+
+def test_a_private_ray_is_on_loopback_even_if_ray_was_imported_first():
+    """It stops short of starting Ray, which would listen elsewhere if this failed."""
+    program = """
+import ray
+from unittest.mock import patch
+from cluster.connection import private_ray
+
+with patch("ray.init", lambda **_: exit(print(ray.util.get_node_ip_address()))), private_ray():
+    pass
+"""
+    variables = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
+    done = subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True)
+    assert done.stdout.split() == [b"127.0.0.1"]
