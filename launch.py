@@ -180,6 +180,13 @@ def _export(arguments: argparse.Namespace) -> None:
     print(f"Wrote {count:,} trajectories to {arguments.out}")
 
 
+def _merge(arguments: argparse.Namespace) -> None:
+    from rollouts.models.lora import merge_adapter
+
+    merge_adapter(arguments.checkpoint, arguments.out)
+    print(f"Wrote the merged model to {arguments.out}")
+
+
 def _report(arguments: argparse.Namespace) -> None:
     from rollouts.analysis.progress import Progress
     from rollouts.analysis.report.write import write_report
@@ -254,6 +261,10 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--out", type=Path, required=True, metavar="FILE", help=".parquet or .jsonl"
     )
+
+    merge = add("merge", _merge, "Add a LoRA checkpoint to its base, and save one whole model.")
+    merge.add_argument("checkpoint", type=Path, metavar="DIR/checkpoints/vN")
+    merge.add_argument("--out", type=Path, required=True, metavar="FOLDER")
 
     report = add("report", _report, "Write one HTML page about a real or a simulated run.")
     report.add_argument("--out", type=Path, required=True, metavar="FILE.html")

@@ -45,7 +45,8 @@ class AttachedServers:
         return url in self.hosts and not self._staging.holder(self.hosts[url])
 
     async def _obstacle(self, hosts: Mapping[str, str], engines: Mapping[str, Actor]) -> str | None:
-        version = self._context.coordinator.checkpoint_version
+        uses_lora = self._context.config.train.lora_rank
+        version = 0 if uses_lora else self._context.coordinator.checkpoint_version
         needed = 2 * sum(self._staging.file_sizes(version).values())
         for url, host in hosts.items():
             room = None

@@ -64,10 +64,10 @@ class BatchReader:
     ) -> tuple[dict[Segment, Example], dict[Segment, ScoreRequest]]:
         examples: dict[Segment, Example] = {}
         score_requests: dict[Segment, ScoreRequest] = {}
-        for member in command.members:
+        for place, member in enumerate(command.members):
             segments, status = self._read(member.trajectory), self._coordinator.status
             self.forget(member.trajectory)
-            examples |= (own := examples_of(segments, member, command, status.max_context))
+            examples |= (own := examples_of(segments, place, command, status.max_context))
             with self._coordinator.view() as view:
                 score_requests |= score_requests_of(view, own, self._config)
             await asyncio.sleep(0)
@@ -105,12 +105,14 @@ def _read_committed(path: Path, update: UpdateRecord, config: Config) -> Iterato
     yield from (each for each in examples_again(update, batch, config, update.train))
 
 
-async def put_shares(examples: Sequence[Example], ranks: int) -> list[Parcels]:
+async def put_shares(
+    examples: Sequence[Example], ranks: int, minibatches: int = 1
+) -> list[Parcels]:
     work = []
     for tokens in added_tokens(examples):
         work.append(tokens)
         await asyncio.sleep(0)
-    return [await _put(examples[share]) for share in shares_of(work, ranks)]
+    return [await _put(share) for share in shares_of(examples, work, ranks, minibatches)]
 
 
 async def _put(examples: Sequence[Example]) -> Parcels:

@@ -17,6 +17,7 @@ from cluster.supervisor import is_death
 from cluster.trainer_group import RankActors
 from rollouts.base.durable import replacing, sync_tree
 from rollouts.config.schema import CHECKPOINT_SHARE
+from rollouts.store.keeping import may_be_kept
 
 
 class Checkpoints:
@@ -29,7 +30,8 @@ class Checkpoints:
     def is_required(self, version: int) -> bool:
         config, every = self._context.config, self._context.config.train.checkpoint_every
         keeps_all = config.train.keep_checkpoints == "all" or not self._context.published.is_used
-        return keeps_all or version == config.updates or bool(every and not version % every)
+        is_kept = keeps_all or version == config.updates or may_be_kept(config, version)
+        return is_kept or bool(every and not version % every)
 
     def is_due(self, version: int) -> bool:
         if self._context.config.train.checkpoint_every or self._is_writing:
@@ -44,7 +46,7 @@ class Checkpoints:
     async def snapshot(self, ranks: RankActors) -> None:
         """Waits for the last write, which delays only a config that asks for too many writes."""
         await self.until_written()
-        await ranks.all("snapshot")
+        await ranks.all("snapshot", str(self._context.run_dir.checkpoint(0).resolve()))
 
     def write_in_background(self, ranks: RankActors, version: int) -> None:
         """Starts saving the ranks' snapshot, which must be of a committed version."""

@@ -23,8 +23,10 @@ from cluster.watch import watch
 from rollouts.agent.reports import Report
 from rollouts.analysis.wording import evaluation_line, memory_lines
 from rollouts.base.mailbox import Mailbox
+from rollouts.driver.metrics.scalars import evaluation_scalars
 from rollouts.driver.trainer_link import RunStanding
 from rollouts.scheduler import commands, events
+from rollouts.store.keeping import prune
 
 MEASURE_INTERVAL_S = 1.0
 STOP_TIMEOUT_S = 3.0
@@ -210,8 +212,7 @@ class Driver:
         )
         result = next(each for each in reversed(results) if each.source == name)
         self._progress.say(evaluation_line(result, name))
-        if result.mean_reward is not None:
-            self._context.boards.write(result.version, {f"evaluation/{name}": result.mean_reward})
+        self._context.boards.write(result.version, evaluation_scalars(result))
 
     async def _draw(self) -> None:
         while True:
@@ -240,7 +241,7 @@ class Driver:
         self._progress.activity = f"sampling with version {version}"
         # Pruning is safe now, because no engine can still be reading an older version.
         saved = min(version, self._coordinator.checkpoint_version)
-        context.run_dir.prune(saved, context.config.train.keep_checkpoints)
+        prune(context.run_dir, saved, context.config, self._coordinator.status)
         self._archive_due.set()
 
     async def _archive(self) -> None:

@@ -55,6 +55,7 @@ class Engines:
         self._pools: dict[str, Actor] = {}
         self._staging, self._attached = staging, AttachedServers(context, staging)
         self._urls: dict[int, str] = {}
+        self._have_loaded: set[int] = set()
         self._is_open = False
         self._server_setup = ServerSetup(
             context.config, uuid4().hex[:12], os.environ.get(API_KEY_VARIABLE)
@@ -218,16 +219,25 @@ class Engines:
         """Loads new weights into the engines. All of `loads` must name the same version."""
         context, began = self._context, time.monotonic()
         version, numbers = loads[0].version, [each.engine for each in loads]
-        places = {number: self._place(number) for number in numbers if number in self.live}
-        await self._staging.stage(version, places.values())
-        # Pause all first, or a trajectory that moves between engines could go back a version.
-        await self._ask(numbers, lambda _, actor, __: actor.pause.remote(False))
-        loaded = await self._ask(
-            numbers, lambda n, actor, slot: self._load(actor, slot, version, places[n])
-        )
+        new = [each for each in numbers if each in self._urls and each not in self._have_loaded]
+        if new and version and context.config.train.lora_rank:  # they may serve another run's base
+            await self._load_all(new, 0)
+        self._have_loaded.update(loaded := await self._load_all(numbers, version))
         context.coordinator.timings.loads += 1
         context.coordinator.timings.load_s += time.monotonic() - began
         self._submit(*(events.WeightsLoaded(number, version) for number in loaded))
+
+    async def _load_all(self, numbers: list[int], version: int) -> list[int]:
+        """Returns those that have not died."""
+        places = {number: self._place(number) for number in numbers if number in self.live}
+        await self._staging.stage(version, places.values())
+        # Pause all first, or a trajectory that moves between engines could go back a version.
+        await self._ask(places, lambda _, actor, __: actor.pause.remote(False))
+        return [
+            *await self._ask(
+                places, lambda n, actor, slot: self._load(actor, slot, version, places[n])
+            )
+        ]
 
     def _place(self, number: int) -> str:
         """Where the engine's weights are staged."""

@@ -11,15 +11,19 @@ from pathlib import Path
 from rollouts.base.scratch import scratch_folder
 from rollouts.base.shared_memory import SharedMemory
 from rollouts.config.schema import Config
-from rollouts.models.files import PUBLISHED_FILE, copy_model
+from rollouts.models.files import ADAPTER_FILE, PUBLISHED_FILE, copy_model
 from rollouts.store.run_dir import RunDir
+
+_MODEL_FILE = "model.safetensors"
 
 
 class Published:
     def __init__(self, config: Config, run_dir: RunDir, scratch: Path) -> None:
         self.is_used = config.train.kind == "embedded"
         """False for a user's trainer, and once an attached server has proved to need the disk."""
-        self._is_for_server = config.engine.kind != "embedded"
+        self._file_name = PUBLISHED_FILE if config.engine.kind == "embedded" else _MODEL_FILE
+        if config.train.lora_rank:
+            self._file_name = ADAPTER_FILE
         self._run_dir, self._scratch = run_dir, scratch
         self._memory: dict[Path, SharedMemory] = {}
         self._versions: dict[Path, int] = {}
@@ -33,10 +37,10 @@ class Published:
     def writing(self, version: int) -> Iterator[Path]:
         """Yields the file that the trainer is to write."""
         buffer = self._buffer(version)
-        file = buffer / ("model.safetensors" if self._is_for_server else PUBLISHED_FILE)
+        file = buffer / self._file_name
         if buffer not in self._memory:
             buffer.mkdir()
-            if self._is_for_server:
+            if self._file_name == _MODEL_FILE:
                 copy_model(self._run_dir.checkpoint(0), buffer, weights=False)
             self._memory[buffer] = SharedMemory()
             file.symlink_to(self._memory[buffer].path)

@@ -28,6 +28,7 @@ from rollouts.sandbox.protocol import SandboxError
 from rollouts.sandbox.providers import reap_sandboxes
 from rollouts.scheduler.commands import Command
 from rollouts.store.disks import is_out_of_room, journal_kept_in, reserve_room
+from rollouts.store.keeping import prune
 from rollouts.store.records import RunState
 from rollouts.store.run_dir import RunDir
 from rollouts.store.writer import StoreWriter, remove_uncommitted, write_run
@@ -171,5 +172,5 @@ def _close(
 
 def _prune_and_archive(store: StoreWriter, config: Config) -> None:
     with store.view() as view:
-        store.run_dir.prune(view.checkpoint_version(), config.train.keep_checkpoints)
+        prune(store.run_dir, view.checkpoint_version(), config, view.status())
     asyncio.run(store.archive())

@@ -69,15 +69,16 @@ class Staging:
                 with unless_dead(copy.actor):
                     files[node] = await copy.actor.file.remote(str(version % 2), file.name)
 
-            def write(rank: int, actor: Actor, slot: ActorSlot) -> Awaitable[None]:
+            def write(rank: int, actor: Actor, slot: ActorSlot) -> Awaitable[dict[str, str]]:
                 own = files.get(slot.node) if ranks.leaders[slot.node] == rank else None
                 sends = not rank and here not in ranks.leaders
                 driver = context.transfer.remote_dir(slot, file.parent) if sends else None
-                call: Awaitable[None] = actor.publish.remote(own, driver, file.name)
+                call: Awaitable[dict[str, str]] = actor.publish.remote(own, driver, file.name)
                 return call
 
             try:
-                await ranks.each(write)
+                for name, text in (await ranks.each(write))[0].items():
+                    file.with_name(name).write_text(text)
             except RayTaskError as error:
                 if copies and isinstance(error.cause, FileNotFoundError):
                     raise RayError("a node's copy of the weights is lost") from error

@@ -27,13 +27,17 @@ from cluster.transfer import RemoteDir
 from rollouts.analysis.wording import cold_start_line, update_line
 from rollouts.base.durable import remove
 from rollouts.base.errors import RunError
-from rollouts.driver.metrics.scalars import run_scalars, update_scalars
+from rollouts.base.user_code import import_root
+from rollouts.config.code_files import code_files
+from rollouts.config.values import is_code
+from rollouts.driver.metrics.scalars import detailed_scalars, run_scalars, update_scalars
 from rollouts.driver.trainer_link import RunStanding
 from rollouts.models.files import copy_model, require_weights, shard_file
 from rollouts.scheduler.commands import StartUpdate
+from rollouts.store.stored_config import settings_of
 from rollouts.trainer.cold_start.batches import SftBatches
 from rollouts.trainer.micro_batches import MicroBatches, OutOfMemory
-from rollouts.types.examples import ScoreRequest, Segment, StepMetrics
+from rollouts.types.examples import BatchFacts, ScoreRequest, Segment, StepMetrics
 from rollouts.types.memory_plan import MemoryPlan
 
 T = TypeVar("T")
@@ -96,7 +100,9 @@ class Training:
                 await self._publish(ranks, 0)
             await self._offload(ranks)
 
-        if config.train.kind == "embedded" or config.cold_start.steps:
+        if (
+            config.train.kind == "embedded" and not config.train.lora_rank
+        ) or config.cold_start.steps:
             await self._do(job)
         else:
             require_weights(context.model, "model.name")
@@ -128,7 +134,7 @@ class Training:
 
     async def update(self, command: StartUpdate) -> None:
         context, began = self._context, time.monotonic()
-        coordinator = context.coordinator
+        coordinator, train = context.coordinator, context.config.train
         examples, score_requests = await self.batches.examples(command)
         scores = await self._score(score_requests) if score_requests else {}
         scored: dict[int, list[float]] = {}
@@ -141,7 +147,7 @@ class Training:
             step = _Step(StepMetrics(loss_tokens=tokens), await self._offer(command, scored))
         else:
             batch = [replace(e, teacher_logprobs=scores.get(n, [])) for n, e in examples.items()]
-            shares = await put_shares(batch, context.config.train.ranks)
+            shares = await put_shares(batch, train.ranks, train.minibatches)
             prepared_s = time.monotonic() - began
             step = await self._do(lambda ranks: self._step(ranks, command, shares))
         is_saved = not context.published.is_used
@@ -154,7 +160,9 @@ class Training:
             self.checkpoints.write_in_background(step.to_checkpoint, update.version)
         context.supervisor.note_progress()
         context.progress.say(update_line(update, context.config.updates))
-        scalars = run_scalars(coordinator.status) | update_scalars(update)
+        scalars = (
+            run_scalars(coordinator.status) | update_scalars(update) | detailed_scalars(update)
+        )
         context.boards.write(update.version, scalars)
         if context.own_trainer:
             context.own_trainer.send(RunStanding(update.version))
@@ -197,8 +205,12 @@ class Training:
     async def _step(self, ranks: RankActors, command: StartUpdate, shares: list[Parcels]) -> _Step:
         context, version = self._context, command.version + 1
         await self._load_checkpoint(ranks, command.version)
-        began = time.monotonic()
-        metrics, tokens = await ranks.scatter("update", shares, command.sampled_tokens)
+        await self._send_loss(ranks, context.config.train.loss)
+        began, facts = (
+            time.monotonic(),
+            BatchFacts(len(command.members), version, context.config.updates),
+        )
+        metrics, tokens = await ranks.scatter("update", shares, command.sampled_tokens, facts)
         ranks.version, ended = version, time.monotonic()
         await self._publish(ranks, version)
         # One rank can snapshot from its offloaded copy. Several must gather on their GPUs first.
@@ -277,19 +289,26 @@ class Training:
         context = self._context
         await self.checkpoints.until_written()
         saved = context.coordinator.checkpoint_version
-        await self._load(ranks, saved, context.run_dir.checkpoint(saved))
         with context.coordinator.view() as view:
             updates = view.updates()[saved:version]
+        had_kl = any(each.train.kl_weight for each in updates)
+        await self._load(ranks, saved, context.run_dir.checkpoint(saved), had_kl)
         for update in updates:
             context.progress.say(f"making update {update.version} again, from its batch")
             examples = await committed_examples(context.run_dir, update, context.config)
-            shares = await put_shares(examples, len(ranks.members))
-            await ranks.scatter("redo", shares, update.sampled_tokens, update.train)
+            shares = await put_shares(examples, len(ranks.members), update.train.minibatches)
+            await self._send_loss(ranks, (train := settings_of(update, context.config)).loss)
+            await ranks.scatter("redo", shares, update.sampled_tokens, update.facts, train)
             ranks.version = update.version
             if self.checkpoints.is_required(update.version):
                 await self._start_checkpoint(ranks, update.version)
 
-    async def _load(self, ranks: RankActors, version: int, weights: Path) -> None:
+    async def _load(
+        self, ranks: RankActors, version: int, weights: Path, had_kl: bool = False
+    ) -> None:
+        train, first = self._context.config.train, self._context.run_dir.checkpoint(0)
+        has_kl = had_kl or bool(train.kl_weight)
+        needs_first = version and (has_kl or train.lora_rank)
         transfer, folder = self._context.transfer, self._context.run_dir.optimizer(version)
 
         def optimizer(rank: int, slot: ActorSlot) -> RemoteDir | None:
@@ -299,10 +318,23 @@ class Training:
 
         await ranks.each(
             lambda rank, actor, slot: actor.load.remote(
-                transfer.model(slot, weights), optimizer(rank, slot), self._reduced
+                transfer.model(slot, weights),
+                optimizer(rank, slot),
+                self._reduced,
+                transfer.model(slot, first) if needs_first else None,
+                has_kl,
             )
         )
         ranks.version = version
+
+    async def _send_loss(self, ranks: RankActors, name: str) -> None:
+        if is_code(name):
+            file, remote_dir = Path(name.rpartition(":")[0]), self._context.transfer.remote_dir
+            await ranks.each(
+                lambda _, actor, slot: actor.use_loss.remote(
+                    name, remote_dir(slot, import_root(file), code_files(file))
+                )
+            )
 
     async def _publish(self, ranks: RankActors, version: int) -> None:
         if self._context.published.is_used:

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import time
 from collections.abc import Awaitable, Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,10 +15,11 @@ from cluster.placement import Share
 from cluster.transfer import RemoteDir, fetched, sending, upload
 from rollouts.base.shared_memory import SharedMemory
 from rollouts.config.schema import Config, TrainConfig
+from rollouts.config.values import moved_code
 from rollouts.models.chat import ChatFormat
 from rollouts.trainer.cold_start.demonstrations import Demonstration
 from rollouts.trainer.micro_batches import MicroBatches
-from rollouts.types.examples import Example, ScoreRequest, Segment, StepMetrics
+from rollouts.types.examples import BatchFacts, Example, ScoreRequest, Segment, StepMetrics
 from rollouts.types.memory_plan import MemoryPlan
 
 Parcels = list[Awaitable[list[Example]]]
@@ -41,6 +42,7 @@ class TrainerActor:
         torch.set_num_threads(share.threads)
         self._config, self._device, self._ranks = config, best_device(), Ranks()
         self._share, self._outbox, self._leads_node = share, SharedMemory(), True
+        self._code = AsyncExitStack()
 
     async def plan(self, model: RemoteDir) -> MemoryPlan:
         from rollouts.models.sizes import plan_for
@@ -95,22 +97,43 @@ class TrainerActor:
         return scores
 
     async def load(
-        self, weights: RemoteDir, optimizer: RemoteDir | None, reduced: MicroBatches | None
+        self,
+        weights: RemoteDir,
+        optimizer: RemoteDir | None,
+        reduced: MicroBatches | None,
+        first: RemoteDir | None,
+        needs_reference: bool,
     ) -> None:
-        """`reduced` has smaller micro-batch sizes, if an earlier trainer ran out of memory."""
+        """`reduced` has smaller micro-batch sizes, if an earlier trainer ran out of memory.
+
+        `first` has version 0, if that is needed and `weights` is a later one.
+        """
         from rollouts.models.loading import empty_caches
         from rollouts.trainer.trainer import Trainer
 
         train, temperature = self._config.train, self._config.sampling.temperature
-        async with fetched(weights) as folder:
+        loaded_for = replace(train, kl_weight=float(needs_reference))
+        async with fetched(weights) as folder, fetched(first) if first else nullcontext() as base:
             self._trainer: Trainer = Trainer(
-                folder, train, temperature, self._device, self._ranks, self._plan, self._leads_node
+                *(folder, loaded_for, temperature, self._device, self._ranks, self._plan),
+                publishes=self._leads_node,
+                first=base,
             )
+        self._trainer.configure(train)
         self._trainer.micro_batches = reduced or self._trainer.micro_batches
         if optimizer:
             async with fetched(optimizer) as folder:
                 self._trainer.load_optimizer(folder)
         empty_caches()
+
+    async def use_loss(self, name: str, code: RemoteDir) -> None:
+        """Imports a user's loss, whose file is in `code`."""
+        from rollouts.trainer.user_loss import load_loss
+
+        if name not in self._trainer.user_losses:
+            folder = await self._code.enter_async_context(fetched(code))
+            own = moved_code(name, lambda file: str(folder / Path(file).relative_to(code.folder)))
+            self._trainer.user_losses[name] = load_loss(own)
 
     async def reload_to_device(self) -> None:
         if self._plan.trainer_leaves:
@@ -128,37 +151,44 @@ class TrainerActor:
             trainer.start_optimizer(train)
         return metrics
 
-    async def update(self, share: Parcels, sampled_tokens: int) -> tuple[StepMetrics, int]:
+    async def update(
+        self, share: Parcels, sampled_tokens: int, facts: BatchFacts
+    ) -> tuple[StepMetrics, int]:
         """Returns the step's metrics, and the micro-batch size in tokens."""
-        metrics = self._trainer.update(await _fetched_share(share), sampled_tokens)
+        metrics = self._trainer.update(await _fetched_share(share), sampled_tokens, facts)
         return metrics, self._trainer.micro_batch_tokens
 
-    async def redo(self, share: Parcels, sampled_tokens: int, old: TrainConfig) -> None:
+    async def redo(
+        self, share: Parcels, sampled_tokens: int, facts: BatchFacts, old: TrainConfig
+    ) -> None:
         """Repeats a committed update, with the `old` settings that it was made with."""
         import torch
 
         torch.set_num_threads(old.threads or self._share.threads)
         self._trainer.configure(replace(old, fused=self._config.train.fused))
-        self._trainer.update(await _fetched_share(share), sampled_tokens)
+        self._trainer.update(await _fetched_share(share), sampled_tokens, facts)
         self._trainer.configure(self._config.train)
         torch.set_num_threads(self._share.threads)
 
-    async def publish(self, file: Path | None, driver: RemoteDir | None, name: str) -> None:
+    async def publish(
+        self, file: Path | None, driver: RemoteDir | None, name: str
+    ) -> dict[str, str]:
         """Writes the weights to `file`, on this node, and sends them to `driver` as `name`.
 
-        A rank that is given neither only takes part in gathering them.
+        A rank that is given neither only helps to gather them. Returns any other files' texts.
         """
         from rollouts.models.loading import chosen_dtype
 
         engine = self._config.engine
         file = file or (self._outbox.path if driver else None)
         dtype = chosen_dtype(engine.dtype, self._device)
-        self._trainer.publish(file, dtype, is_for_server=engine.kind != "embedded")
+        texts = self._trainer.publish(file, dtype, is_for_server=engine.kind != "embedded")
         if file and driver:
             await upload(file, driver, name)
+        return texts
 
-    async def snapshot(self) -> None:
-        self._snapshot = self._trainer.snapshot()
+    async def snapshot(self, first: str) -> None:
+        self._snapshot = self._trainer.snapshot(first)
 
     async def write(self, weights: RemoteDir, optimizer: RemoteDir | None = None) -> float:
         """Saves the last snapshot on a thread, so other calls go on. Returns the seconds taken."""

@@ -43,6 +43,9 @@ class StartEpisode(EpisodeSpec, frozen=True, kw_only=True):
     rank: Rank
     env_seed: int
     sampling_seed: int
+    temperature: float | None = None
+    top_p: float | None = None
+    """This and `temperature` take the place of the config's, for an evaluation."""
     is_last_attempt: bool = False
     is_bundle_kept: bool = False
     preface: str = ""
@@ -123,7 +126,7 @@ class Episode:
             return AttemptFailed(*attempt, str(error), retryable, keeps_turns)
         if not isfinite(self._reward):
             return AttemptFailed(*attempt, f"its reward is {self._reward}", False)
-        return TrajectoryFinished(*attempt, self._reward, stop.value)
+        return TrajectoryFinished(*attempt, self._reward, stop.value, self._context.turns)
 
     async def _play(self) -> StopReason:
         """The result is sent with the last piece, so a resumed attempt always has a turn left."""
@@ -178,14 +181,15 @@ class Episode:
     async def _sample_turn(self) -> None:
         start, context = self._start, self._context
         seed = start.sampling_seed  # varied by segment below, as token positions repeat
-        finished = context.is_turn_over
+        finished, temperature = context.is_turn_over, self._worker_context.sampling.temperature
         while not finished:  # repeats after each move to another engine
             request = Request(
                 stream=self._stream,
                 trajectory=start.trajectory,
                 token_ids=context.ids[:],
                 max_tokens=context.turn_end - len(context.ids),
-                temperature=self._worker_context.sampling.temperature,
+                temperature=temperature if start.temperature is None else start.temperature,
+                top_p=start.top_p,
                 stop_ids=self._chat.stop_ids,
                 seed=derive_seed(seed, context.segment) if context.segment else seed,
                 rank=self._rank,

@@ -1,5 +1,6 @@
 """A run's state, for a person or for a program, during the run or after it."""
 
+from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -7,13 +8,21 @@ import msgspec
 
 from rollouts.analysis.diagnosis import diagnose
 from rollouts.analysis.learning import learning_problems
-from rollouts.analysis.wording import evaluation_line, kv_line, ledger_line
+from rollouts.analysis.wording import (
+    breakdown_line,
+    evaluation_line,
+    kv_line,
+    ledger_line,
+    trainer_line,
+)
 from rollouts.base.terminal import duration, json_text, labelled
+from rollouts.store.breakdown import Breakdown, added_up
 from rollouts.store.claims import has_driver
+from rollouts.store.keeping import best_version
 from rollouts.store.reader import read_run
 from rollouts.store.records import RunState, Status, Timings, UpdateRecord
 from rollouts.store.run_dir import RunDir
-from rollouts.types.examples import LogprobGap
+from rollouts.types.examples import AgeCounts, LogprobGap
 
 
 def status_json(run_dir: RunDir) -> str:
@@ -23,7 +32,9 @@ def status_json(run_dir: RunDir) -> str:
         for update in updates
     ]
     why = {name.lower().replace(" ", "_"): text for name, text in _why(status).items()}
-    more = {"history": history, "engines": timings.engines, "why": why}
+    more: dict[str, object] = {"history": history, "engines": timings.engines, "why": why}
+    more["by_source"] = {name: each.means() for name, each in by_source(status, updates).items()}
+    more["best_version"] = best_version(status.evaluations)
     return json_text(msgspec.to_builtins(status) | more | {"learning": learning_problems(status)})
 
 
@@ -60,7 +71,28 @@ def summary(status: Status, updates: Sequence[UpdateRecord]) -> dict[str, str]:
         lines["Skipped"] = f"{skipped:,} steps, whose gradient was not finite"
     if gaps := [each.metrics.logprob_gap for each in updates if each.metrics.logprob_gap]:
         lines["Gap"] = _gap(gaps)
+    if updates and updates[-1].metrics.entropy is not None:
+        lines["Last update"] = trainer_line(updates[-1].metrics)
+    if ages := gated_by_age(updates):
+        shares = ", ".join(f"{each.gated / each.tokens:.1%} at {each.age}" for each in ages)
+        lines["Gated"] = f"of the tokens in the loss, by age: {shares}"
+    if sources := by_source(status, updates).items():
+        lines["Sources"] = "\n".join(f"{name}: {breakdown_line(each)}" for name, each in sources)
+    if len({each.version for each in status.evaluations}) > 1:
+        lines["Evaluation"] += f"; the best was version {best_version(status.evaluations)}"
     return lines
+
+
+def by_source(status: Status, updates: Sequence[UpdateRecord]) -> dict[str, Breakdown]:
+    return added_up([*(each.by_source for each in updates), status.signs.since_update])
+
+
+def gated_by_age(updates: Sequence[UpdateRecord]) -> list[AgeCounts]:
+    tokens, gated = Counter[int](), Counter[int]()
+    for each in (counts for update in updates for counts in update.metrics.by_age):
+        tokens[each.age] += each.tokens
+        gated[each.age] += each.gated
+    return [AgeCounts(age, tokens[age], gated[age]) for age in sorted(tokens)]
 
 
 def figures(status: Status) -> dict[str, str]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rollouts.inference.protocol import EngineFacts
 from rollouts.scheduler.ledger import Ledger, Outcome
+from rollouts.store.breakdown import Breakdown
 from rollouts.store.records import EvaluationRecord, UpdateRecord
 from rollouts.types.examples import StepMetrics
 from rollouts.types.kv_counters import KvCounters
@@ -50,7 +51,35 @@ def evaluation_line(result: EvaluationRecord, source: str) -> str:
     return (
         f"version {result.version} on {source}: {reward} over {count:,} trajectories"
         + f", of which {result.failed:,} failed" * bool(result.failed)
+        + (f"; standard error {result.standard_error:.3f}" if result.standard_error else "")
+        + "".join(
+            f", pass@{each.k} {each.rate:.3f} ± {each.standard_error:.3f}"
+            for each in result.pass_at
+            if each.standard_error is not None and each.k in (1, result.pass_at[-1].k)
+        )
     )
+
+
+def trainer_line(metrics: StepMetrics) -> str:
+    figures = {
+        "entropy": metrics.entropy,
+        "KL from the sampler": metrics.sampler_kl,
+        "from version 0": metrics.reference_kl,
+        "gradient norm": metrics.grad_norm,
+        "learning rate": metrics.learning_rate,
+    }
+    return ", ".join(f"{name} {each:.3g}" for name, each in figures.items() if each is not None)
+
+
+def breakdown_line(counts: Breakdown) -> str:
+    means = counts.means()
+    shown = {"reward": "reward {:.3f}", "length": "{:,.0f} tokens", "turns": "{:.1f} turns"}
+    shown["no_signal"] = "{:.0%} of groups with no signal"
+    parts = [f"{counts.finished:,} finished"]
+    parts += [text.format(means[name]) for name, text in shown.items() if name in means]
+    parts += [f"{means[f'stop/{name}']:.0%} {name}" for name in counts.stop_reasons]
+    parts += [f"{name} {means[f'part/{name}']:.3g}" for name in counts.parts]
+    return ", ".join(parts)
 
 
 def update_line(update: UpdateRecord, updates: int) -> str:
@@ -64,6 +93,8 @@ def update_line(update: UpdateRecord, updates: int) -> str:
         return f"{line}; the gradient is not finite, so the step was skipped"
     if metrics.teacher_kl is not None:
         line += f", KL from the teachers {metrics.teacher_kl:.3f}"
+    if metrics.skipped_minibatches:
+        line += f", {metrics.skipped_minibatches} minibatches skipped as not finite"
     gap = metrics.logprob_gap
     return line + (f", log-probability gap {gap.mean:.0e}" if gap else "")
 

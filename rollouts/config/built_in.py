@@ -10,6 +10,8 @@ class Loss(NamedTuple):
     function: str
     ratio_bounds: tuple[float, float]
     """The defaults of `train.ratio_min` and `train.ratio_max`."""
+    is_by_trajectory: bool = False
+    """Whether the function needs one trajectory's tokens at a time. That takes one more pass."""
 
 
 BUILT_IN_TOOLS = ("bash", "python", "read_file", "write_file", "edit_file")
@@ -25,4 +27,6 @@ REWARDS = {
 LOSSES = {
     "masked": Loss("rollouts.trainer.loss:masked", (0.5, 2.0)),
     "clip": Loss("rollouts.trainer.loss:clipped", (0.8, 1.2)),
+    "gspo": Loss("rollouts.trainer.loss:gspo", (0.9997, 1.0004), is_by_trajectory=True),
+    "cispo": Loss("rollouts.trainer.loss:cispo", (0.0, 5.0)),
 }

@@ -6,6 +6,7 @@ from math import floor, isfinite
 
 from msgspec import Struct
 
+from rollouts.config.schema import Config
 from rollouts.config.sources.common import SourceConfig
 
 PENALIZED_REWARD = -1.0
@@ -35,6 +36,14 @@ class Budgets(Struct, frozen=True):
 def task_key(row: object) -> str:
     """Hashes a task's row. An id would not do: files may share ids, and reordering changes them."""
     return blake2b(json.dumps(row, sort_keys=True).encode(), digest_size=12).hexdigest()
+
+
+def overlong_penalty(config: Config, sampled_tokens: int) -> float:
+    """DAPO's soft penalty, which grows over the last `overlong_tokens` before the limit."""
+    span, limit = config.effort.overlong_tokens, config.sampling.max_tokens
+    if not (span and limit):
+        return 0.0
+    return config.effort.overlong_penalty * min(1, max(0, 1 - (limit - sampled_tokens) / span))
 
 
 def with_penalty(reward: float, sampled_tokens: int, budget_tokens: int | None) -> float:

@@ -9,17 +9,19 @@ from typing import Any
 from msgspec.structs import replace
 
 from rollouts.base.errors import InputError
-from rollouts.config.built_in import BUILT_IN_TOOLS
+from rollouts.config.built_in import BUILT_IN_TOOLS, LOSSES
 from rollouts.config.rules import check_combinations
 from rollouts.config.schema import (
     ColdStartConfig,
     Config,
     EngineConfig,
     HarnessConfig,
+    TrainConfig,
 )
 from rollouts.config.sources.kinds import Source, check_keys, with_kind
 from rollouts.config.toml import convert, read_table
 from rollouts.config.values import Move, absolute, absolute_code, built_in_or_code, moved_code
+from rollouts.scheduler.advantages import ESTIMATORS
 from rollouts.scheduler.config import ScheduleConfig
 
 
@@ -85,6 +87,7 @@ def anchor(config: Config, folder: Path) -> Config:
         config,
         model=replace(config.model, name=_model(config.model.name, folder)),
         schedule=anchor_schedule(config.schedule, folder),
+        train=_anchor_train(config.train, folder),
         engine=_anchor_engine(config.engine, folder),
         store=replace(config.store, journal_dir=path(config.store.journal_dir)),
         cold_start=replace(
@@ -105,6 +108,14 @@ def _model(name: str, folder: Path) -> str:
     """Returns a local model's absolute path, or a Hugging Face Hub name unchanged."""
     local = absolute(name, folder)
     return local if Path(local).exists() or name[0] in "./~" else name
+
+
+def _anchor_train(train: TrainConfig, folder: Path) -> TrainConfig:
+    return replace(
+        train,
+        advantage=built_in_or_code(train.advantage, ESTIMATORS, "train.advantage", folder),
+        loss=built_in_or_code(train.loss, LOSSES, "train.loss", folder),
+    )
 
 
 def _anchor_engine(engine: EngineConfig, folder: Path) -> EngineConfig:

@@ -1,7 +1,6 @@
 """Refuses a config whose keys are each valid, but do not go together."""
 
 from rollouts.base.errors import InputError
-from rollouts.config.built_in import LOSSES
 from rollouts.config.schema import Config, SandboxConfig
 from rollouts.config.sources.common import SourceConfig
 from rollouts.config.sources.files import AgentSource, FileSource, PromptSource
@@ -9,6 +8,7 @@ from rollouts.config.sources.synthesized import (
     GraphSource,
     SynthesizedSource,
 )
+from rollouts.config.values import is_code
 
 NO_EXAMPLES = (
     "cold_start.steps needs a source of examples: cold_start.chats, cold_start.runs, or a "
@@ -19,10 +19,7 @@ NO_EXAMPLES = (
 def check_combinations(config: Config) -> None:
     _check_purpose(config)
     _check_cold_start(config)
-    if config.train.loss not in LOSSES:
-        raise InputError(
-            f"train.loss: unknown value {config.train.loss!r}. Use one of: {', '.join(LOSSES)}."
-        )
+    _check_training(config)
     for number, source in enumerate(config.tasks):
         _check_source(config, source, f"tasks[{number}]")
         _check_harnesses_of(config, source, f"tasks[{number}]")
@@ -36,6 +33,34 @@ def check_combinations(config: Config) -> None:
         raise InputError("effort.budgets has no effect. Give a [[tasks]] entry a tau or a sigma.")
     if config.teachers:
         _check_teachers(config)
+
+
+def _check_training(config: Config) -> None:
+    train, effort = config.train, config.effort
+    if train.lora_alpha and not train.lora_rank:
+        raise InputError("train.lora_alpha has no effect without train.lora_rank. Set that.")
+    if train.lora_rank and train.kind == "own":
+        raise InputError("train.lora_rank is for the embedded trainer. Yours saves whole models.")
+    if train.lora_rank and config.cold_start.steps:
+        raise InputError(
+            "train.lora_rank: a cold start trains the whole model. Make it in a run of its own, "
+            "with updates = 0, and name that run's checkpoints/v0 in model.name."
+        )
+    for key in ("ratio_min", "ratio_max") if is_code(train.loss) else ():
+        if getattr(train, key) is not None:
+            raise InputError(f"train.{key} has no effect on a loss of your own. Remove it.")
+    if train.minibatches > config.schedule.batch_size:
+        raise InputError(
+            f"train.minibatches: a batch has only {config.schedule.batch_size} trajectories. "
+            "Lower it, or raise schedule.groups_per_update."
+        )
+    if train.keep_best and config.updates and not any(each.eval for each in config.tasks):
+        raise InputError("train.keep_best needs a [[tasks]] entry with eval = true. Add one.")
+    if (effort.overlong_tokens or 0) > (config.sampling.max_tokens or 0):
+        raise InputError(
+            "effort.overlong_tokens are the last before sampling.max_tokens. Set that to at least "
+            f"{effort.overlong_tokens}."
+        )
 
 
 def _check_judged(config: Config, source: SourceConfig, key: str) -> None:

@@ -140,9 +140,21 @@ class TrainConfig(Struct, frozen=True, kw_only=True):
     ranks: Positive = 1
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     learning_rate: NonNegativeFloat = 1e-5
+    warmup_updates: Count = 0
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    weight_decay: NonNegativeFloat = 0.0
+    minibatches: Positive = 1
+    lora_rank: Annotated[int, Meta(ge=1, le=512)] | None = None
+    lora_alpha: Positive | None = None
     keep_checkpoints: Positive | Literal["all"] = 2
+    keep_every: Positive | None = None
+    keep_best: bool = False
     checkpoint_every: Positive | None = None
+    advantage: Text = "rloo"
     loss: Text = "masked"
+    loss_mean: Literal["token", "sequence"] | None = None
+    kl_weight: NonNegativeFloat = 0.0
+    entropy_weight: NonNegativeFloat = 0.0
     ratio_min: Annotated[float, Meta(ge=0, lt=1)] | None = None
     ratio_max: Annotated[float, Meta(gt=1, le=1e18)] | None = None
     beta: NonNegativeFloat = 0.0
@@ -159,6 +171,16 @@ class TrainConfig(Struct, frozen=True, kw_only=True):
         low, high = LOSSES[self.loss].ratio_bounds
         return low if self.ratio_min is None else self.ratio_min, self.ratio_max or high
 
+    @property
+    def means_sequences(self) -> bool:
+        """Whether each trajectory has the same weight in the loss, however long it is."""
+        return (self.loss_mean or ("sequence" if self.loss == "gspo" else "token")) == "sequence"
+
+    @property
+    def trains_zero_advantage(self) -> bool:
+        """Whether the loss may have a term that remains when the advantage is zero."""
+        return bool(self.beta or self.kl_weight or self.entropy_weight or is_code(self.loss))
+
 
 class ColdStartConfig(Struct, frozen=True, kw_only=True):
     steps: Count = 0
@@ -173,6 +195,8 @@ class EffortConfig(Struct, frozen=True, kw_only=True):
     budgets: Text | None = None
     stage_updates: Positive | None = None
     prompt: str = "Effort: {effort}\n\n"
+    overlong_tokens: Positive | None = None
+    overlong_penalty: PositiveFloat = 1.0
 
 
 class TeacherConfig(Struct, frozen=True, kw_only=True):
@@ -307,6 +331,7 @@ class Config(Struct, frozen=True, kw_only=True):
             ),
             curriculum=self.curriculum,
             eval=self.eval,
-            train_zero_advantage=self.train.beta > 0,
+            advantage=self.train.advantage,
+            train_zero_advantage=self.train.trains_zero_advantage,
             evaluating_per_engine=2 * (self.engine.max_batch or 64) * self.is_collecting,
         )

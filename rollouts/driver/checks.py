@@ -3,15 +3,18 @@
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 from rollouts.agent.env_factory import EnvFactory
 from rollouts.agent.protocol import EpisodeSpec
 from rollouts.base.errors import InputError
 from rollouts.base.tether import search_path
-from rollouts.config.schema import Config
+from rollouts.config.advantage import load_estimator
+from rollouts.config.schema import Config, TrainConfig
 from rollouts.config.sources.common import SeededSource, SourceConfig
 from rollouts.config.sources.files import AgentSource, EnvSource, PromptSource
+from rollouts.config.values import is_code
 from rollouts.envs.assignments.catalog import missing_requirement
 from rollouts.envs.user.environment import EnvHosts
 from rollouts.sandbox.bubblewrap import sandbox_problem
@@ -61,6 +64,17 @@ async def check_code(
     finally:
         await factory.close()
     return tuple(by_group)
+
+
+def check_training_code(train: TrainConfig) -> None:
+    """Tries a user's advantage and loss, and finds PEFT. Only a user's loss imports torch."""
+    load_estimator(train.advantage)
+    if train.kind == "embedded" and is_code(train.loss):
+        from rollouts.trainer.user_loss import load_loss
+
+        load_loss(train.loss)
+    if train.kind == "embedded" and train.lora_rank and not find_spec("peft"):
+        raise InputError("train.lora_rank needs PEFT. Install it: pip install 'rollover[lora]'.")
 
 
 def standing_notices(source: SourceConfig, has_group_reward: bool) -> list[str]:

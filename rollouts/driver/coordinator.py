@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
+from math import isfinite
 
 import msgspec
 from msgspec import Raw
@@ -12,9 +13,11 @@ from msgspec.structs import astuple, replace
 from rollouts.agent.episode import StartEpisode
 from rollouts.agent.reports import PieceAdded, Report
 from rollouts.base.seeds import derive_seed
-from rollouts.config.effort import Budgets, with_penalty
+from rollouts.config.advantage import load_estimator
+from rollouts.config.effort import Budgets, overlong_penalty, with_penalty
 from rollouts.config.schema import Config
 from rollouts.config.sources.common import SourceConfig
+from rollouts.driver.breakdowns import count_groups, count_in, data_source_of
 from rollouts.driver.episode_orders import start_orders
 from rollouts.driver.learning_counts import count_parts, count_reward
 from rollouts.driver.pace_tracker import PaceTracker
@@ -32,6 +35,7 @@ from rollouts.scheduler.commands import Command, DrawTask, StartUpdate
 from rollouts.scheduler.config import SchedulerSpec
 from rollouts.scheduler.ranking import Ranking
 from rollouts.scheduler.work import LiveTrajectory
+from rollouts.store.breakdown import Breakdown
 from rollouts.store.records import (
     FORMAT,
     GroupRecord,
@@ -63,7 +67,9 @@ class Coordinator:
             self.status = view.status()
             self.timings = view.meta("timings", Timings)
             self.checkpoint_version = view.checkpoint_version()
-            self.scheduler = restore_scheduler(view, ranking)
+            self.scheduler = restore_scheduler(
+                view, ranking, load_estimator(config.train.advantage)
+            )
             self.spec = view.meta("scheduler_spec", SchedulerSpec)
             self._snapshot_events = view.meta("snapshot", SchedulerSnapshot).events
             self._rewards = view.rewards()
@@ -148,6 +154,8 @@ class Coordinator:
                     task=task,
                     env_seed=derive_seed(self._config.seed, *episode, bits=31),
                     harness=self._config.harness_for(draw.source, draw.index).name,
+                    is_eval=source.eval,
+                    data_source=data_source_of(task),
                     budget_tokens=self._budget_tokens(source, task),
                 )
                 edit.put("groups", key(draw.group), group)
@@ -201,7 +209,10 @@ class Coordinator:
                 self._config.train, threads=threads, micro_batch_tokens=micro_batch_tokens
             ),
             max_context=self.status.max_context,
+            planned_updates=self._config.updates,
+            by_source=counts.since_update,
         )
+        counts.since_update = {}
         with self._committing(snapshot=True) as edit:
             status = self.status
             status.timely_tokens += update.timely_tokens
@@ -273,8 +284,11 @@ class Coordinator:
             self._config.tasks[number],
         )
         count_reward(self.status, source.name, reward, source.eval)
+        group = edit.group(trajectory.group)
+        if isfinite(reward):
+            count_in(self.status, group, Breakdown(rewarded=1, reward=reward))
         if given.function_parts:
-            count_parts(self.status, source.name, given.function_parts)
+            count_parts(self.status, group, given.function_parts)
         return reward
 
     def _record_reward(
@@ -282,6 +296,8 @@ class Coordinator:
     ) -> float:
         budget = edit.group(trajectory.group).budget_tokens if self._budgets else None
         reward = with_penalty(given.value, trajectory.tokens, budget)
+        if not self._config.tasks[source].eval:
+            reward -= overlong_penalty(self._config, trajectory.tokens)
         code = self._rewards.code[source].id if self._rewards.code else None
         record_reward(edit, trajectory.id, reward, given, code)
         return reward
@@ -336,8 +352,8 @@ class Coordinator:
         if isinstance(event, events.TrajectoryFinished) and self.scheduler.is_current(
             event.trajectory, event.attempt
         ):
-            record_finish(edit, event, self.status)
             trajectory = self.scheduler.running()[event.trajectory]
+            record_finish(edit, event, trajectory, self.status)
             if not (group := self.scheduler.group_of(trajectory)).is_judged:
                 reward = self._reward(edit, trajectory, group.source, Reward(event.reward))
                 event = replace(event, reward=reward)
@@ -348,4 +364,5 @@ class Coordinator:
         edit.append("journal", JournalEntry(time.time(), Raw(encode(event)), Raw(encode(commands))))
         for command in commands:
             record_command(edit, command, self._config, self.status)
+        count_groups(edit, commands, self.status)
         return commands

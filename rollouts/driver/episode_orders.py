@@ -25,6 +25,7 @@ def start_orders(
 
     for each, scheduled in trajectories:
         (group, bundle), pieces = group_and_bundle(each.group), view.pieces(each.id)
+        is_eval = config.tasks[group.source].eval
         yield StartEpisode(
             trajectory=each.id,
             attempt=each.attempt,
@@ -36,6 +37,8 @@ def start_orders(
             task=group.task,
             env_seed=group.env_seed,
             sampling_seed=derive_seed(config.seed, each.id, each.attempt),
+            temperature=config.eval.temperature if is_eval else None,
+            top_p=config.eval.top_p if is_eval else None,
             harness=harnesses[group.harness],
             bundle=bundle.data,
             is_bundle_kept=bundle.is_kept,

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from math import isfinite
 
-from rollouts.store.records import SourceCounts, Status, ToolCounts
+from rollouts.driver.breakdowns import count_in
+from rollouts.store.breakdown import Breakdown
+from rollouts.store.records import GroupRecord, SourceCounts, Status, ToolCounts
 from rollouts.types.pieces import Stepped
 
 QUOTED_CHARACTERS = 100
@@ -11,8 +13,8 @@ MAX_PARTS = 32
 """The most reward parts counted per source, since a function may name parts after tasks."""
 
 
-def count_turn(status: Status, turn: Stepped, source: str | None) -> None:
-    """`source` is needed only where the turn was graded."""
+def count_turn(status: Status, turn: Stepped, group: GroupRecord | None) -> None:
+    """`group` is needed only where the turn was graded."""
     counts = status.signs
     counts.turns += 1
     status.cut_turns += bool(turn.is_cut)
@@ -22,22 +24,23 @@ def count_turn(status: Status, turn: Stepped, source: str | None) -> None:
             own = counts.tools.setdefault(call.tool, ToolCounts())
             own.count, own.errors = own.count + 1, own.errors + call.has_failed
             own.last_error = result[:QUOTED_CHARACTERS] if call.has_failed else own.last_error
-    if source is not None:
-        graded = counts.sources.setdefault(source, SourceCounts())
+    if group is not None:
+        graded = counts.sources.setdefault(group.source_name, SourceCounts())
         graded.graded_replies += turn.states_answer is not None
         graded.stated_answers += bool(turn.states_answer)
         if grading := turn.grading:
-            count_parts(status, source, grading.parts | grading.function_parts)
+            count_parts(status, group, grading.parts | grading.function_parts)
             if grading.problem:
                 graded.problems[grading.problem] = graded.problems.get(grading.problem, 0) + 1
 
 
-def count_parts(status: Status, source: str, parts: Mapping[str, float]) -> None:
-    sums = status.signs.sources.setdefault(source, SourceCounts()).parts
+def count_parts(status: Status, group: GroupRecord, parts: Mapping[str, float]) -> None:
+    sums = status.signs.sources.setdefault(group.source_name, SourceCounts()).parts
     for name, value in parts.items():
         if name in sums or len(sums) < MAX_PARTS:
             count, total = sums.get(name, (0, 0.0))
             sums[name] = count + 1, total + value
+    count_in(status, group, Breakdown(parts={e: (1, parts[e]) for e in parts if e in sums}))
 
 
 def count_reward(status: Status, source: str, reward: float, is_eval: bool = False) -> None:

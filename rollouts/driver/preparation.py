@@ -8,12 +8,13 @@ from typing import NamedTuple
 import lmdb
 
 from rollouts.base.errors import InputError, RunError
+from rollouts.config.advantage import load_estimator
 from rollouts.config.code_versions import read_code, reward_code
 from rollouts.config.file import code_paths
 from rollouts.config.ranking import load_ranking
 from rollouts.config.schema import Config
 from rollouts.driver.budgets import estimate_budgets
-from rollouts.driver.checks import check_code, check_needs, standing_notices
+from rollouts.driver.checks import check_code, check_needs, check_training_code, standing_notices
 from rollouts.driver.metrics.boards import check_metrics
 from rollouts.driver.reward_changes import RewardChanges, reward_changes
 from rollouts.scheduler.ranking import Ranking
@@ -82,7 +83,7 @@ def prepare_resumption(run_dir: RunDir, overrides: Sequence[str]) -> Prepared | 
         if is_at_rest and config.updates == status.version:
             return None
         ranking = load_ranking(config.schedule.ranking)
-        scheduler = restore_scheduler(view, ranking)
+        scheduler = restore_scheduler(view, ranking, load_estimator(config.train.advantage))
         files = {number: view.tasks(number) for number in config.task_files}
         sft_data = SftData() if view.checkpoint() else read_sft_data(config, files)
     if config.updates < (begun := scheduler.version + scheduler.is_training):
@@ -130,6 +131,7 @@ def _notices(config: Config, rewards: RewardSetup) -> list[str]:
 def _checked_needs(config: Config, files: TaskFiles) -> dict[str, int]:
     asyncio.run(check_needs(config, needs := needs_of(config, files)))
     check_metrics(config.metrics)
+    check_training_code(config.train)
     return needs
 
 

@@ -7,11 +7,14 @@ from msgspec.structs import replace
 
 from rollouts.agent.reports import PieceAdded
 from rollouts.config.schema import Config
+from rollouts.driver.breakdowns import count_in
+from rollouts.driver.evaluations import count_sample, evaluation_of
 from rollouts.driver.learning_counts import count_turn
 from rollouts.scheduler import commands, events
-from rollouts.scheduler.config import ScheduleConfig
 from rollouts.scheduler.ledger import Outcome
-from rollouts.store.records import EvaluationRecord, Reward, SourceCounts, Status, TrajectoryRecord
+from rollouts.scheduler.work import LiveTrajectory
+from rollouts.store.breakdown import Breakdown
+from rollouts.store.records import Reward, Status, TrajectoryRecord
 from rollouts.store.tables import Edit, key
 from rollouts.types.pieces import Prompted, Sampled, Stepped
 
@@ -32,7 +35,7 @@ def record_piece(edit: Edit, report: PieceAdded, status: Status) -> None:
     elif isinstance(piece, Stepped):
         is_graded = piece.states_answer is not None or piece.grading
         owner = edit.group(edit.trajectory(report.trajectory).group) if is_graded else None
-        count_turn(status, piece, owner.source_name if owner else None)
+        count_turn(status, piece, owner)
     elif isinstance(piece, Prompted):
         number = edit.trajectory(report.trajectory).group
         group, checksum = edit.group(number), zlib.crc32(piece.text.encode())
@@ -42,7 +45,11 @@ def record_piece(edit: Edit, report: PieceAdded, status: Status) -> None:
             edit.put("groups", key(number), group)
 
 
-def record_finish(edit: Edit, event: events.TrajectoryFinished, status: Status) -> None:
+def record_finish(
+    edit: Edit, event: events.TrajectoryFinished, trajectory: LiveTrajectory, status: Status
+) -> None:
+    ended = Breakdown(1, trajectory.tokens, event.turns, {event.stop_reason: 1})
+    count_in(status, edit.group(trajectory.group), ended)
     _change(edit, event.trajectory, stop_reason=event.stop_reason, ended_s=status.elapsed_s)
     status.stop_reasons[event.stop_reason] = status.stop_reasons.get(event.stop_reason, 0) + 1
 
@@ -82,19 +89,9 @@ def record_command(edit: Edit, command: commands.Command, config: Config, status
                 in_baseline=command.in_baseline,
             )
         case commands.RecordEvaluation():
-            name = config.tasks[command.source].name
-            evaluation = EvaluationRecord(
-                version=command.version,
-                source=name,
-                mean_reward=_mean_with_failures(
-                    command, status.signs.sources.get(name, SourceCounts())
-                ),
-                finished=command.finished,
-                failed=command.failed,
-            )
-            status.evaluations.append(evaluation)
+            status.evaluations.append(evaluation_of(command, config, status))
         case commands.SettleTrajectory():
-            _settle(edit, command, schedule, status)
+            _settle(edit, command, config, status)
             if command.trained_at is not None and schedule.max_staleness is not None:
                 oldest = schedule.oldest_trainable(command.trained_at)
                 status.masked_tokens += sum(
@@ -102,13 +99,6 @@ def record_command(edit: Edit, command: commands.Command, config: Config, status
                     for piece in edit.pieces(command.trajectory)
                     if isinstance(piece, Sampled) and piece.version < oldest
                 )
-
-
-def _mean_with_failures(result: commands.RecordEvaluation, counts: SourceCounts) -> float | None:
-    if result.mean_reward is None or not result.failed:
-        return result.mean_reward
-    total = result.mean_reward * result.finished + min(0.0, counts.lowest) * result.failed
-    return total / (result.finished + result.failed)
 
 
 def _start(edit: Edit, command: commands.StartTrajectory, now_s: float) -> None:
@@ -125,9 +115,7 @@ def _start(edit: Edit, command: commands.StartTrajectory, now_s: float) -> None:
     edit.put("trajectories", key(command.trajectory), record)
 
 
-def _settle(
-    edit: Edit, command: commands.SettleTrajectory, schedule: ScheduleConfig, status: Status
-) -> None:
+def _settle(edit: Edit, command: commands.SettleTrajectory, config: Config, status: Status) -> None:
     record = edit.trajectory(command.trajectory)
     record.outcome, record.trained_at = command.outcome, command.trained_at
     record.ended_s = record.ended_s or status.elapsed_s
@@ -135,11 +123,16 @@ def _settle(
         record.reward, record.raw_reward, record.stop_reason = None, None, command.reason
     elif record.stop_reason is None:
         record.stop_reason = command.reason
+    if command.outcome in (Outcome.FAILED, Outcome.COLLECTED):
+        if (group := edit.group(record.group)).is_eval or config.is_collecting:
+            count_sample(status, config, group.source_name, record.group, record.reward)
+        if command.outcome is Outcome.FAILED:
+            count_in(status, group, Breakdown(stop_reasons={"failed": 1}))
     if record.reward is not None and command.outcome is not Outcome.COLLECTED:
         status.signs.unplotted_count += 1
         status.signs.unplotted_reward += record.reward
     if command.outcome is Outcome.TRAINED and command.trained_at is not None:
-        record.oldest_in_loss = schedule.oldest_trainable(command.trained_at)
+        record.oldest_in_loss = config.schedule.oldest_trainable(command.trained_at)
         record.max_context = status.max_context
     edit.put("trajectories", key(command.trajectory), record)
 

@@ -31,6 +31,8 @@ class Request(Struct, frozen=True, kw_only=True):
     token_ids: Sequence[int]
     max_tokens: int
     temperature: float
+    top_p: float | None = None
+    """In place of the config's, for an evaluation."""
     stop_ids: frozenset[int]
     seed: int
     rank: Rank = ()

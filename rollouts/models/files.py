@@ -9,6 +9,7 @@ from rollouts.config.schema import Config
 
 PUBLISHED_FILE = "published.safetensors"
 """The embedded engine's weights file, whose tensors have their in-memory parameter names."""
+ADAPTER_FILE, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _NEEDED = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 
 

@@ -79,11 +79,12 @@ def plan_memory(
     plan = needs.on_gpu() if hardware.kind == "cuda" else needs.on_cpu()
     shortest, memory = min(needs.context, MIN_CONTEXT), _gb(hardware.memory_bytes)
     if users.ranks and plan.trainable_tokens < shortest:
-        state = 16 * sizes.parameters
+        state = needs.state
         spare = max(0, needs.usable - needs.step_scratch - shortest * needs.recomputed_token)
         ranks = max(config.train.ranks + 1, ceil(state / max(spare, needs.usable / 4)))
         more = f"train.ranks = {ranks} with a GPU for each, " * (hardware.kind == "cuda")
         both = 'schedule.placement = "colocated", ' * needs.overlaps
+        both += "LoRA (train.lora_rank), " * (not config.train.lora_rank)
         raise InputError(
             f"model.name: training {sizes.parameters / 1e9:.3g}B parameters takes {_gb(state)} for "
             f"weights, gradients and optimizer alone, and does not fit in this device's {memory}. "
@@ -127,11 +128,18 @@ class _Needs:
         step = 2 * PREFILL_TOKENS[hardware.kind] * sizes.layer_activations * size
         self._engine = self.weights + step + 4 * 4 * self._batch * sizes.vocabulary
         size = hardware.trainer_itemsize
-        self._idle_trainer = users.ranks * 12 * sizes.parameters // config.train.ranks
-        rounded_weights = 2 * sizes.parameters * (size == 2)
-        output_layer = 6 * CHUNK_LOGITS[hardware.kind] + 10 * sizes.vocabulary * sizes.hidden
+        train, trained = config.train, sizes.parameters
+        frozen = 4 * sizes.parameters * bool(train.kl_weight)
+        if train.lora_rank:
+            trained = train.lora_rank * sizes.layers * sizes.layer_activations
+            frozen = sizes.parameters * (size if train.ranks == 1 else 4)
+        self.state = frozen + 16 * trained
+        self._idle_trainer = users.ranks * (frozen + 12 * trained) // train.ranks
+        rounded_weights = 2 * trained * (size == 2)
+        table = sizes.vocabulary * sizes.hidden * (not train.lora_rank)
+        output_layer = 6 * CHUNK_LOGITS[hardware.kind] + 10 * table
         self.step_scratch = users.ranks * (rounded_weights + output_layer)
-        self._training = self._idle_trainer * 16 // 12 + self.step_scratch
+        self._training = users.ranks * self.state // train.ranks + self.step_scratch
         self._kept_token = sizes.layers * sizes.layer_activations * size
         self.recomputed_token = (sizes.layers * sizes.hidden + 2 * sizes.layer_activations) * size
 

@@ -45,9 +45,10 @@ class _Linear(torch.autograd.Function):
         return onednn_linear(inputs, weight, bias)
 
     @staticmethod
-    def backward(context: Any, d_outputs: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def backward(context: Any, d_outputs: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = context.saved_tensors
         d_rows, rows = d_outputs.flatten(0, -2), inputs.flatten(0, -2)
         d_bias = d_rows.sum(0) if context.needs_input_grad[2] else None
         # With both sides transposed, oneDNN would copy one, and then BLAS is as fast.
-        return onednn_linear(d_outputs, weight.T), d_rows.T @ rows, d_bias
+        d_weight = d_rows.T @ rows if context.needs_input_grad[1] else None
+        return onednn_linear(d_outputs, weight.T), d_weight, d_bias

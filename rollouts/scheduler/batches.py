@@ -8,6 +8,11 @@ from rollouts.scheduler.config import SchedulerSpec
 from rollouts.scheduler.ledger import Outcome
 from rollouts.scheduler.work import LiveTrajectory, Work
 
+SAME_REWARDS = (
+    "siblings earn the same reward{last}, so every advantage is zero. Check the reward, or use "
+    "tasks that the model sometimes solves"
+)
+
 
 class PendingBatch(Struct):
     version: int
@@ -22,10 +27,7 @@ class PendingBatch(Struct):
     def why_no_signal(self) -> str:
         if any(map(_has_advantage, self.trajectories)):
             return "every trajectory with an advantage was older than schedule.max_staleness"
-        return (
-            f"siblings earn the same reward (last {self.trajectories[-1].reward:g}), so every "
-            "advantage is zero. Check the reward, or use tasks that the model sometimes solves"
-        )
+        return SAME_REWARDS.format(last=f" (last {self.trajectories[-1].reward:g})")
 
     def update(self, spec: SchedulerSpec) -> StartUpdate:
         cutoff = self.version - spec.schedule.overdue_age

@@ -18,6 +18,7 @@ class ScheduleConfig(Struct, frozen=True, kw_only=True):
     placement: Literal["colocated", "disaggregated"] = "colocated"
     pause_fraction: Annotated[float, Meta(gt=0, le=1)] = 0.5
     ranking: str | None = None
+    refill: bool = False
 
     @property
     def batch_size(self) -> int:
@@ -50,6 +51,8 @@ class EvalConfig(Struct, frozen=True, kw_only=True):
     every: Positive = 10
     samples: Positive = 1
     max_wait_s: Annotated[float, Meta(ge=0, le=1e9)] = 3600.0
+    temperature: Annotated[float, Meta(ge=0, le=1e18)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
 
 
 class SourceSpec(Struct, frozen=True, kw_only=True):
@@ -70,6 +73,8 @@ class SchedulerSpec(Struct, frozen=True, kw_only=True):
     sources: tuple[SourceSpec, ...] = (SourceSpec(),)
     curriculum: CurriculumConfig = CurriculumConfig()
     eval: EvalConfig = EvalConfig()
+    advantage: str = "rloo"
+    """A built-in estimator, or the name of the one that the scheduler is given."""
     train_zero_advantage: bool = False
     """Whether the loss has a term that remains when the advantage is zero."""
     evaluating_per_engine: int = 0

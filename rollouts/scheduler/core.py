@@ -13,7 +13,8 @@ import msgspec
 from msgspec.structs import replace
 
 from rollouts.scheduler import commands, events
-from rollouts.scheduler.batches import PendingBatch
+from rollouts.scheduler.advantages import ESTIMATORS, Estimator, rloo
+from rollouts.scheduler.batches import SAME_REWARDS, PendingBatch
 from rollouts.scheduler.config import SchedulerSpec
 from rollouts.scheduler.dispatch import Dispatch
 from rollouts.scheduler.follower import Follower
@@ -39,15 +40,20 @@ class Scheduler:
         ranking: Ranking | None = None,
         policy: Policy | None = None,
         snapshot: bytes | None = None,
+        estimator: Estimator | None = None,
     ) -> None:
-        """`ranking` and `policy` take the place of those that `spec` implies."""
+        """`ranking` and `policy` take the place of those that `spec` implies.
+
+        `estimator` gives the advantages while the spec names none that is built in.
+        """
         self._policy = policy or choose_policy(spec.schedule)
         self._state = State(spec, Intake.of(spec))
         if snapshot is not None:
             state, kept = msgspec.msgpack.decode(snapshot, type=tuple[State, msgspec.Raw])
             self._state, self._policy = state, msgspec.msgpack.decode(kept, type=type(self._policy))
-        self._spec = self._state.spec
         self._work, self._intake = self._state.work, self._state.intake
+        self._own_estimator = estimator or rloo
+        self._apply_spec()
         self._commands: list[commands.Command] = []
         self._emit = self._commands.append
         self._dispatch = Dispatch(
@@ -125,7 +131,7 @@ class Scheduler:
         for event, decided in journal:
             follower.follow(event, decided)
         follower.finish()
-        self._spec = self._state.spec
+        self._apply_spec()
         if isinstance(self._policy, Barrier):
             self._policy.pause_at = None  # the work in flight begins an iteration
 
@@ -153,6 +159,11 @@ class Scheduler:
         decided = self._commands.copy()
         self._commands.clear()
         return decided
+
+    def _apply_spec(self) -> None:
+        self._spec = spec = self._state.spec
+        self._work.use_estimator(ESTIMATORS.get(spec.advantage, self._own_estimator))
+        self._work.refills = spec.schedule.refill
 
     def _apply(self, event: events.RunEvent) -> None:
         state, fleet = self._state, self._work.fleet
@@ -192,7 +203,8 @@ class Scheduler:
     def _resume(self, event: events.RunResumed) -> None:
         state, fleet = self._state, self._work.fleet
         state.resumes = event.number
-        state.spec = self._spec = event.spec
+        state.spec = event.spec
+        self._apply_spec()
         for engine in list(fleet.engines):
             fleet.lose(engine)
         for source in event.new_rewards:
@@ -202,6 +214,7 @@ class Scheduler:
             self._emit(group.to_judge("it had not been judged as the run stopped"))
         if state.phase is Phase.ENDED:
             state.batches_without_signal = state.skipped_steps = state.failures_in_a_row = 0
+            self._work.flat_in_a_row = 0
         if state.batch:
             reason = "it had not been committed as the run stopped"
             self._emit(replace(state.batch.update(self._spec), reason=reason))
@@ -236,12 +249,17 @@ class Scheduler:
                 self._intake.begin_evaluation(self._spec, state.version)
         if self._intake.evaluation:
             self._intake.draw_for_evaluation(self._spec.eval.samples, self.concurrency, self._emit)
+        most_flat = MAX_BATCHES_WITHOUT_SIGNAL * self._spec.schedule.groups_per_update
         # An update waits for an evaluation, whose engines must stay on one version.
         while state.phase is Phase.SAMPLING and not self._intake.evaluation:
             if state.version >= self._spec.updates:
                 self._end(True, f"reached version {state.version}")
             elif batch := self._policy.next_batch(self._work, state.version, self._emit):
                 self._start_update(batch)
+            elif (flat := self._work.flat_in_a_row) >= most_flat:
+                self._end(
+                    False, f"{flat} groups in a row had no signal: {SAME_REWARDS.format(last='')}"
+                )
             else:
                 break
         # Not while loading, or the first engine to finish would get everything.

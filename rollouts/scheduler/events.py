@@ -56,6 +56,7 @@ class TrajectoryFinished(AttemptEvent, frozen=True, tag="TrajectoryFinished"):
     reward: float
     """Ignored if a judge gives the reward."""
     stop_reason: str
+    turns: int = 0
 
 
 class AttemptFailed(AttemptEvent, frozen=True, tag="AttemptFailed"):

@@ -55,7 +55,9 @@ class Barrier(Struct):
     config: ScheduleConfig
     fraction: float
     pause_at: int | None = None
-    """The value of `Work.ended` at which to pause. None between iterations."""
+    """The value of `_ended` at which to pause. None between iterations."""
+    refilled: int = 0
+    """How many of `Work.flat_groups` have had another admitted in their place."""
 
     def samples_while_training(self) -> bool:
         return False
@@ -70,23 +72,29 @@ class Barrier(Struct):
         pass
 
     def groups_to_admit(self, work: Work, version: int) -> int:
-        if self.pause_at is not None and (work.active or work.ready):
-            return 0
         groups = max(0, self.config.batch_size - work.active) // self.config.group_size
+        owed = work.flat_groups - self.refilled
+        if self.pause_at is not None and (work.active or work.ready or owed):
+            self.refilled += min(owed, groups)
+            return min(owed, groups)
+        self.refilled = work.flat_groups
         active = work.active + groups * self.config.group_size
         # Rounded first, because 0.28 * 25 is a little over 7 in floating point.
-        self.pause_at = work.ended + ceil(round(self.fraction * active, 9))
+        self.pause_at = self._ended(work) + ceil(round(self.fraction * active, 9))
         return groups
 
     def awaited(self, work: Work) -> int:
-        return max(1, (self.pause_at or 0) - work.ended)
+        return max(1, (self.pause_at or 0) - self._ended(work))
 
     def next_batch(self, work: Work, version: int, emit: Emit) -> PendingBatch | None:
-        if self.pause_at is None or work.ended < self.pause_at or not work.ready:
+        if self.pause_at is None or self._ended(work) < self.pause_at or not work.ready:
             return None
         self.pause_at = None
         reason = f"{self.fraction:.0%} of the iteration's trajectories have ended"
         return PendingBatch(version, work.take(len(work.ready)), reason)
+
+    def _ended(self, work: Work) -> int:
+        return work.ended - self.config.group_size * work.flat_groups
 
 
 class Rollover(Struct):

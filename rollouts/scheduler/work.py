@@ -7,10 +7,11 @@ baseline that waited for a member, or saw later siblings, would depend on that m
 
 import heapq
 from collections.abc import Sequence
+from statistics import fmean
 
 from msgspec import Struct, field
 
-from rollouts.scheduler.advantages import baseline
+from rollouts.scheduler.advantages import MIN_ADVANTAGE, Estimator, others_of, rloo
 from rollouts.scheduler.commands import (
     CancelTrajectory,
     Emit,
@@ -68,7 +69,7 @@ class Group(Struct, gc=False, kw_only=True):
         return JudgeGroup(self.id, tuple(member.id for member in self.held), reason)
 
 
-class Work(Struct):
+class Work(Struct, dict=True):
     ledger: Ledger = field(default_factory=Ledger)
     fleet: Fleet = field(default_factory=Fleet)
     running: dict[int, LiveTrajectory] = {}
@@ -91,6 +92,18 @@ class Work(Struct):
     """The groups that can become overdue, by their oldest version."""
     changed: dict[int, None] = {}
     """The running groups whose ranks may have changed since the last update began."""
+    refills: bool = False
+    """Whether a group with no signal is settled at once, and takes no place in a batch."""
+    flat_groups: int = 0
+    """How many groups have been settled so."""
+    flat_in_a_row: int = 0
+
+    def use_estimator(self, estimator: Estimator) -> None:
+        """A snapshot does not hold it."""
+        vars(self)["_estimate"] = estimator
+
+    def _estimate(self, reward: float, others: list[float]) -> float:
+        return rloo(reward, others)
 
     def admit(self, group: Group, engine: int) -> None:
         group.order, self.started_groups = self.started_groups, self.started_groups + 1
@@ -146,7 +159,7 @@ class Work(Struct):
             emit(ReleaseTrajectory(trajectory.id, None, None, False, "a teacher will score it"))
             self.date_again(group)
         elif group.frozen is not None:
-            self._release(trajectory, group, "it finished after its group was split", emit)
+            self._release([trajectory], group, "it finished after its group was split", emit)
         else:
             group.held.append(trajectory)
             self._freeze_if_complete(group, emit)
@@ -257,16 +270,28 @@ class Work(Struct):
     def _freeze(self, group: Group, reason: str, emit: Emit) -> None:
         self.unlist(group)
         group.frozen = {member.id: member.reward for member in group.held}
-        for member in group.held:
-            self._release(member, group, reason, emit)
+        self._release(group.held, group, reason, emit)
         group.held.clear()
 
-    def _release(self, trajectory: LiveTrajectory, group: Group, reason: str, emit: Emit) -> None:
-        number, frozen = trajectory.id, group.frozen or {}
-        expected = baseline(number, frozen, group.prior)
-        trajectory.advantage = trajectory.reward - expected
-        self._make_ready(trajectory, group)
-        emit(ReleaseTrajectory(number, expected, trajectory.advantage, number in frozen, reason))
+    def _release(
+        self, members: Sequence[LiveTrajectory], group: Group, reason: str, emit: Emit
+    ) -> None:
+        frozen = group.frozen or {}
+        for each in members:
+            others = others_of(each.id, frozen, group.prior)
+            each.advantage = self._estimate(each.reward, others)
+            emit(
+                ReleaseTrajectory(each.id, fmean(others), each.advantage, each.id in frozen, reason)
+            )
+        if self.refills and members and all(abs(e.advantage) < MIN_ADVANTAGE for e in members):
+            self.flat_groups += not group.running
+            self.flat_in_a_row += not group.running
+            for each in members:
+                self._set_aside(each, group, Outcome.NO_SIGNAL, "its group has no signal", emit)
+            return
+        for each in members:
+            self.flat_in_a_row = 0
+            self._make_ready(each, group)
 
     def _make_ready(self, trajectory: LiveTrajectory, group: Group) -> None:
         self.unreleased[group.source] -= 1

@@ -6,8 +6,8 @@ It follows the real path. The driver is taken to be on a node with ranks, with t
 from math import ceil
 from typing import NamedTuple
 
-BATCH_TOKEN_BYTES = 12
-"""At most: a token's id and, if it is a target, its position and its log-probability."""
+BATCH_TOKEN_BYTES = 14
+"""At most: a token's id and, if it is a target, its position, log-probability and age."""
 BATCH_TOKEN_S = 1e-7
 """The driver's time to put a token in Ray's object store. It has read the token beforehand."""
 CHECKPOINT_BYTES = 12

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from rollouts.config.schema import Config, TrainConfig
 from rollouts.scheduler.advantages import MIN_ADVANTAGE
-from rollouts.scheduler.commands import Member, StartUpdate
+from rollouts.scheduler.commands import StartUpdate
 from rollouts.store.records import UpdateRecord
 from rollouts.store.rows import decoded, stored_row
 from rollouts.store.tables import View
@@ -36,15 +36,20 @@ class SegmentTokens:
             self.logprobs += array("f", piece.logprobs)
         self.token_ids += array("i", piece.token_ids)
 
-    def example(self, advantage: float, update: StartUpdate) -> Example:
+    def example(self, advantage: float, update: StartUpdate, place: int) -> Example:
         first = bisect_left(self.versions, update.oldest_version)  # versions never go back
         return Example(
             token_ids=self.token_ids,
             targets=self.positions[first:],
             logprobs=self.logprobs[first:],
             advantage=advantage,
-            fresh=len(self.versions) - bisect_left(self.versions, update.version),
+            ages=_ages(self.versions[first:], update.version),
+            trajectory=place,
         )
+
+
+def _ages(versions: Sequence[int], version: int) -> "array[int]":
+    return array("H", (version - np.asarray(versions)).clip(0, 2**16 - 1).astype("H").tobytes())
 
 
 def read_segments(view: View, trajectory: int) -> list[SegmentTokens]:
@@ -57,13 +62,14 @@ def read_segments(view: View, trajectory: int) -> list[SegmentTokens]:
 
 
 def examples_of(
-    segments: Sequence[SegmentTokens], member: Member, update: StartUpdate, max_context: int = 0
+    segments: Sequence[SegmentTokens], place: int, update: StartUpdate, max_context: int = 0
 ) -> dict[Segment, Example]:
-    """Returns a member's examples in order. Segments with no token in the loss are left out."""
+    """The examples of the member at `place`. Segments with no token in the loss are left out."""
+    member = update.members[place]
     return {
         (member.trajectory, number): example
         for number, segment in enumerate(segments if member.in_loss else ())
-        if (example := segment.example(member.advantage, update).within(max_context)).targets
+        if (example := segment.example(member.advantage, update, place).within(max_context)).targets
     }
 
 
@@ -87,7 +93,7 @@ def segment_examples(row: Trajectory, oldest_version: int = 0) -> list[Example]:
     """Returns an example for each segment of a row with a token of `oldest_version` or later."""
     examples = []
     for part in row.segments():
-        places = enumerate(row.versions[part])
+        places = enumerate(versions := row.versions[part])
         targets = [
             at for at, version in places if version is not None and version >= oldest_version
         ]
@@ -98,6 +104,7 @@ def segment_examples(row: Trajectory, oldest_version: int = 0) -> list[Example]:
             logprobs=[logprobs[at] or 0.0 for at in targets],
             advantage=row.advantage or 0.0,
             teacher_logprobs=[taught[at] or 0.0 for at in targets] if taught else [],
+            ages=_ages([versions[at] or 0 for at in targets], row.trained_at or 0),
         )
         examples += [example] * bool(targets)
     return examples
@@ -109,9 +116,11 @@ def examples_again(
     """Rebuilds the examples of a committed update. A skipped step has none."""
     oldest = config.schedule.oldest_trainable(batch.version)
     examples = (
-        example.within(update.max_context)
-        for each in ([] if update.metrics.skipped else batch.trajectories)
-        if each.teacher_logprobs or train.beta > 0 or abs(each.advantage or 0) >= MIN_ADVANTAGE
+        replace(example.within(update.max_context), trajectory=place)
+        for place, each in enumerate([] if update.metrics.skipped else batch.trajectories)
+        if each.teacher_logprobs
+        or train.trains_zero_advantage
+        or abs(each.advantage or 0) >= MIN_ADVANTAGE
         for example in segment_examples(each, oldest)
     )
     return [each for each in examples if each.targets]

@@ -11,8 +11,9 @@ from rollouts.base.durable import Fingerprint
 from rollouts.config.code_versions import RewardCode
 from rollouts.config.schema import TrainConfig
 from rollouts.scheduler.ledger import Ledger, Outcome
+from rollouts.store.breakdown import Breakdown
 from rollouts.store.pace import Pace, Period
-from rollouts.types.examples import StepMetrics
+from rollouts.types.examples import BatchFacts, StepMetrics
 from rollouts.types.kv_counters import KvCounters
 from rollouts.types.memory_plan import MemoryPlan
 from rollouts.types.pieces import (
@@ -50,6 +51,8 @@ class GroupRecord(Struct, kw_only=True):
     task: Task
     env_seed: int
     harness: str = ""
+    is_eval: bool = False
+    data_source: str | None = None
     budget_tokens: int | None = None
     """A member that samples more is penalized."""
     prompts: set[int] = set()
@@ -121,6 +124,32 @@ class UpdateRecord(Struct, frozen=True, kw_only=True):
     train: TrainConfig
     """The settings used, with threads and micro-batch size, which bit-exact replay needs."""
     max_context: int = 0
+    planned_updates: int = 0
+    """The run's `updates` at the time, which the learning rate's schedule depends on."""
+    by_source: dict[str, Breakdown] = {}
+    """What ended since the update before, for each source and each "source/data_source"."""
+
+    @property
+    def facts(self) -> BatchFacts:
+        return BatchFacts(len(self.trajectories), self.version, self.planned_updates)
+
+
+class PassRate(Struct, frozen=True):
+    k: int
+    rate: float
+    standard_error: float | None
+
+
+class EvaluationTally(Struct):
+    """One source's part of the evaluation that is under way."""
+
+    unfinished: dict[str, list[float | None]] = {}
+    """The rewards so far of each group that has samples left."""
+    by_passes: dict[int, int] = {}
+    """How many tasks have had so many samples pass."""
+    total: float = 0.0
+    squares: float = 0.0
+    """This and `total` are sums over the tasks' mean rewards."""
 
 
 class EvaluationRecord(Struct, frozen=True, kw_only=True):
@@ -130,6 +159,8 @@ class EvaluationRecord(Struct, frozen=True, kw_only=True):
     """The mean, counting a failure as 0, or as the source's lowest reward so far if lower."""
     finished: int
     failed: int
+    standard_error: float | None = None
+    pass_at: tuple[PassRate, ...] = ()
 
 
 class EngineRecord(Struct, frozen=True, kw_only=True):
@@ -181,6 +212,8 @@ class LearningCounts(Struct):
     turns: int = 0
     tools: dict[str, ToolCounts] = {}
     sources: dict[str, SourceCounts] = {}
+    since_update: dict[str, Breakdown] = {}
+    evaluating: dict[str, EvaluationTally] = {}
     unplotted_count: int = 0
     unplotted_reward: float = 0.0
     """The total reward of settled trajectories that no update's mean includes yet."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import replace
 
+from rollouts.scheduler.advantages import Estimator
 from rollouts.scheduler.commands import Command, RankTrajectory, StartTrajectory
 from rollouts.scheduler.config import SchedulerSpec
 from rollouts.scheduler.core import Scheduler
@@ -14,7 +15,9 @@ from rollouts.store.records import SchedulerSnapshot
 from rollouts.store.tables import View
 
 
-def restore_scheduler(view: View, ranking: Ranking | None) -> Scheduler:
+def restore_scheduler(
+    view: View, ranking: Ranking | None, estimator: Estimator | None = None
+) -> Scheduler:
     """Restores the scheduler. If this revision would decide differently, the journal wins."""
     snapshot = view.meta("snapshot", SchedulerSnapshot)
     spec = view.meta("scheduler_spec", SchedulerSpec)
@@ -24,10 +27,10 @@ def restore_scheduler(view: View, ranking: Ranking | None) -> Scheduler:
         for _, entry in view.journal(snapshot.events):
             yield events.decode(entry.event), commands.decode(entry.commands)
 
-    scheduler = Scheduler(spec, ranking, snapshot=snapshot.state)
+    scheduler = Scheduler(spec, ranking, snapshot=snapshot.state, estimator=estimator)
     for event, then in journal():
         if then != (now := scheduler.handle(event)) and _unranked(then) != _unranked(now):
-            scheduler = Scheduler(spec, ranking, snapshot=snapshot.state)
+            scheduler = Scheduler(spec, ranking, snapshot=snapshot.state, estimator=estimator)
             scheduler.follow(journal())
             break
     return scheduler

@@ -1,6 +1,6 @@
 """Where things lie in a run's directory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -125,11 +125,14 @@ class RunDir:
             raise InputError(f"{file}: is missing or damaged. Restore it from a copy.")
         return file
 
-    def prune(self, version: int, keep: int | str) -> None:
-        """Up to `version`, deletes all but v0, the newest `keep` and the newest optimizer."""
+    def prune(
+        self, version: int, keep: int | str, is_spared: Callable[[int], bool] = lambda _: False
+    ) -> None:
+        """Up to `version`, keeps v0, the newest `keep`, the spared and the newest optimizer."""
         found = sorted(each for each in _versions(self.checkpoints) if 0 < each[0] <= version)
-        for _, folder in found[:-keep] if isinstance(keep, int) else ():
-            remove(folder)
+        for number, folder in found[:-keep] if isinstance(keep, int) else ():
+            if not is_spared(number):
+                remove(folder)
         version = found[-1][0] if found else 0
         for number, folder in _versions(self.optimizers):
             if number < version:

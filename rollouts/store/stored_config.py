@@ -11,9 +11,10 @@ from msgspec.structs import replace
 
 from rollouts.base.errors import InputError
 from rollouts.config.file import anchor, code_paths, config_of, with_code_moved
-from rollouts.config.schema import Config
+from rollouts.config.schema import Config, TrainConfig
 from rollouts.config.toml import overridden
-from rollouts.config.values import moved_code
+from rollouts.config.values import is_code, moved_code
+from rollouts.store.records import UpdateRecord
 from rollouts.store.run_dir import RunDir
 from rollouts.store.tables import View
 
@@ -26,7 +27,7 @@ CHANGEABLE_ON_RESUME = (
     *("sampling.max_*", "tasks.*.confined", "tasks.*.agent_*", "tasks.*.group_reward"),
     "eval.max_wait_s",
 )
-_NEVER_CHANGEABLE = ("train.kind", "sandbox.kind")
+_NEVER_CHANGEABLE = ("train.kind", "sandbox.kind", "train.lora_rank", "train.lora_alpha")
 
 
 def stored_config(view: View, overrides: Sequence[str], changeable: Sequence[str]) -> Config:
@@ -77,14 +78,24 @@ def located(config: Config, view: View, run_dir: RunDir) -> Config:
         found = (each for each in places if each.exists() or each == crawled_later)
         return str(next(found, file))
 
-    config, ranking = with_code_moved(config, find), config.schedule.ranking
+    config, ranking, train = with_code_moved(config, find), config.schedule.ranking, config.train
     return replace(
         config,
         model=replace(config.model, name=find(config.model.name)),
+        train=replace(
+            train, **{e: moved_code(getattr(train, e), find) for e in ("loss", "advantage")}
+        ),
         schedule=replace(config.schedule, ranking=ranking and moved_code(ranking, find)),
         tasks=tuple(each.with_data_moved(find) for each in config.tasks),
         teachers=tuple(replace(e, model=e.model and find(e.model)) for e in config.teachers),
     )
+
+
+def settings_of(update: UpdateRecord, config: Config) -> TrainConfig:
+    """The settings that an update was made with. A user's loss is taken from where it is now."""
+    loss = config.train.loss
+    is_same = is_code(loss) and Path(loss).name == Path(update.train.loss).name
+    return replace(update.train, loss=loss) if is_same else update.train
 
 
 def _original_run_dir(config: Config, view: View, here: Path, folder: Path) -> Path:

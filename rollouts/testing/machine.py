@@ -28,6 +28,7 @@ _SCHEDULES = st.builds(
     overdue=st.sampled_from(["split", "split", "hold", "wait", "drop"]),
     max_staleness=st.sampled_from([None, 1, None, 2, None, 0]),
     placement=st.sampled_from(["colocated", "disaggregated"]),
+    refill=st.sampled_from([False, False, True]),
     pause_fraction=st.sampled_from([0.5, 0.1, 1.0]),
 )
 _TRAINED = (SourceSpec(tasks=3), SourceSpec(weight=2.0))

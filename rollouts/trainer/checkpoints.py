@@ -25,8 +25,9 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from rollouts.models.devices import synchronize
-from rollouts.models.files import shard_file
+from rollouts.models.files import ADAPTER_CONFIG, ADAPTER_FILE, shard_file
 from rollouts.models.loading import HOST
+from rollouts.models.lora import adapter_weights
 from rollouts.models.published import WeightFiles, named_weights, published_dtype
 from rollouts.models.untrained import INDEX_FILE, UntrainedParts
 from rollouts.trainer.ranks import Ranks, as_shard_of, local_shard, own_rows, whole
@@ -46,11 +47,15 @@ class TrainerState:
         tokenizer: Any,
         optimizer: Optimizer,
         ranks: Ranks,
+        adapter_config: str | None,
     ) -> None:
-        self._untrained = untrained
+        """With `adapter_config`, the adapter is saved, by rank 0, in place of its weights."""
+        self._untrained, self._adapter_config = untrained, adapter_config
         self._model, self._tokenizer, self._ranks = model, tokenizer, ranks
         self._weights = {name: each.detach() for name, each in named_weights(model).items()}
-        if ranks.size > 1:
+        if adapter_config:
+            self._weights = {n: e.detach().clone() for n, e in adapter_weights(model).items()}
+        elif ranks.size > 1:
             self._weights = _own_layers(model, ranks)
             sizes = {name: each.nbytes for name, each in self._weights.items()}
             self._files = ranks.gather((shard_file("model", *ranks), sizes))
@@ -75,7 +80,7 @@ class TrainerState:
         """
         self.wait_until_on_host()
         for parameter in model.parameters() if self._shares_memory else ():
-            if self._ranks.size == 1:
+            if self._ranks.size == 1 and not self._adapter_config:
                 parameter.data = parameter.data.clone()
             state = optimizer.state.get(parameter, {})
             state.update({key: value.clone() for key, value in state.items()})
@@ -84,16 +89,21 @@ class TrainerState:
         """Writes this rank's files with no collective call, and then frees the snapshot."""
         self.wait_until_on_host()
         weights.mkdir(exist_ok=True)
-        if self._ranks.size == 1:
+        if self._adapter_config:
+            if not self._ranks.own:
+                save_file(self._weights, weights / ADAPTER_FILE, metadata={"format": "pt"})
+                (weights / ADAPTER_CONFIG).write_text(self._adapter_config)
+        elif self._ranks.size == 1:
             self._model.save_pretrained(weights, state_dict=self._weights)
         else:
             self._write_own_layers(weights)
         if not self._ranks.own:
             self._tokenizer.save_pretrained(weights)
             self._untrained.add_to(weights)
-        if optimizer:
+        if optimizer and not (self._adapter_config and self._ranks.own):
             optimizer.mkdir(exist_ok=True)
-            save_file(self._moments, optimizer / shard_file("adamw", *self._ranks))
+            ranks = Ranks() if self._adapter_config else self._ranks
+            save_file(self._moments, optimizer / shard_file("adamw", *ranks))
         self._weights, self._moments, self._shares_memory = {}, {}, False
 
     def _copy_to_host(self, device: torch.device) -> None:
@@ -146,6 +156,12 @@ def publish(
     else:
         layout = layers(lambda each, kind: torch.empty(each.shape, dtype=kind, device="meta"))
         files.write(file, dict(layout), values)
+
+
+def publish_adapter(model: PreTrainedModel, files: WeightFiles, file: Path) -> None:
+    """In float32, as it is small."""
+    weights = {name: each.detach() for name, each in adapter_weights(model).items()}
+    files.write(file, weights, weights.values())
 
 
 def load_optimizer(

@@ -1,15 +1,10 @@
-"""The policy losses, as sums over tokens, and the advantage of a distilled token.
+"""The terms of the policy loss, each as a value for every token. The caller takes their mean."""
 
-The caller divides by the sampled tokens of the whole batch, so that micro-batches add up.
-"""
-
-from pkgutil import resolve_name
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from rollouts.config.built_in import LOSSES
 from rollouts.config.schema import TrainConfig
 
 MAX_LOG_RATIO = 20.0
@@ -18,21 +13,9 @@ MAX_LOG_RATIO = 20.0
 
 class Gains(NamedTuple):
     gain: Tensor
+    """What the update raises."""
     gate: Tensor
-    """True where a token's gain has a gradient."""
-
-
-def policy_loss(log_ratio: Tensor, advantages: Tensor, config: TrainConfig) -> Tensor:
-    """`-sum(gain) + beta * sum(log(ratio) ** 2)`, with each token's gain from the config's loss."""
-    return (
-        -token_gains(log_ratio, advantages, config).gain.sum()
-        + config.beta * log_ratio.square().sum()
-    )
-
-
-def token_gains(log_ratio: Tensor, advantages: Tensor, config: TrainConfig) -> Gains:
-    gains: Gains = resolve_name(LOSSES[config.loss].function)(log_ratio, advantages, config)
-    return gains
+    """False where a token was masked or clipped for its importance ratio."""
 
 
 def masked(log_ratio: Tensor, advantages: Tensor, config: TrainConfig) -> Gains:
@@ -50,9 +33,34 @@ def clipped(log_ratio: Tensor, advantages: Tensor, config: TrainConfig) -> Gains
     return Gains(kept * advantages, gate)
 
 
+def gspo(log_ratio: Tensor, advantages: Tensor, config: TrainConfig) -> Gains:
+    """PPO's loss on the geometric mean of one trajectory's ratios.
+
+    This is the paper's form for tokens, which also allows each its own advantage.
+    """
+    own_gradient = log_ratio - log_ratio.detach()
+    return clipped(log_ratio.detach().mean() + own_gradient, advantages, config)
+
+
+def cispo(log_ratio: Tensor, advantages: Tensor, config: TrainConfig) -> Gains:
+    """MiniMax-M1's loss: REINFORCE, weighted by a clipped ratio. No token loses its gradient."""
+    ratio = log_ratio.detach().exp()
+    weight = ratio.clamp(*config.ratio_bounds)
+    return Gains(weight * advantages * (1 + log_ratio - log_ratio.detach()), weight == ratio)
+
+
 def _gated_ratio(log_ratio: Tensor, gate: Tensor) -> Tensor:
     """Masks before `exp`, since a ratio that overflowed would turn its zero gradient into NaN."""
     return torch.where(gate, log_ratio, 0.0).clamp(max=MAX_LOG_RATIO).exp()
+
+
+def reference_kl(logprobs: Tensor, reference: Tensor, log_ratio: Tensor) -> Tensor:
+    """The k3 estimate of KL(policy || reference), times the importance ratio.
+
+    With that ratio, the estimate and its gradient are unbiased whichever version sampled a token.
+    """
+    gap = (reference - logprobs).clamp(max=MAX_LOG_RATIO)
+    return (gap.expm1() - gap) * log_ratio.clamp(max=MAX_LOG_RATIO).exp()
 
 
 def distilled_advantages(teacher: Tensor, student: Tensor, limit: float) -> Tensor:

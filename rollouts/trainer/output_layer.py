@@ -18,7 +18,7 @@ from rollouts.trainer.packing import TokenTree
 
 Objective = Callable[[Tensor, Tensor], Tensor]
 """Computes a loss from some targets' log-probabilities and their indices among all targets."""
-Softmax = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+Softmax = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
 class Targets:
@@ -40,12 +40,12 @@ class Targets:
         return slice(*np.searchsorted(self._rows, [start, end]).tolist())
 
 
-def softmax(logits: Tensor, rows: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """All probabilities in the logits' dtype, and these tokens' log-probabilities in float32."""
+def softmax(logits: Tensor, rows: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """All probabilities in the logits' dtype, these tokens' logarithms, and each row's entropy."""
     table = logits.float()
     torch.log_softmax(table, -1, out=table)
-    logprobs = table[rows, tokens]
-    return table.exp_().to(logits.dtype), logprobs
+    logprobs, probabilities = table[rows, tokens], table.exp()
+    return probabilities.to(logits.dtype), logprobs, -table.mul_(probabilities).sum(-1)
 
 
 class LossSettings(NamedTuple):
@@ -54,13 +54,15 @@ class LossSettings(NamedTuple):
     dtype: torch.dtype
     """Of the matrix products alone."""
     softmax: Softmax
+    entropy_weights: Tensor | None
+    """What the entropy at each of the batch's targets takes off the loss."""
 
 
 def chunked_loss(
     layer: nn.Linear, hidden: Tensor, targets: Targets, settings: LossSettings
-) -> tuple[Tensor, Tensor]:
-    """The loss, and each target's log-probability, which has no gradient."""
-    result: tuple[Tensor, Tensor] = _ChunkedLoss.apply(  # type: ignore[no-untyped-call]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss, and each target's log-probability and entropy, which have no gradient."""
+    result: tuple[Tensor, Tensor, Tensor] = _ChunkedLoss.apply(  # type: ignore[no-untyped-call]
         hidden, layer.weight, layer.bias, targets, settings, torch.is_grad_enabled()
     )
     return result
@@ -76,12 +78,16 @@ class _ChunkedLoss(torch.autograd.Function):
         targets: Targets,
         settings: LossSettings,
         has_gradient: bool,
-    ) -> tuple[Tensor, Tensor]:
-        objective, temperature, dtype, softmax = settings
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        objective, temperature, dtype, softmax, entropy_weights = settings
         total, logprobs = hidden.new_zeros(()), hidden.new_empty(len(targets.rows))
+        entropies = torch.empty_like(logprobs)
         if has_gradient:
-            d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight)
-            d_bias = None if bias is None else torch.zeros_like(bias)
+            d_hidden = torch.empty_like(hidden)
+            d_weight, d_bias = (
+                torch.zeros_like(each) if each is not None and each.requires_grad else None
+                for each in (weight, bias)
+            )
             context.gradients = (d_hidden, d_weight, d_bias)
         rounded = weight.to(dtype)
         offsets = None if bias is None else (bias / temperature).to(dtype)
@@ -90,9 +96,10 @@ class _ChunkedLoss(torch.autograd.Function):
             chunk, own = slice(start, start + size), targets.of_rows(start, start + size)
             rows, tokens = targets.rows[own] - start, targets.tokens[own].clone()  # aligned
             scaled = hidden[chunk] / temperature
-            table, logprobs[own] = softmax(
+            table, logprobs[own], entropy = softmax(
                 fast_linear(scaled.to(dtype), rounded, offsets), rows, tokens
             )
+            entropies[own] = entropy[rows]
             if not has_gradient:
                 continue
             with torch.enable_grad():
@@ -106,21 +113,32 @@ class _ChunkedLoss(torch.autograd.Function):
             at_targets = d_picked[:, None].addcmul(
                 by_row[rows], (picked.exp() * targets.is_first[own])[:, None]
             )
+            terms = [(table, by_row)]
+            if entropy_weights is not None:  # whose gradient is -p * (log(p) + entropy)
+                bonus = torch.zeros_like(entropy)
+                bonus.index_add_(0, rows, entropy_weights[targets.places[own]])
+                total -= bonus @ entropy
+                slopes = torch.special.entr(table).addcmul_(table, entropy[:, None], value=-1)
+                terms.append((slopes, -bonus[:, None]))
             table[rows, tokens] = table.new_zeros(())
-            d_scaled = fast_linear(table, rounded.T) * by_row
-            d_scaled.index_add_(0, rows, at_targets * weight[tokens])
+            d_scaled = torch.zeros_like(scaled).index_add_(0, rows, at_targets * weight[tokens])
+            for table, by_row in terms:
+                d_scaled.addcmul_(fast_linear(table, rounded.T), by_row)
+                if d_weight is not None:
+                    _add_product(d_weight, table.T, (scaled * by_row).to(dtype))
+                if d_bias is not None:
+                    _add_product(d_bias[:, None], table.T, (by_row / temperature).to(dtype))
             d_hidden[chunk] = d_scaled / temperature
-            _add_product(d_weight, table.T, (scaled * by_row).to(dtype))
-            d_weight.index_add_(0, tokens, at_targets * scaled[rows])
+            if d_weight is not None:
+                d_weight.index_add_(0, tokens, at_targets * scaled[rows])
             if d_bias is not None:
-                _add_product(d_bias[:, None], table.T, (by_row / temperature).to(dtype))
                 d_bias.index_add_(0, tokens, at_targets[:, 0] / temperature)
-            del table
-        context.mark_non_differentiable(logprobs)
-        return total, logprobs
+            del table, terms
+        context.mark_non_differentiable(logprobs, entropies)
+        return total, logprobs, entropies
 
     @staticmethod
-    def backward(context: Any, d_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, d_total: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         gradients, context.gradients = context.gradients, None
         scaled = (None if each is None else each.mul_(d_total) for each in gradients)
         return *scaled, None, None, None

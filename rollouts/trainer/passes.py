@@ -31,19 +31,25 @@ def merge_nestings(nestings: Sequence[Nesting]) -> Nesting:
 
 class Passes:
     def __init__(
-        self, model: TreeModel, temperature: float, objective: Objective, targets: int
+        self,
+        model: TreeModel,
+        temperature: float,
+        objective: Objective,
+        targets: int,
+        entropy_weights: Tensor | None = None,
     ) -> None:
-        self._model, self._temperature, self._objective = model, temperature, objective
+        self._model, self._settings = model, (temperature, objective, entropy_weights)
         self.loss = torch.zeros((), device=model.model.device)
         self.logprobs = self.loss.new_zeros(targets)
         """The log-probability of each target of the batch, filled in as its pass runs."""
+        self.entropies = self.loss.new_zeros(targets)
 
     def run(self, tree: TokenTree | None, children: Nesting, past: KeysAndValues) -> None:
         if tree is None:
             tree, past = idle_tree(), {}
-        loss, logprobs, places, kept = self._model(tree, past, self._temperature, self._objective)
+        loss, logprobs, entropies, places, kept = self._model(tree, past, *self._settings)
         self.loss += loss.detach()
-        self.logprobs[places] = logprobs
+        self.logprobs[places], self.entropies[places] = logprobs, entropies
         shared = {
             layer: (key.detach().requires_grad_(), value.detach().requires_grad_())
             for layer, (key, value) in kept.items()

@@ -5,6 +5,7 @@ Each rank is given its own share of a batch. Gradients are summed.
 
 import os
 import socket
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar, cast
 
@@ -19,6 +20,7 @@ from torch.distributed.fsdp import (
     register_fsdp_forward_method,
 )
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
 
 from rollouts.models.fusion import decoder_layers
 from rollouts.models.loading import load_model, map_large_allocations
@@ -38,12 +40,31 @@ class Ranks(NamedTuple):
             distributed.all_gather_object(values, value)
         return values
 
-    def load(self, folder: Path, device: torch.device, dtype: torch.dtype) -> TreeModel:
+    def sum_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """For parameters that every rank holds whole. FSDP sums those of sharded ones."""
+        if self.size > 1:
+            gradients = [torch.zeros_like(e) if e.grad is None else e.grad for e in parameters]
+            distributed.all_reduce(total := torch.cat([each.flatten() for each in gradients]))
+            parts = total.split_with_sizes([each.numel() for each in parameters])
+            for each, own in zip(parameters, parts, strict=True):
+                each.grad = own.view_as(each)
+
+    def load(
+        self,
+        folder: Path,
+        device: torch.device,
+        dtype: torch.dtype,
+        adapt: Callable[[PreTrainedModel], None] | None = None,
+    ) -> TreeModel:
         """Load a model to compute in `dtype`. With several ranks, each reads only its own shards.
 
         A layer is gathered in `dtype`, and only while it runs. The embeddings and the output layer
-        are gathered in float32, for a whole pass.
+        are gathered in float32, for a whole pass. `adapt` adds an adapter, which is not sharded,
+        and freezes the rest, which a lone rank then holds in `dtype`.
         """
+        if self.size == 1 and adapt:
+            adapt(model := load_model(folder, device, dtype))
+            return TreeModel.probed(model, dtype)
         if self.size == 1:
             return TreeModel.probed(load_model(folder, device))
         map_large_allocations()  # or gathered layers leave holes as large as the model in the heap
@@ -60,6 +81,8 @@ class Ranks(NamedTuple):
                 shard(layer, dtype)
 
         trees = TreeModel(load_model(folder, device, shard=shard_layers), dtype)
+        if adapt:
+            adapt(trees.model)
         shard(trees, torch.float32)
         register_fsdp_forward_method(trees, "probe")
         trees.probe()

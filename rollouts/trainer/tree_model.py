@@ -38,6 +38,7 @@ class Pass(NamedTuple):
     loss: Tensor
     logprobs: Tensor
     """The log-probabilities of the tree's targets, without gradient."""
+    entropies: Tensor
     places: Tensor
     """The index of each among the batch's targets."""
     kept: KeysAndValues
@@ -60,8 +61,8 @@ class TreeModel(nn.Module):
             experts.__class__ = _under_autocast(kind)
 
     @classmethod
-    def probed(cls, model: PreTrainedModel) -> Self:
-        trees = cls(model, torch.float32)
+    def probed(cls, model: PreTrainedModel, dtype: torch.dtype = torch.float32) -> Self:
+        trees = cls(model, dtype)
         trees.probe()
         return trees
 
@@ -99,18 +100,33 @@ class TreeModel(nn.Module):
         return pack(examples, 1 if recurrent_layers(self.model) else max_tokens)
 
     def forward(
-        self, tree: TokenTree, past: KeysAndValues, temperature: float, objective: Objective
+        self,
+        tree: TokenTree,
+        past: KeysAndValues,
+        temperature: float,
+        objective: Objective,
+        entropy_weights: Tensor | None,
     ) -> Pass:
         targets = Targets(tree, self.model.device)
         rows, places = targets.nodes, targets.places
         if self._is_chunked:
             layer: Any = self.model.get_output_embeddings()
             hidden, kept = self._hidden(partial(self._logits, tree, rows, past), layer)
-            settings = LossSettings(objective, temperature, self.dtype, self.softmax)
+            settings = LossSettings(
+                objective, temperature, self.dtype, self.softmax, entropy_weights
+            )
             return Pass(*chunked_loss(layer, hidden.float(), targets, settings), places, kept)
         logits, kept = self._logits(tree, rows, past)
-        logprobs = torch.log_softmax(logits / temperature, dim=-1)[targets.rows, targets.tokens]
-        return Pass(objective(logprobs, places), logprobs.detach(), places, kept)
+        table = torch.log_softmax(logits / temperature, dim=-1)
+        logprobs = table[targets.rows, targets.tokens]
+        loss, table = (
+            objective(logprobs, places),
+            table.detach() if entropy_weights is None else table,
+        )
+        entropies = -(table.exp() * table).sum(-1)[targets.rows]
+        if entropy_weights is not None:
+            loss = loss - entropies @ entropy_weights[places]
+        return Pass(loss, logprobs.detach(), entropies.detach(), places, kept)
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.model.device.type, torch.bfloat16, self.dtype == torch.bfloat16)

@@ -5,15 +5,15 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from msgspec import Struct
-from msgspec.structs import force_setattr
+from msgspec.structs import force_setattr, replace
 
 Segment = tuple[int, int]
 """A trajectory's number, and the index of one of its segments."""
-_ARRAYS = {"token_ids": "i", "targets": "i", "logprobs": "f", "teacher_logprobs": "f"}
+_ARRAYS = {"token_ids": "i", "targets": "i", "logprobs": "f", "teacher_logprobs": "f", "ages": "H"}
 
 
 class Example(Struct, frozen=True, kw_only=True):
-    """Its sequences are held as arrays of 32-bit numbers, however they are given."""
+    """Its sequences are held as arrays, however they are given."""
 
     token_ids: Sequence[int]
     targets: Sequence[int]
@@ -23,8 +23,10 @@ class Example(Struct, frozen=True, kw_only=True):
     advantage: float = 0.0
     teacher_logprobs: Sequence[float] = ()
     """The teacher's log-probability of each target. If given, they replace `advantage`."""
-    fresh: int = 0
-    """How many of the last targets were sampled by the very weights that are being trained."""
+    ages: Sequence[int] = ()
+    """By how many updates the weights that sampled each target are behind. Empty means 0."""
+    trajectory: int | None = None
+    """Its trajectory's place in the batch, which its other segments share. None if it is alone."""
 
     def __post_init__(self) -> None:
         for name, code in _ARRAYS.items():
@@ -41,14 +43,25 @@ class Example(Struct, frozen=True, kw_only=True):
         if not 0 < max_context < len(self.token_ids):
             return self
         count = bisect_left(self.targets, max_context)
-        return Example(
+        return replace(
+            self,
             token_ids=self.token_ids[:max_context],
             targets=self.targets[:count],
             logprobs=self.logprobs[:count],
-            advantage=self.advantage,
             teacher_logprobs=self.teacher_logprobs[:count],
-            fresh=max(0, self.fresh - (len(self.targets) - count)),
+            ages=self.ages[:count],
         )
+
+
+class BatchFacts(Struct, frozen=True):
+    """What a rank must know of an update besides its own examples."""
+
+    trajectories: int | None = None
+    """In the batch, with those that are not in the loss. None if all are."""
+    version: int = 1
+    """The version that the update makes."""
+    updates: int = 1
+    """The run's last version."""
 
 
 class ScoreRequest(Struct, frozen=True, kw_only=True):
@@ -67,6 +80,12 @@ class LogprobGap(Struct, frozen=True):
     largest: float
 
 
+class AgeCounts(Struct, frozen=True):
+    age: int
+    tokens: int
+    gated: int
+
+
 class StepMetrics(Struct, frozen=True, kw_only=True):
     loss_tokens: int
     loss: float | None = None
@@ -74,9 +93,18 @@ class StepMetrics(Struct, frozen=True, kw_only=True):
     grad_norm: float | None = None
     skipped: bool = False
     """The gradient was not finite, so the weights and the optimizer are as they were."""
+    skipped_minibatches: int = 0
+    """Of an update that was not skipped as a whole."""
+    learning_rate: float | None = None
     gated_tokens: int | None = None
     """How many tokens in the loss were masked or clipped for their importance ratio."""
+    by_age: tuple[AgeCounts, ...] = ()
     mean_abs_log_ratio: float | None = None
+    entropy: float | None = None
+    sampler_kl: float | None = None
+    """KL(sampler || trainer) for each token, by the k3 estimate."""
+    reference_kl: float | None = None
+    """KL(trainer || version 0), if the loss has that term."""
     logprob_gap: LogprobGap | None = None
     teacher_kl: float | None = None
     """The mean of log p_student - log p_teacher over the distilled tokens, before clipping."""

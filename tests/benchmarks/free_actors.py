@@ -75,7 +75,10 @@ class FreeTrainer:
     async def start(self, *_):
         pass
 
-    load = reload_to_device = snapshot = publish = start
+    load = reload_to_device = snapshot = start
+
+    async def publish(self, *_):
+        return {}
 
     async def plan(self, _):
         sizes = {"kv_bytes": 0, "max_batch": 1, "micro_batch_tokens": 1, "activation_tokens": 1}
@@ -84,7 +87,7 @@ class FreeTrainer:
     async def offload(self):
         return []
 
-    async def update(self, share, sampled_tokens):
+    async def update(self, share, *_):
         tokens = sum(len(e.targets) for parcel in await asyncio.gather(*share) for e in parcel)
         return StepMetrics(loss=0, grad_norm=0, loss_tokens=tokens), 1
 

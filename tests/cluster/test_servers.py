@@ -54,6 +54,34 @@ def test_a_run_starts_a_server_matches_its_checkpoints_and_leaves_nothing(
     assert not [e for e in psutil.process_iter(["cmdline"]) if mark[1] in (e.info["cmdline"] or ())]
 
 
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+def test_a_server_samples_with_each_version_s_adapter(project, servers, monkeypatch, kind):
+    for name, value in VARIABLES.items():
+        monkeypatch.setenv(name, value)
+    project.run(
+        *(f"engine.kind={kind}", f"engine.python={servers.python(kind)}"),
+        f"engine.options={json.dumps(OPTIONS[kind].split())}",
+        *(
+            "train.lora_rank=4",
+            "train.lora_alpha=8",
+            "train.learning_rate=0.02",
+            "updates=6",
+            EXACT,
+        ),
+    )
+    check_exact(project, 1.0)
+
+
+def test_an_attached_server_gets_the_run_s_own_base_before_its_adapter(project, servers, address):
+    settings = ["train.lora_rank=4", "train.learning_rate=0.02", "sampling.max_context=1000", EXACT]
+    project.run(*settings, f"model.name={servers.models[1]}", "updates=2", address=address)
+    with ExitStack() as stack:
+        flags = ["--enable-lora", "--max-lora-rank=8", "--lora-target-modules=all"]
+        server = servers.start(stack, "sglang", *flags, hidden=SHARED)
+        project.resume(*attach("sglang", server), "updates=6", address=address)
+    check_exact(project, 1.0)
+
+
 @pytest.mark.exhaustive
 def test_one_of_two_vllm_servers_dies_and_no_trajectory_is_lost(
     project, servers, address, background

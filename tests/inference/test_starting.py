@@ -70,7 +70,7 @@ async def drive_vllm(cache=None, speculative=None):
         api = Vllm(http)
         description = await api.describe(1.0)
         posted.clear()
-        await api.free_memory()
+        await api.free_memory(keeps_weights=False)
         await api.load(Path("v1"), "v1")
     return description, posted
 

@@ -20,7 +20,7 @@ from rollouts.testing import SchedulerMachine
 MUTANTS = {
     "a member is in its own baseline": (
         Work._release,
-        ("baseline(number,", "baseline(-1,"),
+        ("others_of(each.id,", "others_of(-1,"),
         "frozen leave-one-out baseline",
     ),
     "stragglers join the frozen set": (

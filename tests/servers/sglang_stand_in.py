@@ -13,6 +13,7 @@ from collections import Counter
 from copy import deepcopy
 from importlib.machinery import ModuleSpec
 from itertools import takewhile
+from pathlib import Path
 from typing import Annotated
 from unittest.mock import MagicMock
 
@@ -20,6 +21,7 @@ import torch
 import uvicorn
 from fastapi import Body, FastAPI, HTTPException, Request
 from fastapi.responses import JSONResponse, PlainTextResponse, StreamingResponse
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, DynamicCache
 
 for part in ("", ".io", ".transforms", ".transforms.functional", ".transforms.v2"):
@@ -43,6 +45,7 @@ app = FastAPI()
 
 class State:
     model = AutoModelForCausalLM.from_pretrained(flags.model_path)
+    adapters: dict[str, object]
     label, fault, is_released = "default", None, False
     unpaused = asyncio.Event()
     aborted: dict[str, bool]
@@ -50,7 +53,7 @@ class State:
 
 
 state, totals = State(), Counter()
-state.aborted, state.caches = {}, []
+state.aborted, state.caches, state.adapters = {}, [], {}
 state.unpaused.set()
 
 
@@ -83,8 +86,9 @@ def cached_start(salt, tokens):
 
 
 @torch.no_grad()
-def draw(tokens, cache, given, params):
-    logits = state.model(torch.tensor([tokens[cache.get_seq_length() :]]), past_key_values=cache)
+def draw(tokens, cache, given, params, adapter):
+    model = state.adapters[adapter] if adapter else state.model
+    logits = model(torch.tensor([tokens[cache.get_seq_length() :]]), past_key_values=cache)
     logits = logits.logits[0, -1]
     scaled = logits / params.temperature
     if given.get("top_k", state.model.generation_config.top_k) > 0:
@@ -110,7 +114,7 @@ async def sample(order, params):
                     return
                 reason = {"type": "abort", "message": "Aborted", "status_code": None}
             else:
-                drawn.append(draw(tokens, cache, order.sampling_params, params))
+                drawn.append(draw(tokens, cache, order.sampling_params, params, order.lora_path))
                 tokens.append(drawn[-1][1])
                 if tokens[-1] in {*(params.stop_token_ids or ()), state.model.config.eos_token_id}:
                     reason = {"type": "stop", "matched": tokens[-1]}
@@ -182,6 +186,34 @@ async def load(order: Annotated[io_struct.UpdateWeightFromDiskReqInput, Body()],
     return {"success": True}
 
 
+@app.post("/load_lora_adapter")
+async def load_adapter(
+    order: Annotated[io_struct.LoadLoRAAdapterReqInput, Body()], request: Request
+):
+    await refuse_unknown_fields(order, request)
+    if not flags.enable_lora or order.lora_name in state.adapters:
+        raise HTTPException(400, "LoRA is not enabled, or that name is taken")
+    folder, model = Path(order.lora_path), deepcopy(state.model)
+    config = json.loads((folder / "adapter_config.json").read_text())
+    weights = load_file(folder / "adapter_model.safetensors")
+    for name in (each for each in weights if "lora_A" in each):
+        layer = model.get_submodule(name.removeprefix("base_model.model.").partition(".lora")[0])
+        change = weights[name.replace("lora_A", "lora_B")] @ weights[name]
+        layer.weight.data += config["lora_alpha"] / config["r"] * change
+    state.adapters[order.lora_name], state.caches = model, []  # KV is keyed by each load's own id
+
+
+@app.post("/unload_lora_adapter")
+async def unload_adapter(order: Annotated[io_struct.UnloadLoRAAdapterReqInput, Body()]):
+    if not state.adapters.pop(order.lora_name, None):
+        raise HTTPException(400, "there is no such adapter")
+
+
+@app.post("/update_weight_version")
+async def relabel(order: Annotated[io_struct.UpdateWeightVersionReqInput, Body()]):
+    state.label = order.new_version
+
+
 @app.post("/release_memory_occupation")
 async def release(order: Annotated[io_struct.ReleaseMemoryOccupationReqInput, Body()]):
     totals["releases"] += 1
@@ -210,6 +242,8 @@ async def server_info():
     return {
         "model_path": flags.model_path,
         "dtype": flags.dtype,
+        "enable_lora": flags.enable_lora,
+        "max_lora_rank": flags.max_lora_rank,
         "enable_metrics": flags.enable_metrics,
         "enable_memory_saver": flags.enable_memory_saver,
         "mem_fraction_static": flags.mem_fraction_static,

@@ -39,8 +39,8 @@ class Feeder:
             elif isinstance(command, commands.StartUpdate):
                 with self.coordinator.view() as view:
                     by_member = (
-                        examples_of(read_segments(view, each.trajectory), each, command)
-                        for each in command.members
+                        examples_of(read_segments(view, each.trajectory), place, command)
+                        for place, each in enumerate(command.members)
                     )
                     self.examples = [example for own in by_member for example in own.values()]
                 self.obey(self.coordinator.update_finished(command, METRICS, 0.0, 1)[1])

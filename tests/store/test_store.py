@@ -37,7 +37,12 @@ def exported(run_dir):
 
 def test_a_token_past_max_staleness_is_context_in_the_trainer_and_in_the_export(feeder, run_dir):
     expected = Example(
-        token_ids=[5, 6, 10, 12], targets=[3], logprobs=[-0.5], advantage=-1.0, fresh=1
+        token_ids=[5, 6, 10, 12],
+        targets=[3],
+        logprobs=[-0.5],
+        advantage=-1.0,
+        ages=[0],
+        trajectory=0,
     )
     assert feeder.examples[0] == expected
     assert json.loads(status_json(run_dir))["masked_tokens"] == 1

@@ -4,12 +4,15 @@ import pytest
 import torch
 
 from rollouts.config.schema import TrainConfig
-from rollouts.trainer.loss import policy_loss
+from rollouts.trainer.objectives import PolicyTokens
+from rollouts.types.examples import Example
 
 
 def loss_and_gradient(log_ratios, advantages, **config):
     log_ratio = torch.tensor(log_ratios, requires_grad=True)
-    loss = policy_loss(log_ratio, torch.tensor(advantages), TrainConfig(**config))
+    examples = [Example(token_ids=[], targets=[1], logprobs=[0], advantage=e) for e in advantages]
+    tokens = PolicyTokens(examples, TrainConfig(**config), 1, None, torch.device("cpu"))
+    loss = tokens.loss(log_ratio, torch.arange(len(examples)))
     loss.backward()
     return loss.item(), log_ratio.grad.tolist()
 

@@ -14,7 +14,7 @@ from rollouts.trainer.ranks import listen
 from tests import tiny
 from tests.project import ROOT
 from tests.trainer.test_trainer import examples
-from tests.trainer.two_ranks import CONFIG, resumed, steps
+from tests.trainer.two_ranks import CONFIG, other_algorithms, resumed, steps
 
 FAMILIES = ["llama", "gpt2", "qwen3_moe", "qwen3_next", "qwen3_5"]
 
@@ -47,11 +47,18 @@ def root(tmp_path_factory):
     return root
 
 
+def test_minibatches_a_kl_term_and_an_adapter_give_two_ranks_the_steps_of_one(root):
+    folder = root / FAMILIES[0]
+    two = pickle.loads((folder / "algorithms0").read_bytes())
+    assert two == [pytest.approx(each, rel=2e-3, abs=1e-6) for each in other_algorithms(folder)]
+
+
 def check_same(one, other):
     ours, theirs = (json.loads((each / "metrics.json").read_bytes()) for each in (one, other))
     assert [each["skipped"] for each in ours] == [False, True, False, False]
     for mine, its in zip(ours, theirs, strict=True):
-        known = [key for key, value in its.items() if value is not None]
+        known = [key for key, value in its.items() if isinstance(value, int | float)]
+        assert mine["by_age"] == its["by_age"]
         assert [mine[e] for e in known] == pytest.approx([its[e] for e in known], rel=1e-3)
     start, ours, theirs = (
         torch.nn.utils.parameters_to_vector(tiny.load(each).parameters())

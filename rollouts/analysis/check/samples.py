@@ -21,6 +21,7 @@ from rollouts.driver.checks import (
     as_input_error,
     check_code,
     check_needs,
+    check_training_code,
     standing_notices,
 )
 from rollouts.models.files import check_local_models
@@ -78,7 +79,7 @@ def check(
     check_local_models(config, weights=not replies)
     files = read_task_files(config)
     keep_bundles(config, files, None)
-
+    check_training_code(config.train)
     by_group = asyncio.run(check_code(config, files=files))
 
     async def sources() -> list[SourceCheck]:

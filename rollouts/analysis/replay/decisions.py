@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from rollouts.base.errors import RunError
+from rollouts.config.advantage import load_estimator
 from rollouts.config.ranking import load_ranking
 from rollouts.scheduler.commands import Command
 from rollouts.scheduler.config import SchedulerSpec
@@ -39,7 +40,8 @@ def replay(run_dir: RunDir) -> Replayed:
 def _compare_decisions(run_dir: RunDir, view: View) -> int:
     spec = view.meta("scheduler_spec", SchedulerSpec)
     config = located(view.config(), view, run_dir)
-    scheduler = Scheduler(spec, load_ranking(config.schedule.ranking))
+    estimator = load_estimator(config.train.advantage)
+    scheduler = Scheduler(spec, load_ranking(config.schedule.ranking), estimator=estimator)
     events, commands = msgspec.msgpack.Decoder(Event), msgspec.msgpack.Decoder(list[Command])
     decisions = 0
     for number, entry in view.journal():

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 from rollouts.analysis.report.protocol import Trace
+from rollouts.analysis.report.tasks import TaskCounts
 
 LANES = 2000
 MOST_CARRIED = 10
@@ -39,7 +40,8 @@ class Lengths:
 class RunCounts:
     """`trained` counts what reached the trainer, with a signal or not. Evaluations are left out."""
 
-    def __init__(self) -> None:
+    def __init__(self, pass_reward: float) -> None:
+        self.tasks = TaskCounts(pass_reward)
         self.admitted, self.trained = OutcomeCounts(), OutcomeCounts()
         self.ages: Counter[int] = Counter()
         self.lengths: dict[int, Lengths] = {}
@@ -59,6 +61,7 @@ class RunCounts:
         if trace.is_eval:
             return
         self.admitted.add(trace)
+        self.tasks.add(trace)
         if trace.trained_at is not None:
             self.trained.add(trace)
             self.updates[trace.number] = trace.trained_at

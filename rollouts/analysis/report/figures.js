@@ -176,6 +176,7 @@ function showFigures(run) {
     ["kv", "KV tiers", kvFigure],
     ["ledger", "Ledger", ledgerFigure],
     ["sources", "Sources, trained against admitted", sourceFigure],
+    ...(run.is_simulated ? [] : LEARNING_CARDS),
   ];
   for (const [id, title, figure] of cards) {
     find("#figures").append(html("section", { id }, html("h2", {}, title), figure(run)));

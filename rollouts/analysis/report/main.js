@@ -6,4 +6,5 @@ for (const [name, text] of Object.entries(report.lines)) {
   find("#summary").append(html("dt", {}, name), html("dd", {}, text));
 }
 showFigures(report);
+showGroups(report);
 showTimeline(report, showTranscripts(report));

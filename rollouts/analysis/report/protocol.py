@@ -9,6 +9,7 @@ from msgspec import Struct
 from rollouts.scheduler.ledger import Ledger
 from rollouts.store.pace import Period
 from rollouts.store.records import EvaluationRecord
+from rollouts.types.examples import AgeCounts
 
 Row = dict[str, Any]
 
@@ -33,6 +34,11 @@ class Overview(Struct, frozen=True, kw_only=True):
     periods: list[Period]
     evaluations: list[EvaluationRecord] = []
     restarts: list[tuple[float, float]] = []
+    scalars: list[dict[str, float]] = []
+    """For each update, the metrics that TensorBoard gets."""
+    gated_by_age: list[AgeCounts] = []
+    by_source: dict[str, dict[str, float]] = {}
+    pass_reward: float = 0.0
 
 
 class Trace(NamedTuple):
@@ -45,6 +51,9 @@ class Trace(NamedTuple):
     """None unless the trajectory reached the trainer. A batch with no signal never does."""
     length: int
     tokens_by_version: list[tuple[int, int]]
+    group: str = ""
+    task: str = ""
+    reward: float | None = None
 
 
 class ReportedRun(Protocol):

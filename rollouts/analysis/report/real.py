@@ -7,14 +7,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollouts.analysis.report.protocol import Overview, Row, Trace, UpdateSpan
-from rollouts.analysis.status import read_status, summary
+from rollouts.analysis.status import by_source, gated_by_age, read_status, summary
+from rollouts.driver.metrics.scalars import detailed_scalars, update_scalars
 from rollouts.scheduler.policies import choose_policy
 from rollouts.scheduler.state import Phase
 from rollouts.store.database import Database
 from rollouts.store.run_dir import RunDir
 from rollouts.store.scan import all_batches
 
-_COLUMNS = ["trajectory_id", "source", "trained_at", "versions"]
+_COLUMNS = ["trajectory_id", "source", "trained_at", "group_id", "task_id", "reward", "versions"]
 
 
 class RealRun:
@@ -45,17 +46,31 @@ class RealRun:
             periods=timings.periods,
             evaluations=status.evaluations,
             restarts=timings.setups[1:],
+            scalars=[update_scalars(each) | detailed_scalars(each) for each in updates],
+            gated_by_age=gated_by_age(updates),
+            by_source={name: each.means() for name, each in by_source(status, updates).items()},
+            pass_reward=config.curriculum.pass_reward,
         )
 
     def traces(self) -> Iterator[Trace]:
         for batch in all_batches(self._run_dir, self._database, _COLUMNS):
             columns = [batch[name].to_pylist() for name in _COLUMNS[:-1]]
-            for name, source, version, counts in zip(
+            for name, source, version, group, task, reward, counts in zip(
                 *columns, _counts(batch["versions"]), strict=True
             ):
                 number, length = int(name[1:]), sum(count for _, count in counts)
                 trained_at = version if number in self._batched else None
-                yield Trace(number, source, source in self._evaluated, trained_at, length, counts)
+                yield Trace(
+                    number,
+                    source,
+                    source in self._evaluated,
+                    trained_at,
+                    length,
+                    counts,
+                    group,
+                    task,
+                    reward,
+                )
 
     def rows(self, numbers: Collection[int], columns: list[str]) -> Iterator[Row]:
         for batch in all_batches(self._run_dir, self._database, columns, numbers):

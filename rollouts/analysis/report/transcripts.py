@@ -16,6 +16,8 @@ COLUMNS = ["trajectory_id", "task_id", "outcome", "stop_reason", "reward", "adva
 COLUMNS += ["trained_at", "segment_starts", "token_ids", "versions", "logprobs"]
 MAX_TOKENS = 10_000
 """A longer transcript has its middle left out, unless `--show` names it."""
+MAX_MEMBER_TOKENS = 2_000
+"""The same for one that stands beside its siblings."""
 CHARACTER_BYTES = 4
 
 _TO_ESCAPE = re.compile("[^\\t\\r\\u00a0\\u200c\\u200d\\u202f\\u3000]+")
@@ -65,13 +67,14 @@ def decoder(tokenizer: Path | None) -> Decode:
     return lambda ids: loaded.decode(ids, skip_special_tokens=False)
 
 
-def transcript_of(row: Row, decode: Decode, is_whole: bool) -> TokenTranscript:
-    length, half = len(row["token_ids"]), MAX_TOKENS // 2
-    if is_whole or length <= MAX_TOKENS:
+def transcript_of(row: Row, decode: Decode, most: int | None) -> TokenTranscript:
+    """One of over `most` tokens has its middle left out."""
+    length = len(row["token_ids"])
+    if most is None or length <= most:
         parts = list(_parts(row, range(length), decode))
     else:
-        gap = f"{length - MAX_TOKENS:,} tokens are left out. --show {row['trajectory_id']} has all."
-        ends = (range(half), range(length - half, length))
+        gap = f"{length - most:,} tokens are left out. --show {row['trajectory_id']} has all."
+        ends = (range(most // 2), range(length - most // 2, length))
         parts = [*_parts(row, ends[0], decode), Remark(gap), *_parts(row, ends[1], decode)]
     return TokenTranscript(
         id=row["trajectory_id"],

@@ -28,7 +28,15 @@ from rollouts.store.reader import open_run
 from rollouts.store.run_dir import RunDir
 
 _HERE = Path(__file__).parent
-_SCRIPTS = ("dom.js", "charts.js", "figures.js", "transcripts.js", "timeline.js", "main.js")
+_SCRIPTS = (
+    "dom.js",
+    "charts.js",
+    "figures.js",
+    "transcripts.js",
+    "learning.js",
+    "timeline.js",
+    "main.js",
+)
 
 
 def write_report(run_dir: RunDir, out: Path, shown: Sequence[str], progress: Progress) -> int:
@@ -62,7 +70,7 @@ def _opened(run_dir: RunDir) -> Iterator[ReportedRun]:
 
 
 def _count_all(run: ReportedRun, progress: Progress) -> RunCounts:
-    counts, total = RunCounts(), run.overview.ledger.admitted
+    counts, total = RunCounts(run.overview.pass_reward), run.overview.ledger.admitted
     for trace in run.traces():
         counts.add(trace)
         if counts.size % 1024 == 0:
@@ -80,6 +88,7 @@ def _totals_data(run: ReportedRun, counts: RunCounts) -> dict[str, object]:
         "lengths": counts.lengths,
         "admitted": counts.admitted,
         "trained": counts.trained,
+        "solved": counts.tasks.solved(),
     }
 
 
@@ -100,7 +109,13 @@ def _sample_data(
     progress.activity = "reading the transcripts"
     decode = transcripts.decoder(run.tokenizer)
     rows = () if overview.is_simulated else run.rows(transcribed | named, transcripts.COLUMNS)
+    groups = counts.tasks.choose_groups(named)
+    members = {
+        row["trajectory_id"]: transcripts.transcript_of(row, decode, transcripts.MAX_MEMBER_TOKENS)
+        for row in (run.rows({n for e in groups for n in e}, transcripts.COLUMNS) if groups else ())
+    }
     return {
+        "groups": [[members[f"t{number}"] for number in each] for each in groups],
         "lanes": sorted(filter(None, found), key=lambda each: (each.edges_s[0], int(each.id[1:]))),
         "untimed": found.count(None),
         "most_carried": MOST_CARRIED,
@@ -108,7 +123,11 @@ def _sample_data(
         "max_spans": lanes.MAX_SPANS,
         "has_tokenizer": run.tokenizer is not None,
         "transcripts": [
-            transcripts.transcript_of(row, decode, int(row["trajectory_id"][1:]) in named)
+            transcripts.transcript_of(
+                row,
+                decode,
+                None if int(row["trajectory_id"][1:]) in named else transcripts.MAX_TOKENS,
+            )
             for row in rows
         ],
     }

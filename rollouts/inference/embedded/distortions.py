@@ -8,11 +8,13 @@ from math import inf
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from rollouts.config.schema import SamplingConfig
 from rollouts.inference.turn import EngineTurn
+from rollouts.models.devices import upload
 
 _WARPERS: dict[str, Any] = {
     "min_p": MinPLogitsWarper,
@@ -24,10 +26,20 @@ _WARPERS: dict[str, Any] = {
 @torch.inference_mode()
 def distorted(logits: Tensor, turns: Sequence[EngineTurn], sampling: SamplingConfig) -> Tensor:
     """The logits before temperature, with -inf for each token that is ruled out."""
-    if not (turns and (sampling.distortions or not sampling.temperature)):
-        return logits
-    for row, turn in zip(logits, turns, strict=True):
-        _penalize(row, turn, sampling)
+    rows: dict[tuple[float, float | None], list[int]] = {}
+    for row, turn in enumerate(turns):
+        rows.setdefault((turn.request.temperature, turn.request.top_p), []).append(row)
+    for (temperature, top_p), alike in rows.items():
+        own = replace(sampling, temperature=temperature, top_p=top_p or sampling.top_p)
+        if own.distortions or not temperature:
+            for row in alike:
+                _penalize(logits[row], turns[row], own)
+            places = upload(torch.tensor(alike, device="cpu"), logits.device)
+            logits[places] = _truncated(logits[places], own)
+    return logits
+
+
+def _truncated(logits: Tensor, sampling: SamplingConfig) -> Tensor:
     if not sampling.temperature:
         best = logits.argmax(dim=-1, keepdim=True)
         return torch.full_like(logits, -inf).scatter_(1, best, logits.gather(1, best))

@@ -5,7 +5,7 @@ version is that of the weights which drew them.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
@@ -39,9 +39,10 @@ from rollouts.inference.protocol import (
     Request,
     Rerank,
 )
-from rollouts.models.files import PUBLISHED_FILE
+from rollouts.models.files import ADAPTER_FILE, PUBLISHED_FILE
 from rollouts.models.fusion import FUSED_DEVICES
 from rollouts.models.loading import HOST, chosen_dtype, empty_caches, load_model
+from rollouts.models.lora import MergedWeights
 from rollouts.models.memory_plan import PREFILL_TOKENS, DeviceUsers
 from rollouts.models.published import WeightFiles, named_weights
 from rollouts.models.sizes import plan_for
@@ -71,6 +72,7 @@ class EmbeddedEngine:
         self._fused, self._notices, shape = fast.runner, fast.notices, fast.shape
         # A CPU repacks float32 weights, and beside that their page faults cost little.
         self._files = WeightFiles(device, stays_mapped=self._dtype != torch.float32)
+        self._base = self._weights_in(folder) if config.train.lora_rank else {}
         self._sampling, self._kv = config.sampling, config.kv
         self._pool = DevicePool(shape, plan.kv_bytes, device)
         self._cache = PrefixCache(self._pool, config.kv.restore == "always")
@@ -197,16 +199,19 @@ class EmbeddedEngine:
         self._expire(version)
         self._cache.prefetch(self._batcher.next_streams())
         with _explaining_lack_of_memory():
-            self._runner.load(
-                self._files.read(folder / PUBLISHED_FILE)
-                if (folder / PUBLISHED_FILE).exists()
-                else named_weights(load_model(folder, HOST, self._dtype))
-            )
+            self._runner.load(self._weights_in(folder))
         for turn in self._batcher.turns.values():
             turn.choose_kv(version, self._kv_lifetime)
         self._meter.advance(paused=True)
         self._paused = False
         return replies
+
+    def _weights_in(self, folder: Path) -> Mapping[str, Tensor]:
+        if (folder / ADAPTER_FILE).exists():
+            return MergedWeights(self._base, folder, self._device)
+        if (folder / PUBLISHED_FILE).exists():
+            return self._files.read(folder / PUBLISHED_FILE)
+        return named_weights(load_model(folder, HOST, self._dtype))
 
     def _sample(self, chunks: list[Chunk], turns: list[DeviceTurn]) -> Tensor:
         spans = [

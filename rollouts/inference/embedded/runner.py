@@ -60,9 +60,9 @@ class ModelRunner:
     def load(self, weights: Mapping[str, Tensor]) -> None:
         """Copy `weights` into the existing tensors, reallocating any that `release` freed."""
         for name, own in self._weights.items():
-            if own.shape != weights[name].shape:
-                own.data = own.new_empty(weights[name].shape)
-            own.copy_(weights[name], non_blocking=True)
+            if own.shape != (new := weights[name]).shape:
+                own.data = own.new_empty(new.shape)
+            own.copy_(new, non_blocking=True)
         for product in self._products:
             product.load(weights)
         synchronize(self._device)

@@ -17,6 +17,7 @@ WHOLE_DISTRIBUTION = {
 """Sent with every call, because a server or a model may have defaults of its own."""
 USABLE_MEMORY = 0.9
 """The fraction of its share of a GPU that a server fills. Loading new weights needs the rest."""
+ADAPTER_NAME = "rollover"
 
 
 class Description(NamedTuple):
@@ -26,6 +27,8 @@ class Description(NamedTuple):
     kv_tokens: int
     max_batch: int
     warnings: tuple[str, ...] = ()
+    max_lora_rank: int = 0
+    """0 if it cannot load adapters as it runs."""
 
 
 class ServerCall(NamedTuple):
@@ -66,6 +69,8 @@ class Api(Protocol):
     context_flag: str
     sleep_flag: str
     """The flag that lets the server release its GPU memory."""
+    lora_flags: str
+    """What a server must be started with to load adapters, for a message."""
 
     @staticmethod
     def command(model: Path, port: int, config: Config) -> tuple[list[str], dict[str, str]]:
@@ -85,10 +90,13 @@ class Api(Protocol):
     async def pause(self) -> None:
         """Abort every call, and keep their KV."""
 
-    async def free_memory(self) -> None:
-        """Discard the weights and KV on the GPU, until the next `load`. It needs `sleep_flag`."""
+    async def free_memory(self, keeps_weights: bool) -> None:
+        """Give up the GPU until the next load, which needs `sleep_flag`. KV is discarded."""
 
     async def load(self, folder: Path, label: str) -> None: ...
+
+    async def load_adapter(self, folder: Path, label: str) -> None:
+        """Sample with this LoRA adapter, in place of any other, until the next `load`."""
 
     async def resume(self) -> None: ...
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rollouts.base.errors import InputError
+from rollouts.base.scratch import scratch_folder
 from rollouts.config.schema import Config
 from rollouts.inference.protocol import Deliver
 from rollouts.inference.servers.checks import check_model
@@ -37,6 +38,8 @@ async def attached(
         try:
             server = await api.describe(config.sampling.temperature)
             warning = check_model(server.model, model)
+            if (rank := config.train.lora_rank or 0) > server.max_lora_rank:
+                raise InputError(f"cannot load adapters. Start it with {api.lora_flags} {rank}")
         except InputError as error:
             raise InputError(f"{api.name} at {url} {error}.") from error
         except ServerError as error:
@@ -63,12 +66,15 @@ async def started(
     arguments, variables = kind.command(model, port, config)
     arguments += ["--dtype", _dtype(config, gpus), *memory, *[kind.sleep_flag] * sleeps]
     arguments += config.engine.options
-    with server_process(config.engine.python, arguments, variables) as process:
+    with (
+        scratch_folder() as scratch,
+        server_process(config.engine.python, arguments, variables) as process,
+    ):
         try:
             async with aclosing(Http(url, setup.api_key)) as http:
                 await process.wait_until_up(http)
             async with attached(url, model, setup, deliver) as engine:
-                engine.shares_gpu = sleeps
+                engine.shares_gpu, engine.adapter_link = sleeps, scratch / "adapter"
                 yield engine
         except ServerError as error:
             raise ServerError(f"{error}. Its output ends:\n{process.log_tail()}") from error

@@ -70,6 +70,9 @@ class ServerEngine:
         self.warnings = list(server.warnings)
         self.shares_gpu = False
         """Only a server that shares the trainer's GPU frees its memory, and KV, for an update."""
+        self.adapter_link: Path | None = None
+        """A path that the server sees. vLLM keeps KV only for adapters that have the same path."""
+        self._uses_lora = bool(config.train.lora_rank)
         self._api, self._salt, self._deliver = api, salt, deliver
         self._max_batch = config.engine.max_batch or server.max_batch
         self._kv_lifetime = config.kv_lifetime
@@ -116,7 +119,7 @@ class ServerEngine:
         async with self._control_lock:
             await self._stop_sampling()
             if free_memory and self.shares_gpu:
-                await self._api.free_memory()
+                await self._api.free_memory(keeps_weights=self._uses_lora)
 
     async def load(self, folder: Path, version: int) -> None:
         async with self._control_lock:
@@ -155,7 +158,13 @@ class ServerEngine:
     async def _load(self, folder: Path, version: int) -> None:
         is_first = self._version is None
         try:
-            await self._api.load(folder, self._label(version))
+            if not (self._uses_lora and version):
+                await self._api.load(folder, self._label(version))
+            else:
+                if link := self.adapter_link:
+                    link.unlink(missing_ok=True)
+                    link.symlink_to(folder)
+                await self._api.load_adapter(link or folder, self._label(version))
         except ServerError as error:
             if not (is_first and error.status):
                 raise
@@ -238,7 +247,7 @@ class ServerEngine:
             stop_ids=sorted(request.stop_ids),
             seed=derive_seed(request.seed, *place),
             salt=self._label(turn.kv_version),
-            distribution=self._distribution,
+            distribution=self._distribution | ({"top_p": request.top_p} if request.top_p else {}),
         )
         running.call_id = call.id
         try:

@@ -37,7 +37,9 @@ class ServerProcess(NamedTuple):
         size = os.fstat(self.log.fileno()).st_size
         text = os.pread(self.log.fileno(), 2**17, max(0, size - 2**17)).decode(errors="replace")
         lines = [line[:300] for line in text.splitlines()]
-        cause = [line for line in lines[:-_LOG_LINES] if "Error: " in line][:1]
+        cause = [
+            line for line in lines[:-_LOG_LINES] if "Error: " in line and "WARNING" not in line
+        ][:1]
         return "\n".join(cause + lines[-_LOG_LINES:])
 
 

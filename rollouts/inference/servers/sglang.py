@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -11,7 +11,14 @@ from msgspec import Struct
 
 from rollouts.base.errors import InputError
 from rollouts.config.schema import Config
-from rollouts.inference.servers.api import USABLE_MEMORY, Description, Load, ServerCall, StreamChunk
+from rollouts.inference.servers.api import (
+    ADAPTER_NAME,
+    USABLE_MEMORY,
+    Description,
+    Load,
+    ServerCall,
+    StreamChunk,
+)
 from rollouts.inference.servers.http import LOAD_TIMEOUT_S, Http, ServerError
 from rollouts.inference.servers.process import free_gpu_fraction
 
@@ -47,6 +54,8 @@ class _Info(Struct):
     internal_states: list[_Rank]
     enable_metrics: bool
     enable_memory_saver: bool = False
+    enable_lora: bool | None = None
+    max_lora_rank: int | None = None
     speculative_draft_model_path: str | None = None
 
 
@@ -58,17 +67,21 @@ class Sglang:
     name = "SGLang"
     context_flag = "--context-length"
     sleep_flag = "--enable-memory-saver"
+    lora_flags = "--enable-lora, --lora-target-modules all and --max-lora-rank"
 
     def __init__(self, http: Http) -> None:
         self._http = http
-        self._can_sleep = False
+        self._can_sleep = self._has_adapter = False
 
     @staticmethod
     def command(model: Path, port: int, config: Config) -> tuple[list[str], dict[str, str]]:
+        lora = ["--enable-lora", "--lora-target-modules", "all", "--enable-weights-cpu-backup"]
+        lora += ["--max-lora-rank", str(config.train.lora_rank)]
         return [
             *("-m", "sglang.launch_server", "--model-path", str(model)),
             *("--host", "127.0.0.1", "--port", str(port), "--tp-size", str(config.engine.gpus)),
             *("--enable-metrics", "--incremental-streaming-output"),
+            *(lora if config.train.lora_rank else ()),
         ], {}
 
     @staticmethod
@@ -96,7 +109,11 @@ class Sglang:
         self._can_sleep = info.enable_memory_saver
         max_batch = sum(each.effective_max_running_requests_per_dp for each in info.internal_states)
         return Description(
-            info.model_path, info.max_req_input_len, info.max_total_num_tokens, max_batch
+            info.model_path,
+            info.max_req_input_len,
+            info.max_total_num_tokens,
+            max_batch,
+            max_lora_rank=(info.enable_lora and info.max_lora_rank) or 0,
         )
 
     async def generate(self, call: ServerCall) -> AsyncGenerator[StreamChunk]:
@@ -105,6 +122,7 @@ class Sglang:
             "input_ids": call.token_ids,
             "cache_salt": call.salt,
             "stream": True,
+            **({"lora_path": ADAPTER_NAME} if self._has_adapter else {}),
             "return_logprob": True,
             "sampling_params": {
                 **call.distribution,
@@ -128,8 +146,11 @@ class Sglang:
     async def pause(self) -> None:
         await self._http.post("/pause_generation", {"mode": "abort"})
 
-    async def free_memory(self) -> None:
-        """Retries, because SGLang refuses while its hierarchical cache is still writing."""
+    async def free_memory(self, keeps_weights: bool) -> None:
+        """Retries, because SGLang refuses while its hierarchical cache is still writing.
+
+        Whether it keeps its weights in host memory is up to a flag, which `command` gives.
+        """
         for left in reversed(range(_RELEASE_TRIES)):
             try:
                 await self._http.post("/release_memory_occupation", timeout_s=LOAD_TIMEOUT_S)
@@ -140,10 +161,23 @@ class Sglang:
             await asyncio.sleep(0.5)
 
     async def load(self, folder: Path, label: str) -> None:
-        if self._can_sleep:  # it does nothing to memory that was not released
-            await self._http.post("/resume_memory_occupation", timeout_s=LOAD_TIMEOUT_S)
+        await self._wake()
         order = {"model_path": str(folder), "weight_version": label, "flush_cache": False}
         await self._http.post("/update_weights_from_disk", order, LOAD_TIMEOUT_S)
+        self._has_adapter = False
+
+    async def load_adapter(self, folder: Path, label: str) -> None:
+        await self._wake()
+        with suppress(ServerError):  # it may have none
+            await self._http.post("/unload_lora_adapter", {"lora_name": ADAPTER_NAME})
+        order = {"lora_name": ADAPTER_NAME, "lora_path": str(folder)}
+        await self._http.post("/load_lora_adapter", order, LOAD_TIMEOUT_S)
+        await self._http.post("/update_weight_version", {"new_version": label})
+        self._has_adapter = True
+
+    async def _wake(self) -> None:
+        if self._can_sleep:  # it does nothing to memory that was not released
+            await self._http.post("/resume_memory_occupation", timeout_s=LOAD_TIMEOUT_S)
 
     async def resume(self) -> None:
         await self._http.post("/continue_generation")

@@ -1,7 +1,7 @@
 """vLLM's routes and flags, for versions 0.32 to 0.36."""
 
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,18 @@ from msgspec import Struct, field
 
 from rollouts.base.errors import InputError
 from rollouts.config.schema import Config
-from rollouts.inference.servers.api import USABLE_MEMORY, Description, Load, ServerCall, StreamChunk
+from rollouts.inference.servers.api import (
+    ADAPTER_NAME,
+    USABLE_MEMORY,
+    Description,
+    Load,
+    ServerCall,
+    StreamChunk,
+)
 from rollouts.inference.servers.http import LOAD_TIMEOUT_S, Http, ServerError
 
 _GENERATE = "/inference/v1/generate"
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _NO_ROOM = (
     "fills its GPU, and may have no room to load new weights. "
     f"Start it with --gpu-memory-utilization {USABLE_MEMORY}"
@@ -69,12 +77,17 @@ class _Parallel(Struct):
     data_parallel_size: int = 1
 
 
+class _Lora(Struct):
+    max_lora_rank: int
+
+
 class _Settings(Struct):
     model_config: _Model
     cache_config: _Cache
     scheduler_config: _Scheduler
     parallel_config: _Parallel = field(default_factory=_Parallel)
     speculative_config: Any = None
+    lora_config: _Lora | None = None
 
 
 class _Info(Struct):
@@ -89,11 +102,12 @@ class Vllm:
     name = "vLLM"
     context_flag = "--max-model-len"
     sleep_flag = "--enable-sleep-mode"
+    lora_flags = "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and --max-lora-rank"
 
     def __init__(self, http: Http) -> None:
         self._http = http
         self._may_be_asleep = False
-        self._has_draft = False
+        self._has_draft = self._has_adapter = False
 
     @staticmethod
     def command(model: Path, port: int, config: Config) -> tuple[list[str], dict[str, str]]:
@@ -105,7 +119,11 @@ class Vllm:
         ]
         if config.engine.gpus > 1:
             arguments += ["--tensor-parallel-size", str(config.engine.gpus)]
+        if rank := config.train.lora_rank:
+            most = next(each for each in _LORA_RANKS if each >= rank)
+            arguments += ["--enable-lora", "--max-lora-rank", str(most)]
         return arguments, {
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1" if rank else "0",
             "VLLM_SERVER_DEV_MODE": "1",
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HOST_IP": "127.0.0.1",
@@ -139,12 +157,14 @@ class Vllm:
             raise InputError("reports no load. Start it without --disable-log-stats")
         self._may_be_asleep, ranks = model.enable_sleep_mode, settings.parallel_config
         self._has_draft = settings.speculative_config is not None
+        lora = await self._http.has_route("/v1/load_lora_adapter") and settings.lora_config
         return Description(
             model.model,
             model.max_model_len,
             (settings.cache_config.kv_cache_size_tokens or model.max_model_len),
             settings.scheduler_config.max_num_seqs * ranks.data_parallel_size,
             (_NO_ROOM,) if settings.cache_config.fills_gpu else (),
+            lora.max_lora_rank if lora else 0,
         )
 
     async def _can_generate(self) -> bool:
@@ -163,6 +183,7 @@ class Vllm:
             "token_ids": call.token_ids,
             "cache_salt": call.salt,
             "stream": True,
+            **({"model": ADAPTER_NAME} if self._has_adapter else {}),
             "sampling_params": {
                 **call.distribution,
                 "temperature": call.temperature,
@@ -186,21 +207,36 @@ class Vllm:
     async def pause(self) -> None:
         await self._http.post("/pause?mode=abort&clear_cache=false")
 
-    async def free_memory(self) -> None:
+    async def free_memory(self, keeps_weights: bool) -> None:
         """Level 2 discards the weights. Level 1 saves them, as a load may not restore a draft's.
 
         Offloaded KV is kept, except by versions that do not know `reset_connector`.
         """
-        self._may_be_asleep, level = True, 1 if self._has_draft else 2
+        self._may_be_asleep, level = True, 1 if keeps_weights or self._has_draft else 2
         route = f"/sleep?level={level}&reset_connector=false"
         await self._http.post(route, timeout_s=LOAD_TIMEOUT_S)
 
     async def load(self, folder: Path, label: str) -> None:
+        async with self._loading(label):
+            order = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+            await self._http.post("/collective_rpc", order, LOAD_TIMEOUT_S)
+            self._has_adapter = False
+
+    async def load_adapter(self, folder: Path, label: str) -> None:
+        """Not with `load_inplace`, under which every later call would read the files again."""
+        async with self._loading(label):
+            with suppress(ServerError):  # it may have none
+                await self._http.post("/v1/unload_lora_adapter", {"lora_name": ADAPTER_NAME})
+            order = {"lora_name": ADAPTER_NAME, "lora_path": str(folder)}
+            await self._http.post("/v1/load_lora_adapter", order, LOAD_TIMEOUT_S)
+            self._has_adapter = True
+
+    @asynccontextmanager
+    async def _loading(self, label: str) -> AsyncIterator[None]:
         """The KV cache wakes last, so that the load can use its memory."""
         if self._may_be_asleep:  # waking does nothing to memory that was not released
             await self._http.post("/wake_up?tags=weights", timeout_s=LOAD_TIMEOUT_S)
-        order = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        await self._http.post("/collective_rpc", order, LOAD_TIMEOUT_S)
+        yield
         if self._may_be_asleep:
             await self._http.post("/wake_up?tags=kv_cache", timeout_s=LOAD_TIMEOUT_S)
             self._may_be_asleep = False

@@ -31,7 +31,6 @@ def example(prompt, reply, logprobs):
         targets=[*range(len(prompt), len(prompt) + len(reply))],
         logprobs=[*logprobs],
         advantage=CHANCE.uniform(-1, 1),
-        fresh=len(reply),
     )
 
 
