@@ -197,14 +197,14 @@ class Episode:
             )
             async for reply in self._engine.generate(request):
                 finished = reply.finished
-                if reply.token_ids:
+                if reply.token_ids or reply.routing:
                     self._receive(reply)
 
     def _receive(self, reply: Reply) -> None:
         start = self._start
         self._kv_version = reply.kv_version
         tokens = (reply.token_ids, reply.logprobs, reply.version)
-        self._add(Sampled(*tokens, sampling_s=reply.sampling_s, ends_turn=reply.finished))
+        self._add(Sampled(*tokens, reply.sampling_s, reply.finished, routing=reply.routing))
         counts = (self._context.sampled_tokens, len(self._context.ids))
         self._worker_context.reporter.send(
             TokensSampled(start.trajectory, start.attempt, reply.version, *counts)

@@ -67,6 +67,10 @@ def trainer_line(metrics: StepMetrics) -> str:
         "from version 0": metrics.reference_kl,
         "gradient norm": metrics.grad_norm,
         "learning rate": metrics.learning_rate,
+        "busiest expert over the mean": metrics.expert_load,
+        "share of idle experts": metrics.idle_experts,
+        "of tokens with replayed routing": metrics.replayed_share,
+        "of choices that it changed": metrics.rerouted_share,
     }
     return ", ".join(f"{name} {each:.3g}" for name, each in figures.items() if each is not None)
 

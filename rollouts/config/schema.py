@@ -158,6 +158,7 @@ class TrainConfig(Struct, frozen=True, kw_only=True):
     ratio_min: Annotated[float, Meta(ge=0, lt=1)] | None = None
     ratio_max: Annotated[float, Meta(gt=1, le=1e18)] | None = None
     beta: NonNegativeFloat = 0.0
+    replay_routing: bool = False
     max_grad_norm: PositiveFloat = 1.0
     distill_clip: PositiveFloat = 5.0
     micro_batch_tokens: Positive | None = None

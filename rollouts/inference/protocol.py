@@ -41,7 +41,7 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 class Reply(Struct, frozen=True, kw_only=True):
-    """The next tokens of a turn, all from one version. Only a hand-over's reply may be empty."""
+    """The next tokens of a turn, all from one version. Empty for a hand-over or late routing."""
 
     stream: str
     token_ids: tuple[int, ...]
@@ -53,6 +53,8 @@ class Reply(Struct, frozen=True, kw_only=True):
     """This engine will sample no more of the turn, though it is not finished."""
     sampling_s: float = 0.0
     """The seconds since this engine sampled its first token of the turn."""
+    routing: tuple[bytes, ...] = ()
+    """As in `Sampled`."""
 
 
 class Rerank(Struct, frozen=True):

@@ -14,7 +14,7 @@ from rollouts.scheduler.commands import StartUpdate
 from rollouts.store.records import UpdateRecord
 from rollouts.store.rows import decoded, stored_row
 from rollouts.store.tables import View
-from rollouts.types.examples import Example, ScoreRequest, Segment
+from rollouts.types.examples import Example, ScoreRequest, Segment, joined_routing
 from rollouts.types.pieces import Piece, Prompted, Rewritten, Sampled
 from rollouts.types.trajectory import Batch, Trajectory
 
@@ -27,6 +27,8 @@ class SegmentTokens:
     positions: "array[int]" = field(default_factory=lambda: array("i"))
     versions: "array[int]" = field(default_factory=lambda: array("i"))
     logprobs: "array[float]" = field(default_factory=lambda: array("f"))
+    routing: list[bytes] = field(default_factory=list)
+    """It may end before the last token."""
 
     def add(self, piece: Piece) -> None:
         if isinstance(piece, Sampled):
@@ -34,16 +36,21 @@ class SegmentTokens:
             self.positions.frombytes(places.tobytes())
             self.versions += array("i", [piece.version]) * len(places)
             self.logprobs += array("f", piece.logprobs)
+            if piece.routing:
+                self.routing += [b""] * (len(self.positions) - len(self.routing))
+                self.routing[-len(piece.routing) :] = piece.routing
         self.token_ids += array("i", piece.token_ids)
 
     def example(self, advantage: float, update: StartUpdate, place: int) -> Example:
         first = bisect_left(self.versions, update.oldest_version)  # versions never go back
+        unknown = [b""] * (len(self.positions) - len(self.routing)) if self.routing else []
         return Example(
             token_ids=self.token_ids,
             targets=self.positions[first:],
             logprobs=self.logprobs[first:],
             advantage=advantage,
             ages=_ages(self.versions[first:], update.version),
+            routing=joined_routing([*self.routing, *unknown][first:]),
             trajectory=place,
         )
 
@@ -85,7 +92,9 @@ def score_requests_of(
             old = len(first.token_ids)
             targets = [each + len(prompt) - old for each in example.targets]
             example = Example(token_ids=[*prompt, *example.token_ids[old:]], targets=targets)
-        score_requests[segment] = ScoreRequest(teacher=teacher, example=example)
+        score_requests[segment] = ScoreRequest(
+            teacher=teacher, example=replace(example, routing=b"")
+        )
     return score_requests
 
 
@@ -98,7 +107,9 @@ def segment_examples(row: Trajectory, oldest_version: int = 0) -> list[Example]:
             at for at, version in places if version is not None and version >= oldest_version
         ]
         logprobs, taught = row.logprobs[part], (row.teacher_logprobs or [])[part]
+        routing = (row.routed_experts or [])[part]
         example = Example(
+            routing=joined_routing([routing[at] for at in targets] if routing else ()),
             token_ids=row.token_ids[part],
             targets=targets,
             logprobs=[logprobs[at] or 0.0 for at in targets],

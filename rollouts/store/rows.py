@@ -27,6 +27,8 @@ BATCH_TOKENS = 500_000
 """Rows are converted this many tokens at a time, which bounds the memory that it takes."""
 ROW_TOKENS = 200
 """What the rest of a row costs, as a number of tokens."""
+TOKEN_BYTES = 64
+"""About what a token costs without its routing."""
 
 _MESSAGES = pa.list_(pa.struct({"role": pa.string(), "content": pa.string()}))
 TIMELINE = pa.list_(
@@ -70,6 +72,7 @@ SCHEMA = pa.schema(
         "reward_parts": pa.string(),
         "grader_output": pa.string(),
         "reward_code": pa.string(),
+        "routed_experts": pa.list_(pa.binary()),
     }
 )
 
@@ -91,6 +94,7 @@ def row_chunks(
     for trajectory in trajectories:
         rows.append(stored_row(view, trajectory, view.trajectory(trajectory)))
         tokens += ROW_TOKENS + len(rows[-1]["token_ids"])
+        tokens += sum(map(len, filter(None, rows[-1]["routed_experts"] or ()))) // TOKEN_BYTES
         if tokens >= size:
             yield rows
             rows, tokens = [], 0
@@ -135,6 +139,7 @@ def stored_row(view: View, trajectory: int, record: TrajectoryRecord) -> dict[st
         "reward_parts": json.dumps(parts) if parts else None,
         "grader_output": grading.output,
         "reward_code": record.reward_code,
+        "routed_experts": _routed_experts(pieces),
         "attempts": record.attempt,
         "harness": group.harness or None,
         "loss_mask": mask,
@@ -149,6 +154,17 @@ def stored_row(view: View, trajectory: int, record: TrajectoryRecord) -> dict[st
         if record.started_s is None
         else to_builtins(timeline_of(pieces, record.started_s, record.ended_s)),
     }
+
+
+def _routed_experts(pieces: Sequence[Piece]) -> list[bytes | None] | None:
+    if not any(isinstance(each, Sampled) and each.routing for each in pieces):
+        return None
+    tokens: list[bytes | None] = []
+    for piece in pieces:
+        tokens += [None] * len(piece.token_ids)
+        if isinstance(piece, Sampled) and piece.routing:
+            tokens[-len(piece.routing) :] = [each or None for each in piece.routing]
+    return tokens
 
 
 def last_grading(pieces: Sequence[Piece]) -> Grading:

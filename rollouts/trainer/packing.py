@@ -5,10 +5,12 @@ least. Where a group is too large for one tree, what it shares becomes a trunk: 
 whose keys and values its children read.
 """
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +23,7 @@ MIN_TRUNK_SAVING = 256
 
 Numbers = NDArray[np.int64]
 _NONE: Numbers = np.empty(0, np.int64)
+_TOKEN_MASK = 2**32 - 1
 
 
 @dataclass
@@ -36,6 +39,8 @@ class TokenTree:
     depth: int = 0
     """The number of tokens in the trunks above this tree, which precede all its nodes."""
     children: list["TokenTree"] = field(default_factory=list)
+    routing: NDArray[np.uint8] | None = None
+    """A row for each of `targets`, if any example of the batch has routing."""
 
     @property
     def held_tokens(self) -> int:
@@ -67,9 +72,10 @@ class _Packer:
 
     def __init__(self, examples: Sequence[Example], max_tokens: int) -> None:
         self._limit = max_tokens
+        self._routing_bytes = max(len(each.routing) // len(each.targets) for each in examples)
         firsts = accumulate((len(each.targets) for each in examples), initial=0)
         rows: list[tuple[Any, int, Example]] = [
-            (each.inputs, at, each) for each, at in zip(examples, firsts, strict=False)
+            (_keys(each), at, each) for each, at in zip(examples, firsts, strict=False)
         ]
         self._rows = sorted(rows, key=lambda row: row[0])
         inputs = [row[0] for row in self._rows]
@@ -120,7 +126,7 @@ class _Packer:
     def _grow(self, start: int, end: int, depth: int, until: int | None = None) -> TokenTree:
         size = self._size(start, end, depth) if until is None else until - depth
         tokens, positions, last_descendant = np.empty((3, max(0, size)), np.int64)
-        path, first, targets = _NONE, 0, []  # `path` has the nodes of the example before
+        path, first, targets, routing = _NONE, 0, [], []  # `path` has the last example's nodes
         for number in range(start, end):
             whole, first_place, example = self._rows[number]
             inputs = np.asarray(whole)[depth:until]
@@ -133,5 +139,24 @@ class _Packer:
             low, high = np.searchsorted(every, [depth, depth + len(inputs)], side="right")
             own, places = every[low:high], np.arange(first_place + low, first_place + high)
             targets.append([path[own - 1 - depth], np.asarray(example.token_ids)[own], places])
+            routing += [self._routing_of(example)[low:high]] if self._routing_bytes else []
         last_descendant[path] = first - 1
-        return TokenTree(tokens, positions, last_descendant, np.hstack(targets), depth)
+        tree = TokenTree(
+            tokens & _TOKEN_MASK, positions, last_descendant, np.hstack(targets), depth
+        )
+        tree.routing = np.concatenate(routing) if routing else None
+        return tree
+
+    def _routing_of(self, example: Example) -> NDArray[np.uint8]:
+        routing = example.routing or b"\xff" * self._routing_bytes * len(example.targets)
+        return np.frombuffer(routing, np.uint8).reshape(-1, self._routing_bytes)
+
+
+def _keys(example: Example) -> Sequence[int]:
+    """Its inputs, each with a hash of any routing above it: tokens routed apart are not shared."""
+    if not example.routing:
+        return example.inputs
+    keys, width = array("q", example.inputs), len(example.routing) // len(example.targets)
+    for number, target in enumerate(example.targets):
+        keys[target - 1] |= crc32(example.routing[number * width : (number + 1) * width]) >> 1 << 32
+    return keys

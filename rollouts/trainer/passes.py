@@ -43,11 +43,15 @@ class Passes:
         self.logprobs = self.loss.new_zeros(targets)
         """The log-probability of each target of the batch, filled in as its pass runs."""
         self.entropies = self.loss.new_zeros(targets)
+        self.routing_counts = self.loss.new_zeros((1, 1), dtype=torch.long)
+        """The sum of `RoutingReplay.counts`, or one zero."""
 
     def run(self, tree: TokenTree | None, children: Nesting, past: KeysAndValues) -> None:
         if tree is None:
             tree, past = idle_tree(), {}
-        loss, logprobs, entropies, places, kept = self._model(tree, past, *self._settings)
+        loss, logprobs, entropies, places, kept, counts = self._model(tree, past, *self._settings)
+        if counts is not None:
+            self.routing_counts = self.routing_counts + counts
         self.loss += loss.detach()
         self.logprobs[places], self.entropies[places] = logprobs, entropies
         shared = {

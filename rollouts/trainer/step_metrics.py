@@ -6,8 +6,11 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
 from torch import Tensor
 
+from rollouts.trainer.routing_replay import CHANGED, REPLAYED
 from rollouts.types.examples import AgeCounts, LogprobGap, StepMetrics
 
 OLDEST_AGE = 16
@@ -26,6 +29,7 @@ class TokenSums(NamedTuple):
     fresh: int
     gap: float
     largest_gap: float
+    routing_counts: list[list[int]]
 
 
 class TokenFigures(NamedTuple):
@@ -38,7 +42,7 @@ class TokenFigures(NamedTuple):
     teacher_kl: Tensor
     reference_kl: Tensor | None
 
-    def sums(self, is_first_step: bool) -> TokenSums:
+    def sums(self, is_first_step: bool, routing_counts: Tensor) -> TokenSums:
         """Only before the first step are the weights those that sampled the tokens of age 0."""
         ages, log_ratio = self.ages.clamp(max=OLDEST_AGE), self.log_ratio
         gaps = log_ratio[(ages == 0) & is_first_step].abs()
@@ -55,6 +59,7 @@ class TokenFigures(NamedTuple):
             fresh=len(gaps),
             gap=gaps.sum().item(),
             largest_gap=gaps.max().item() if len(gaps) else 0.0,
+            routing_counts=routing_counts.tolist(),
         )
 
 
@@ -71,7 +76,7 @@ def step_metrics(
     largest = max(each.largest_gap for each in sums)
     taken = [n for n, norm in enumerate(norms) if isfinite(norm)]
     shown = taken or range(len(norms))
-    return StepMetrics(
+    metrics = StepMetrics(
         loss_tokens=count,
         loss=fmean(losses[n] for n in shown),
         grad_norm=fmean(norms[n] for n in shown),
@@ -86,4 +91,18 @@ def step_metrics(
         reference_kl=None if sums[0].reference_kl is None else total("reference_kl") / count,
         logprob_gap=LogprobGap(fresh, total("gap") / fresh, largest) if fresh else None,
         teacher_kl=total("teacher_kl") / distilled if distilled else None,
+    )
+    return _with_routing(metrics, np.asarray(sum(np.array(each.routing_counts) for each in sums)))
+
+
+def _with_routing(metrics: StepMetrics, counts: NDArray[np.int64]) -> StepMetrics:
+    if not len(counts := counts[counts.any(axis=1)]):  # which leaves out the dense layers
+        return metrics
+    load, replayed = counts[:, :REPLAYED], int(counts[:, REPLAYED].sum())
+    return replace(
+        metrics,
+        expert_load=float((load.max(axis=1) / load.mean(axis=1)).mean()),
+        idle_experts=float((load == 0).mean()),
+        replayed_share=replayed / len(counts) / metrics.loss_tokens if replayed else None,
+        rerouted_share=int(counts[:, CHANGED].sum()) / replayed if replayed else None,
     )

@@ -144,9 +144,8 @@ class Trainer:
             ]
             tokens = PolicyTokens(own, config, count / steps, self._user_loss(), self._device)
             passes = self._policy_gradient(own, tokens)
-            sums += self._ranks.gather(
-                tokens.figures(passes.logprobs, passes.entropies).sums(not step)
-            )
+            figures = tokens.figures(passes.logprobs, passes.entropies)
+            sums += self._ranks.gather(figures.sums(not step, passes.routing_counts))
             losses.append(self._loss_of(passes))
             norms.append(self._step(rate, config.weight_decay))
         return step_metrics(sums, losses, norms, rate)

@@ -4,7 +4,7 @@ A recurrent layer would read a tree as one sequence, so a model with any gets on
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from functools import cache, partial
 from typing import Any, NamedTuple, Self
@@ -19,6 +19,7 @@ from rollouts.models.attention import packed_logits, replace_attention
 from rollouts.models.devices import upload
 from rollouts.models.fusion import compile_by_rows, compile_layers, decoder_layers
 from rollouts.models.onednn import train_with_onednn
+from rollouts.models.routing import routing_shape
 from rollouts.models.support import probing, recurrent_layers, require_same
 from rollouts.trainer.masked_attention import MaskedAttention
 from rollouts.trainer.output_layer import (
@@ -30,6 +31,7 @@ from rollouts.trainer.output_layer import (
     softmax,
 )
 from rollouts.trainer.packing import Numbers, TokenTree, pack
+from rollouts.trainer.routing_replay import RoutingReplay
 from rollouts.trainer.tree_attention import AttentionKind, KeysAndValues, Planner, TreeAttention
 from rollouts.types.examples import Example
 
@@ -43,6 +45,7 @@ class Pass(NamedTuple):
     """The index of each among the batch's targets."""
     kept: KeysAndValues
     """If the tree is a trunk, the keys and values that its children attend to."""
+    routing_counts: Tensor | None = None
 
 
 class TreeModel(nn.Module):
@@ -59,6 +62,8 @@ class TreeModel(nn.Module):
         for experts in (each for each in model.modules() if hasattr(each, "has_gate")):
             kind: Any = type(experts)
             experts.__class__ = _under_autocast(kind)
+        shape = routing_shape(model.config)
+        self._replay = RoutingReplay(model, shape) if shape else None
 
     @classmethod
     def probed(cls, model: PreTrainedModel, dtype: torch.dtype = torch.float32) -> Self:
@@ -85,7 +90,9 @@ class TreeModel(nn.Module):
         """Activation checkpointing. Transformers' own switch works only with dropout on."""
         before = {each: each.forward for each in decoder_layers(self.model) if enabled}
         for layer, forward in before.items():
-            vars(layer)["forward"] = partial(checkpoint, forward, use_reentrant=False)
+            vars(layer)["forward"] = partial(
+                checkpoint, forward, use_reentrant=False, context_fn=self._routing_again
+            )
         try:
             yield
         finally:
@@ -108,6 +115,26 @@ class TreeModel(nn.Module):
         entropy_weights: Tensor | None,
     ) -> Pass:
         targets = Targets(tree, self.model.device)
+        run = partial(self._pass, tree, targets, past, temperature, objective, entropy_weights)
+        if not self._replay:
+            return run()
+        with self._replay.forcing(self._replay.table_of(tree, self.model.device)):
+            return run()._replace(routing_counts=self._replay.counts(targets.nodes[targets.rows]))
+
+    def _routing_again(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+        """A trunk's layers are recomputed after other trees have run, with its own routing."""
+        replay = self._replay
+        return nullcontext(), replay.forcing(replay.forced) if replay else nullcontext()
+
+    def _pass(
+        self,
+        tree: TokenTree,
+        targets: Targets,
+        past: KeysAndValues,
+        temperature: float,
+        objective: Objective,
+        entropy_weights: Tensor | None,
+    ) -> Pass:
         rows, places = targets.nodes, targets.places
         if self._is_chunked:
             layer: Any = self.model.get_output_embeddings()

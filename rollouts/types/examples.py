@@ -25,6 +25,8 @@ class Example(Struct, frozen=True, kw_only=True):
     """The teacher's log-probability of each target. If given, they replace `advantage`."""
     ages: Sequence[int] = ()
     """By how many updates the weights that sampled each target are behind. Empty means 0."""
+    routing: bytes = b""
+    """The experts that the sampler chose for each target, as `joined_routing` gives them."""
     trajectory: int | None = None
     """Its trajectory's place in the batch, which its other segments share. None if it is alone."""
 
@@ -50,7 +52,14 @@ class Example(Struct, frozen=True, kw_only=True):
             logprobs=self.logprobs[:count],
             teacher_logprobs=self.teacher_logprobs[:count],
             ages=self.ages[:count],
+            routing=self.routing[: count * len(self.routing) // len(self.targets)],
         )
+
+
+def joined_routing(tokens: Sequence[bytes | None]) -> bytes:
+    """The tokens' routing in rows of one width, with 0xFF for any that has none."""
+    unknown = b"\xff" * len(next(filter(None, tokens), b""))
+    return b"".join([each or unknown for each in tokens]) if unknown else b""
 
 
 class BatchFacts(Struct, frozen=True):
@@ -108,3 +117,11 @@ class StepMetrics(Struct, frozen=True, kw_only=True):
     logprob_gap: LogprobGap | None = None
     teacher_kl: float | None = None
     """The mean of log p_student - log p_teacher over the distilled tokens, before clipping."""
+    expert_load: float | None = None
+    """The busiest expert's tokens over the mean expert's, as a mean over the MoE layers."""
+    idle_experts: float | None = None
+    """The share of experts that got no token in the loss."""
+    replayed_share: float | None = None
+    """The share of tokens whose routing was the sampler's."""
+    rerouted_share: float | None = None
+    """The share of those, over all layers, for which the trainer would have chosen otherwise."""

@@ -21,7 +21,7 @@ class Prompted(Struct, frozen=True, tag="Prompted"):
     """When it was stored, on the run's clock."""
 
 
-class Sampled(Struct, frozen=True, tag="Sampled"):
+class Sampled(Struct, frozen=True, tag="Sampled", omit_defaults=True):
     token_ids: tuple[int, ...]
     logprobs: tuple[float, ...]
     version: int
@@ -29,6 +29,9 @@ class Sampled(Struct, frozen=True, tag="Sampled"):
     """The time since the first token of this turn."""
     ends_turn: bool = False
     at_s: float = 0.0
+    routing: tuple[bytes, ...] = ()
+    """The experts chosen for the turn's last so many tokens, or b"". A server tells them late, so
+    they may reach back into earlier pieces, and this one may have no token."""
 
 
 class CallRecord(Struct, frozen=True):

@@ -49,6 +49,7 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     reward_parts: dict[str, float] | None = None
     grader_output: str | None = None
     reward_code: str | None = None
+    routed_experts: list[bytes | None] | None = None
 
     def segments(self) -> list[slice]:
         """Returns a slice of the per-token lists for each segment, which is a whole context."""

@@ -119,13 +119,13 @@ def play(
 )
 def test_at_a_limit_the_reward_so_far_stands(model, limits, reason, turns, sampled):
     reports = play(model, Endless(), **limits)
-    assert reports[-1] == TrajectoryFinished(0, 1, 0.5 * turns, reason)
+    assert reports[-1] == TrajectoryFinished(0, 1, 0.5 * turns, reason, turns)
     assert len(tokens(reports, Sampled)) == sampled
 
 
 def test_an_observation_that_overflows_the_context_truncates_the_episode(model):
     reports = play(model, Endless("x" * 2000))
-    assert reports[-1] == TrajectoryFinished(0, 1, 0.5, "max_context")
+    assert reports[-1] == TrajectoryFinished(0, 1, 0.5, "max_context", 1)
     assert len(tokens(reports)) == PROMPT_TOKENS + 4
 
 

@@ -259,7 +259,7 @@ def test_a_transcript_keeps_split_characters_and_marks_a_rewritten_context(tmp_p
     row["token_ids"] = words.encode("a日\t\x1bbc", add_special_tokens=False)
     row["versions"], row["logprobs"] = [None, *[2] * 5, None, None], [0.0] * 8
     decode = transcripts.decoder(tmp_path / "tokenizer.json")
-    read, drawn, remark, again = transcripts.transcript_of(row, decode, False).parts
+    read, drawn, remark, again = transcripts.transcript_of(row, decode, None).parts
     assert (read.text, drawn.texts, again.text) == ("a", ["", "", "日", "\t", r"\x1b"], "bc")
     assert "rewritten" in remark.text
 

@@ -13,13 +13,13 @@ from tests.inference.streams import Streams
 
 class Bench(Streams):
     def __init__(
-        self, model, tokens=4096, max_batch=64, pool=None, dtype="float32", lora_rank=None, **kv
+        self, model, tokens=4096, max_batch=64, pool=None, dtype="float32", train=(), **kv
     ):
         super().__init__()
         config = Config(
             kv=KvConfig(device_bytes=tokens * tiny.TOKEN_BYTES, **{"restore": "always"} | kv),
             engine=EngineConfig(max_batch=max_batch, dtype=dtype),
-            train=TrainConfig(free_memory=True, lora_rank=lora_rank),
+            train=TrainConfig(free_memory=True, **dict(train)),
         )
         self.pool = pool or TieredPool(kv.get("host_bytes", 2**28), 0, model / "unused")
         takes_turns = DeviceUsers(engines=1, ranks=1)

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from uuid import uuid4
 
-from rollouts.config.schema import Config, EngineConfig, KvConfig
+from rollouts.config.schema import Config, EngineConfig, KvConfig, TrainConfig
 from rollouts.inference.embedded.engine import EmbeddedEngine
 from rollouts.inference.embedded.service import EmbeddedService
 from rollouts.inference.kv.external import TieredPool
@@ -54,9 +54,13 @@ class Caller(Streams):
 
 
 @asynccontextmanager
-async def calling(models, engine: EngineConfig, api_key=None, **kv):
+async def calling(models, engine: EngineConfig, api_key=None, train=(), **kv):
     config, caller = (
-        Config(engine=engine, kv=KvConfig(device_bytes=2**24, restore="always", **kv)),
+        Config(
+            engine=engine,
+            train=TrainConfig(**dict(train)),
+            kv=KvConfig(device_bytes=2**24, restore="always", **kv),
+        ),
         Caller(models),
     )
     async with AsyncExitStack() as stack:

@@ -16,6 +16,7 @@ class Streams:
     def __init__(self):
         self.context = defaultdict(list)
         self.sampled = defaultdict(dict)  # stream -> position -> (version, log-probability)
+        self.routing = defaultdict(dict)  # stream -> position -> bytes
         self.kv_version, self.finished, self.handed_over = {}, [], []
 
     def request(self, stream, observation, max_tokens=6, **changes):
@@ -36,6 +37,8 @@ class Streams:
                 position = len(self.context[reply.stream])
                 self.sampled[reply.stream][position] = (reply.version, logprob)
                 self.context[reply.stream].append(token)
+            first = len(self.context[reply.stream]) - len(reply.routing)
+            self.routing[reply.stream] |= enumerate(reply.routing, first)
             self.kv_version[reply.stream] = reply.kv_version
             self.finished += [reply.stream] * reply.finished
             self.handed_over += [reply.stream] * reply.handed_over

@@ -79,14 +79,14 @@ class Launcher(ExitStack):
             self._shared[kind] = self.start(self, kind)
         return self._shared[kind]
 
-    def start(self, stack, kind, *options, without=(), port=None, hidden=None):
+    def start(self, stack, kind, *options, without=(), port=None, hidden=None, model=None):
         """As Rollover would start it, but for the words and variables in `without`.
 
         It sees an empty folder in place of `hidden`.
         """
         port = port or free_port()
         command = {"vllm": Vllm, "sglang": Sglang}[kind].command
-        arguments, variables = command(self.models[0], port, Config())
+        arguments, variables = command(model or self.models[0], port, Config())
         arguments = [each for each in arguments if each not in without]
         variables = {name: each for name, each in variables.items() if name not in without}
         arguments += [*OPTIONS[kind].split(), *options]

@@ -9,6 +9,7 @@ import argparse
 import asyncio
 import json
 import sys
+from base64 import b64encode
 from collections import Counter
 from copy import deepcopy
 from importlib.machinery import ModuleSpec
@@ -100,6 +101,15 @@ def draw(tokens, cache, given, params, adapter):
     return [reported.log_softmax(-1)[token].item(), token, None]
 
 
+@torch.no_grad()
+def routing(tokens, start):
+    scores = torch.stack(
+        state.model(torch.tensor([tokens]), output_router_logits=True).router_logits, 1
+    )
+    chosen = scores[start:].topk(state.model.config.num_experts_per_tok).indices
+    return b64encode(chosen.int().numpy().tobytes()).decode()
+
+
 async def sample(order, params):
     await state.unpaused.wait()
     tokens, drawn, reason = list(order.input_ids), [], None
@@ -127,6 +137,8 @@ async def sample(order, params):
             }
             if not (flags.incremental_streaming_output or reason):  # the list is sent as it grows
                 meta["output_token_logprobs_length"] -= len(drawn) % 2
+            if reason and order.return_routed_experts:
+                meta["routed_experts"] = routing(tokens[:-1], order.routed_experts_start_len)
             span = WeightVersionSpan(version=state.label, start=0, end=len(drawn))
             add_weight_versions_to_meta_info(meta, [span], len(drawn))
             yield f"data: {json.dumps({'meta_info': meta})}\n\n"
@@ -244,6 +256,7 @@ async def server_info():
         "dtype": flags.dtype,
         "enable_lora": flags.enable_lora,
         "max_lora_rank": flags.max_lora_rank,
+        "enable_return_routed_experts": flags.enable_return_routed_experts,
         "enable_metrics": flags.enable_metrics,
         "enable_memory_saver": flags.enable_memory_saver,
         "mem_fraction_static": flags.mem_fraction_static,

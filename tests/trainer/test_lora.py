@@ -45,7 +45,7 @@ def test_an_engine_samples_from_a_published_adapter_as_transformers_does_from_it
         (tmp_path / name).write_text(content)
     assert all(".lora_" in name for name in load_file(folder / ADAPTER_FILE))
     assert not [*folder.glob("model*")]
-    bench = Bench(first, across_updates="recompute", lora_rank=4)
+    bench = Bench(first, across_updates="recompute", train={"lora_rank": 4})
     for version, source in enumerate((tmp_path, folder), 1):
         bench.update(source, version, free_memory=version == 2)
         bench.ask("a", text(20, version))

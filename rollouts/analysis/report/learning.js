@@ -76,6 +76,18 @@ const LEARNING_CARDS = [
     }),
   ],
   ["norm", "Gradient norm", scalarFigure({ "before clipping": "grad_norm" })],
+  [
+    "experts",
+    "Experts",
+    (run) =>
+      pointsOf(run, "update/expert_load").length
+        ? scalarFigure({
+            "the busiest over the mean": "expert_load",
+            "share that was idle": "idle_experts",
+            "share of choices that replay changed": "rerouted_share",
+          })(run)
+        : [note("The trainer has reported no experts.")],
+  ],
   ["gated", "Gated tokens, by age", gatedFigure],
   ["by-source", "Each source and data_source", sourceCurves],
   ["never", "Tasks that are never solved", (run) => solvedFigure(run, "never")],

@@ -39,12 +39,14 @@ from rollouts.inference.protocol import (
     Request,
     Rerank,
 )
+from rollouts.models.experts import ChosenExperts
 from rollouts.models.files import ADAPTER_FILE, PUBLISHED_FILE
 from rollouts.models.fusion import FUSED_DEVICES
 from rollouts.models.loading import HOST, chosen_dtype, empty_caches, load_model
 from rollouts.models.lora import MergedWeights
 from rollouts.models.memory_plan import PREFILL_TOKENS, DeviceUsers
 from rollouts.models.published import WeightFiles, named_weights
+from rollouts.models.routing import shape_to_replay
 from rollouts.models.sizes import plan_for
 
 PREFETCHED_CALLS = 16
@@ -65,10 +67,13 @@ class EmbeddedEngine:
             model = load_model(folder, device, self._dtype)
             context = getattr(model.config, "max_position_embeddings", None)
             self._runner, probe = probed(model)
+            self._routing = shape_to_replay(folder) if config.train.replay_routing else None
+            chosen = ChosenExperts(model, self._routing) if self._routing else None
             fast = Speedups(probe.shape())
             if config.engine.fused and device.type in FUSED_DEVICES:
                 fast = speed_up(self._runner, probe, plan.max_batch, context or 2**20)
         empty_caches()
+        self._runner.chosen_experts = chosen  # only now, since the fast paths' tests compare logits
         self._fused, self._notices, shape = fast.runner, fast.notices, fast.shape
         # A CPU repacks float32 weights, and beside that their page faults cost little.
         self._files = WeightFiles(device, stays_mapped=self._dtype != torch.float32)
@@ -226,7 +231,10 @@ class EmbeddedEngine:
             logits = self._fused.logits(self._pool, spans, unread)
         else:
             logits = self._runner.logits(self._pool, spans)
-        return sample(distorted(logits, turns, self._sampling), turns)
+        width = self._routing.layers * self._routing.top_k if self._routing else 0
+        logits, routing = logits.tensor_split([logits.shape[1] - width], dim=1)
+        samples = sample(distorted(logits, turns, self._sampling), turns)
+        return torch.cat([samples, routing], dim=1) if width else samples
 
     def _read_step(self) -> list[Reply]:
         """Wait for the launched step, if any. Returns the last replies of the turns that it ends.
@@ -236,12 +244,12 @@ class EmbeddedEngine:
         step, self._launched, replies = self._launched, None, list[Reply]()
         if step is None:
             return replies
-        samples, seconds = step.read()
+        samples, seconds = step.read(self._routing)
         self._meter.count_step(step, seconds)
-        for turn, (token, logprob) in zip(step.turns, samples, strict=True):
+        for turn, sampled in zip(step.turns, samples, strict=True):
             stream, turn.unread_row = turn.request.stream, None
             if self._batcher.turns.get(stream) is turn:
-                turn.add(token, logprob)
+                turn.add(*sampled)
                 if turn.is_finished:
                     self._batcher.remove(stream)
                     self._forecast.wait_began(stream, time.monotonic())

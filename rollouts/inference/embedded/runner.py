@@ -16,6 +16,7 @@ from rollouts.inference.embedded.spans import TokenSpan
 from rollouts.inference.kv.device import DevicePool
 from rollouts.models.attention import Attention, packed_logits, replace_attention
 from rollouts.models.devices import synchronize
+from rollouts.models.experts import ChosenExperts
 from rollouts.models.published import named_weights
 
 Recurrence = Callable[[Recurrent, Tensor], Tensor]
@@ -55,6 +56,8 @@ class ModelRunner:
         self._weights = {name: each for name, each in weights.items() if id(each) in unpacked}
         self._latents = find_latents(model)
         self.has_latent_attention = bool(self._latents)
+        self.chosen_experts: ChosenExperts | None = None
+        """If it is set, each row of logits is followed by that token's routing, in more columns."""
 
     @torch.no_grad()
     def load(self, weights: Mapping[str, Tensor]) -> None:
@@ -102,4 +105,7 @@ class ModelRunner:
         recur: Recurrence,
     ) -> Tensor:
         mixing = _Pass(attention, recur, self._latents)
-        return packed_logits(self.model, tokens, positions, rows, mixing)
+        logits = packed_logits(self.model, tokens, positions, rows, mixing)
+        if self.chosen_experts:
+            return torch.cat([logits, self.chosen_experts.at(rows).flatten(1)], dim=1)
+        return logits

@@ -14,6 +14,7 @@ from torch import Tensor
 from rollouts.base.errors import RunError
 from rollouts.inference.embedded.batcher import Chunk, DeviceTurn
 from rollouts.inference.protocol import NOT_FINITE
+from rollouts.models.routing import RoutingShape
 
 
 class LaunchedStep:
@@ -24,7 +25,7 @@ class LaunchedStep:
         device: torch.device,
         previous: "LaunchedStep | None",
     ) -> None:
-        """`launch` queues the work. It returns a (token, log-probability) row for each turn."""
+        """`launch` queues the work. It gives each turn's token, log-probability and routing."""
         self.spans = [(prefix.length, end) for _, prefix, end in chunks]
         self.turns = [turn for turn, _, end in chunks if end == turn.length]
         """The turns that sample a token, in the order of the rows of `samples`."""
@@ -34,13 +35,15 @@ class LaunchedStep:
         self._on_host = self.samples.to("cpu", non_blocking=True)
         self._ended: _Mark = _Mark(device)
 
-    def read(self) -> tuple[list[tuple[int, float]], float]:
+    def read(self, shape: RoutingShape | None) -> tuple[list[tuple[int, float, bytes]], float]:
         """Wait for the step. Returns its samples, and the seconds that it took on the device."""
         seconds = self._ended.since(self._began)
-        pairs = [(int(token), logprob) for token, logprob in self._on_host.tolist()]
+        pairs = self._on_host[:, :2].tolist()
         if not all(isfinite(logprob) for _, logprob in pairs):
             raise RunError(NOT_FINITE)
-        return pairs, seconds
+        routing = shape.encode(self._on_host[:, 2:].numpy()) if shape else [b""] * len(pairs)
+        rows = zip(pairs, routing, strict=True)
+        return [(int(token), logprob, own) for (token, logprob), own in rows], seconds
 
 
 class _Mark:

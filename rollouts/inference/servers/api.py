@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from rollouts.config.schema import Config
+from rollouts.models.routing import RoutingShape
 
 WHOLE_DISTRIBUTION = {
     "top_p": 1.0,
@@ -18,6 +19,7 @@ WHOLE_DISTRIBUTION = {
 USABLE_MEMORY = 0.9
 """The fraction of its share of a GPU that a server fills. Loading new weights needs the rest."""
 ADAPTER_NAME = "rollover"
+ROUTING_FLAG = "--enable-return-routed-experts"
 
 
 class Description(NamedTuple):
@@ -29,6 +31,7 @@ class Description(NamedTuple):
     warnings: tuple[str, ...] = ()
     max_lora_rank: int = 0
     """0 if it cannot load adapters as it runs."""
+    gives_routing: bool = False
 
 
 class ServerCall(NamedTuple):
@@ -42,6 +45,8 @@ class ServerCall(NamedTuple):
     salt: str
     """The prefix cache salt: a call reuses only the KV of calls with the same salt."""
     distribution: Mapping[str, float] = WHOLE_DISTRIBUTION
+    routing: RoutingShape | None = None
+    """Asks for the routing of the tokens that this call samples."""
 
 
 class StreamChunk(NamedTuple):
@@ -50,6 +55,8 @@ class StreamChunk(NamedTuple):
     labels: set[str]
     """The labels of the weight versions that sampled this call, where the server reports them."""
     is_last: bool
+    routing: Sequence[bytes] = ()
+    """Of the call's tokens from its first. Only the last chunk has it."""
 
 
 class Load(NamedTuple):

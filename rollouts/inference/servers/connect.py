@@ -9,12 +9,14 @@ from rollouts.base.errors import InputError
 from rollouts.base.scratch import scratch_folder
 from rollouts.config.schema import Config
 from rollouts.inference.protocol import Deliver
+from rollouts.inference.servers.api import ROUTING_FLAG
 from rollouts.inference.servers.checks import check_model
 from rollouts.inference.servers.engine import ServerEngine
 from rollouts.inference.servers.http import Http, ServerError
 from rollouts.inference.servers.process import free_port, server_process
 from rollouts.inference.servers.sglang import Sglang
 from rollouts.inference.servers.vllm import Vllm
+from rollouts.models.routing import shape_to_replay
 
 API_KEY_VARIABLE = "ROLLOVER_ENGINE_API_KEY"
 
@@ -40,6 +42,8 @@ async def attached(
             warning = check_model(server.model, model)
             if (rank := config.train.lora_rank or 0) > server.max_lora_rank:
                 raise InputError(f"cannot load adapters. Start it with {api.lora_flags} {rank}")
+            if config.train.replay_routing and not server.gives_routing:
+                raise InputError(f"gives no routing to replay. Start it with {ROUTING_FLAG}")
         except InputError as error:
             raise InputError(f"{api.name} at {url} {error}.") from error
         except ServerError as error:
@@ -47,6 +51,7 @@ async def attached(
                 raise
             raise InputError(f"{url} wants its API key. Set {API_KEY_VARIABLE}.") from error
         engine = ServerEngine(api, url, server, config, setup.salt, deliver)
+        engine.routing = shape_to_replay(model) if config.train.replay_routing else None
         engine.warnings += [warning] if warning else []
         yield engine
 
@@ -65,7 +70,7 @@ async def started(
     url = f"http://127.0.0.1:{port}"
     arguments, variables = kind.command(model, port, config)
     arguments += ["--dtype", _dtype(config, gpus), *memory, *[kind.sleep_flag] * sleeps]
-    arguments += config.engine.options
+    arguments += [*[ROUTING_FLAG] * config.train.replay_routing, *config.engine.options]
     with (
         scratch_folder() as scratch,
         server_process(config.engine.python, arguments, variables) as process,

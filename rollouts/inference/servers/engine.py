@@ -41,6 +41,7 @@ from rollouts.inference.servers.checks import draws_by_position
 from rollouts.inference.servers.http import ServerError
 from rollouts.inference.servers.meter import ServerMeter
 from rollouts.inference.turn import EngineTurn
+from rollouts.models.routing import RoutingShape
 
 POLL_INTERVAL_S = 1.0
 ABORT_GRACE_S = 5.0
@@ -72,6 +73,8 @@ class ServerEngine:
         """Only a server that shares the trainer's GPU frees its memory, and KV, for an update."""
         self.adapter_link: Path | None = None
         """A path that the server sees. vLLM keeps KV only for adapters that have the same path."""
+        self.routing: RoutingShape | None = None
+        """Set it to ask for each token's routing."""
         self._uses_lora = bool(config.train.lora_rank)
         self._api, self._salt, self._deliver = api, salt, deliver
         self._max_batch = config.engine.max_batch or server.max_batch
@@ -248,29 +251,35 @@ class ServerEngine:
             seed=derive_seed(request.seed, *place),
             salt=self._label(turn.kv_version),
             distribution=self._distribution | ({"top_p": request.top_p} if request.top_p else {}),
+            routing=self.routing,
         )
         running.call_id = call.id
         try:
             async with aclosing(self._api.generate(call)) as chunks:
                 async for chunk in chunks:
                     running.has_answered = True
-                    self._take(turn, chunk)
+                    self._take(turn, chunk, len(call.token_ids))
                     if turn.is_finished and not chunk.is_last:
                         break  # after the last chunk, reading on keeps the connection for reuse
         finally:
             running.call_id, running.has_answered = None, False
 
-    def _take(self, turn: EngineTurn, chunk: StreamChunk) -> None:
+    def _take(self, turn: EngineTurn, chunk: StreamChunk, call_start: int) -> None:
         self._check_labels(chunk.labels)
-        for token, logprob in () if turn.is_finished else chunk.tokens:
+        if turn.is_finished:
+            return
+        for token, logprob in chunk.tokens:
             if not logprob > -9999:  # which is how vLLM writes NaN
                 raise RunError(NOT_FINITE)
             turn.add(token, logprob)
             self._meter.sampled_tokens += 1
             if turn.is_finished:
-                del self._turns[turn.request.stream]
-                self._deliver([turn.reply(self._version or 0)])
-                return
+                break
+        if chunk.routing:
+            turn.add_routing(chunk.routing, len(turn.tokens) - call_start)
+        if turn.is_finished:
+            del self._turns[turn.request.stream]
+            self._deliver([turn.reply(self._version or 0)])
 
     def _check_labels(self, labels: set[str]) -> None:
         if self._version is not None and (others := labels - {self._label(self._version)}):
@@ -287,7 +296,7 @@ class ServerEngine:
 
     def _deliver_unsent(self) -> None:
         turns = self._turns.values()
-        unsent = [turn for turn in turns if turn.unsent_logprobs]
+        unsent = [turn for turn in turns if turn.unsent_logprobs or turn.unsent_routing]
         self._deliver([turn.reply(self._version or 0) for turn in unsent])
 
     def _note_failure(self, task: asyncio.Task[None]) -> None:

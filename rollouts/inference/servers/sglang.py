@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+import numpy as np
 from msgspec import Struct
 
 from rollouts.base.errors import InputError
@@ -21,6 +22,7 @@ from rollouts.inference.servers.api import (
 )
 from rollouts.inference.servers.http import LOAD_TIMEOUT_S, Http, ServerError
 from rollouts.inference.servers.process import free_gpu_fraction
+from rollouts.models.routing import RoutingShape
 
 _RELEASE_TRIES = 60
 _FLAT = 1e4
@@ -37,6 +39,7 @@ class _Meta(Struct):
     output_token_logprobs_length: int = 0
     """The count for the whole call. By a server flag, the list has all or only the newest."""
     weight_versions: list[_Span] = []
+    routed_experts: bytes | None = None
 
 
 class _Chunk(Struct):
@@ -54,6 +57,7 @@ class _Info(Struct):
     internal_states: list[_Rank]
     enable_metrics: bool
     enable_memory_saver: bool = False
+    enable_return_routed_experts: bool = False
     enable_lora: bool | None = None
     max_lora_rank: int | None = None
     speculative_draft_model_path: str | None = None
@@ -114,6 +118,7 @@ class Sglang:
             info.max_total_num_tokens,
             max_batch,
             max_lora_rank=(info.enable_lora and info.max_lora_rank) or 0,
+            gives_routing=info.enable_return_routed_experts,
         )
 
     async def generate(self, call: ServerCall) -> AsyncGenerator[StreamChunk]:
@@ -132,10 +137,13 @@ class Sglang:
                 "stop_token_ids": call.stop_ids,
             },
         }
+        if call.routing:
+            body["return_routed_experts"] = True
+            body["routed_experts_start_len"] = len(call.token_ids) - 1
         seen = 0
         async with aclosing(self._http.events("/generate", body, _Chunk)) as chunks:
             async for chunk in chunks:
-                parsed = _stream_chunk(chunk.meta_info, seen)
+                parsed = _stream_chunk(chunk.meta_info, seen, call.routing)
                 seen += len(parsed.tokens)
                 yield parsed
 
@@ -208,7 +216,7 @@ class Sglang:
         )
 
 
-def _stream_chunk(meta: _Meta, seen: int) -> StreamChunk:
+def _stream_chunk(meta: _Meta, seen: int, shape: RoutingShape | None) -> StreamChunk:
     if isinstance(status := (meta.finish_reason or {}).get("status_code"), int):
         raise ServerError(f"/generate failed: {(meta.finish_reason or {}).get('message')}", status)
     listed, length = meta.output_token_logprobs, meta.output_token_logprobs_length
@@ -220,4 +228,5 @@ def _stream_chunk(meta: _Meta, seen: int) -> StreamChunk:
         [(token, logprob) for logprob, token, _ in listed],
         {each.version for each in meta.weight_versions if seen or listed},
         is_last=meta.finish_reason is not None,
+        routing=shape.encode(np.frombuffer(meta.routed_experts or b"", np.int32)) if shape else (),
     )

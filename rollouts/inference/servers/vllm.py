@@ -2,9 +2,11 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from msgspec import Struct, field
 
 from rollouts.base.errors import InputError
@@ -18,6 +20,7 @@ from rollouts.inference.servers.api import (
     StreamChunk,
 )
 from rollouts.inference.servers.http import LOAD_TIMEOUT_S, Http, ServerError
+from rollouts.models.routing import RoutingShape
 
 _GENERATE = "/inference/v1/generate"
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -45,6 +48,8 @@ class _Choice(Struct):
     token_ids: list[int] | None = None
     logprobs: _Logprobs | None = None
     weight_versions: list[_Span] | None = None
+    routed_experts: bytes | None = None
+    """A NumPy file."""
 
 
 class _Chunk(Struct):
@@ -81,6 +86,10 @@ class _Lora(Struct):
     max_lora_rank: int
 
 
+class _Outputs(Struct):
+    enable_return_routed_experts: bool = False
+
+
 class _Settings(Struct):
     model_config: _Model
     cache_config: _Cache
@@ -88,6 +97,7 @@ class _Settings(Struct):
     parallel_config: _Parallel = field(default_factory=_Parallel)
     speculative_config: Any = None
     lora_config: _Lora | None = None
+    aux_output_config: _Outputs = field(default_factory=_Outputs)
 
 
 class _Info(Struct):
@@ -165,6 +175,7 @@ class Vllm:
             settings.scheduler_config.max_num_seqs * ranks.data_parallel_size,
             (_NO_ROOM,) if settings.cache_config.fills_gpu else (),
             lora.max_lora_rank if lora else 0,
+            settings.aux_output_config.enable_return_routed_experts,
         )
 
     async def _can_generate(self) -> bool:
@@ -192,12 +203,13 @@ class Vllm:
                 "stop_token_ids": call.stop_ids,
                 "logprobs": 0,
                 "detokenize": False,
+                "routed_experts_prompt_start": len(call.token_ids) - 1,
             },
         }
         async with aclosing(self._http.events(_GENERATE, body, _Chunk)) as chunks:
             async for chunk in chunks:
                 for choice in chunk.choices:
-                    yield _stream_chunk(choice)
+                    yield _stream_chunk(choice, call.routing)
 
     async def abort(self, call_ids: Sequence[str]) -> None:
         if call_ids:  # or it would abort everything
@@ -265,7 +277,7 @@ class Vllm:
         )
 
 
-def _stream_chunk(choice: _Choice) -> StreamChunk:
+def _stream_chunk(choice: _Choice, shape: RoutingShape | None) -> StreamChunk:
     tokens = (choice.logprobs and choice.logprobs.content) or []
     if [each.token_id for each in tokens] != (choice.token_ids or []):
         raise ServerError(f"{_GENERATE} gave tokens without their log-probabilities", 200)
@@ -273,4 +285,7 @@ def _stream_chunk(choice: _Choice) -> StreamChunk:
         [(each.token_id, each.logprob) for each in tokens],
         {each.version for each in choice.weight_versions or ()},
         is_last=choice.finish_reason is not None,
+        routing=shape.encode(np.load(BytesIO(choice.routed_experts)))
+        if shape and choice.routed_experts
+        else (),
     )
