@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SERVERS := .venv-servers
+OTHERS := $(SERVERS)/.installed .venv-agents/.packages .venv-verifiers/.packages
 INSTALL := install --quiet $(INSTALL_OPTIONS)
 JOBS ?= 2
 # A file stays in one process, with its fixtures. In their own order, the long files come early.
 PYTEST := $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder
 
-.PHONY: install demo test test-slow test-exhaustive test-mix test-cuda lint
+.PHONY: install install-slow demo test test-slow test-exhaustive test-mix test-cuda lint
 
 install: .venv/.installed
 
@@ -24,6 +25,11 @@ $(SERVERS)/.installed: tests/servers/requirements.txt
 	$(SERVERS)/bin/pip $(INSTALL) --no-deps --requirement $<
 	touch $@
 
+.venv-%/.packages: tests/packages/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip $(INSTALL) --no-deps --requirement $<
+	touch $@
+
 # GEM pins old versions of what we use, so these come without their requirements.
 .venv/.gyms: .venv/.installed tests/envs/requirements.txt
 	$(BIN)/pip $(INSTALL) --no-deps --ignore-requires-python -r tests/envs/requirements.txt
@@ -35,10 +41,12 @@ demo: install
 test: lint .venv/triton
 	$(PYTEST) -m 'not slow'
 
-test-slow: .venv/triton .venv/.gyms $(SERVERS)/.installed
+install-slow: $(OTHERS)
+
+test-slow: .venv/triton .venv/.gyms $(OTHERS)
 	$(PYTEST) -m 'slow and not exhaustive'
 
-test-exhaustive: .venv/triton .venv/.gyms $(SERVERS)/.installed
+test-exhaustive: .venv/triton .venv/.gyms $(OTHERS)
 	$(PYTEST) -m exhaustive
 
 test-mix: install

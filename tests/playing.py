@@ -3,32 +3,59 @@
 import asyncio
 import json
 from contextlib import asynccontextmanager
+from itertools import pairwise
 from textwrap import dedent
 from typing import NamedTuple
 
 from rollouts.agent.env_factory import EnvFactory
-from rollouts.agent.episode import Episode, StartEpisode, WorkerContext
+from rollouts.agent.episode import Episode
+from rollouts.agent.orders import StartEpisode, WorkerContext
 from rollouts.agent.reports import PieceAdded, Reporter
 from rollouts.config.file import load_config
 from rollouts.inference.protocol import Reply
 from rollouts.models.chat import ChatFormat
+from rollouts.store.rows import content_of
 from rollouts.types.pieces import Stepped
 from rollouts.types.tasks import Task
 from tests import tiny
+
+
+def segments(pieces):
+    """The text of each, as a stored row has them."""
+    row = content_of(pieces)
+    bounds = pairwise([*row["segment_starts"], None])
+    return [tiny.tokenizer().decode(row["token_ids"][start:end]) for start, end in bounds]
 
 
 def call(name, /, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
+class ByContext(NamedTuple):
+    """For branches, whose turns come in any order."""
+
+    reply: object
+
+
 class Script:
     def __init__(self, chat, replies, wait_s):
-        self.chat, self.replies, self.wait_s, self.requests = chat, iter(replies), wait_s, []
+        self.chat, self.wait_s, self.requests = chat, wait_s, []
+        self.replies = replies if isinstance(replies, ByContext) else iter(replies)
+        self.running = self.most_at_once = 0
 
     async def generate(self, request):
         self.requests.append(request)
+        self.running += 1
+        self.most_at_once = max(self.most_at_once, self.running)
         await asyncio.sleep(self.wait_s)
-        ids = tuple(self.chat.encode_turn(next(self.replies))[: request.max_tokens])
+        self.running -= 1
+        is_function = isinstance(self.replies, ByContext)
+        text = (
+            self.replies.reply(self.chat.text(request.token_ids))
+            if is_function
+            else next(self.replies)
+        )
+        ids = tuple(self.chat.encode_turn(text)[: request.max_tokens])
         yield Reply(
             stream=request.stream,
             token_ids=ids,
@@ -56,6 +83,7 @@ class Played(NamedTuple):
     result: object
     added: list
     requests: list
+    most_at_once: int
 
     @property
     def pieces(self):
@@ -104,7 +132,7 @@ class Player:
             pass
         await episode
         added = [each for each in reports if isinstance(each, PieceAdded)]
-        return Played(reports[-1], added, engine.requests)
+        return Played(reports[-1], added, engine.requests, engine.most_at_once)
 
 
 @asynccontextmanager
@@ -114,6 +142,12 @@ async def player(folder, *settings, template=tiny.CHATML, **files):
         (folder / f"{name}.py").write_text(dedent(text))
     (folder / "run.toml").write_text('[[tasks]]\nfile = "tasks.jsonl"')
     config = load_config(folder / "run.toml", settings)
+    async with playing(config, template) as made:
+        yield made
+
+
+@asynccontextmanager
+async def playing(config, template=tiny.CHATML):
     made = Player(config, ChatFormat(tiny.tokenizer(template)))
     try:
         yield made

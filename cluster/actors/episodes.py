@@ -14,7 +14,7 @@ from cluster.nodes import Actor, this_node
 from cluster.supervisor import is_death
 from cluster.transfer import RemoteDir, fetched
 from rollouts.agent.env_factory import EnvFactory, RunFiles
-from rollouts.agent.episode import WorkerContext
+from rollouts.agent.orders import WorkerContext
 from rollouts.agent.reports import Report, Reporter
 from rollouts.agent.worker import EpisodeOrder, EpisodeWorker
 from rollouts.config.file import with_code_moved

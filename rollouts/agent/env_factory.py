@@ -1,20 +1,25 @@
 """Makes each episode's `AgentEnv`, from what a worker's episodes share."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from rollouts.agent.envs import AssignmentEnv, GymAgentEnv, HarnessEnv, ProblemEnv
+from rollouts.agent.envs import AssignmentEnv, GymAgentEnv, ProblemEnv
+from rollouts.agent.episode import Agent
+from rollouts.agent.harness_env import HarnessEnv
 from rollouts.agent.protocol import AgentEnv, EpisodeSpec
 from rollouts.agent.tools.episode_tools import EpisodeTools
 from rollouts.agent.tools.format import ToolFormat
 from rollouts.agent.tools.harness_tools import HarnessTools
 from rollouts.agent.transcript import Transcript
 from rollouts.config.schema import Config, HarnessConfig
-from rollouts.config.sources.files import AgentSource, EnvSource, PromptSource
+from rollouts.config.sources.files import AgentSource, EnvSource, PromptSource, VerifiersSource
 from rollouts.envs.assignments.catalog import assignment_of, brief_of
 from rollouts.envs.assignments.protocol import AssignmentResources
 from rollouts.envs.factory import TaskEnvs
+from rollouts.envs.user.environment import UserEnvironment
 from rollouts.models.chat import ChatFormat
 from rollouts.rewards.grader import Grader
 from rollouts.sandbox.grading import GradingSandboxes
@@ -22,7 +27,10 @@ from rollouts.sandbox.hosts.functions import HostPool
 from rollouts.sandbox.protocol import Sandboxes
 from rollouts.sandbox.providers import open_sandboxes
 from rollouts.sandbox.workspace import Workspace
+from rollouts.tasks.problems import problem_of
 from rollouts.tasks.rows import assigned_row, problem_in
+from rollouts.tasks.task_file import matching_files
+from rollouts.types.problems import Image, Problem
 
 if TYPE_CHECKING:
     from rollouts.agent.gateway.process import AgentLauncher
@@ -42,7 +50,12 @@ class EnvFactory:
     ) -> None:
         self._config, self._chat, self._run_id = config, chat, run_id
         code, folders = files or RunFiles()
-        self._hidden = [*folders, *config.task_files.values()]
+        places = (
+            v
+            for n, v in config.task_files.items()
+            if not isinstance(config.tasks[n], VerifiersSource)
+        )
+        self._hidden = [*folders, *(str(e) for one in places for e in matching_files(Path(one)))]
         self._task_envs = TaskEnvs(config, code)
         self.hosts = HostPool(config.env, code)
         self.graders = {
@@ -58,8 +71,20 @@ class EnvFactory:
         self._gateway: Gateway | None = None
         self._launchers: dict[int, AgentLauncher] = {}
 
-    def env(self, spec: EpisodeSpec) -> AgentEnv:
-        source = self._config.tasks[spec.source]
+    def env(self, spec: EpisodeSpec) -> AgentEnv | Agent:
+        if not isinstance(source := self._config.tasks[spec.source], AgentSource):
+            return self.harness_env(spec)
+        from rollouts.agent.gateway.env import OutsideAgent
+
+        problem = problem_of(json.loads(spec.task.row), source)
+        transcript = self._transcript(spec, problem, self._workspace(spec, {}))
+        launcher, name = self._launcher(spec.source, source), f"{self._run_id}-{spec.trajectory}"
+        return OutsideAgent(
+            launcher, self._config, name, self._tool_formats[spec.harness.name], transcript
+        )
+
+    def harness_env(self, spec: EpisodeSpec) -> AgentEnv:
+        source, row = self._config.tasks[spec.source], spec.task.row
         tool_format = self._tool_formats[spec.harness.name]
         harness_tools = self.harness_tools[spec.harness.name]
         if assigned := assigned_row(source, spec.task):
@@ -68,32 +93,23 @@ class EnvFactory:
             assignment = assignment_of(
                 assigned, brief, AssignmentResources(workspace, self.grading)
             )
-            episode_tools = EpisodeTools(harness_tools, workspace, assignment)
+            episode_tools = EpisodeTools(harness_tools, workspace, row, assignment)
             return HarnessEnv(
                 AssignmentEnv(assigned.prompt, assignment), tool_format, episode_tools
             )
-        problem = problem_in(source, spec.task)
-        workspace = self._workspace(
-            spec, problem.files if problem and not isinstance(source, AgentSource) else {}
-        )
-        episode_tools = EpisodeTools(harness_tools, workspace)
-        if problem is None:
-            env = self._task_envs.environment(spec.source, spec.task, spec.bundle)
-            return HarnessEnv(
-                GymAgentEnv(env, isinstance(source, EnvSource)), tool_format, episode_tools
-            )
-        decode = self._chat.plain_text if self._chat else None
-        transcript = Transcript(self.graders[spec.source], spec, problem, workspace, decode)
-        if not isinstance(source, AgentSource):
-            return HarnessEnv(
-                ProblemEnv(problem, transcript), tool_format, episode_tools, transcript
-            )
-        from rollouts.agent.gateway.env import OutsideAgentEnv
-
-        name = f"{self._run_id}-{spec.trajectory}"
-        return OutsideAgentEnv(
-            self._launcher(spec.source, source), self._config, name, tool_format, transcript
-        )
+        if not (problem := problem_in(source, spec.task)):
+            limit = spec.harness.max_result_chars
+            env = self._task_envs.environment(spec.source, spec.task, spec.bundle, limit)
+            own = env if isinstance(env, UserEnvironment) else None
+            tools = EpisodeTools(harness_tools, self._workspace(spec, {}), row, env=own)
+            return HarnessEnv(GymAgentEnv(env, isinstance(source, EnvSource)), tool_format, tools)
+        files = problem.harbor.files if problem.harbor else {}
+        executable = [path for path, each in files.items() if each.is_executable]
+        workspace = self._workspace(spec, problem.files, problem.image, executable)
+        needs = ["bash"] if problem.harbor and not spec.harness.has_workspace else []
+        tools = EpisodeTools(harness_tools, workspace, row, needs=needs)
+        transcript = self._transcript(spec, problem, workspace)
+        return HarnessEnv(ProblemEnv(problem, transcript), tool_format, tools, transcript)
 
     def sandboxes(self) -> Sandboxes:
         config = self._config.sandbox
@@ -105,7 +121,7 @@ class EnvFactory:
     async def close(self) -> None:
         async with AsyncExitStack() as stack:
             parts = (self._task_envs, self._sandboxes, self.grading, self._gateway, self.hosts)
-            for each in parts:
+            for each in (*parts, *self.harness_tools.values()):
                 if each:
                     stack.push_async_callback(each.close)
 
@@ -118,10 +134,21 @@ class EnvFactory:
             sandbox = self._config.sandbox
             self._gateway = self._gateway or Gateway(self._config.gateway.host)
             confinement = (
-                Confinement(source.agent, sandbox, self._hidden) if source.confined else None
+                Confinement(source.command, sandbox, self._hidden) if source.confined else None
             )
             self._launchers[number] = AgentLauncher(source, self._gateway, confinement)
         return self._launchers[number]
 
-    def _workspace(self, spec: EpisodeSpec, files: Mapping[str, bytes]) -> Workspace:
-        return Workspace(self.sandboxes, f"t{spec.trajectory}", files, spec.workspace)
+    def _transcript(self, spec: EpisodeSpec, problem: Problem, workspace: Workspace) -> Transcript:
+        decode = self._chat.plain_text if self._chat else None
+        return Transcript(self.graders[spec.source], spec, problem, workspace, decode)
+
+    def _workspace(
+        self,
+        spec: EpisodeSpec,
+        files: Mapping[str, bytes],
+        image: Image | None = None,
+        executable: Sequence[str] = (),
+    ) -> Workspace:
+        owner = f"t{spec.trajectory}"
+        return Workspace(self.sandboxes, owner, files, spec.workspace, image, executable)

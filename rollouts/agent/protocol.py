@@ -1,7 +1,7 @@
-"""`AgentEnv`, which answers the model's turns for a task under a harness or an outside agent."""
+"""`AgentEnv`, which answers the model's turns for a task under a harness."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from msgspec import Struct
 
@@ -9,7 +9,7 @@ from rollouts.config.schema import HarnessConfig
 from rollouts.sandbox.protocol import Snapshot
 from rollouts.types.actions import Action, Grade
 from rollouts.types.messages import Call, Message
-from rollouts.types.pieces import CallRecord
+from rollouts.types.pieces import CallRecord, Stepped
 from rollouts.types.tasks import Step, Task
 
 
@@ -37,10 +37,8 @@ class Observation(Struct, frozen=True):
     """The tool calls that the tool messages answer."""
     results: tuple[str, ...] = ()
     """Each call's result, if there were several. `step.observation` joins them."""
-    is_whole: bool = False
-    """Whether the messages are a whole new conversation, instead of following the last turn."""
     tools: Sequence[Any] = ()
-    """The tool schemas for the chat template to show, if `is_whole`."""
+    """The tool schemas for the chat template to show, at the start of a conversation."""
     workspace: Snapshot | None = None
     first_call: int = 0
     """How many tool calls came before `calls`. Some chat templates number them."""
@@ -49,9 +47,9 @@ class Observation(Struct, frozen=True):
 
 class PastTurn(Struct, frozen=True):
     action: Action
-    observation: str
-    results: tuple[str, ...]
-    reward: float
+    step: Stepped
+    call: Call | None = None
+    """Set if it stands for one call of the environment's own tools, with its result."""
 
 
 class History(Struct, frozen=True):
@@ -60,7 +58,10 @@ class History(Struct, frozen=True):
     seed: int
     opening: str
     turns: list[PastTurn]
+    """Of all its branches, in the order in which they were completed."""
     env_snapshot: bytes | None
+    tools: str = ""
+    """As in `Step`."""
 
 
 class AgentEnv(Protocol):
@@ -76,3 +77,14 @@ class AgentEnv(Protocol):
 
     async def close(self, is_over: bool) -> None:
         """Releases resources. Unless `is_over`, another process will resume the episode."""
+
+
+@runtime_checkable
+class Delegating(Protocol):
+    """An `AgentEnv` whose turns may start sub-agents."""
+
+    def sub_agents(self, action: Action) -> Sequence[AgentEnv]:
+        """Those that this turn starts. They are played to their ends before its `step`."""
+
+    def has_effects(self, action: Action) -> bool:
+        """Whether its step changes state that other branches share."""

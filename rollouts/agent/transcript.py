@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from rollouts.agent.protocol import EpisodeSpec
-from rollouts.rewards.conventions import Submission, response_text
+from rollouts.rewards.conventions import Submission, ToolScores, response_text
 from rollouts.rewards.grader import Grader
 from rollouts.rewards.judge.tournament import cut
 from rollouts.rewards.protocol import Attempt
@@ -35,6 +35,7 @@ class Transcript:
         self._token_ids = array("i")
         self._reply = Action("")
         self._replied = self._version = 0
+        self.tool_scores = ToolScores()
 
     def add(self, messages: Sequence[Message], action: Action | None = None) -> None:
         """Records messages. With `action`, the first message is the parsed form of that turn."""
@@ -61,6 +62,9 @@ class Transcript:
             answer=json.dumps(self.problem.answer),
             token_ids=tuple(self._token_ids),
             version=self._version,
+            is_cut=self._reply.is_cut,
+            tool_scores=self.tool_scores,
+            options=self._grader.source.reward_args,
             updates=self._grader.config.updates,
         )
         attempt = Attempt(self.problem, submission, self._reply, self.workspace)

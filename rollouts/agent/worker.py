@@ -4,7 +4,8 @@ import asyncio
 from functools import partial
 
 from rollouts.agent.env_factory import EnvFactory
-from rollouts.agent.episode import Episode, StartEpisode, WorkerContext
+from rollouts.agent.episode import Episode
+from rollouts.agent.orders import StartEpisode, WorkerContext
 from rollouts.scheduler.commands import CancelTrajectory, MoveTrajectory, RankTrajectory
 
 CLOSE_TIMEOUT_S = 2.0

@@ -13,6 +13,10 @@ _GRADING = {
         "the tests of {source} timed out for {count} trajectories, which earned 0. "
         "Unless the model's code hangs, raise sandbox.timeout_s."
     ),
+    GradingProblem.NO_REWARD_FILE: (
+        "the tests of {source} left no reward for {count} trajectories, which earned 0. Unless "
+        "the model broke them, the column grader_output shows what their image lacks."
+    ),
     GradingProblem.UNPAID: (
         "the agent of {source} wrote no reward for {count} trajectories that met a "
         "limit, which earned 0. Have it grade after an empty reply, or raise "

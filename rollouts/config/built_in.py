@@ -14,12 +14,14 @@ class Loss(NamedTuple):
     """Whether the function needs one trajectory's tokens at a time. That takes one more pass."""
 
 
-BUILT_IN_TOOLS = ("bash", "python", "read_file", "write_file", "edit_file")
+SANDBOX_TOOLS = ("bash", "python", "read_file", "write_file", "edit_file")
+BUILT_IN_TOOLS = (*SANDBOX_TOOLS, "sub_agents")
 REWARDS = {
     "exact": "rollouts.rewards.by_answer:Exact",
     "number": "rollouts.rewards.by_answer:Number",
     "math": "rollouts.rewards.by_answer:Math",
     "tests": "rollouts.rewards.by_tests:HiddenTests",
+    "tools": "rollouts.rewards.by_tools:ToolRewards",
     # An agent's reward comes turn by turn, and a judge's once the group is complete.
     "agent": "rollouts.rewards.protocol:BuiltInReward",
     "judge": "rollouts.rewards.protocol:BuiltInReward",

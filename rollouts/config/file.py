@@ -10,17 +10,27 @@ from msgspec.structs import replace
 
 from rollouts.base.errors import InputError
 from rollouts.config.built_in import BUILT_IN_TOOLS, LOSSES
+from rollouts.config.mcp import anchored_server
 from rollouts.config.rules import check_combinations
 from rollouts.config.schema import (
+    HOST_IMAGE,
     ColdStartConfig,
     Config,
     EngineConfig,
     HarnessConfig,
+    SandboxConfig,
     TrainConfig,
 )
 from rollouts.config.sources.kinds import Source, check_keys, with_kind
 from rollouts.config.toml import convert, read_table
-from rollouts.config.values import Move, absolute, absolute_code, built_in_or_code, moved_code
+from rollouts.config.values import (
+    Move,
+    absolute,
+    absolute_code,
+    built_in_or_code,
+    is_verl_file,
+    moved_code,
+)
 from rollouts.scheduler.advantages import ESTIMATORS
 from rollouts.scheduler.config import ScheduleConfig
 
@@ -94,7 +104,7 @@ def anchor(config: Config, folder: Path) -> Config:
             cold, chats=tuple(map(path, cold.chats)), runs=tuple(map(path, cold.runs))
         ),
         effort=replace(effort, budgets=path(effort.budgets), stage_updates=stage_updates),
-        sandbox=replace(config.sandbox, mounts=tuple(map(path, config.sandbox.mounts))),
+        sandbox=_anchor_sandbox(config.sandbox, folder),
         judge=replace(judge, url=judge.url and _server_url(judge.url, "judge.url")),
         tasks=tuple(sources),
         harnesses=tuple(_anchor_harness(e, n, folder) for n, e in enumerate(config.harnesses)),
@@ -108,6 +118,16 @@ def _model(name: str, folder: Path) -> str:
     """Returns a local model's absolute path, or a Hugging Face Hub name unchanged."""
     local = absolute(name, folder)
     return local if Path(local).exists() or name[0] in "./~" else name
+
+
+def _anchor_sandbox(sandbox: SandboxConfig, folder: Path) -> SandboxConfig:
+    images = {
+        name: place if place == HOST_IMAGE or sandbox.kind == "e2b" else absolute(place, folder)
+        for name, place in sandbox.images.items()
+    }
+    return replace(
+        sandbox, mounts=tuple(absolute(e, folder) for e in sandbox.mounts), images=images
+    )
 
 
 def _anchor_train(train: TrainConfig, folder: Path) -> TrainConfig:
@@ -148,14 +168,22 @@ def _server_url(url: str, key: str) -> str:
 
 def _anchor_harness(harness: HarnessConfig, number: int, folder: Path) -> HarnessConfig:
     key = f"harnesses[{number}].tools"
-    tools = tuple(built_in_or_code(each, BUILT_IN_TOOLS, key, folder) for each in harness.tools)
-    return replace(harness, name=harness.name or f"harness {number}", tools=tools)
+    tools = tuple(
+        absolute(e, folder) if is_verl_file(e) else built_in_or_code(e, BUILT_IN_TOOLS, key, folder)
+        for e in harness.tools
+    )
+    servers = tuple(anchored_server(e, folder, f"harnesses[{number}].mcp") for e in harness.servers)
+    return replace(harness, name=harness.name or f"harness {number}", tools=tools, mcp=servers)
 
 
 def with_code_moved(config: Config, move: Move) -> Config:
     """Returns the config with `move` applied to the path of each file that episode workers run."""
     harnesses = (
-        replace(each, tools=tuple(moved_code(tool, move) for tool in each.tools))
+        replace(
+            each,
+            tools=tuple(moved_code(tool, move) for tool in each.tools),
+            mcp=tuple(server.with_code_moved(move) for server in each.servers),
+        )
         for each in config.harnesses
     )
     sources = tuple(each.with_code_moved(move) for each in config.tasks)

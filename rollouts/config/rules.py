@@ -135,6 +135,8 @@ def _check_source(config: Config, source: SourceConfig, key: str) -> None:
             f"{key}.{'tau' if source.taus else 'sigma'} needs budgets. Make them with `rollover "
             "collect`, and name that run's directory in effort.budgets."
         )
+    if source.budget_counts == "thinking" and not source.taus:
+        raise InputError(f"{key}.budget_counts has no effect without tau. Set that.")
     if source.effort and "{effort}" not in config.effort.prompt:
         raise InputError("effort.prompt: put {effort} where the level is to stand.")
 
@@ -145,7 +147,7 @@ def _check_harnesses_of(config: Config, source: SourceConfig, key: str) -> None:
         known = ", ".join(names) or "none; add a [[harnesses]] entry"
         raise InputError(f"{key}.harnesses: none is named {name!r}. Those that there are: {known}.")
     for each in config.harnesses_of(source) if isinstance(source, AgentSource) else ():
-        if each.tools or each.context != "keep":
+        if each.tools or each.mcp or each.context != "keep":
             raise InputError(
                 f"{key}: an agent has its own tools and context, so it cannot take the harness "
                 f"{each.name!r}. Name one without tools and context."

@@ -11,9 +11,10 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from rollouts.base.seeds import derive_seed
-from rollouts.config.built_in import LOSSES
+from rollouts.config.built_in import BUILT_IN_TOOLS, LOSSES, SANDBOX_TOOLS
+from rollouts.config.mcp import McpEntry, McpServer, server_of
 from rollouts.config.sources.common import SourceConfig
-from rollouts.config.sources.files import AgentSource, FileSource
+from rollouts.config.sources.files import AgentSource, FileSource, HarborSource
 from rollouts.config.sources.kinds import Source
 from rollouts.config.values import (
     NonNegativeFloat,
@@ -47,10 +48,15 @@ class SamplingConfig(Struct, frozen=True, kw_only=True):
     repetition_penalty: PositiveFloat = 1.0
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
+    stop: Text | tuple[Text, ...] = ()
     max_turn_tokens: Positive | None = None
     max_tokens: Positive | None = None
     max_turns: Positive | None = None
     max_context: Positive | None = None
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else self.stop
 
     @property
     def distortions(self) -> dict[str, float]:
@@ -80,6 +86,7 @@ class HarnessConfig(Struct, frozen=True, kw_only=True):
     weight: PositiveFloat = 1.0
     system: str = ""
     tools: tuple[Text, ...] = ()
+    mcp: tuple[McpEntry, ...] = ()
     schema_style: Literal["model", "json", "python", "markdown"] = "model"
     call_format: Literal["model", "json", "xml"] = "model"
     template_options: dict[str, bool | int | float | str] = {}
@@ -90,7 +97,19 @@ class HarnessConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def has_workspace(self) -> bool:
-        return not all(map(is_code, self.tools))
+        return any(each in SANDBOX_TOOLS for each in self.tools)
+
+    @property
+    def own_tools(self) -> list[str]:
+        return [each for each in self.tools if each not in BUILT_IN_TOOLS]
+
+    @property
+    def servers(self) -> list[McpServer]:
+        return [*map(server_of, self.mcp)]
+
+
+HOST_IMAGE = "host"
+"""In `sandbox.images`, it stands for the sandbox's usual system."""
 
 
 class SandboxConfig(Struct, frozen=True, kw_only=True):
@@ -102,6 +121,7 @@ class SandboxConfig(Struct, frozen=True, kw_only=True):
     disk_bytes: Annotated[int, Meta(ge=2**12, le=2**31)] = 250_000_000
     mounts: tuple[Text, ...] = ()
     template: Text | None = None
+    images: dict[str, Text] = {}
     network: bool = False
     chromium: Text = "chromium"
 
@@ -258,8 +278,8 @@ class Config(Struct, frozen=True, kw_only=True):
 
     @property
     def task_files(self) -> dict[int, str]:
-        """The path of each source that is a file, by the source's number."""
-        return {n: each.file for n, each in enumerate(self.tasks) if isinstance(each, FileSource)}
+        """Where the tasks of each source with a fixed list of them are, by the source's number."""
+        return {n: each.origin for n, each in enumerate(self.tasks) if isinstance(each, FileSource)}
 
     @property
     def trainer_ranks(self) -> int:
@@ -274,7 +294,7 @@ class Config(Struct, frozen=True, kw_only=True):
         return named or [HarnessConfig()]
 
     def has_workspace(self, source: SourceConfig) -> bool:
-        return isinstance(source, AgentSource) or all(
+        return isinstance(source, AgentSource | HarborSource) or all(
             each.has_workspace for each in self.harnesses_of(source)
         )
 

@@ -1,5 +1,6 @@
 """The kinds of value that a config's keys take, and how its paths become absolute."""
 
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated
@@ -25,6 +26,16 @@ def is_code(name: str) -> bool:
     return ":" in name
 
 
+def is_script(word: str) -> bool:
+    """Whether this word of a command names a Python file."""
+    return bool(re.fullmatch(r"[^-{][^{]*\.py", word))
+
+
+def is_verl_file(name: str) -> bool:
+    """Whether an entry of `harnesses.tools` is verl's tool config."""
+    return name.endswith((".yaml", ".yml"))
+
+
 def absolute(path: str, folder: Path) -> str:
     return str((Path(path).expanduser() if path.startswith("~/") else folder / path).resolve())
 
@@ -46,5 +57,7 @@ def built_in_or_code(name: str, built_in: Collection[str], key: str, folder: Pat
 
 def moved_code(name: str, move: Move) -> str:
     """Applies `move` to the file of "file.py:name". A built-in's name is left unchanged."""
+    if is_verl_file(name):
+        return move(name)
     file, _, attribute = name.rpartition(":")
     return f"{move(file)}:{attribute}" if is_code(name) else name

@@ -17,7 +17,8 @@ def estimate_budgets(config: Config) -> Budgets | None:
     if not (folder := config.effort.budgets):
         return None
     try:
-        lengths = _lengths(Path(folder))
+        thinking = {e.domain for e in config.tasks if e.budget_counts == "thinking"}
+        lengths = _lengths(Path(folder), thinking)
     except InputError as error:
         raise InputError(f"effort.budgets: {error}") from error
     budgets = {}
@@ -28,13 +29,25 @@ def estimate_budgets(config: Config) -> Budgets | None:
                 f"Set its domain to one of these: {', '.join(lengths)}."
             )
         if source.needs_budgets:
+            if (source.domain in thinking) != (source.budget_counts == "thinking"):
+                raise InputError(
+                    f"tasks[{number}].budget_counts: give a domain's sources the same."
+                )
+            if source.domain in thinking and not any(map(any, lengths[source.domain].values())):
+                raise InputError(
+                    f"tasks[{number}].budget_counts: {folder} has counted no reasoning. Collect "
+                    "again with a model that thinks, or remove the key."
+                )
             by_task = {task: float(median(each)) for task, each in lengths[source.domain].items()}
             budgets[source.domain] = DomainBudgets(by_task, median(by_task.values()))
     return Budgets(budgets)
 
 
-def _lengths(folder: Path) -> dict[str, dict[str, list[int]]]:
-    """Returns the sampled token counts of the finished trajectories, by domain and task."""
+def _lengths(folder: Path, thinking: set[str]) -> dict[str, dict[str, list[int]]]:
+    """Returns the sampled token counts of the finished trajectories, by domain and task.
+
+    In the domains that `thinking` names, only reasoning counts.
+    """
     with read_run(RunDir(folder)) as view:
         config, state = view.config(), view.status().state
     if not config.is_collecting:
@@ -46,5 +59,7 @@ def _lengths(folder: Path) -> dict[str, dict[str, list[int]]]:
     for each in read_trajectories(folder):
         if each.outcome == "collected":
             sampled = len(each.versions) - each.versions.count(None)
+            if domains[each.source] in thinking:
+                sampled = each.thinking_tokens or 0
             lengths[domains[each.source]][task_key(each.task)].append(sampled)
     return lengths

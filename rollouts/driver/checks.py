@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rollouts.agent.env_factory import EnvFactory
 from rollouts.agent.protocol import EpisodeSpec
+from rollouts.agent.tools.harness_tools import HarnessTools
 from rollouts.base.errors import InputError
 from rollouts.base.tether import search_path
 from rollouts.config.advantage import load_estimator
@@ -57,8 +58,9 @@ async def check_code(
                 with as_input_error(f"{key}{where}"):
                     _check_program(source)
         for number, harness in enumerate(config.harnesses):
-            with as_input_error(f"harnesses[{number}].tools{where}"):
-                await factory.harness_tools[harness.name].schemas()
+            with as_input_error(f"harnesses[{number}]{'.tools' * (not harness.mcp)}{where}"):
+                await factory.harness_tools[harness.name].offered()
+                await _try_tool_classes(factory.harness_tools[harness.name], config, files or {})
                 if harness.has_workspace and (lack := provider_problem(config.sandbox)):
                     raise SandboxError(lack.removesuffix("."))
     finally:
@@ -83,7 +85,7 @@ def standing_notices(source: SourceConfig, has_group_reward: bool) -> list[str]:
     notices = {
         "its reward compares siblings, so each group is held and graded whole": has_group_reward,
         "its agent grades itself, so it gets the whole row and the reward file. It must keep both "
-        "from its model": agent and agent.grades_itself,
+        "from its model": type(agent) is AgentSource and agent.grades_itself,
         "its agent is not confined, so its model's commands can reach the answers, and all else "
         "that you can": agent and not agent.confined,
     }
@@ -103,16 +105,27 @@ async def check_needs(config: Config, needs: Mapping[str, int], where: str = "")
 
 
 async def _open_once(factory: EnvFactory, spec: EpisodeSpec) -> None:
-    env = factory.env(spec)
+    env = factory.harness_env(spec)
     try:
         await env.open(0)
     finally:
         await env.close(is_over=True)
 
 
+async def _try_tool_classes(tools: HarnessTools, config: Config, files: TaskFiles) -> None:
+    """Makes each for the first task of every file that it will meet."""
+    for number, tasks in files.items():
+        if tools.harness in config.harnesses_of(config.tasks[number]):
+            for instance in tools.instances(tasks[0].row).values():
+                try:
+                    await instance.reset(0)
+                finally:
+                    await instance.close()
+
+
 def _check_program(source: AgentSource) -> None:
-    if not shutil.which(source.agent[0], path=search_path()):
-        raise EnvError(f"agent: there is no program {source.agent[0]}. Check its name")
+    if not shutil.which(source.command[0], path=search_path()):
+        raise EnvError(f"agent: there is no program {source.command[0]}. Check its name")
     for script in source.scripts:
         if not Path(script).is_file():
             raise EnvError(f"agent: there is no file {script}. Check the path")

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import astuple, replace
 
-from rollouts.agent.episode import StartEpisode
+from rollouts.agent.orders import StartEpisode
 from rollouts.agent.reports import PieceAdded, Report
 from rollouts.base.seeds import derive_seed
 from rollouts.config.advantage import load_estimator
@@ -47,6 +47,7 @@ from rollouts.store.records import (
     UpdateRecord,
 )
 from rollouts.store.recovery import restore_scheduler
+from rollouts.store.rows import thinking_tokens
 from rollouts.store.tables import Edit, key
 from rollouts.store.timeline import doing_after
 from rollouts.store.writer import StoreWriter
@@ -295,7 +296,10 @@ class Coordinator:
         self, edit: Edit, trajectory: LiveTrajectory, source: int, given: Reward
     ) -> float:
         budget = edit.group(trajectory.group).budget_tokens if self._budgets else None
-        reward = with_penalty(given.value, trajectory.tokens, budget)
+        counted = trajectory.tokens
+        if budget is not None and self._config.tasks[source].budget_counts == "thinking":
+            counted = thinking_tokens(edit.pieces(trajectory.id))
+        reward = with_penalty(given.value, counted, budget)
         if not self._config.tasks[source].eval:
             reward -= overlong_penalty(self._config, trajectory.tokens)
         code = self._rewards.code[source].id if self._rewards.code else None

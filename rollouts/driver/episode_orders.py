@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
-from rollouts.agent.episode import StartEpisode
+from rollouts.agent.orders import StartEpisode
 from rollouts.base.seeds import derive_seed
 from rollouts.config.schema import Config, HarnessConfig
 from rollouts.scheduler.work import Group, LiveTrajectory

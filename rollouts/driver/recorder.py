@@ -16,12 +16,12 @@ from rollouts.scheduler.work import LiveTrajectory
 from rollouts.store.breakdown import Breakdown
 from rollouts.store.records import Reward, Status, TrajectoryRecord
 from rollouts.store.tables import Edit, key
-from rollouts.types.pieces import Prompted, Sampled, Stepped
+from rollouts.types.pieces import Branched, Prompted, Sampled, Stepped
 
 
 def record_piece(edit: Edit, report: PieceAdded, status: Status) -> None:
     piece = report.piece
-    if isinstance(piece, Prompted | Sampled | Stepped):
+    if isinstance(piece, Prompted | Branched | Sampled | Stepped):
         piece = replace(piece, at_s=status.elapsed_s)
     edit.put("pieces", key(report.trajectory, report.index), piece)
     if report.env_snapshot is not None:

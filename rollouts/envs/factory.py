@@ -7,8 +7,10 @@ from rollouts.config.code_versions import uses_global_state
 from rollouts.config.schema import Config
 from rollouts.config.sources.common import HostedSource
 from rollouts.config.sources.files import EnvSource
+from rollouts.config.sources.gyms import OpenEnvSource
 from rollouts.envs.synthesized.factory import SynthesizedEnvs
 from rollouts.envs.user.environment import EnvHosts, UserEnvironment
+from rollouts.sandbox.hosts.wire import MAX_OBSERVATION_CHARS
 from rollouts.types.synthesized import row_of
 from rollouts.types.tasks import Environment, Task
 
@@ -16,7 +18,7 @@ from rollouts.types.tasks import Environment, Task
 class TaskEnvs:
     def __init__(self, config: Config, texts: Mapping[str, bytes] = {}) -> None:
         self._max_context = config.sampling.max_context or 0
-        self._built_in = SynthesizedEnvs()
+        self._sources, self._built_in = config.tasks, SynthesizedEnvs()
 
         @cache  # so that sources with the same class share its process
         def hosts(code: str, isolate: bool) -> EnvHosts:
@@ -28,9 +30,14 @@ class TaskEnvs:
             if isinstance(source, HostedSource)
         }
 
-    def environment(self, source: int, task: Task, bundle: bytes) -> Environment:
+    def environment(
+        self, source: int, task: Task, bundle: bytes, result_chars: int = MAX_OBSERVATION_CHARS
+    ) -> Environment:
         if source in self._hosts:
-            return UserEnvironment(self._hosts[source], task.row, self._max_context)
+            is_remote = isinstance(self._sources[source], OpenEnvSource)
+            limits = self._max_context, result_chars
+            hosts = self._hosts[source]
+            return UserEnvironment(hosts, task.row, *limits, "fail" if is_remote else "restart")
         return self._built_in.environment(row_of(task), bundle)
 
     async def close(self) -> None:

@@ -32,5 +32,5 @@ class LoadClock:
             paused_s=self._paused_s,
             request_s=self._request_s,
             queued_s=self._queued_s,
-            queued=tuple(turn.request.trajectory for turn in last),
+            queued=tuple(dict.fromkeys(turn.request.trajectory for turn in last)),
         )

@@ -26,7 +26,7 @@ class Request(Struct, frozen=True, kw_only=True):
     """A request to sample one turn."""
 
     stream: str
-    """Names the attempt. It is the same for all its turns, of which one is sampled at a time."""
+    """Names one branch of an attempt, whose turns are sampled one at a time."""
     trajectory: int
     token_ids: Sequence[int]
     max_tokens: int

@@ -7,16 +7,19 @@ spells a control token, it gets ordinary tokens.
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
+from functools import cache, lru_cache
 from itertools import accumulate, count
 from typing import Any
 
 from jinja2 import TemplateError
 
 from rollouts.base.errors import InputError
+from rollouts.models.stop_strings import StopStrings
 from rollouts.types.messages import Call, Message
-from rollouts.types.reasoning import ends_in_reasoning
+from rollouts.types.reasoning import CLOSING, OPENING, ends_in_reasoning
 
 _PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}"
@@ -38,6 +41,8 @@ class ChatFormat:
         """`end_ids` are those that the model's generation config ends a reply with."""
         self._tokenizer = tokenizer
         self._options: Mapping[str, object] = {}
+        self._token_texts = cache(self._decode_vocabulary)
+        self.stop_strings = lru_cache(maxsize=64)(self._stop_strings)
         added = tokenizer.added_tokens_decoder
         control = {number: token.content for number, token in added.items() if token.special}
         self._control_text = re.compile("|".join(map(re.escape, [*control.values(), _HIDDEN])))
@@ -100,6 +105,15 @@ class ChatFormat:
         """Whether the template has opened reasoning for the turn that starts there."""
         return ends_in_reasoning(self.text(ids[max(0, turn_start - _HEADER_TOKENS) : turn_start]))
 
+    def thinking_tokens(self, ids: Sequence[int], text: str, is_thinking: bool) -> int:
+        """How many of a turn's tokens are reasoning, with its tags. `text` is theirs."""
+        if not (is_thinking or OPENING.search(text) or CLOSING.search(text)):
+            return 0
+        closed = max((each.end() for each in CLOSING.finditer(text)), default=0)
+        if not closed or OPENING.search(text, closed):
+            return len(ids)
+        return bisect_left(range(len(ids)), closed, key=lambda count: len(self.text(ids[:count])))
+
     def overflows(self, messages: Sequence[Message], max_tokens: int) -> bool:
         """Whether the messages surely exceed `max_tokens`. Stops early, as tokenizing is slow."""
         texts = [each.content for each in messages if len(each.content) > _PIECE_CHARS]
@@ -147,6 +161,17 @@ class ChatFormat:
             except Exception as error:  # a template is a program, and may raise anything
                 refusal = error
         raise TemplateError(str(refusal)) from refusal
+
+    def _stop_strings(self, strings: tuple[str, ...]) -> StopStrings:
+        return StopStrings(strings, self._token_texts() if strings else (), self.text)
+
+    def _decode_vocabulary(self) -> list[str]:
+        """Each token's text after another token, as some lose a space when they stand first."""
+        lead = self._encode("a")
+        pairs = [[*lead, each] for each in range(len(self._tokenizer))]
+        start = len(self.text(lead))
+        texts = self._tokenizer.decode(pairs, clean_up_tokenization_spaces=False)
+        return [each[start:] for each in texts]
 
     def _after_action(
         self, messages: Sequence[Message], calls: Sequence[Call] = (), first_call: int = 0

@@ -2,6 +2,7 @@
 
 from rollouts.config.schema import Config
 from rollouts.config.sources.files import PromptSource
+from rollouts.rewards.harbor_tests import grade_harbor
 from rollouts.rewards.protocol import Attempt, BuiltInReward
 from rollouts.rewards.requirements import (
     MissingDependency,
@@ -26,6 +27,8 @@ class HiddenTests(BuiltInReward):
 
     @classmethod
     def flaw(cls, config: Config, source: PromptSource, problem: Problem) -> str | None:
+        if problem.harbor:
+            return (lack := provider_problem(config.sandbox)) and f"needs a sandbox: {lack[:-1]}"
         if not (tests := problem.tests):
             return "has no tests: neither test, test_list nor test_command"
         if flaw := tests.flaw():
@@ -43,6 +46,8 @@ class HiddenTests(BuiltInReward):
         return None
 
     async def grade(self, attempt: Attempt) -> Grade:
+        if attempt.problem.harbor:
+            return await grade_harbor(attempt.problem.harbor, attempt.workspace)
         result = await self._run(attempt)
         if may_lack_dependency(result):
             if (row := hash(attempt.submission.row)) not in self._missing:

@@ -31,7 +31,7 @@ class RewardFunctions:
         self._hosts = {each: pool.of(serve_reward, "reward", each) for each in source.functions}
 
     async def check(self) -> None:
-        """Raises `EnvError` unless every function loads and follows verl's or TRL's convention."""
+        """Raises `EnvError` unless every function loads and follows a known convention."""
         for hosts in self._hosts.values():
             await hosts.facts()
 
@@ -108,6 +108,7 @@ class RewardFunctions:
             answer=json.dumps(problem.answer),
             token_ids=tuple(reply.encode(errors="replace")),
             updates=1,
+            options=self._source.reward_args,
         )
 
 

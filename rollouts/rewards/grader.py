@@ -28,7 +28,7 @@ from rollouts.types.tasks import EnvError, FinalError
 
 def rewards_for(source: PromptSource, problem: Problem) -> tuple[str, ...]:
     """The source's rewards, or else the built-in one that fits the problem."""
-    if source.rewards or problem.tests:
+    if source.rewards or problem.tests or problem.harbor:
         return source.rewards or ("tests",)
     return ("math",) if all(map(looks_like_maths, right_answers(problem))) else ("exact",)
 

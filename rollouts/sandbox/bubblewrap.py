@@ -179,9 +179,9 @@ def _options(
     options = [
         *(("--setenv", *each) for each in environment.items()),
         *_mount_options(mounts, bounds.tmp_bytes, as_descriptor),
-        ("--bind", str(mounts.workspace), WORKSPACE) if mounts.workspace else (),
+        ("--bind", str(mounts.workspace), mounts.workdir) if mounts.workspace else (),
         ("--proc", "/proc") if mounts.workspace and _may_mount_proc() else (),
-        ("--remount-ro", "/", "--chdir", WORKSPACE if mounts.workspace else "/tmp"),
+        ("--remount-ro", "/", "--chdir", mounts.workdir if mounts.workspace else "/tmp"),
         ("--seccomp", as_descriptor(filter_of(may_start_processes=bool(mounts.workspace)))),
     ]
     return [word for each in options for word in each]
@@ -192,7 +192,8 @@ def _mount_options(
 ) -> list[tuple[str, ...]]:
     scratch = ("--perms", "1777", "--size", str(tmp_bytes), "--tmpfs")
     return [
-        (*scratch, "/tmp", *scratch, "/dev/shm", "--remount-ro", "/dev"),
+        *((*scratch, path) for path in mounts.scratch),
+        (*scratch, "/dev/shm", "--remount-ro", "/dev"),
         *(("--dir", path) for path in mounts.folders),
         *(("--symlink", target, path) for path, target in mounts.links.items()),
         *(("--ro-bind-try", host, inside) for inside, host in mounts.bound.items()),

@@ -22,9 +22,11 @@ from rollouts.base.scratch import scratch_folder
 from rollouts.config.schema import SandboxConfig
 from rollouts.sandbox import bubblewrap
 from rollouts.sandbox.bubblewrap import NOBODY, Bounds
-from rollouts.sandbox.mounts import system_mounts
-from rollouts.sandbox.protocol import CommandResult, Limit, SandboxError, Snapshot, refusal
+from rollouts.sandbox.images import image_mounts, root_of
+from rollouts.sandbox.mounts import Mounts, system_mounts
+from rollouts.sandbox.protocol import CommandResult, Limit, SandboxError, Snapshot, refusal, within
 from rollouts.sandbox.tree import FileTree, remove_tree
+from rollouts.types.problems import Image
 
 T = TypeVar("T")
 
@@ -45,17 +47,40 @@ class EmbeddedSandboxes:
         self._folder = self._stack.enter_context(scratch_folder())  # removes dead workers' too
         self._numbers = count()
 
-    async def create(self, owner: str, snapshots: Sequence[bytes] = ()) -> "EmbeddedSandbox":
+    async def create(
+        self, owner: str, snapshots: Sequence[bytes] = (), image: Image | None = None
+    ) -> "EmbeddedSandbox":
         if problem := bubblewrap.sandbox_problem():
             raise SandboxError(problem)
-        return await self.filled(lambda tree: tree.restore(snapshots))
+        mounts, variables, first = self.mounts, _environment(), None
+        if image:
+            root = await asyncio.to_thread(root_of, image, self.config)
+            if root.folder:
+                mounts, first = image_mounts(root.folder), root.folder / root.workdir.lstrip("/")
+            above = [str(each) for each in Path(root.workdir).parents[-2::-1]]
+            mounts = mounts._replace(
+                workdir=root.workdir,
+                folders=[*mounts.folders, *above],
+                scratch=("/tmp", "/logs", "/tests"),
+            )
+            variables |= root.variables
+
+        def fill(tree: FileTree) -> None:
+            if first and not snapshots:
+                tree.copy_from(first)
+            else:
+                tree.restore(snapshots)
+
+        return await self.filled(fill, mounts, variables)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._stack.close)
 
-    async def filled(self, fill: Callable[[FileTree], None]) -> "EmbeddedSandbox":
+    async def filled(
+        self, fill: Callable[[FileTree], None], mounts: Mounts, variables: Mapping[str, str]
+    ) -> "EmbeddedSandbox":
         tree = FileTree(self._folder / str(next(self._numbers)), self.config.disk_bytes)
-        sandbox = EmbeddedSandbox(self, tree)
+        sandbox = EmbeddedSandbox(self, tree, mounts._replace(workspace=tree.root), variables)
         try:
             await sandbox.do(partial(fill, tree))
         except BaseException:
@@ -65,18 +90,26 @@ class EmbeddedSandboxes:
 
 
 class EmbeddedSandbox:
-    def __init__(self, maker: EmbeddedSandboxes, tree: FileTree) -> None:
+    def __init__(
+        self, maker: EmbeddedSandboxes, tree: FileTree, mounts: Mounts, variables: Mapping[str, str]
+    ) -> None:
+        self._mounts, self._variables = mounts, variables
         self._maker, self._tree, self._config = maker, tree, maker.config
         self._busy = threading.Lock()  # a thread runs on if the task awaiting it is cancelled
         self._is_destroyed = False
 
-    async def run(self, command: str, stdin: bytes = b"") -> CommandResult:
-        return refusal(command) or await self.do(partial(self._run, command, stdin))
+    async def run(
+        self, command: str, stdin: bytes = b"", timeout_s: float | None = None
+    ) -> CommandResult:
+        work = partial(self._run, command, stdin, timeout_s or self._config.timeout_s)
+        return refusal(command) or await self.do(work)
 
     async def write(self, files: Mapping[str, bytes]) -> None:
-        await self.do(partial(self._tree.write, files))
+        inside = {within(self._mounts.workdir, path): data for path, data in files.items()}
+        await self.do(partial(self._tree.write, inside))
 
     async def read(self, path: str) -> bytes:
+        path = within(self._mounts.workdir, path)
         return await self.do(partial(self._tree.read, path, self._config.output_bytes))
 
     async def pause(self) -> None:
@@ -89,7 +122,7 @@ class EmbeddedSandbox:
         return await self.do(self._tree.snapshot)
 
     async def fork(self) -> "EmbeddedSandbox":
-        return await self._maker.filled(self._tree.copy_to)
+        return await self._maker.filled(self._tree.copy_to, self._mounts, self._variables)
 
     async def destroy(self, keep_snapshots: bool = False) -> None:
         self._is_destroyed = True
@@ -105,14 +138,14 @@ class EmbeddedSandbox:
         except OSError as error:
             raise SandboxError(f"the sandbox failed: {error}") from error
 
-    def _run(self, command: str, stdin: bytes) -> CommandResult:
+    def _run(self, command: str, stdin: bytes, timeout_s: float) -> CommandResult:
         config, began = self._config, time.time_ns()
         ulimit = f"-c 0 -u {config.processes} -f {config.disk_bytes // 1024 + 1}"
         ulimit += f" -d {config.memory_bytes // 1024}" * self._maker.limits_each_process
         tmp_bytes = config.memory_bytes // 4
-        bounds = Bounds(config.timeout_s, config.output_bytes, tmp_bytes, ulimit, self._watch)
-        mounts = self._maker.mounts._replace(workspace=self._tree.root)
-        ended = bubblewrap.run(["bash", "-c", command], mounts, stdin, bounds, _environment())
+        bounds = Bounds(timeout_s, config.output_bytes, tmp_bytes, ulimit, self._watch)
+        words = ["bash", "-c", command]
+        ended = bubblewrap.run(words, self._mounts, stdin, bounds, self._variables)
         limit = "disk" if self._tree.trim(began) else ended.limit
         return CommandResult(ended.exit_code, ended.output.decode(errors="replace"), limit)
 

@@ -12,8 +12,10 @@ from math import ceil
 from e2b import AsyncSandbox, CommandExitException, SandboxQuery
 from e2b.sandbox.filesystem.filesystem import WriteEntry
 from msgspec.json import decode, encode
+from msgspec.structs import replace
 
-from rollouts.config.schema import SandboxConfig
+from rollouts.config.schema import HOST_IMAGE, SandboxConfig
+from rollouts.sandbox.images import place_of
 from rollouts.sandbox.protocol import (
     CommandResult,
     Limit,
@@ -22,7 +24,9 @@ from rollouts.sandbox.protocol import (
     Snapshot,
     path_parts,
     refusal,
+    within,
 )
+from rollouts.types.problems import Image
 
 SPARE_S = 300
 """How long a microVM outlives a command's timeout, so that it expires if its worker dies."""
@@ -35,7 +39,10 @@ class MicroVms:
     def __init__(self, config: SandboxConfig, run_id: str) -> None:
         self._config, self._mark = config, {"rollover_run": run_id}
 
-    async def create(self, owner: str, snapshots: Sequence[bytes] = ()) -> "MicroVm":
+    async def create(
+        self, owner: str, snapshots: Sequence[bytes] = (), image: Image | None = None
+    ) -> "MicroVm":
+        template = place_of(image, self._config) if image else HOST_IMAGE
         config, mark = self._config, self._mark | {"rollover_owner": owner}
         known = decode(snapshots[-1], type=list[str]) if snapshots else []
         with _service_errors():
@@ -45,12 +52,12 @@ class MicroVms:
                 for each in uncommitted:
                     await AsyncSandbox.delete_snapshot(each)
             machine = await AsyncSandbox.create(
-                known[-1] if known else config.template,
+                known[-1] if known else config.template if template == HOST_IMAGE else template,
                 timeout=_lifetime_s(config),
                 metadata=mark,
                 allow_internet_access=config.network,
             )
-        return MicroVm(machine, config, known)
+        return MicroVm(machine, config, known, image)
 
     async def close(self) -> None:
         """There is nothing to close, as each episode destroys its own microVM."""
@@ -63,15 +70,30 @@ class MicroVms:
 
 
 class MicroVm:
-    def __init__(self, machine: AsyncSandbox, config: SandboxConfig, snapshots: list[str]) -> None:
+    def __init__(
+        self,
+        machine: AsyncSandbox,
+        config: SandboxConfig,
+        snapshots: list[str],
+        image: Image | None,
+    ) -> None:
+        """In a task's own image, commands run as root, as they would in its container."""
         self._machine, self._config, self._snapshots = machine, config, snapshots
+        self._image, self._user = image, "root" if image else None
+        self._folder = (image and image.workdir) or _FOLDER
 
-    async def run(self, command: str, stdin: bytes = b"") -> CommandResult:
+    async def run(
+        self, command: str, stdin: bytes = b"", timeout_s: float | None = None
+    ) -> CommandResult:
         if refused := refusal(command):
             return refused
-        config, began = self._config, time.monotonic()
+        config, began = (
+            replace(self._config, timeout_s=timeout_s or self._config.timeout_s),
+            time.monotonic(),
+        )
+        folder = shlex.quote(self._folder)
         script = (
-            f"mkdir -p ~/{_FOLDER} && cd ~/{_FOLDER} && exec 2>&- && "
+            f"cd && mkdir -p {folder} && cd {folder} && exec 2>&- && "
             f"timeout -s KILL {config.timeout_s} bash -c {shlex.quote(command)} "
             f"<{'~/.stdin' if stdin else '/dev/null'} 2>&1 | "
             f"timeout {config.timeout_s + 1} stdbuf -o0 head -c {config.output_bytes + 1}; "
@@ -80,8 +102,8 @@ class MicroVm:
         with _service_errors():
             await self._machine.set_timeout(_lifetime_s(config))
             if stdin:
-                await self._machine.files.write(".stdin", stdin)
-            exit_code, output = await self._shell(script)
+                await self._machine.files.write(".stdin", stdin, user=self._user)
+            exit_code, output = await self._shell(script, config)
         limit: Limit | None = None
         if len(output.encode()) > config.output_bytes:
             limit = "output"
@@ -92,7 +114,7 @@ class MicroVm:
         )
 
     async def write(self, files: Mapping[str, bytes]) -> None:
-        entries = [WriteEntry(path=_inside(path), data=data) for path, data in files.items()]
+        entries = [WriteEntry(path=self._inside(path), data=data) for path, data in files.items()]
         with _service_errors():
             for start in range(0, len(entries), _PATHS_PER_COMMAND):
                 paths = shlex.join(e["path"] for e in entries[start : start + _PATHS_PER_COMMAND])
@@ -102,16 +124,16 @@ class MicroVm:
                 )
                 if exit_code:
                     raise PathError(output.strip())
-            await self._machine.files.write_files(entries)
+            await self._machine.files.write_files(entries, user=self._user)
 
     async def read(self, path: str) -> bytes:
-        inside, limit = _inside(path), self._config.output_bytes
+        inside, limit = self._inside(path), self._config.output_bytes
         with _service_errors():
             finding = f"cd; find {shlex.quote(inside)} -maxdepth 0 -type f -size -{limit + 1}c"
             exit_code, found = await self._shell(finding)
             if exit_code or not found:
                 raise PathError(f"{path} is not a plain file of at most {limit:,} bytes")
-            return bytes(await self._machine.files.read(inside, format="bytes"))
+            return bytes(await self._machine.files.read(inside, format="bytes", user=self._user))
 
     async def pause(self) -> None:
         with _service_errors():
@@ -133,7 +155,7 @@ class MicroVm:
             [child] = await self._machine.fork(_lifetime_s(self._config), count=1)
             if isinstance(child, Exception):
                 raise child
-        return MicroVm(child, self._config, [])
+        return MicroVm(child, self._config, [], self._image)
 
     async def destroy(self, keep_snapshots: bool = False) -> None:
         with _service_errors():
@@ -148,16 +170,21 @@ class MicroVm:
                 await AsyncSandbox.delete_snapshot(each)
                 self._snapshots.remove(each)
 
-    async def _shell(self, script: str) -> tuple[int, str]:
+    async def _shell(self, script: str, config: SandboxConfig | None = None) -> tuple[int, str]:
+        variables, limit_s = (
+            self._image and self._image.variables,
+            _lifetime_s(config or self._config),
+        )
         try:
-            result = await self._machine.commands.run(script, timeout=_lifetime_s(self._config))
+            result = await self._machine.commands.run(
+                script, envs=variables or None, user=self._user, timeout=limit_s
+            )
         except CommandExitException as ended:
             return ended.exit_code, ended.stdout
         return 0, result.stdout
 
-
-def _inside(path: str) -> str:
-    return "/".join((_FOLDER, *path_parts(path)))
+    def _inside(self, path: str) -> str:
+        return "/".join((self._folder, *path_parts(within(self._folder, path))))
 
 
 def _lifetime_s(config: SandboxConfig) -> int:

@@ -27,6 +27,10 @@ class Mounts(NamedTuple):
     """Folders to create first, open to all users. Those that bubblewrap makes itself are not."""
     workspace: Path | None = None
     """The writable folder. Without one, the command cannot start processes or threads."""
+    workdir: str = "/workspace"
+    """Where the command sees it."""
+    scratch: Sequence[str] = ("/tmp",)
+    """Empty folders that last for one command."""
 
 
 def system_mounts(extra: Iterable[str], hidden: Iterable[str], uid: int, gid: int) -> Mounts:

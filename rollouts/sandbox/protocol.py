@@ -7,6 +7,8 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from rollouts.types.problems import Image
+
 Limit = Literal["time", "memory", "disk", "output"]
 MAX_PATH_BYTES = 1024
 MAX_COMMAND_BYTES = 100_000
@@ -39,8 +41,10 @@ class Snapshot(Struct, frozen=True):
 
 
 class Sandbox(Protocol):
-    async def run(self, command: str, stdin: bytes = b"") -> CommandResult:
-        """Run a command in bash."""
+    async def run(
+        self, command: str, stdin: bytes = b"", timeout_s: float | None = None
+    ) -> CommandResult:
+        """Run a command in bash, by default for up to `sandbox.timeout_s`."""
 
     async def write(self, files: Mapping[str, bytes]) -> None: ...
 
@@ -62,7 +66,9 @@ class Sandbox(Protocol):
 
 
 class Sandboxes(Protocol):
-    async def create(self, owner: str, snapshots: Sequence[bytes] = ()) -> Sandbox:
+    async def create(
+        self, owner: str, snapshots: Sequence[bytes] = (), image: Image | None = None
+    ) -> Sandbox:
         """Create a sandbox, restoring a whole snapshot and the later ones, taken on any node.
 
         Any sandbox that a dead process left for the same owner is destroyed.
@@ -89,6 +95,11 @@ def path_parts(path: str) -> tuple[str, ...]:
     if len(path.encode(errors="replace")) > MAX_PATH_BYTES:
         raise PathError(f"a path may have {MAX_PATH_BYTES:,} bytes")
     return parts
+
+
+def within(workdir: str, path: str) -> str:
+    """Lets a file be named by its whole path, wherever the workspace is."""
+    return path.removeprefix(f"{workdir}/")
 
 
 def refusal(command: str) -> CommandResult | None:

@@ -11,6 +11,7 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from pathlib import Path
 
 import msgspec
@@ -86,6 +87,16 @@ class FileTree:
 
     def copy_to(self, other: "FileTree") -> None:
         other._fill((path, self._entry(path, each)) for path, each in self._scan(opening=True))
+
+    def copy_from(self, folder: Path) -> None:
+        """Fill an empty tree from a folder, which is left as it is, and may not exist."""
+        source = copy(self)
+        source._prefix = os.fsencode(folder) + b"/"
+        if source.is_over():
+            raise SandboxError(
+                "the image's workdir is larger than sandbox.disk_bytes, or unreadable"
+            )
+        self._fill((path, source._entry(path, each)) for path, each in source._scan(opening=False))
 
     def read(self, path: str, max_bytes: int) -> bytes:
         try:

@@ -11,6 +11,7 @@ from rollouts.sandbox.protocol import (
     Snapshot,
     discarding,
 )
+from rollouts.types.problems import Image
 
 
 class Workspace:
@@ -20,7 +21,10 @@ class Workspace:
         owner: str,
         files: Mapping[str, bytes],
         snapshots: Sequence[bytes] = (),
+        image: Image | None = None,
+        executable: Sequence[str] = (),
     ) -> None:
+        self._image, self._executable = image, executable
         self._sandboxes, self._owner = sandboxes, owner
         self._files, self._snapshots = files, snapshots
         self.fault: str | None = None
@@ -30,11 +34,18 @@ class Workspace:
 
     async def sandbox(self) -> Sandbox:
         if self._sandbox is None:
-            self._sandbox = await self._sandboxes().create(self._owner, self._snapshots)
+            self._sandbox = await self._sandboxes().create(
+                self._owner, self._snapshots, self._image
+            )
             try:
                 await self._sandbox.write({} if self._snapshots else self._files)
             except PathError as error:
                 raise SandboxError(f"the task's files cannot be written: {error}") from error
+            if self._executable and not self._snapshots:
+                listed = "".join(f"{each}\0" for each in self._executable).encode()
+                await self._sandbox.run(
+                    'while IFS= read -rd "" p; do chmod +x -- "$p"; done', listed
+                )
             self._snapshots = ()
         elif not self._is_awake:
             await self._sandbox.resume()
@@ -61,7 +72,7 @@ class Workspace:
         if with_its_files:
             sandbox = await (await self.sandbox()).fork()
         else:
-            sandbox = await self._sandboxes().create(f"{self._owner}.tests")
+            sandbox = await self._sandboxes().create(f"{self._owner}.tests", (), self._image)
         async with discarding(sandbox):
             yield sandbox
 

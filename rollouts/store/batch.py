@@ -15,7 +15,7 @@ from rollouts.store.records import UpdateRecord
 from rollouts.store.rows import decoded, stored_row
 from rollouts.store.tables import View
 from rollouts.types.examples import Example, ScoreRequest, Segment, joined_routing
-from rollouts.types.pieces import Piece, Prompted, Rewritten, Sampled
+from rollouts.types.pieces import Piece, Prompted, Sampled, SegmentStart, by_branch
 from rollouts.types.trajectory import Batch, Trajectory
 
 
@@ -61,8 +61,8 @@ def _ages(versions: Sequence[int], version: int) -> "array[int]":
 
 def read_segments(view: View, trajectory: int) -> list[SegmentTokens]:
     segments: list[SegmentTokens] = []
-    for piece in view.pieces(trajectory):
-        if isinstance(piece, Prompted | Rewritten):
+    for piece in by_branch(view.pieces(trajectory)):
+        if isinstance(piece, SegmentStart):
             segments.append(SegmentTokens())
         segments[-1].add(piece)
     return segments
@@ -88,8 +88,8 @@ def score_requests_of(
         source = config.tasks[view.group(view.trajectory(segment[0]).group).source]
         first, teacher = view.pieces(segment[0])[0], config.teacher_of(source)
         assert isinstance(first, Prompted) and teacher is not None
-        if prompt := first.unprefaced_ids:  # every segment begins with the prompt
-            old = len(first.token_ids)
+        prompt, old = first.unprefaced_ids, len(first.token_ids)
+        if prompt and tuple(example.token_ids[:old]) == first.token_ids:  # a sub-agent's is not
             targets = [each + len(prompt) - old for each in example.targets]
             example = Example(token_ids=[*prompt, *example.token_ids[old:]], targets=targets)
         score_requests[segment] = ScoreRequest(

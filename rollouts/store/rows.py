@@ -13,6 +13,7 @@ from rollouts.store.records import TrajectoryRecord
 from rollouts.store.tables import View
 from rollouts.store.timeline import timeline_of
 from rollouts.types.pieces import (
+    Branched,
     Grading,
     Piece,
     Prompted,
@@ -20,6 +21,7 @@ from rollouts.types.pieces import (
     Sampled,
     Stepped,
     SummaryAsked,
+    by_branch,
 )
 
 JSON_COLUMNS = ("task", "judgement", "reward_parts")
@@ -72,6 +74,9 @@ SCHEMA = pa.schema(
         "reward_parts": pa.string(),
         "grader_output": pa.string(),
         "reward_code": pa.string(),
+        "thinking_tokens": pa.int64(),
+        "turn_order": pa.list_(pa.int32()),
+        "notes": pa.list_(pa.string()),
         "routed_experts": pa.list_(pa.binary()),
     }
 )
@@ -104,8 +109,8 @@ def row_chunks(
 
 def stored_row(view: View, trajectory: int, record: TrajectoryRecord) -> dict[str, Any]:
     group = view.group(record.group)
-    pieces = view.pieces(trajectory)
-    content = content_of(pieces)
+    in_time = view.pieces(trajectory)
+    content = content_of(pieces := by_branch(in_time))
     oldest = record.oldest_in_loss
     mask: list[bool] = []
     for piece in pieces:
@@ -115,7 +120,7 @@ def stored_row(view: View, trajectory: int, record: TrajectoryRecord) -> dict[st
     for start, end in bounds:
         mask[start + record.max_context : end] = [False] * (end - start - record.max_context)
     cuts = [each.is_cut for each in pieces if isinstance(each, Stepped)]
-    grading = last_grading(pieces)
+    grading = last_grading(in_time)
     of_functions = (
         grading.function_parts if record.function_parts is None else record.function_parts
     )
@@ -139,6 +144,9 @@ def stored_row(view: View, trajectory: int, record: TrajectoryRecord) -> dict[st
         "reward_parts": json.dumps(parts) if parts else None,
         "grader_output": grading.output,
         "reward_code": record.reward_code,
+        "thinking_tokens": None if None in cuts else thinking_tokens(pieces),
+        "turn_order": _turn_order(in_time),
+        "notes": [e.note for e in in_time if isinstance(e, Stepped) and e.note] or None,
         "routed_experts": _routed_experts(pieces),
         "attempts": record.attempt,
         "harness": group.harness or None,
@@ -152,8 +160,21 @@ def stored_row(view: View, trajectory: int, record: TrajectoryRecord) -> dict[st
         else None,
         "timeline": None
         if record.started_s is None
-        else to_builtins(timeline_of(pieces, record.started_s, record.ended_s)),
+        else to_builtins(timeline_of(in_time, record.started_s, record.ended_s)),
     }
+
+
+def thinking_tokens(pieces: Iterable[Piece]) -> int:
+    return sum(each.thinking_tokens for each in pieces if isinstance(each, Stepped))
+
+
+def _turn_order(pieces: Sequence[Piece]) -> list[int] | None:
+    """The row's turns, by their numbers, as they were completed. None without branches."""
+    if not any(each.branch for each in pieces):
+        return None
+    branches = [each.branch for each in pieces if isinstance(each, Stepped)]
+    in_row = sorted(range(len(branches)), key=branches.__getitem__)
+    return sorted(range(len(branches)), key=in_row.__getitem__)
 
 
 def _routed_experts(pieces: Sequence[Piece]) -> list[bytes | None] | None:
@@ -187,9 +208,11 @@ def content_of(pieces: list[Piece]) -> dict[str, list[Any]]:
     names = ("token_ids", "versions", "logprobs", "messages", "turn_rewards", "wait_seconds")
     content: dict[str, list[Any]] = {name: [] for name in (*names, "preamble", "sampling_seconds")}
     content |= {"segment_starts": [0], "summary_starts": []}
-    for piece in pieces:
+    for piece in by_branch(pieces):
         count = len(piece.token_ids)
-        if isinstance(piece, Rewritten):
+        if isinstance(piece, Branched) and not content["messages"][-1]["content"]:
+            content["messages"][-1]["content"] = piece.text
+        if isinstance(piece, Branched | Rewritten):
             content["segment_starts"].append(len(content["token_ids"]))
         content["token_ids"] += piece.token_ids
         content["versions"] += [piece.version if isinstance(piece, Sampled) else None] * count

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from rollouts.store.pace import Activity, Span
-from rollouts.types.pieces import Piece, Prompted, Sampled, Stepped
+from rollouts.types.pieces import Branched, Piece, Prompted, Sampled, Stepped
 
 
 def turn_to(spans: list[Span], doing: Activity | None, at_s: float) -> None:
@@ -28,7 +28,7 @@ def timeline_of(pieces: Iterable[Piece], started_s: float, ended_s: float | None
     spans, at_s = [Span(Activity.RESET, started_s)], started_s
     was_last_turn = False
     for piece in pieces:
-        if isinstance(piece, Prompted | Sampled | Stepped):  # the others come with one of these
+        if isinstance(piece, Prompted | Branched | Sampled | Stepped):  # others come with these
             at_s = piece.at_s
         if isinstance(piece, Sampled):
             turn_to(spans, Activity.SAMPLING, at_s - piece.sampling_s)

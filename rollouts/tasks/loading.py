@@ -7,24 +7,30 @@ from contextlib import suppress
 from functools import partial
 from itertools import chain, permutations
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.json import decode
 
 from rollouts.base.errors import InputError
+from rollouts.base.row_keys import lookup
 from rollouts.config.schema import Config
 from rollouts.config.sources.common import SourceConfig
-from rollouts.config.sources.files import PromptSource
+from rollouts.config.sources.files import AgentSource, HarborSource, PromptSource, VerifiersSource
 from rollouts.config.sources.synthesized import AssignmentSource
 from rollouts.config.values import is_code
 from rollouts.envs.assignments.catalog import brief_of
 from rollouts.envs.synthesized.repair import RepairBundle, repair_bundle_problem
 from rollouts.rewards.grader import built_in_reward, rewards_for
+from rollouts.sandbox.images import image_flaw
 from rollouts.tasks.bundles import bundles_beside, read_bundle, write_bundle
 from rollouts.tasks.files.reader import FileRow
+from rollouts.tasks.harbor import read_harbor
 from rollouts.tasks.problems import PROMPT_KEYS, keys_text, problem_of
 from rollouts.tasks.rows import is_synthesized, problem_in, synthesized_row
 from rollouts.tasks.task_file import read_tasks
+from rollouts.tasks.verifiers import read_verifiers
+from rollouts.types.problems import Problem
 from rollouts.types.synthesized import ASSIGNMENT_TYPES, SynthesizedRow
 from rollouts.types.tasks import Task
 
@@ -51,7 +57,7 @@ def read_task_files(config: Config) -> TaskFiles:
 def _duplicate_key(source: SourceConfig, task: Task) -> str:
     """Returns a key for finding duplicates: the prompt and files, or else the whole row."""
     problem = problem_in(source, task)
-    if problem and problem.messages:
+    if problem and problem.messages and not problem.harbor:
         asked = (" ".join(e.content.split()) for e in problem.messages if e.role != "system")
         return repr([*asked, *sorted(problem.files.items())])
     row = json.loads(task.row)
@@ -114,6 +120,16 @@ def _synthesized_rows(source: SourceConfig, tasks: list[Task]) -> Iterator[Synth
 
 def _read(config: Config, number: int) -> list[Task]:
     source, file = config.tasks[number], Path(config.task_files[number])
+    if isinstance(source, VerifiersSource):
+        return read_verifiers(source)
+    if isinstance(source, HarborSource):
+        tasks = read_harbor(file, config.sandbox.images)
+        for task in tasks:
+            try:
+                _check_problem(config, source, json.loads(task.row))
+            except ValueError as error:
+                raise InputError(f"{file}: the task {task.id} {error}.") from error
+        return tasks
     if not isinstance(source, PromptSource):
         return read_tasks(file)
     keys = [source.prompt_key] if source.prompt_key else list(chain(*PROMPT_KEYS))
@@ -132,19 +148,34 @@ def _check_row(config: Config, source: PromptSource, row: FileRow) -> None:
         except msgspec.ValidationError as error:
             raise ValueError(f"is not a task as `rollover synth` writes them ({error})") from error
         return
-    problem = problem_of(row.value, source)
+    problem = _check_problem(config, source, row.value)
     rewards = rewards_for(source, problem)
-    for name in (each for each in rewards if not is_code(each)):
-        if flaw := built_in_reward(name).flaw(config, source, problem):
-            raise ValueError(f"{flaw} ({keys_text(row.value)})")
     is_ambiguous = row.is_comma_decimal and re.fullmatch(r"-?[\d.]+,\d+", str(problem.answer))
     if is_ambiguous and {"math", "number"} & set(rewards):
         raise ValueError(
             f"has the answer {problem.answer}, which may have a decimal comma. Write a decimal "
             "point, or a space after each comma of a list"
         )
+
+
+def _check_problem(config: Config, source: PromptSource, row: dict[str, Any]) -> Problem:
+    problem, harnesses = problem_of(row, source), config.harnesses_of(source)
+    for key in ("tools_kwargs", "extra_info.tools_kwargs"):
+        is_unused = not (isinstance(source, AgentSource) or any(e.own_tools for e in harnesses))
+        if is_unused and isinstance(value := lookup(row, key), dict) and any(value.values()):
+            raise ValueError(
+                f"has {key}, which no tool would be given. Name its tools in harnesses.tools, or "
+                "remove that key"
+            )
+    uses_sandbox = problem.harbor or problem.tests or any(e.has_workspace for e in harnesses)
+    if problem.image and uses_sandbox and (flaw := image_flaw(problem.image, config.sandbox)):
+        raise ValueError(flaw)
+    for name in (each for each in rewards_for(source, problem) if not is_code(each)):
+        if flaw := built_in_reward(name).flaw(config, source, problem):
+            raise ValueError(f"{flaw} ({keys_text(row)})")
     if problem.deliverables and not config.has_workspace(source):
         raise ValueError(
             "has deliverables, which the model cannot write. Give each of its harnesses a "
             'tool such as "bash"'
         )
+    return problem

@@ -9,12 +9,23 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
+import msgspec
+from msgspec.structs import replace
+
 from rollouts.base.row_keys import MESSAGES, lookup, unpacked
-from rollouts.config.sources.files import AgentSource, PromptSource
+from rollouts.config.sources.files import AgentSource, HarborSource, PromptSource
 from rollouts.rewards.answers import reference_answer
 from rollouts.sandbox.protocol import path_parts
 from rollouts.types.messages import Message, as_text, read_messages
-from rollouts.types.problems import CommandTests, Problem, ProgramTests, PythonTests, Tests
+from rollouts.types.problems import (
+    CommandTests,
+    HarborTask,
+    Image,
+    Problem,
+    ProgramTests,
+    PythonTests,
+    Tests,
+)
 
 Keys = Sequence[Sequence[str]]
 """Groups of keys, in order of precedence. Two keys of one group may not differ in a row."""
@@ -36,6 +47,20 @@ _MEDIA_KEYS = ("images", "image", "videos", "video", "audios", "audio")
 
 
 def problem_of(row: Mapping[str, Any], source: PromptSource) -> Problem:
+    if isinstance(source, HarborSource):
+        task = msgspec.convert(row["harbor"], HarborTask)
+        files = {path: each.data for path, each in task.files.items()}
+        return Problem(
+            (Message("user", row["prompt"]),), files=files, image=task.image, harbor=task
+        )
+    problem = _problem_of(row, source)
+    name, workdir = lookup(row, "docker_image"), lookup(row, "workdir") or ""
+    if not (name and isinstance(name, str)) or isinstance(source, AgentSource):
+        return problem
+    return replace(problem, image=Image(as_text(name), as_text(str(workdir))))
+
+
+def _problem_of(row: Mapping[str, Any], source: PromptSource) -> Problem:
     is_unread = (
         isinstance(source, AgentSource)
         and source.rewards == ("agent",)
@@ -141,15 +166,10 @@ def _messages(row: Mapping[str, Any], source: PromptSource) -> tuple[Message, ..
 
 
 def _refuse_unused(row: Mapping[str, Any], source: PromptSource) -> None:
-    """Refuses a row with data that would be ignored. An outside agent may use media and tools."""
+    """Refuses a row with data that would be ignored. An outside agent may use media."""
     for key in () if isinstance(source, AgentSource) else _MEDIA_KEYS:
         if isinstance(value := lookup(row, key), list | dict) and value:
             raise ValueError(f"has {key}, and the model is shown only text. Remove that row or key")
-    for key in (
-        () if isinstance(source, AgentSource) else ("tools_kwargs", "extra_info.tools_kwargs")
-    ):
-        if isinstance(value := lookup(row, key), dict) and any(value.values()):
-            raise ValueError(f"has {key}, which no tool would be given. Remove that key")
     if lookup(row, "reward_model.style") == "model" and not source.rewards:
         raise ValueError(
             'has reward_model.style = "model", and would be graded by a rule. Set reward to a '

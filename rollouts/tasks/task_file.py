@@ -1,6 +1,9 @@
 """A file of tasks, as an endless sequence."""
 
+import glob
+import os
 import random
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -31,26 +34,38 @@ class TaskFile:
 def read_tasks(
     path: Path, header_keys: Collection[str] = (), check: Callable[[FileRow], None] | None = None
 ) -> list[Task]:
-    """Reads a task file. A task is named by its row's id if that is unique, else by file and line.
+    """Reads a task file, or all that match a pattern. `check` refuses a row with a `ValueError`.
 
-    `check` refuses a row with a `ValueError`.
+    A task is named by its row's id if that is unique, else by file and line.
     """
-    rows = []
-    for row in read_rows(path, header_keys):
-        try:
-            if check:
-                check(row)
-            rows.append((_id_of(row), row.number, row.text))
-        except ValueError as error:
-            raise InputError(f"{row.place}: {error}.") from error
+    if not (files := matching_files(path)):
+        raise InputError(f"{path}: no file matches it. Check the pattern.")
+    rows, root = [], os.path.commonpath([each.parent for each in files])
+    for file in files:
+        label = file.relative_to(root)
+        for place, row in enumerate(read_rows(file, header_keys), 1):
+            try:
+                if check:
+                    check(row)
+                rows.append((_id_of(row), f"{label}:{row.number}", f"{label}#{place}", row.text))
+            except ValueError as error:
+                raise InputError(f"{row.place}: {error}.") from error
     if not rows:
         raise InputError(f"{path}: holds no tasks.")
     uses, lines = Counter(row[0] for row in rows), Counter(row[1] for row in rows)
-    tasks = []
-    for place, (name, line, text) in enumerate(rows, 1):
-        where = f"{path.name}:{line}" if lines[line] == 1 else f"{path.name}#{place}"
-        tasks.append(Task(name if name and uses[name] == 1 else where, text))
-    return tasks
+    return [
+        Task(name if name and uses[name] == 1 else line if lines[line] == 1 else place, text)
+        for name, line, place, text in rows
+    ]
+
+
+def matching_files(path: Path) -> list[Path]:
+    """The part of a path that exists is no pattern, whatever characters it has."""
+    fixed = next(each for each in (path, *path.parents) if os.path.lexists(each))
+    if not re.search(r"[*?\[]", pattern := str(path.relative_to(fixed))):
+        return [path]
+    found = (fixed / each for each in glob.iglob(pattern, root_dir=fixed, recursive=True))  # noqa: PTH207
+    return sorted(filter(Path.is_file, found))
 
 
 def _id_of(row: FileRow) -> str:

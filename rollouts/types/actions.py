@@ -34,3 +34,5 @@ class Grade(Struct, frozen=True):
     states_answer: bool | None = None
     """Whether the reply states an answer. None unless a built-in reward looked for one."""
     details: Grading | None = None
+    note: str = ""
+    """What could not be restored before grading."""

@@ -34,19 +34,35 @@ class Message(Struct, frozen=True, omit_defaults=True):
     role: str
     content: str
     calls: tuple[Call, ...] = ()
+    reasoning: str = ""
+    """What an agent sent back of the model's reasoning, apart from `content`."""
 
     def as_dict(self) -> dict[str, Any]:
         """Returns the message in the shape that chat templates and TRL use."""
         functions = ({"name": e.name, "arguments": json.loads(e.arguments)} for e in self.calls)
         calls = [{"type": "function", "function": each} for each in functions]
-        return {"role": self.role, "content": self.content} | (
-            {"tool_calls": calls} if calls else {}
-        )
+        optional = {"tool_calls": calls, "reasoning_content": self.reasoning}
+        return {"role": self.role, "content": self.content} | {
+            key: each for key, each in optional.items() if each
+        }
 
 
 def as_text(text: str) -> str:
     """Replaces lone surrogates, which JSON can hold but UTF-8 cannot encode."""
     return text.encode(errors="replace").decode()
+
+
+def as_result(value: object) -> str:
+    """What a tool returned, as the model reads it."""
+    is_text = isinstance(value, str)
+    return as_text(str(value) if is_text else json.dumps(value, ensure_ascii=False, default=str))
+
+
+def shortened(result: str, limit: int) -> str:
+    if len(result) <= limit:
+        return result
+    gap = f"\n({len(result) - limit:,} characters are left out.)\n"
+    return result[: limit // 2] + gap + result[limit // 2 - limit :]
 
 
 def read_messages(values: list[Any]) -> tuple[Message, ...]:

@@ -1,6 +1,12 @@
-"""The pieces that a trajectory is reported and stored in. Their tags and field names are stored."""
+"""The pieces that a trajectory is reported and stored in. Their tags and field names are stored.
 
+A conversation is a tree. Each branch alternates between sampled turns and what follows them, and
+the pieces of branches that run at once are stored in the order in which they came.
+"""
+
+from collections.abc import Iterable
 from enum import StrEnum
+from typing import ClassVar
 
 from msgspec import Struct
 
@@ -19,6 +25,22 @@ class Prompted(Struct, frozen=True, tag="Prompted"):
     """The prompt without its effort preface, as a teacher sees it. Empty if there is none."""
     at_s: float = 0.0
     """When it was stored, on the run's clock."""
+    tools: str = ""
+    """The schemas of the environment's own tools, as JSON."""
+    branch: ClassVar[int] = 0
+
+
+class Branched(Struct, frozen=True, tag="Branched"):
+    """Starts a branch, and so a segment."""
+
+    text: str
+    token_ids: tuple[int, ...]
+    """Its whole context, which may begin with tokens that another branch has sampled."""
+    branch: int
+    max_turn_tokens: int | None = None
+    origin: tuple[int, int] | None = None
+    """For a harness's sub-agent: the lead's turn that started it, and its place in that turn."""
+    at_s: float = 0.0
 
 
 class Sampled(Struct, frozen=True, tag="Sampled", omit_defaults=True):
@@ -32,6 +54,7 @@ class Sampled(Struct, frozen=True, tag="Sampled", omit_defaults=True):
     routing: tuple[bytes, ...] = ()
     """The experts chosen for the turn's last so many tokens, or b"". A server tells them late, so
     they may reach back into earlier pieces, and this one may have no token."""
+    branch: int = 0
 
 
 class CallRecord(Struct, frozen=True):
@@ -44,6 +67,7 @@ class GradingProblem(StrEnum):
     TIMED_OUT = "timed_out"
     UNPAID = "unpaid"
     """An agent that grades itself met a limit, and wrote no reward."""
+    NO_REWARD_FILE = "no_reward_file"
     IGNORED = "ignored"
     """An agent wrote a reward, and its source's `reward` does not name `agent`."""
 
@@ -63,7 +87,7 @@ class Grading(Struct, frozen=True, omit_defaults=True):
     function_parts: dict[str, float] = {}
 
 
-class Stepped(Struct, frozen=True, tag="Stepped"):
+class Stepped(Struct, frozen=True, tag="Stepped", omit_defaults=True):
     """Completes a turn."""
 
     action: str
@@ -86,6 +110,12 @@ class Stepped(Struct, frozen=True, tag="Stepped"):
     states_answer: bool | None = None
     """Whether the last reply states an answer. None unless a built-in reward looked for one."""
     grading: Grading | None = None
+    branch: int = 0
+    thinking_tokens: int = 0
+    terminated: bool = False
+    """Whether the environment or a tool ended the episode."""
+    note: str = ""
+    """What could not be restored before this step."""
 
 
 class SummaryAsked(Struct, frozen=True, tag="SummaryAsked"):
@@ -93,6 +123,7 @@ class SummaryAsked(Struct, frozen=True, tag="SummaryAsked"):
     max_turn_tokens: int
     held_ids: tuple[int, ...]
     """The last observation, which is shown once the context is compacted."""
+    branch: int = 0
 
 
 class Rewritten(Struct, frozen=True, tag="Rewritten"):
@@ -100,6 +131,13 @@ class Rewritten(Struct, frozen=True, tag="Rewritten"):
 
     token_ids: tuple[int, ...]
     """The whole context of the new segment."""
+    branch: int = 0
 
 
-Piece = Prompted | Sampled | Stepped | SummaryAsked | Rewritten
+Piece = Prompted | Branched | Sampled | Stepped | SummaryAsked | Rewritten
+SegmentStart = Prompted | Branched | Rewritten
+
+
+def by_branch(pieces: Iterable[Piece]) -> list[Piece]:
+    """The order of a stored row, in which each segment's tokens are together."""
+    return sorted(pieces, key=lambda each: each.branch)

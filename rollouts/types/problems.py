@@ -2,9 +2,9 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from rollouts.types.messages import Message
 
@@ -49,6 +49,29 @@ class ProgramTests(Struct, frozen=True):
         return None if self.cases else "has no inputs and outputs to test a program with"
 
 
+class Image(Struct, frozen=True):
+    """A container image that a task's sandbox is made from."""
+
+    name: str
+    """Empty for the sandbox's usual system."""
+    workdir: str = ""
+    """Where the workspace is. By default, the image's own working folder."""
+    variables: dict[str, str] = {}
+
+
+class TaskFile(Struct, frozen=True, array_like=True):
+    data: bytes
+    is_executable: bool = False
+
+
+class HarborTask(Struct, frozen=True):
+    image: Image
+    files: dict[str, TaskFile]
+    tests: dict[str, TaskFile]
+    test_variables: dict[str, str]
+    test_timeout_s: Annotated[float, Meta(gt=0, le=1e6)]
+
+
 Tests = PythonTests | CommandTests | ProgramTests
 
 
@@ -61,6 +84,8 @@ class Problem(Struct, frozen=True):
     """The files that the workspace starts with."""
     deliverables: tuple[str, ...] = ()
     """The files that a judge reads in place of the reply."""
+    image: Image | None = None
+    harbor: HarborTask | None = None
 
     def reference_replies(self) -> list[str]:
         """Returns the answer in the usual formats, one of which should earn the full reward."""

@@ -23,6 +23,13 @@ def ends_in_reasoning(context: str) -> bool:
     return context.rstrip().endswith(tuple(_TAGS))
 
 
+def split_reasoning(reply: str, is_thinking: bool = False) -> tuple[str, str]:
+    """The reasoning without its tags, and what was said."""
+    *thoughts, rest = CLOSING.split(reply)
+    said = after_reasoning(reply, is_thinking)
+    return OPENING.sub("", "".join(thoughts) + rest[len(said) :]).strip(), said
+
+
 def after_reasoning(reply: str, is_thinking: bool = False) -> str:
     """Drops reasoning, even if it is cut off. With `is_thinking`, the reply began inside it."""
     *thoughts, said = CLOSING.split(reply)

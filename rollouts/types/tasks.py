@@ -1,8 +1,11 @@
 """A task, and an environment as the episode loop sees it."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from msgspec import Struct
+
+from rollouts.types.messages import Call
 
 
 class Task(Struct, frozen=True):
@@ -24,16 +27,26 @@ class Step(Struct, frozen=True):
     """The environment's state after this step, if it can save that and the episode goes on."""
     is_too_long: bool = False
     """Whether the observation fits in no context, and so has been cut to its start."""
+    system: str = ""
+    tools: str = ""
+    """From a reset: the environment's own system prompt, and its tools' schemas as JSON."""
+    note: str = ""
+    """What could not be restored before this step."""
 
 
 class EnvHistory(Struct, frozen=True):
     """The calls that an environment had answered when it was lost."""
 
     seed: int
-    actions: list[str]
+    actions: Sequence[str | Call]
     observations: list[str]
     """The first observation comes from `reset`."""
     snapshot: bytes | None
+
+    @property
+    def replies(self) -> list[str]:
+        """The actions that were no calls of the environment's own tools."""
+        return [each for each in self.actions if isinstance(each, str)]
 
 
 class Exchange(Struct, frozen=True):

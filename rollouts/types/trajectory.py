@@ -49,6 +49,9 @@ class Trajectory(Struct, frozen=True, kw_only=True):
     reward_parts: dict[str, float] | None = None
     grader_output: str | None = None
     reward_code: str | None = None
+    thinking_tokens: int | None = None
+    turn_order: list[int] | None = None
+    notes: list[str] | None = None
     routed_experts: list[bytes | None] | None = None
 
     def segments(self) -> list[slice]:

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from rollouts.agent.envs import GymAgentEnv
-from rollouts.agent.episode import Episode, StartEpisode, WorkerContext
+from rollouts.agent.episode import Episode
+from rollouts.agent.orders import StartEpisode, WorkerContext
 from rollouts.agent.reports import PieceAdded, Reporter
 from rollouts.config.schema import Config, HarnessConfig, KvConfig, SamplingConfig
 from rollouts.inference.client import EngineClient

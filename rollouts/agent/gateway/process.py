@@ -29,6 +29,17 @@ from rollouts.types.tasks import EnvError, FinalError
 QUOTED_BYTES = 500
 MAX_REWARD_BYTES = 2**24
 _ALWAYS_INHERITED = ("LANG", "LC_*", "TZ")
+_FOR_KNOWN_AGENTS = {
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "MSWEA_COST_TRACKING": "ignore_errors",
+    "MSWEA_CONFIGURED": "true",
+    "MSWEA_MODEL_NAME": f"openai/{MODEL}",
+    "OPENAI_DEFAULT_MODEL": MODEL,
+    "ANTHROPIC_MODEL": MODEL,
+}
+"""Without these they call their makers, ask questions, or stop at a model that has no price."""
 
 
 class AgentProcess:
@@ -129,7 +140,7 @@ class AgentLauncher:
         values = {"prompt": prompt, "task": str(folder / "task.json"), "base_url": endpoint.url}
         words = [
             re.sub(r"\{(prompt|task|base_url)\}", lambda found: values[found[1]], each)
-            for each in self.source.agent
+            for each in self.source.command
         ]
         tail = bytearray()
 
@@ -169,7 +180,10 @@ class AgentLauncher:
         given = {k: v for k, v in os.environ.items() if any(fnmatchcase(k, e) for e in patterns)}
         direct = (given.get("no_proxy") or given.get("NO_PROXY"), urlsplit(endpoint.url).hostname)
         return {
+            **_FOR_KNOWN_AGENTS,
             **given,
+            "ANTHROPIC_BASE_URL": endpoint.url.removesuffix("/v1"),
+            "ANTHROPIC_API_KEY": endpoint.key,
             **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), endpoint.url),
             **dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(filter(None, direct))),
             **(

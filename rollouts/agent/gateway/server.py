@@ -5,15 +5,21 @@ client times out. A request that is sent again gets the turn that was already be
 """
 
 import asyncio
+import json
 import secrets
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from aiohttp import web
+from jinja2 import TemplateError
 
 from rollouts.agent.gateway import wire
-from rollouts.agent.gateway.wire import ChatRequest, ChatResponse
+from rollouts.agent.gateway.anthropic_messages import AnthropicMessages
+from rollouts.agent.gateway.chat_completions import ChatCompletions
+from rollouts.agent.gateway.responses import Responses
+from rollouts.agent.gateway.wire import Api, ChatRequest, ChatResponse
 from rollouts.base.scratch import scratch_folder
 from rollouts.types.tasks import EnvError
 
@@ -21,6 +27,12 @@ KEEP_ALIVE_S = 0.5
 MAX_BODY_BYTES = 2**26
 MAX_WAITING = 256
 """The most unanswered requests that one episode may have."""
+_APIS: dict[str, Callable[[], Api]] = {
+    "chat/completions": ChatCompletions,
+    "responses": Responses,
+    "messages": AnthropicMessages,
+}
+_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
 @dataclass(eq=False)
@@ -38,6 +50,8 @@ class EpisodeEndpoint:
     abandoned: list[PendingRequest] = field(default_factory=list)
     """The requests whose clients hung up before they were answered."""
     unanswered: set[PendingRequest] = field(default_factory=set)
+    apis: dict[str, Api] = field(default_factory=lambda: {k: make() for k, make in _APIS.items()})
+    count_tokens: Callable[[ChatRequest], int] | None = None
 
 
 class Gateway:
@@ -46,7 +60,8 @@ class Gateway:
         self._endpoints: dict[str, EpisodeEndpoint] = {}
         self._starting = asyncio.Lock()
         app = web.Application(client_max_size=MAX_BODY_BYTES)
-        app.router.add_post("/{endpoint}/v1/chat/completions", self._chat)
+        app.router.add_post(f"/{{endpoint}}/v1/{{api:{'|'.join(_APIS)}}}", self._chat)
+        app.router.add_post("/{endpoint}/v1/{api:messages}/{counts:count_tokens}", self._chat)
         app.router.add_get("/{endpoint}/v1/models", self._models)
         app.router.add_route("*", "/{rest:.*}", self._unknown)
         self._runner = web.AppRunner(
@@ -89,15 +104,12 @@ class Gateway:
 
     def _endpoint(self, request: web.Request) -> EpisodeEndpoint | None:
         endpoint = self._endpoints.get(request.match_info["endpoint"])
-        key = request.headers.get("Authorization", "").encode(errors="replace")
-        return (
-            endpoint
-            if endpoint and secrets.compare_digest(key, f"Bearer {endpoint.key}".encode())
-            else None
-        )
+        bearer = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        key = (request.headers.get("X-Api-Key") or bearer).encode(errors="replace")
+        return endpoint if endpoint and secrets.compare_digest(key, endpoint.key.encode()) else None
 
     async def _unknown(self, request: web.Request) -> web.Response:
-        return _refusal(404, "Only chat/completions and models are served.", "unknown_url")
+        return _refusal(404, f"Only {', '.join(_APIS)} and models are served.", "unknown_url")
 
     async def _models(self, request: web.Request) -> web.Response:
         if not self._endpoint(request):
@@ -108,10 +120,13 @@ class Gateway:
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         if not (endpoint := self._endpoint(request)):
             return _wrong_key()
+        api = endpoint.apis[request.match_info["api"]]
         try:
-            question = wire.parse_request(await request.read())
-        except ValueError as error:
-            return _refusal(400, str(error), "invalid_request")
+            question = api.parse(await request.read())
+            if "counts" in request.match_info and endpoint.count_tokens:
+                return web.json_response({"input_tokens": endpoint.count_tokens(question)})
+        except (ValueError, TemplateError) as error:
+            return _refusal(400, f"The request cannot be served: {error}.", "invalid_request")
         if endpoint.name not in self._endpoints:
             return _wrong_key()
         if asked := next((each for each in endpoint.abandoned if each.question == question), None):
@@ -125,7 +140,7 @@ class Gateway:
         response, is_delivered = web.StreamResponse(), False
         try:
             with suppress(ConnectionError):
-                await _deliver(request, response, asked)
+                await _deliver(request, response, asked, api)
                 is_delivered = True
         finally:
             endpoint.unanswered.remove(asked) if is_delivered else endpoint.abandoned.append(asked)
@@ -133,7 +148,7 @@ class Gateway:
 
 
 async def _deliver(
-    request: web.Request, response: web.StreamResponse, asked: PendingRequest
+    request: web.Request, response: web.StreamResponse, asked: PendingRequest, api: Api
 ) -> None:
     question = asked.question
     response.content_type = "text/event-stream" if question.is_streamed else "application/json"
@@ -144,10 +159,9 @@ async def _deliver(
         if request.transport:
             request.transport.abort()
     elif question.is_streamed:
-        for data in wire.events(question, asked.answer.result()):
-            await response.write(b"data: %b\n\n" % data)
+        await response.write(b"".join(api.events(question, asked.answer.result())))
     else:
-        await response.write(wire.completion(question, asked.answer.result()))
+        await response.write(json.dumps(api.body(question, asked.answer.result())).encode())
 
 
 def _wrong_key() -> web.Response:
@@ -155,4 +169,7 @@ def _wrong_key() -> web.Response:
 
 
 def _refusal(status: int, message: str, code: str) -> web.Response:
-    return web.json_response(wire.error_body(message, code), status=status)
+    """In a form that both OpenAI's and Anthropic's clients read."""
+    kind = _ERROR_TYPES.get(status, "invalid_request_error")
+    error = {"message": message, "type": kind, "code": code}
+    return web.json_response({"type": "error", "error": error}, status=status)

@@ -1,139 +1,146 @@
-"""Parses requests and encodes responses in OpenAI's chat completions format."""
+"""The one kind of request and reply, of which each API that the gateway speaks is a spelling."""
 
 import json
-import time
-from collections.abc import Iterator
-from typing import Annotated, Any
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Protocol, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from rollouts.base.row_limits import is_too_deep
-from rollouts.types.messages import Message, read_messages
+from rollouts.types.messages import Call, Message, as_text, read_messages
+from rollouts.types.reasoning import split_reasoning
+
+T = TypeVar("T")
 
 MODEL = "rollover"
-_Tokens = Annotated[int, Meta(ge=1, le=2**31)]
+Tokens = Annotated[int, Meta(ge=1, le=2**31)]
+_TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
 class _Schema(Struct):
-    properties: dict[str, dict[str, Any]] | None = None
-    required: list[str] = []
+    properties: dict[str, dict[str, Any] | bool] | None = None
+    required: list[str] | None = None
 
 
 class _Function(Struct):
     name: str
     description: str | None = None
-    parameters: _Schema | None = None
+    parameters: _Schema | bool | None = None
 
 
-class _Tool(Struct):
-    function: _Function
+class ChatRequest(Struct, frozen=True, kw_only=True):
+    """It has no sampling settings, as training needs the run's own."""
 
-
-class _StreamOptions(Struct):
-    include_usage: bool | None = None
-
-
-class _Body(Struct):
-    """A request's body. Its sampling settings are ignored, as training needs the run's own."""
-
-    messages: Annotated[list[Any], Meta(min_length=1)]
-    model: str = MODEL
-    tools: list[Any] | None = None
-    tool_choice: Any = None
-    n: Annotated[int, Meta(ge=1, le=1)] | None = None
-    max_tokens: _Tokens | None = None
-    max_completion_tokens: _Tokens | None = None
-    stop: str | list[str] | None = None
-    stream: bool | None = None
-    stream_options: _StreamOptions | None = None
-
-
-class ChatRequest(Struct, frozen=True):
     messages: tuple[Message, ...]
-    tools: list[Any]
-    max_tokens: int | None
-    stops: list[str]
-    model: str
-    is_streamed: bool
-    wants_usage: bool
+    tools: list[Any] = []
+    """As chat templates take them."""
+    custom_tools: frozenset[str] = frozenset()
+    """The tools that take free text, which the model is shown as one argument, `input`."""
+    max_tokens: int | None = None
+    stops: tuple[str, ...] = ()
+    is_one_call: bool = False
+    shows_reasoning: bool = True
+    model: str = MODEL
+    is_streamed: bool = False
+    own: Any = None
+    """Whatever else its API needs for the reply."""
 
 
 class ChatResponse(Struct, frozen=True):
-    turn: int
-    """The completion's and calls' ids derive from this, so a restarted agent gets the same ids."""
+    id: str
+    """A restarted agent gets the same one for the same turn, and the same ids of calls."""
     message: Message
     finish_reason: str
     prompt_tokens: int
     completion_tokens: int
+    is_thinking: bool = False
+    thinking_tokens: int = 0
+    stop: str | None = None
+    """The agent's stop string that ended it."""
+
+    @property
+    def parts(self) -> tuple[str, str]:
+        """Its reasoning, and what it says."""
+        reasoning, said = split_reasoning(self.message.content, self.is_thinking)
+        return reasoning, said.lstrip() if said != self.message.content else said
+
+    def calls(self, prefix: str) -> list[tuple[str, Call]]:
+        return [(f"{prefix}_{self.id}_{n}", each) for n, each in enumerate(self.message.calls)]
 
 
-def parse_request(data: bytes) -> ChatRequest:
-    """Parses a request's body. Raises `ValueError`, with a message for the agent."""
+class Api(Protocol):
+    def parse(self, data: bytes) -> ChatRequest:
+        """Raises `ValueError`, with a message for the agent."""
+
+    def body(self, question: ChatRequest, answer: ChatResponse) -> dict[str, Any]: ...
+
+    def events(self, question: ChatRequest, answer: ChatResponse) -> Iterator[bytes]:
+        """A stream. The turn is already complete, as it is stored before it is sent."""
+
+
+def decoded(data: bytes, kind: type[T]) -> T:
     try:
-        body = msgspec.json.decode(data, type=_Body)
-        msgspec.convert(body.tools, list[_Tool] | None)
-        messages = read_messages(body.messages)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise ValueError(f"The request cannot be served: {error}.") from error
+        return msgspec.json.decode(data, type=kind)
+    except RecursionError as error:
+        raise ValueError("it is nested too deeply") from error
+
+
+def event(data: dict[str, Any]) -> bytes:
+    name = f"event: {data['type']}\n" if "type" in data else ""
+    return f"{name}data: {json.dumps(data)}\n\n".encode()
+
+
+def text_of(content: Any) -> str:
+    """Joins text parts by line breaks, as vLLM and SGLang do."""
+    parts = content if isinstance(content, list) else [content or ""]
+    texts: list[Any] = [
+        each.get("text", each.get("refusal")) if isinstance(each, dict) else each for each in parts
+    ]
+    if not all(isinstance(each, str) for each in texts):
+        raise ValueError("it has content that is not text")
+    return "\n".join(texts)
+
+
+def messages_of(values: Sequence[dict[str, Any]]) -> tuple[Message, ...]:
+    """From chat messages whose content is text. An assistant's may have `reasoning`."""
+    try:
+        messages = read_messages([*values])
     except ValueError as error:
-        raise ValueError(f"The request {error}.") from error
-    if is_too_deep(body.tools):
-        raise ValueError("The request has tools that are nested too deeply.")
-    if messages[-1].role == "assistant":
-        raise ValueError("The request ends with an assistant's message, which cannot be continued.")
-    return ChatRequest(
-        messages=messages,
-        tools=(body.tools or []) if body.tool_choice != "none" else [],
-        max_tokens=body.max_completion_tokens or body.max_tokens,
-        stops=[e for e in ([body.stop] if isinstance(body.stop, str) else body.stop or []) if e],
-        model=body.model,
-        is_streamed=bool(body.stream),
-        wants_usage=bool(body.stream_options and body.stream_options.include_usage),
+        raise ValueError(f"it {error}") from error
+    if not messages or messages[-1].role == "assistant":
+        raise ValueError(
+            "it has no messages, or ends with an assistant's, which cannot be continued"
+        )
+    return tuple(
+        replace(each, reasoning=as_text(value.get("reasoning") or ""))
+        for each, value in zip(messages, values, strict=True)
     )
 
 
-def completion(question: ChatRequest, answer: ChatResponse) -> bytes:
-    message: dict[str, Any] = {"role": "assistant", "content": answer.message.content}
-    if calls := _calls(answer):
-        message |= {"content": answer.message.content or None, "tool_calls": calls}
-    choice = {"index": 0, "message": message, "finish_reason": answer.finish_reason}
-    return _encoded(question, answer, "chat.completion", choices=[choice], usage=_usage(answer))
+def function_tool(function: Any) -> dict[str, Any]:
+    """A tool for a chat template. A schema of `true` allows anything, and `false` nothing."""
+    given = msgspec.convert(function, _Function).parameters
+    if is_too_deep(function):
+        raise ValueError("it has tools that are nested too deeply")
+    if isinstance(given, bool):
+        function = function | {"parameters": {"type": "object", "properties": {}}}
+    elif given and given.properties:
+        kept = {k: {} if v is True else v for k, v in given.properties.items() if v is not False}
+        function = function | {"parameters": function["parameters"] | {"properties": kept}}
+    return {"type": "function", "function": function}
 
 
-def events(question: ChatRequest, answer: ChatResponse) -> Iterator[bytes]:
-    """Yields a stream's events. The turn is already complete, as it is stored before it is sent."""
-    kind = "chat.completion.chunk"
-    deltas: list[dict[str, Any]] = [{"role": "assistant", "content": answer.message.content}]
-    deltas += [{"tool_calls": [e | {"index": n}]} for n, e in enumerate(_calls(answer))]
-    for delta in (*deltas, {}):
-        choice = {
-            "index": 0,
-            "delta": delta,
-            "finish_reason": None if delta else answer.finish_reason,
-        }
-        yield _encoded(question, answer, kind, choices=[choice])
-    if question.wants_usage:
-        yield _encoded(question, answer, kind, choices=[], usage=_usage(answer))
-    yield b"[DONE]"
+def custom_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    described = {key: tool[key] for key in ("name", "description") if key in tool}
+    return function_tool(described | {"parameters": _TEXT_INPUT})
 
 
-def error_body(message: str, code: str) -> dict[str, Any]:
-    return {"error": {"message": message, "type": "invalid_request_error", "code": code}}
+def custom_input(call: Call) -> str:
+    given = json.loads(call.arguments).get("input")
+    return given if isinstance(given, str) else call.arguments
 
 
-def _calls(answer: ChatResponse) -> list[dict[str, Any]]:
-    return [
-        {"id": f"call_{answer.turn}_{n}", "type": "function", "function": msgspec.to_builtins(each)}
-        for n, each in enumerate(answer.message.calls)
-    ]
-
-
-def _usage(answer: ChatResponse) -> dict[str, int]:
-    usage = {"prompt_tokens": answer.prompt_tokens, "completion_tokens": answer.completion_tokens}
-    return usage | {"total_tokens": sum(usage.values())}
-
-
-def _encoded(question: ChatRequest, answer: ChatResponse, kind: str, **fields: object) -> bytes:
-    head = {"id": f"chatcmpl-{answer.turn}", "object": kind, "model": question.model}
-    return json.dumps(head | {"created": int(time.time())} | fields).encode()
+def refuse_tool(kind: object) -> ValueError:
+    return ValueError(f"it has a tool of the type {kind!r:.60}, which has no schema to show")

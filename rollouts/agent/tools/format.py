@@ -57,7 +57,7 @@ class ToolFormat:
         system = "\n\n".join(filter(None, parts))
         shown = [Message("system", system)] if system or own is not None else []
         shown += self._for_template(messages[own is not None :])
-        return Observation(step, shown, is_whole=True, tools=tools if is_native else ())
+        return Observation(step, shown, tools=tools if is_native else ())
 
     def follow_up(
         self,

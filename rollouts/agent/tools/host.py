@@ -1,35 +1,44 @@
-"""Calls a user's tool in its host process."""
+"""Calls a user's tool function in its host process, or describes a tool that is a class."""
 
 import json
 import socket
 from collections.abc import Callable
 from typing import Any
 
-from rollouts.agent.tools.arguments import ArgumentError, converted, schema_of
+from rollouts.agent.tools.classes import tool_class
+from rollouts.agent.tools.verl import VerlTools
+from rollouts.base.tool_arguments import converted, error_result, schema_of
 from rollouts.sandbox.hosts.function_host import serve_function
-from rollouts.sandbox.hosts.wire import HostResult
-from rollouts.types.messages import as_text
+from rollouts.sandbox.hosts.wire import HostResult, frame
+from rollouts.types.messages import as_result
+from rollouts.types.tasks import EnvError
 
 
 class _Tool:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self.facts = {"schema": schema_of(function)}
+        self.facts = {"schemas": [schema_of(function)], "kind": "function"}
 
     def begin(self, call: int, payload: str) -> Any:
         return self._function(**converted(self._function, json.loads(payload)))
 
     def returned(self, call: int, value: Any) -> HostResult:
-        text = (
-            value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-        )
-        return HostResult(call, value=as_text(text))
+        return HostResult(call, value=as_result(value))
 
     def raised(self, call: int, error: BaseException) -> HostResult:
-        """Returns the exception to the model, as its arguments are the usual cause."""
-        kind = "" if isinstance(error, ArgumentError) else f"{type(error).__name__}: "
-        return HostResult(call, value=as_text(f"Error: {kind}{error}"))
+        return HostResult(call, value=as_result(error_result(error)))
 
 
 def serve_tool(channel: socket.socket, name: str) -> None:
-    serve_function(channel, name, _Tool)
+    if not (kind := tool_class(name)):
+        serve_function(channel, name, _Tool)
+        return
+    try:
+        facts = {
+            "schemas": kind.schemas(),
+            "kind": "verl" if issubclass(kind, VerlTools) else "class",
+        }
+        channel.sendall(frame(HostResult(0, value=json.dumps(facts))))
+    except (TypeError, NameError, ValueError) as error:
+        raise EnvError(f"its tools have no schema: {error}") from error
+    channel.recv(1)  # until it is killed

@@ -3,9 +3,8 @@
 It needs the model's tokenizer, but no weights and no Ray.
 """
 
-import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rollouts.agent.env_factory import EnvFactory
-from rollouts.agent.episode import Episode, StartEpisode, WorkerContext
-from rollouts.agent.reports import PieceAdded, Report, Reporter
+from rollouts.agent.orders import StartEpisode
+from rollouts.analysis.scripted import play_scripted
 from rollouts.base.errors import InputError
 from rollouts.base.seeds import derive_seed
 from rollouts.config.schema import Config
-from rollouts.inference.protocol import Notice, Reply, Request
+from rollouts.inference.protocol import Request
 from rollouts.models.chat import ChatFormat
 from rollouts.models.files import model_folder
 from rollouts.models.loading import end_token_ids, load_tokenizer, model_context
@@ -27,11 +26,11 @@ from rollouts.rewards.functions import NO_VALUE
 from rollouts.rewards.grader import Grader
 from rollouts.rewards.stored import Finished, finished, rewards_of
 from rollouts.scheduler.config import Count
-from rollouts.scheduler.events import AttemptFailed, TrajectoryFinished
+from rollouts.scheduler.events import AttemptFailed
 from rollouts.store.records import Reward
 from rollouts.store.rows import content_of, last_grading
 from rollouts.tasks.files.reader import read_rows
-from rollouts.types.pieces import Stepped
+from rollouts.types.pieces import SegmentStart, Stepped
 from rollouts.types.tasks import EnvError, Task
 
 _SHAPE = '{"row": 0, "replies": ["a whole turn", {"text": "a cut one", "cut": true}]}'
@@ -141,18 +140,21 @@ async def _play(
         has_group_reward=has_group_reward,
         preface=config.preface(config.tasks[0]),
     )
-    reporter, reports = Reporter(), list[Report]()
-    engines = {0: _ScriptedEngine(chat, iter(script.replies))}
-    worker_context = WorkerContext(engines, chat, reporter, config.sampling, max_context)
-    episode = asyncio.create_task(Episode(start, factory.env(start), worker_context).run())
-    episode.add_done_callback(lambda _: reporter.close())
-    while batch := await reporter.collect():
-        reports += batch
-    await episode
-    result, pieces = reports[-1], [each.piece for each in reports if isinstance(each, PieceAdded)]
+    replies = iter(script.replies)
+
+    def next_turn(request: Request) -> tuple[list[int], int]:
+        if (reply := next(replies, None)) is None:
+            raise EnvError("the episode goes on, and its line has no reply left")
+        turn = ScriptedTurn(reply) if isinstance(reply, str) else reply
+        return chat.as_sampled(turn.text, turn.cut and bool(turn.text)), 0
+
+    result, pieces = await play_scripted(
+        start, factory, chat, config.sampling, max_context, next_turn
+    )
     content: dict[str, Any] = content_of(pieces)
-    ids = content["token_ids"][content["segment_starts"][-1] :]
-    assert isinstance(result, TrajectoryFinished | AttemptFailed)
+    ids: list[int] = []
+    for piece in (each for each in pieces if each.branch == pieces[-1].branch):
+        ids = [*piece.token_ids] if isinstance(piece, SegmentStart) else [*ids, *piece.token_ids]
     reward, reason = (
         (None, result.reason)
         if isinstance(result, AttemptFailed)
@@ -167,27 +169,3 @@ async def _play(
     return replace(
         played, reward_parts=grading.parts | grading.function_parts, grader_output=grading.output
     ), finished([pieces])
-
-
-class _ScriptedEngine:
-    """A stand-in for an engine, which returns the scripted replies."""
-
-    def __init__(self, chat: ChatFormat, replies: Iterator[str | ScriptedTurn]) -> None:
-        self._chat, self._replies = chat, replies
-
-    async def generate(self, request: Request) -> AsyncIterator[Reply]:
-        if (reply := next(self._replies, None)) is None:
-            raise EnvError("the episode goes on, and its line has no reply left")
-        turn = ScriptedTurn(reply) if isinstance(reply, str) else reply
-        ids = self._chat.as_sampled(turn.text, turn.cut and bool(turn.text))[: request.max_tokens]
-        yield Reply(
-            stream=request.stream,
-            token_ids=tuple(ids),
-            logprobs=(0.0,) * len(ids),
-            version=0,
-            kv_version=0,
-            finished=True,
-        )
-
-    def tell(self, message: Notice) -> None:
-        """Ignores the notice, as there is no KV cache or queue to update."""

@@ -169,7 +169,7 @@ async def _open_and_grade(
         return SampleTask(
             task.id, source.name, [e.as_dict() for e in problem.messages], problem.answer
         )
-    env = factory.env(EpisodeSpec(source=number, task=task, bundle=bundle))
+    env = factory.harness_env(EpisodeSpec(source=number, task=task, bundle=bundle))
     try:
         messages = [each.as_dict() for each in (await env.open(0)).messages]
         answer = problem.answer if problem else json.loads(task.row).get("answer")
@@ -180,7 +180,7 @@ async def _open_and_grade(
         elif problem and has_functions:
             lack = f". No answer was found in the row ({keys_text(json.loads(task.row))})"
             await _reward(env, ANY_REPLY, lack * (problem.answer is None))
-        if problem and problem.tests and not has_functions:
+        if problem and (problem.tests or problem.harbor) and not has_functions:
             sampled.empty_reward = await _reward(env, "")
         return sampled
     finally:

@@ -80,7 +80,7 @@ async def _test_warnings(
         if tested >= FIRST_TESTED and needs <= seen:
             continue
         seen, tested = seen | needs, tested + 1
-        workspace = Workspace(factory.sandboxes, "check", {})
+        workspace = Workspace(factory.sandboxes, "check", {}, image=problem.image)
         missing, result = await reward.try_untouched(problem, workspace)
         warnings += [f"{task.id}: {each}." for each in missing]
         if result.has_timed_out:

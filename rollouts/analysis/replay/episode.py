@@ -2,24 +2,31 @@
 
 import asyncio
 from collections.abc import Iterator
+from contextlib import AsyncExitStack
 from itertools import zip_longest
+from math import isclose
 from typing import Any
 
 from rollouts.agent.env_factory import EnvFactory, RunFiles
-from rollouts.agent.protocol import AgentEnv, EpisodeSpec
+from rollouts.agent.orders import StartEpisode
+from rollouts.agent.protocol import AgentEnv
 from rollouts.analysis.replay.lookup import find_row
+from rollouts.analysis.scripted import play_scripted
 from rollouts.base.errors import InputError, RunError
 from rollouts.config.schema import Config
+from rollouts.config.sources.files import AgentSource
 from rollouts.driver.checks import check_code
+from rollouts.inference.protocol import Request
 from rollouts.models.chat import ChatFormat
 from rollouts.sandbox.protocol import SandboxError
+from rollouts.scheduler.events import AttemptFailed, TrajectoryFinished
 from rollouts.store.reader import open_run
 from rollouts.store.rows import turn_spans
 from rollouts.store.run_dir import RunDir
 from rollouts.store.stored_config import located, stored_config
 from rollouts.tasks.rows import bundle_of
 from rollouts.types.actions import Action
-from rollouts.types.tasks import EnvError, Task
+from rollouts.types.tasks import EnvError, FinalError, Task
 
 CHANGEABLE = (
     "tasks.*.env",
@@ -36,15 +43,19 @@ def replay_episode(run_dir: RunDir, name: str, overrides: list[str]) -> int:
         row = find_row(run_dir, database, name, "--episode")
         with database.view() as view:
             config = located(stored_config(view, overrides, CHANGEABLE), view, run_dir)
-            by_group = view.rewards().by_group
+            by_group, max_context = view.rewards().by_group, view.status().max_context
     if not row["messages"]:
         raise InputError(f"--episode {name}: it has no observation yet. Name another.")
-    asyncio.run(_play(config, run_dir, row, by_group))
+    asyncio.run(_play(config, run_dir, row, by_group, max_context or 2**20))
     return int(row["turns"])
 
 
 async def _play(
-    config: Config, run_dir: RunDir, row: dict[str, Any], by_group: tuple[int, ...]
+    config: Config,
+    run_dir: RunDir,
+    row: dict[str, Any],
+    by_group: tuple[int, ...],
+    max_context: int,
 ) -> None:
     await check_code(config)
     number = [each.name for each in config.tasks].index(row["source"])
@@ -58,20 +69,55 @@ async def _play(
         EnvFactory(config, chat, "replay", RunFiles(folders=[str(run_dir.path)])),
         bundle_of(source, task, run_dir.bundles).data,
     )
-    env = factory.env(
-        EpisodeSpec(
-            source=number,
-            task=task,
-            harness=harness,
-            bundle=bundle,
-            has_group_reward=number in by_group,
-        )
+    start = StartEpisode(
+        source=number,
+        task=task,
+        harness=harness,
+        bundle=bundle,
+        has_group_reward=number in by_group,
+        engine=0,
+        rank=(),
+        env_seed=row["env_seed"],
+        sampling_seed=0,
+        preface=config.preface(source),
     )
-    try:
-        await _compare(env, row, chat)
-    finally:
-        await env.close(is_over=True)
-        await factory.close()
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(factory.close)
+        if isinstance(source, AgentSource) or row["turn_order"]:
+            turns = _StoredTurns(row)
+            result, _ = await play_scripted(
+                start, factory, chat, config.sampling, max_context, turns
+            )
+            _compare_ends(result, row)
+        else:
+            stack.push_async_callback((env := factory.harness_env(start)).close, True)
+            await _compare(env, row, chat)
+
+
+class _StoredTurns:
+    """Finds a turn by its context, since branches that run at once have no fixed order."""
+
+    def __init__(self, row: dict[str, Any]) -> None:
+        self._row, self._left = row, [*turn_spans(row | {"summary_starts": None})]
+
+    def __call__(self, request: Request) -> tuple[list[int], int]:
+        ids, asked = self._row["token_ids"], [*request.token_ids]
+        for segment, span in self._left:
+            if span.start - segment == len(asked) and ids[segment : span.start] == asked:
+                self._left.remove((segment, span))
+                return ids[span], self._row["versions"][span.stop - 1]
+        raise FinalError(
+            f"it now comes to a context of {len(asked):,} tokens that the run never had"
+        )
+
+
+def _compare_ends(result: TrajectoryFinished | AttemptFailed, row: dict[str, Any]) -> None:
+    if isinstance(result, AttemptFailed):
+        raise RunError(f"the episode differs: {result.reason}.")
+    if result.turns != row["turns"]:
+        raise RunError(f"it had {row['turns']} turns in the run, and has {result.turns} now.")
+    if not isclose(result.reward, then := sum(row["turn_rewards"]), abs_tol=1e-9):
+        raise RunError(f"it earned {then} in the run, and earns {result.reward} now.")
 
 
 def _actions(row: dict[str, Any], chat: ChatFormat) -> Iterator[Action]:

@@ -92,12 +92,14 @@ class Rescorer:
     def _submission(self, trajectory: Trajectory) -> Submission:
         source = next(each for each in self._config.tasks if each.name == trajectory.source)
         first, *rest = trajectory.messages
+        last = (trajectory.turn_order or [trajectory.turns - 1])[-1]
         tokens = zip(trajectory.token_ids, trajectory.versions, strict=True)
         return Submission(
             row=json.dumps(trajectory.task),
             source=source.name,
             prompt=tuple(Message(**each) for each in (*(trajectory.preamble or ()), first)),
-            completion=tuple(Message(**each) for each in rest[:-1]),
+            completion=tuple(Message(**each) for each in rest[: 2 * last + 1]),
+            options=getattr(source, "reward_args", {}),
             response=self._response(trajectory),
             answer=json.dumps(
                 answer_of(trajectory.task, getattr(source, "answer_key", None), True)

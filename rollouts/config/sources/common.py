@@ -1,7 +1,7 @@
 """The keys that every `[[tasks]]` entry has, and what a kind of source can do differently."""
 
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from msgspec import Struct
 
@@ -21,6 +21,7 @@ class SourceConfig(Struct, frozen=True, kw_only=True, tag_field="kind"):
     domain: str = ""
     effort: Text | None = None
     tau: PositiveFloat | tuple[PositiveFloat, ...] = ()
+    budget_counts: Literal["all", "thinking"] = "all"
 
     @property
     def origin(self) -> str:

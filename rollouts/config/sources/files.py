@@ -1,12 +1,12 @@
 """Sources that are a file of rows: prompts to grade, tasks for an agent, or rows for a class."""
 
+import json
 import os
-import re
 from itertools import repeat
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from msgspec import Meta
+from msgspec import Meta, field
 from msgspec.structs import replace
 
 from rollouts.base.errors import InputError
@@ -20,8 +20,11 @@ from rollouts.config.values import (
     absolute_code,
     built_in_or_code,
     is_code,
+    is_script,
     moved_code,
 )
+
+_VERIFIERS_PROGRAM = Path(__file__).parents[2] / "agent/gateway/verifiers_agent.py"
 
 
 class PromptSource(SourceConfig, frozen=True, kw_only=True, tag="file"):
@@ -32,6 +35,7 @@ class PromptSource(SourceConfig, frozen=True, kw_only=True, tag="file"):
     answer_key: Text | None = None
     reward: Text | tuple[Text, ...] = ()
     reward_weights: tuple[Annotated[float, Meta(ge=-1e18, le=1e18)], ...] = ()
+    reward_args: dict[str, Any] = field(default_factory=dict)
     group_reward: bool | None = None
     sigma: PositiveFloat | None = None
 
@@ -73,6 +77,8 @@ class PromptSource(SourceConfig, frozen=True, kw_only=True, tag="file"):
             raise InputError(f"{key}.reward_weights: give one for each reward.")
         if "agent" in rewards and not isinstance(self, AgentSource):
             raise InputError(f'{key}.reward: "agent" needs an agent. Give its command.')
+        if self.reward_args and not self.functions:
+            raise InputError(f"{key}.reward_args is for a reward function. Remove it.")
         if self.group_reward and not self.functions:
             raise InputError(
                 f"{key}.group_reward is for a reward function in TRL's form. Remove it."
@@ -95,7 +101,11 @@ class AgentSource(PromptSource, frozen=True, kw_only=True, tag="agent"):
     @property
     def scripts(self) -> list[str]:
         """The words of its command that name Python files."""
-        return [each for each in self.agent if re.fullmatch(r"[^-{][^{]*\.py", each)]
+        return [each for each in self.agent if is_script(each)]
+
+    @property
+    def command(self) -> tuple[str, ...]:
+        return self.agent
 
     @property
     def grades_itself(self) -> bool:
@@ -111,6 +121,65 @@ class AgentSource(PromptSource, frozen=True, kw_only=True, tag="agent"):
     def with_code_moved(self, move: Move) -> Self:
         words = tuple(move(each) if each in self.scripts else each for each in self.agent)
         return replace(super().with_code_moved(move), agent=words)
+
+
+class VerifiersSource(AgentSource, frozen=True, kw_only=True, tag="verifiers"):
+    """An environment of verifiers', which plays and grades its episodes as an outside agent."""
+
+    verifiers: Text
+    python: Text = "python"
+    options: dict[str, Any] = field(default_factory=dict)
+    file: str = ""
+    agent: tuple[str, ...] = ()
+
+    @property
+    def origin(self) -> str:
+        return self.verifiers
+
+    @property
+    def command(self) -> tuple[str, ...]:
+        """The program is given as text, since Rollover's own files are hidden from an agent."""
+        options = json.dumps(self.options, default=str).encode().hex()
+        return self.python, "-c", _VERIFIERS_PROGRAM.read_text(), self.verifiers, options
+
+    def anchored(self, folder: Path, key: str) -> Self:
+        if self.file or self.agent or set(self.rewards) - {"agent"} or self.effort:
+            raise InputError(
+                f"{key}: verifiers gives its own tasks, prompts and rewards. Remove any file, "
+                "agent, reward and effort."
+            )
+        is_local = self.verifiers.startswith((".", "/", "~/")) or (folder / self.verifiers).exists()
+        return replace(
+            self,
+            verifiers=absolute(self.verifiers, folder) if is_local else self.verifiers,
+            # Not resolved: a virtual environment's interpreter is a link.
+            python=os.path.normpath(folder / Path(self.python).expanduser())
+            if "/" in self.python
+            else self.python,
+            reward=("agent",),
+        )
+
+    def with_data_moved(self, move: Move) -> Self:
+        return self
+
+
+class HarborSource(PromptSource, frozen=True, kw_only=True, tag="harbor"):
+    harbor: Text
+    file: str = ""
+
+    @property
+    def origin(self) -> str:
+        return self.harbor
+
+    def anchored(self, folder: Path, key: str) -> Self:
+        if self.file or self.prompt_key or self.answer_key:
+            raise InputError(
+                f"{key}: a Harbor task has no rows. Remove any file, prompt_key and answer_key."
+            )
+        return replace(super().anchored(folder, key), harbor=absolute(self.harbor, folder), file="")
+
+    def with_data_moved(self, move: Move) -> Self:
+        return replace(self, harbor=move(self.harbor))
 
 
 class EnvSource(HostedSource, frozen=True, kw_only=True, tag="env"):

@@ -1,11 +1,14 @@
-"""Sources whose tasks come from reasoning-gym or GEM."""
+"""Sources whose tasks come from reasoning-gym, GEM or an OpenEnv server."""
 
 import json
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from msgspec import field
+from msgspec.structs import replace
 
+from rollouts.base.errors import InputError
 from rollouts.config.sources.common import SeededSource
 from rollouts.config.values import Text
 from rollouts.types.tasks import Task
@@ -43,3 +46,20 @@ class GemSource(_GymSource, frozen=True, kw_only=True, tag="gem"):
     @property
     def env_class(self) -> str:
         return f"{_ADAPTERS}:Gem"
+
+
+class OpenEnvSource(_GymSource, frozen=True, kw_only=True, tag="openenv"):
+    openenv: Text
+
+    @property
+    def origin(self) -> str:
+        return self.openenv
+
+    @property
+    def env_class(self) -> str:
+        return f"{_ADAPTERS.with_name('openenv.py')}:OpenEnv"
+
+    def anchored(self, folder: Path, key: str) -> Self:
+        if not re.fullmatch(r"(http|ws)s?://[^\s/?#@]+(/[^\s?#]*)?", self.openenv):
+            raise InputError(f'{key}.openenv: write the server\'s URL, as "http://127.0.0.1:8000".')
+        return replace(self, openenv=re.sub("^ws", "http", self.openenv).removesuffix("/ws"))

@@ -5,18 +5,27 @@ from typing import Any, get_args
 from msgspec.structs import fields
 
 from rollouts.base.errors import InputError
-from rollouts.config.sources.files import AgentSource, EnvSource, PromptSource
-from rollouts.config.sources.gyms import GemSource, ReasoningGymSource
+from rollouts.config.sources.files import (
+    AgentSource,
+    EnvSource,
+    HarborSource,
+    PromptSource,
+    VerifiersSource,
+)
+from rollouts.config.sources.gyms import GemSource, OpenEnvSource, ReasoningGymSource
 from rollouts.config.sources.synthesized import AssignmentSource, GraphSource
 
 Source = (
-    EnvSource
+    HarborSource
+    | VerifiersSource
+    | EnvSource
     | AgentSource
     | PromptSource
     | AssignmentSource
     | GraphSource
     | ReasoningGymSource
     | GemSource
+    | OpenEnvSource
 )
 """An entry is of the first kind whose tag is among its keys."""
 

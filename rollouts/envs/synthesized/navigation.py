@@ -37,7 +37,7 @@ class NavigationEnv:
 
     async def resume(self, past: EnvHistory) -> None:
         await self.reset(past.seed)
-        for action in past.actions:
+        for action in past.replies:
             await self.step(action)
 
     async def step(self, action: str) -> Step:

@@ -63,8 +63,8 @@ class RepairEnv:
 
     async def resume(self, past: EnvHistory) -> None:
         await self.reset(past.seed)
-        self._turns = len(past.actions)
-        for name, argument in map(_parse, past.actions):
+        self._turns = len(past.replies)
+        for name, argument in map(_parse, past.replies):
             if name == "replace":
                 self._replace(argument.partition("\n")[0])
 

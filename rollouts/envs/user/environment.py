@@ -6,34 +6,56 @@ be the cause, so it repeats the call in a private host: only a failure there fai
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from itertools import count
+from socket import socket
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
 
 from rollouts.envs.user.host import serve_alone, serve_shared
 from rollouts.sandbox.hosts.process import Hosted, HostLostError, HostProcess
 from rollouts.sandbox.hosts.wire import MAX_OBSERVATION_CHARS, Act, Close, Open
-from rollouts.types.tasks import EnvError, EnvHistory, StateLostError, Step
+from rollouts.types.messages import Call, shortened
+from rollouts.types.tasks import EnvError, EnvHistory, FinalError, StateLostError, Step
 
 MAX_SUSPECTS_AT_ONCE = 8
+
+
+class HostKind(NamedTuple):
+    what: str
+    shared: Callable[[socket, str], None]
+    alone: Callable[[socket, str], None]
+
+
+_ENVIRONMENT = HostKind("environment", serve_shared, serve_alone)
+IfLost = Literal["restart", "fail", "go_on"]
+"""What becomes of an attempt whose environment answers otherwise when it is rebuilt."""
 
 
 class EnvHosts:
     """The host processes of one class. Classes never share one, as module names may clash."""
 
     def __init__(
-        self, env: str, timeout_s: float, isolate: bool = False, texts: Mapping[str, bytes] = {}
+        self,
+        env: str,
+        timeout_s: float,
+        isolate: bool = False,
+        texts: Mapping[str, bytes] = {},
+        kind: HostKind = _ENVIRONMENT,
     ) -> None:
-        self.isolate = isolate
+        self.isolate, self.what = isolate, kind.what
         self.instance_ids = count()
-        self._hosted = Hosted(serve_alone, "environment", env, texts)
+        self._hosted, self._serve_shared = Hosted(kind.alone, kind.what, env, texts), kind.shared
         self._timeout_s = timeout_s
         self._shared: HostProcess | None = None
         self._suspects = asyncio.Semaphore(MAX_SUSPECTS_AT_ONCE)
 
     def shared(self) -> HostProcess:
         if not (self._shared and self._shared.alive):
-            self._shared = HostProcess(self._hosted._replace(serve=serve_shared), self._timeout_s)
+            hosted = self._hosted._replace(serve=self._serve_shared)
+            self._shared = HostProcess(hosted, self._timeout_s)
         return self._shared
 
     def private(self) -> HostProcess:
@@ -60,7 +82,15 @@ class EnvHosts:
 
 
 class UserEnvironment:
-    def __init__(self, hosts: EnvHosts, row: str, max_context: int = 0) -> None:
+    def __init__(
+        self,
+        hosts: EnvHosts,
+        row: str,
+        max_context: int = 0,
+        result_chars: int = MAX_OBSERVATION_CHARS,
+        if_lost: IfLost = "restart",
+    ) -> None:
+        self._result_chars, self._if_lost, self._note = result_chars, if_lost, ""
         self._max_chars = max(MAX_OBSERVATION_CHARS, 16 * max_context)
         self._hosts = hosts
         self._row = row
@@ -68,7 +98,7 @@ class UserEnvironment:
         self._host: HostProcess | None = None
         self._seed = 0
         self._snapshot: bytes | None = None
-        self._actions: list[str] = []
+        self._actions: list[str | Call] = []
         self._observations: list[str] = []  # the first is from reset
 
     async def reset(self, seed: int) -> Step:
@@ -80,10 +110,11 @@ class UserEnvironment:
         self._seed, self._snapshot = past.seed, past.snapshot
         self._actions, self._observations = list(past.actions), list(past.observations)
 
-    async def step(self, action: str) -> Step:
+    async def step(self, action: str | Call) -> Step:
         step = await self._call(Act(action))
         self._actions.append(action)
-        return step
+        note, self._note = self._note, ""
+        return replace(step, note=note) if note else step
 
     async def close(self) -> None:
         host, self._host = self._host, None
@@ -117,11 +148,18 @@ class UserEnvironment:
             except HostLostError:
                 raise
             except EnvError as error:
-                raise StateLostError(str(error)) from error
-        result = await host.call(self._id, request)
-        self._snapshot = result.step.snapshot
-        self._observations.append(result.step.observation)
-        return result.step
+                lost = StateLostError if self._if_lost == "restart" else FinalError
+                raise lost(str(error)) from error
+        step = await self._ask(host, request)
+        self._snapshot = step.snapshot
+        self._observations.append(step.observation)
+        return step
+
+    async def _ask(self, host: HostProcess, request: Open | Act) -> Step:
+        step = (await host.call(self._id, request)).step
+        if isinstance(request, Act) and isinstance(request.action, Call):
+            return replace(step, observation=shortened(step.observation, self._result_chars))
+        return step
 
     async def _rebuild(self, host: HostProcess) -> None:
         opening = Open(self._row, self._seed, self._snapshot, self._max_chars)
@@ -130,8 +168,12 @@ class UserEnvironment:
             return
         requests: list[Open | Act] = [opening, *map(Act, self._actions)]
         for turn, (request, seen) in enumerate(zip(requests, self._observations, strict=True)):
-            if (await host.call(self._id, request)).step.observation != seen:
-                raise EnvError(
-                    f"the environment was lost, and observation {turn} differed when its actions "
-                    "were repeated. Make it follow its seed, or give it snapshot and restore"
+            if (await self._ask(host, request)).observation != seen:
+                problem = (
+                    f"the {self._hosts.what} was lost, and observation {turn} differed when its "
+                    "actions were repeated. Make it follow its seed, or give it snapshot and "
+                    "restore"
                 )
+                if self._if_lost != "go_on":
+                    raise EnvError(problem)
+                self._note = self._note or problem

@@ -66,8 +66,10 @@ class _Host:
             step = await instance.open(call.request)
         else:
             assert isinstance(call.request, Act)
-            instance = self._instances[call.instance]
-            step = await instance.step(call.request.action)
+            instance, action = self._instances[call.instance], call.request.action
+            step = await (
+                instance.step(action) if isinstance(action, str) else instance.call(action)
+            )
         if not (step.terminated or step.truncated):
             step = replace(step, snapshot=await instance.snapshot())
         return HostResult(call.id, step)
@@ -96,12 +98,16 @@ def _failure(call: int, error: Exception) -> HostResult:
     return HostResult(call, error=as_text(reason))
 
 
-def serve_shared(channel: socket.socket, code: str) -> None:
-    asyncio.run(_Host(channel, load_class(code), partial(ThreadPoolExecutor, 1, "env")).serve())
+def serve_shared(
+    channel: socket.socket, code: str, load: Callable[[str], type] = load_class
+) -> None:
+    asyncio.run(_Host(channel, load(code), partial(ThreadPoolExecutor, 1, "env")).serve())
 
 
-def serve_alone(channel: socket.socket, code: str) -> None:
+def serve_alone(
+    channel: socket.socket, code: str, load: Callable[[str], type] = load_class
+) -> None:
     main_thread = _MainThread()
-    serving = _Host(channel, load_class(code), lambda: main_thread).serve()
+    serving = _Host(channel, load(code), lambda: main_thread).serve()
     threading.Thread(target=asyncio.run, args=[serving], daemon=True).start()
     main_thread.work()

@@ -12,6 +12,7 @@ import os
 import pickle
 import re
 import time
+from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
 from datetime import date
@@ -24,9 +25,10 @@ from uuid import UUID
 
 from msgspec.structs import replace
 
+from rollouts.base.tool_arguments import ArgumentError, converted, error_result, schema_of, unbound
 from rollouts.base.user_code import describe
 from rollouts.sandbox.hosts.wire import Open
-from rollouts.types.messages import as_text
+from rollouts.types.messages import Call, as_result, as_text
 from rollouts.types.tasks import EnvError, Step
 
 KEPT_CHARS = 2000
@@ -37,6 +39,7 @@ class Instance:
         self._kind = kind
         self._thread = thread
         self._env: Any = None
+        self._functions: dict[str, Callable[..., Any]] = {}
 
     async def open(self, request: Open) -> Step:
         self._max_chars = request.max_chars
@@ -46,7 +49,26 @@ class Instance:
             raise EnvError(f"reset must return (observation, info), not {returned!r:.80}")
         if request.snapshot is not None:
             await self._call("restore", self._env.restore, request.snapshot)
-        return replace(self._as_step("reset", returned[0]), max_turn_tokens=_limit(returned[1]))
+        info = returned[1] if isinstance(returned[1], dict) else {}
+        if not isinstance(system := info.get("system") or "", str):
+            raise EnvError(f'info["system"] must be text, not {system!r:.80}')
+        own = {"system": as_text(system), "tools": self._schemas(info.get("tools") or ())}
+        return replace(self._as_step("reset", returned[0]), max_turn_tokens=_limit(info), **own)
+
+    async def call(self, call: Call) -> Step:
+        """A function's exception is shown to the model. One from `call_tool` fails the attempt."""
+        arguments = json.loads(call.arguments)
+        if function := self._functions.get(call.name):
+            try:
+                typed = converted(unbound(function), arguments)
+                returned = await self._call(call.name, function, **typed)
+            except (ArgumentError, EnvError) as error:
+                returned = error_result(error.__cause__ if isinstance(error, EnvError) else error)
+        else:
+            returned = await self._call("call_tool", self._env.call_tool, call.name, arguments)
+        is_triple = isinstance(returned, tuple) and len(returned) == 3
+        result, reward, terminated = returned if is_triple else (returned, 0.0, False)
+        return Step(as_result(result), _reward(reward, call.name), bool(terminated))
 
     async def step(self, action: str) -> Step:
         returned = await self._call("step", self._env.step, action)
@@ -90,6 +112,22 @@ class Instance:
         finally:
             self._thread.shutdown(wait=False)
 
+    def _schemas(self, tools: Any) -> str:
+        try:
+            schemas = [schema_of(unbound(each)) if callable(each) else each for each in tools]
+            names = [each["function"]["name"] for each in schemas]
+            text = json.dumps(schemas) if schemas else ""
+        except (TypeError, KeyError, NameError, ValueError) as error:
+            raise EnvError(
+                f'info["tools"] must list functions, or OpenAI\'s schemas ({error!r:.200})'
+            ) from error
+        self._functions = {k: e for k, e in zip(names, tools, strict=True) if callable(e)}
+        if not all(map(callable, tools)) and not hasattr(self._env, "call_tool"):
+            raise EnvError(
+                "an environment that lists schemas needs call_tool(self, name, arguments)"
+            )
+        return text
+
     def _as_step(self, method: str, observation: object) -> Step:
         """Checks an observation. If no context could hold it, only its start is sent back."""
         if not isinstance(observation, str):
@@ -101,7 +139,7 @@ class Instance:
         start = f"{observation[:KEPT_CHARS]}\n({len(observation):,} characters in all.)"
         return Step(as_text(start), 0.0, is_too_long=True)
 
-    async def _call(self, name: str, method: Any, *args: object, **keywords: object) -> Any:
+    async def _call(self, name: str, method: Any, /, *args: object, **keywords: object) -> Any:
         call = partial(_guarded, name, partial(method, *args, **keywords))
         if inspect.iscoroutinefunction(method):
             returned = call()
@@ -139,7 +177,7 @@ def _limit(info: object) -> int | None:
     return int(limit)
 
 
-def _reward(value: Any) -> float:
+def _reward(value: Any, method: str = "step") -> float:
     if not hasattr(value, "__float__") or not math.isfinite(value):
-        raise EnvError(f"step must give a finite number as its reward, not {value!r:.80}")
+        raise EnvError(f"{method} must give a finite number as its reward, not {value!r:.80}")
     return float(value)

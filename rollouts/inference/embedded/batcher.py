@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rollouts.inference.kv.copies import Copy
+from rollouts.inference.kv.keys import BLOCK_TOKENS
 from rollouts.inference.kv.prefixes import Prefix, PrefixCache
 from rollouts.inference.turn import EngineTurn
 
@@ -16,6 +17,8 @@ from rollouts.inference.turn import EngineTurn
 @dataclass(eq=False)
 class DeviceTurn(EngineTurn):
     prefix: Prefix | None = None
+    found_tokens: int = 0
+    """How much of `prefix` came from the cache."""
     unread_row: int | None = None
     """The row of a launched step's samples that has this turn's next token, until it is read."""
 
@@ -75,8 +78,8 @@ class Batcher:
                 full = True
                 self.queued.add(turn)
                 continue
-            elif not budget or any(_same_context(turn, other) for other in prefilling):
-                continue  # it waits a step, then finds an identical context in the cache
+            elif not budget or any(self._would_repeat(turn, other) for other in prefilling):
+                continue  # it waits a step, then finds what they share in the cache
             prefix = self._make_room(turn, victims)
             if prefix is None:
                 full = True  # so that shorter turns cannot starve this one
@@ -118,6 +121,7 @@ class Batcher:
         while True:
             if turn.prefix is None:
                 turn.prefix = self._cache.attach(turn.request.stream, turn.kv_version, turn.tokens)
+                turn.found_tokens = turn.prefix.length if turn.prefix else 0
             if turn.prefix and self._cache.grow(turn.prefix, turn.length):
                 return turn.prefix
             if not victims:
@@ -125,6 +129,12 @@ class Batcher:
             self.preemptions += 1
             self.suspend(victims.pop())
 
-
-def _same_context(one: DeviceTurn, other: DeviceTurn) -> bool:
-    return one.kv_version == other.kv_version and one.tokens == other.tokens
+    def _would_repeat(self, turn: DeviceTurn, other: DeviceTurn) -> bool:
+        """Whether `other` is computing a block of this turn. A recurrent state needs all of it."""
+        end = None if self._cache.state_pages else other.found_tokens + BLOCK_TOKENS
+        edge = slice(other.found_tokens, end)
+        return (
+            turn.kv_version == other.kv_version
+            and turn.tokens[edge] == other.tokens[edge]
+            and turn.tokens[: edge.start] == other.tokens[: edge.start]
+        )

@@ -5,6 +5,7 @@ import inspect
 import json
 import socket
 from collections.abc import Callable
+from functools import cache
 from typing import Any, Protocol
 
 from rollouts.base.errors import InputError
@@ -25,14 +26,21 @@ class HostedFunction(Protocol):
     def raised(self, call: int, error: BaseException) -> HostResult: ...
 
 
+@cache
+def load_hosted(name: str) -> Callable[..., Any]:
+    try:
+        return load_function(name, "")
+    except InputError as error:
+        raise EnvError(str(error).removeprefix(": ").removesuffix(".")) from error
+
+
 def serve_function(
     channel: socket.socket, name: str, adapt: Callable[[Callable[..., Any]], HostedFunction]
 ) -> None:
     try:
-        function = load_function(name, "")
-        hosted = adapt(function)
-    except (InputError, TypeError, NameError, ValueError) as error:
-        raise EnvError(str(error).removeprefix(": ").removesuffix(".")) from error
+        hosted = adapt(function := load_hosted(name))
+    except (TypeError, NameError, ValueError) as error:
+        raise EnvError(str(error).removesuffix(".")) from error
     is_async = inspect.iscoroutinefunction(function)
     channel.sendall(frame(HostResult(0, value=json.dumps(hosted.facts | {"is_async": is_async}))))
     with asyncio.Runner() as loop:

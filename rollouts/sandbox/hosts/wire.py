@@ -9,6 +9,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
+from rollouts.types.messages import Call
 from rollouts.types.tasks import Step
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class Open(Struct, frozen=True, tag=True):
 
 
 class Act(Struct, frozen=True, tag=True):
-    action: str
+    action: str | Call
 
 
 class Close(Struct, frozen=True, tag=True):

@@ -6,7 +6,8 @@ from math import ceil
 from pathlib import Path
 
 from rollouts.base.errors import InputError
-from rollouts.config.sources.files import AgentSource
+from rollouts.config.sources.files import AgentSource, HarborSource
+from rollouts.config.sources.gyms import OpenEnvSource
 from rollouts.store.batch import segment_examples
 from rollouts.store.reader import read_run
 from rollouts.store.run_dir import RunDir
@@ -41,7 +42,11 @@ def best_trajectories(folder: Path, share: float) -> list[Demonstration]:
         chosen |= {name for _, name in sorted(good, reverse=True)[: ceil(share * len(rows))]}
     if not chosen:
         raise InputError(f"{folder}: has no trajectory that has finished, outside evaluation.")
-    agents = {each.name for each in config.tasks if isinstance(each, AgentSource)}
+    agents = {
+        each.name
+        for each in config.tasks
+        if isinstance(each, AgentSource | HarborSource | OpenEnvSource)
+    }
     demonstrations = []
     for each in (each for each in finished() if each.trajectory_id in chosen):
         origin, exchanges = f"{folder}, {each.trajectory_id}", _exchanges(each)

@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from rollouts.agent.env_factory import EnvFactory, RunFiles
-from rollouts.types.pieces import GradingProblem, Rewritten, Stepped
+from rollouts.store.rows import content_of
+from rollouts.types.pieces import GradingProblem
 from tests.agent.gateway.test_gateway import PRELUDE
 from tests.agent.tools.test_format import template
 from tests.playing import call, player
@@ -58,9 +59,9 @@ async def test_a_history_that_the_agent_has_changed_starts_a_segment(tmp_path):
     code = "a = ask('1'); earn(1); b = ask('1', a, '2'); ask('3', b, '4'); earn(0.5)"
     async with agent(tmp_path, code) as p:
         played = await p.play({}, "abc")
-    kinds = [type(each).__name__[0] for each in played.pieces]
-    assert "".join(kinds) == "PSSSSRSS"
-    assert [each.reward for each in played.pieces if isinstance(each, Stepped)] == [1, 0, 0.5]
+    row = content_of(played.pieces)
+    assert (len(row["segment_starts"]), row["turn_rewards"]) == (2, [1, 0, 0.5])
+    assert [each["content"] for each in row["messages"]] == [*"1a2b4c", ""]
     assert played.contexts[2].startswith("<|im_start|>user\n3<|im_end|>\n<|im_start|>assistant\nb")
 
 
@@ -79,8 +80,7 @@ async def test_the_agent_s_limit_and_stop_strings_hold(tmp_path):
     async with agent(tmp_path, code) as p:
         played = await p.play({}, ["a!unseen", "bcd"])
     assert played.result.reward == 1
-    assert "unseen" not in played.contexts[1]
-    assert any(isinstance(each, Rewritten) for each in played.pieces)
+    assert played.contexts[1].startswith(played.contexts[0] + "a!<|im_end|>")
 
 
 async def test_a_lost_agent_is_started_again_and_nothing_is_sampled_twice(tmp_path):
@@ -91,9 +91,12 @@ async def test_a_lost_agent_is_started_again_and_nothing_is_sampled_twice(tmp_pa
         for cut in range(1, 5):
             rest = await p.play({}, ["a", "bbb"][cut // 2 :], whole.added[:cut])
             assert (rest.result, rest.contexts) == (whole.result, whole.contexts[cut // 2 :])
-        other = await p.play({"changed": 1}, [], whole.added[:3])
-    assert whole.result.reward == 4
-    assert "something else by request 1" in other.result.reason
+        other = await p.play({"changed": 1}, ["cc"], whole.added[:4])
+    assert (whole.result.reward, other.result.reward, other.result.turns) == (4, 3, 3)
+    assert other.contexts[0].startswith(whole.contexts[0] + "a<|im_end|>")
+    row = content_of([*whole.pieces[:4], *other.pieces])
+    assert [each["content"] for each in row["messages"][1::2]] == ["a", "bbb", "cc"]
+    assert "did not ask for all its stored turns" in other.pieces[-1].note
 
 
 @pytest.mark.parametrize(
@@ -129,7 +132,7 @@ async def test_every_message_counts_in_a_resume_and_the_folder_stays_the_same(
 ):
     async with agent(tmp_path, f"ask({told}, 'a', 'b'); earn(1)") as p:
         whole = await p.play({}, "a")
-        assert ((await p.play({}, "a", whole.added[:1])).result == whole.result) == goes_on
+        assert (not (await p.play({}, "a", whole.added[:2])).requests) == goes_on
 
 
 async def test_the_files_that_an_agent_leaves_are_graded_by_hidden_tests(tmp_path):

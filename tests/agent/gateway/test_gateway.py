@@ -43,7 +43,7 @@ def client(line, key=None, **options):
 async def answer(line, message, reason="stop", wait_s=0):
     asked = await line.asked.get()
     await asyncio.sleep(wait_s)
-    asked.answer.set_result(ChatResponse(1, message, reason, 5, 2))
+    asked.answer.set_result(ChatResponse("1", message, reason, 5, 2))
     return asked.question
 
 

@@ -6,17 +6,21 @@ structs and, on Python 3.11, `typing.TypedDict`.
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import lru_cache
 from typing import Any, get_type_hints
 
 import msgspec
+
+_cached = lru_cache(
+    maxsize=1024
+)  # with a limit, as an environment may make functions for each episode
 
 
 class ArgumentError(ValueError):
     """A call's arguments do not fit the tool. The model is shown the message."""
 
 
-@cache
+@_cached
 def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
     """The tool's schema in OpenAI's format. Only recursive types are left as a `$ref`."""
     parameters, hints = _parameters(function), get_type_hints(function)
@@ -42,6 +46,19 @@ def schema_of(function: Callable[..., Any]) -> dict[str, Any]:
     return {"type": "function", "function": described | {"parameters": parts}}
 
 
+def error_result(error: BaseException | None) -> str:
+    """An exception as the model is shown it, since its arguments are the usual cause."""
+    return (
+        f"Error: {'' if isinstance(error, ArgumentError) else f'{type(error).__name__}: '}{error}"
+    )
+
+
+def unbound(function: Any) -> Callable[..., Any]:
+    """A method's function, so that no cache keeps its instance."""
+    found: Callable[..., Any] = getattr(function, "__func__", function)
+    return found
+
+
 def converted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Converts the arguments to the function's types, or raises `ArgumentError`.
 
@@ -62,12 +79,12 @@ def converted(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dic
     return typed
 
 
-@cache
+@_cached
 def _hints(function: Callable[..., Any]) -> dict[str, Any]:
     return get_type_hints(function, include_extras=True)
 
 
-@cache
+@_cached
 def _takes_any(function: Callable[..., Any]) -> bool:
     return any(e.kind is e.VAR_KEYWORD for e in inspect.signature(function).parameters.values())
 

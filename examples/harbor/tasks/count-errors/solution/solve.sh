@@ -1,0 +1,2 @@
+#!/bin/bash
+grep -c ^ERROR /app/service.txt > /app/count.txt
