@@ -100,9 +100,8 @@ def test_the_reference_has_every_key_with_its_default():
     assert rows.keys() == keys
     for key, said in rows.items():
         table, _, name = key.rpartition(".")
-        structs = (
-            [e.cls for e in getattr(kinds[table], "types", [kinds[table]])] if table else [Config]
-        )
+        choices = getattr(kinds[table], "types", [kinds[table]]) if table else ()
+        structs = [each.cls for each in choices if hasattr(each, "cls")] or [Config]
         fields = (each for struct in structs for each in msgspec.structs.fields(struct))
         default = next(each.default for each in fields if each.name == name)
         if isinstance(default, bool):

@@ -95,6 +95,43 @@ def test_an_outside_agent_is_trained_across_updates_and_a_kill(own, address):
     assert "3 turns" in own.output("replay", own.run_dir, "--episode", trained[0]["trajectory_id"])
 
 
+def test_sub_agents_of_an_moe_model_are_trained_exactly_under_a_budget_for_thinking(own, address):
+    """Its tokenizer reads a capital as a call, and a digit as the end of reasoning."""
+    model = tiny.save_model(own.folder / "moe", "qwen3_moe")
+    words, started = tiny.tokenizer(), call("sub_agents", tasks=["a", "b"])
+    spelled = [
+        decoders.Replace(Regex("[A-Z]"), started),
+        decoders.Replace(Regex(r"\d"), "</think>"),
+    ]
+    words.backend_tokenizer.decoder = decoders.Sequence([decoders.ByteLevel(), *spelled])
+    words.save_pretrained(model)
+    (own.folder / "r.py").write_text(REWARD)
+    own.write_tasks([{"prompt": each, "answer": 1} for each in "abc"])
+    source = "tasks=[{{file='tasks.jsonl', reward='r.py:compute_score', {}}}]".format
+    settings = [f"model.name={model}", "harnesses=[{tools=['sub_agents']}]", "sampling.max_turns=2"]
+    own.run_dir = own.folder / "budgets"
+    own.run(
+        *settings,
+        source("weight=1"),
+        "train.kind=none",
+        "eval.samples=4",
+        "sampling.max_turn_tokens=40",
+        address=address,
+    )
+    own.run_dir = own.folder / "run"
+    settings += [source("tau=0.1, budget_counts='thinking'"), "effort.budgets=budgets", "updates=2"]
+    own.run(*settings, "train.replay_routing=true", "kv.across_updates=recompute", address=address)
+    trained = [each for each in own.rows() if each["outcome"] == "trained"]
+    assert {e["reward"] == -1 for e in trained} == {True, False}
+    assert all((e["reward"] == -1) == (e["thinking_tokens"] > e["budget_tokens"]) for e in trained)
+    assert {each["metrics"]["replayed_share"] for each in own.status()["history"]} == {1}
+    check_exact(own)
+    tree = next(each for each in trained if len(each["segment_starts"]) >= 3)
+    assert sorted(tree["turn_order"]) == [*range(tree["turns"])] != tree["turn_order"]
+    assert "turns" in own.output("replay", own.run_dir, "--episode", tree["trajectory_id"])
+    assert "turn 3" in own.output("replay", own.run_dir, "--show", tree["trajectory_id"])
+
+
 def test_harnesses_are_compared_on_the_same_tasks(own, model, address):
     shutil.copytree(ROOT / "examples/tools", own.folder, dirs_exist_ok=True)
     settings = ["train.kind=none", "eval.samples=2", "sampling.max_turn_tokens=8"]

@@ -71,27 +71,29 @@ def example(name, *settings):
     return load_config(ROOT / "examples" / name, [LONG, *settings])
 
 
+def in_its_environment(name):
+    program, *words = example(f"agents/{name}.toml").tasks[0].agent
+    return f"tasks.0.agent={json.dumps([str(AGENTS / program), *words])}"
+
+
 def first_row(config):
     return json.loads(read_task_files(config)[0][0].row)
 
 
 @pytest.mark.parametrize(
-    ("name", "program", "last"),
+    ("name", "last"),
     [
         (
             "mini_swe_agent",
-            "mini",
             call("bash", command="echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"),
         ),
-        ("openai_agents", "python", "Done."),
-        ("anthropic", "python", "Done."),
+        ("openai_agents", "Done."),
+        ("anthropic", "Done."),
     ],
     ids=["mini-swe-agent", "openai-agents", "anthropic"],
 )
-async def test_a_real_agent_repairs_a_repository_in_one_segment_also_across_a_crash(
-    name, program, last
-):
-    config = example(f"agents/{name}.toml", f"tasks.0.agent.0={AGENTS / program}")
+async def test_a_real_agent_repairs_a_repository_in_one_segment_also_across_a_crash(name, last):
+    config = example(f"agents/{name}.toml", in_its_environment(name))
     async with playing(config, template("qwen")) as p:
         whole = await p.play(row := first_row(config), [MEND, last])
         assert whole.result.reward == 1, whole.result

@@ -1,4 +1,4 @@
-"""Users' reward functions, written as for verl and TRL."""
+"""Users' reward functions, written as for verl, TRL and slime."""
 
 import asyncio
 import json
@@ -58,6 +58,14 @@ REWARDS = """
         return 1
 
     def strange(text): ...
+
+    async def slime(args, sample, **kwargs):
+        seen = [sample.prompt, sample.response, sample.label, sample.metadata, sample.status.value]
+        SEEN.write_text(json.dumps(seen))
+        return {"acc": args.scale * sample.response_length, "other": 1}
+
+    async def slime_group(args, samples):
+        return [len(samples)] * len(samples)
 """
 CHAT = [{"role": "user", "content": "Q"}]
 
@@ -65,6 +73,17 @@ CHAT = [{"role": "user", "content": "Q"}]
 def using(tmp_path, *names, settings=()):
     listed = json.dumps([f"r.py:{each}" for each in names])
     return player(tmp_path, f"tasks.0.reward={listed}", *settings, r=REWARDS)
+
+
+async def test_slime_s_function_gets_a_sample_and_its_args(tmp_path):
+    row = {"prompt": "Q", "label": "#### 4", "metadata": '{"n": 1}'}
+    settings = ["tasks.0.reward_args={scale=3, reward_key='acc'}"]
+    async with using(tmp_path, "slime", settings=settings) as p:
+        assert (await p.play(row, ["A"])).result.reward == 6
+    seen = json.loads((tmp_path / "seen.json").read_text())
+    assert seen == ["Q", "A", "#### 4", {"n": 1}, "completed"]
+    async with using(tmp_path, "slime_group") as p:
+        assert await check_code(p.config, files={0: [Task("a", json.dumps(row))]}) == (0,)
 
 
 async def test_verl_s_function_gets_its_four_arguments(tmp_path):

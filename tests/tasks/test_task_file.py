@@ -246,3 +246,17 @@ def test_each_pass_has_every_task_in_a_new_order_that_the_seed_decides(path):
     assert len(set(drawn[:20])) == len(set(drawn[20:])) == 20
     assert drawn[:20] != drawn[20:]
     assert drawn != [TaskFile(read_tasks(path), seed=1).task(index).id for index in range(40)]
+
+
+def test_a_pattern_reads_every_file_that_it_matches_and_a_real_name_is_no_pattern(tmp_path):
+    folder = tmp_path / "data[1]"
+    for name in ("a/part.jsonl", "b/part.jsonl", "b/other.txt", "x[0].jsonl"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text('{"id": "same"}')
+    assert [e.id for e in read_tasks(folder / "**/p*.jsonl")] == [
+        "a/part.jsonl:1",
+        "b/part.jsonl:1",
+    ]
+    assert [e.id for e in read_tasks(folder / "x[0].jsonl")] == ["same"]
+    with pytest.raises(InputError, match="no file matches"):
+        read_tasks(folder / "*.parquet")
