@@ -37,7 +37,8 @@ class Usage:
     tokens: int = 0
     sampled_tokens: int = 0
     lost_tokens: int = 0
-    """Sampled for a lost agent, and never given to its successor. No limit counts them."""
+    """Of a lost agent's turns that its successor has not asked for. No limit counts them."""
+    lost_sampled_tokens: int = 0
 
 
 class TokenContext:
@@ -111,9 +112,10 @@ class TokenContext:
     @property
     def tokens_left(self) -> int:
         """Tokens left to sample. Without `max_tokens`, the budget is `MAX_CONTEXTS` contexts."""
+        usage = self._usage
         if self._sampling.max_tokens:
-            return self._sampling.max_tokens - self._usage.sampled_tokens + self._usage.lost_tokens
-        return MAX_CONTEXTS * self._limit - self._usage.tokens
+            return self._sampling.max_tokens - usage.sampled_tokens + usage.lost_sampled_tokens
+        return MAX_CONTEXTS * self._limit - usage.tokens + usage.lost_tokens
 
     def apply(self, piece: Piece) -> None:
         if isinstance(piece, Rewritten):

@@ -77,7 +77,7 @@ class EnvFactory:
         from rollouts.agent.gateway.env import OutsideAgent
 
         problem = problem_of(json.loads(spec.task.row), source)
-        transcript = self._transcript(spec, problem, self._workspace(spec, {}))
+        transcript = self._transcript(spec, problem, self._workspace(spec, {}, problem.image))
         launcher, name = self._launcher(spec.source, source), f"{self._run_id}-{spec.trajectory}"
         return OutsideAgent(
             launcher, self._config, name, self._tool_formats[spec.harness.name], transcript

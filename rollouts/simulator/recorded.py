@@ -17,7 +17,7 @@ from rollouts.store.scan import all_batches
 from rollouts.types.step_times import COLUMNS
 
 _COLUMNS = ["trajectory_id", "group_id", "source", "stop_reason", "versions", "wait_seconds"]
-_COLUMNS += ["segment_starts", "summary_starts"]
+_COLUMNS += ["segment_starts", "summary_starts", "turn_order"]
 
 
 class Recording(NamedTuple):
@@ -93,6 +93,11 @@ def _member(row: dict[str, Any]) -> _Member | None:
     runs = [len(list(run)) for _, run in groupby(row["versions"], key=lambda each: each is None)]
     if len(runs) < 2:
         return None
+    if (order := row["turn_order"]) and order != sorted(order):
+        raise InputError(
+            f"{row['trajectory_id']} has branches that ran at once, and a simulated episode takes "
+            "one turn at a time. Calibrate on a run without sub-agents."
+        )
     observed, waits = [*runs[2::2], 0], [*row["wait_seconds"], 0.0]
     for turn, (start, end) in enumerate(pairwise(list(accumulate(runs))[1::2])):
         if start in row["segment_starts"]:  # a rewritten context: simulated ones only grow

@@ -60,7 +60,7 @@ def _row(folder: Path, name: str, images: Mapping[str, str]) -> dict[str, Any]:
     if not (context / "Dockerfile").exists():
         files = _files(context, "")
     elif not image.name:
-        image, files = _without_building(context, name)
+        image, files = _without_building(context, name, environment.get("workdir", ""))
     workdir = environment.get("workdir") or image.workdir
     variables = image.variables | _literal(environment.get("env", {}))
     task = HarborTask(
@@ -91,9 +91,12 @@ def _refuse_unsupported(folder: Path, settings: dict[str, Any]) -> None:
         )
 
 
-def _without_building(context: Path, name: str) -> tuple[Image, dict[str, TaskFile]]:
-    """A Dockerfile that only names an image, sets variables and copies into its workdir."""
+def _without_building(
+    context: Path, name: str, own_workdir: str
+) -> tuple[Image, dict[str, TaskFile]]:
+    """A Dockerfile that only names an image, sets variables and copies into the task's workdir."""
     base, workdir, variables, copies = "", "", dict[str, str](), list[tuple[str, str]]()
+    folders = set[str]()
     text = (context / "Dockerfile").read_text("utf-8-sig").replace("\\\n", " ")
     refusal = (
         "has a Dockerfile with `{}`, and Rollover builds no image. Build it, as with `docker build "
@@ -110,6 +113,7 @@ def _without_building(context: Path, name: str) -> tuple[Image, dict[str, TaskFi
             base = words[0]
         elif verb == "WORKDIR" and words:
             workdir = posixpath.normpath(posixpath.join(workdir or "/", words[0]))
+            folders.add(workdir)
         elif verb == "ENV" and words:
             pairs = words if "=" in words[0] else [f"{words[0]}={' '.join(words[1:])}"]
             variables |= {each.partition("=")[0]: each.partition("=")[2] for each in pairs}
@@ -117,17 +121,19 @@ def _without_building(context: Path, name: str) -> tuple[Image, dict[str, TaskFi
             copies += [(each, posixpath.join(workdir or "/", words[-1])) for each in words[:-1]]
         elif verb not in _IGNORED:
             raise ValueError(refusal.replace("{}", line[:60]))
-    files: dict[str, TaskFile] = {}
+    if copies and any(context.glob("*.dockerignore")):
+        raise ValueError(refusal.replace("`{}`", "a .dockerignore"))
+    files, workdir = dict[str, TaskFile](), posixpath.normpath(own_workdir or workdir or "/")
     for source, target in copies:
         if not (path := (context / source.lstrip("/")).resolve()).is_relative_to(context.resolve()):
             raise ValueError(f"copies {source}, which is outside its environment folder")
-        if path.is_file() and (target.endswith(("/", "/.")) or target == workdir):
+        if path.is_file() and (target.endswith(("/", "/.")) or target in folders):
             target = posixpath.join(target, path.name)
-        inside = posixpath.relpath(target, workdir or "/")
-        if not workdir or inside.startswith("..") or not path.exists():
+        inside = posixpath.relpath(target, workdir)
+        if workdir == "/" or inside.startswith("..") or not path.exists():
             raise ValueError(refusal.replace("{}", f"COPY {source} {target}"))
         files |= _files(path, inside)
-    return Image(base, workdir, variables), files
+    return Image(base, workdir if workdir != "/" else "", variables), files
 
 
 def _files(path: Path, target: str) -> dict[str, TaskFile]:

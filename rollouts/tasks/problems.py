@@ -55,7 +55,8 @@ def problem_of(row: Mapping[str, Any], source: PromptSource) -> Problem:
         )
     problem = _problem_of(row, source)
     name, workdir = lookup(row, "docker_image"), lookup(row, "workdir") or ""
-    if not (name and isinstance(name, str)) or isinstance(source, AgentSource):
+    is_tested = problem.tests and "tests" in (source.rewards or ["tests"])
+    if not (name and isinstance(name, str)) or (isinstance(source, AgentSource) and not is_tested):
         return problem
     return replace(problem, image=Image(as_text(name), as_text(str(workdir))))
 

@@ -70,6 +70,24 @@ async def test_turns_that_a_restart_has_lost_count_against_no_limit(tmp_path):
     assert rest.result.reward == whole.result.reward == 3
 
 
+@pytest.mark.slow
+async def test_lost_turns_do_not_fill_the_default_budget(tmp_path):
+    code = "earn(len([ask(f'{time.time():.6f}' + 'x' * 150) for _ in range(20)]))"
+    async with agent(tmp_path, code, "sampling.max_context=256") as p:
+        whole = await p.play({}, "a" * 20)
+        rest = await p.play({}, "a" * 20, whole.added[:38])
+    assert (rest.result.stop_reason, len(rest.requests)) == ("terminated", 20)
+
+
+@pytest.mark.slow
+async def test_a_last_payment_counts_though_a_limit_held_several_requests(tmp_path):
+    code = (
+        "from concurrent.futures import ThreadPoolExecutor as P; [*P(5).map(ask, '12345')]; earn(4)"
+    )
+    async with agent(tmp_path, code, "sampling.max_turns=1") as p:
+        assert (await p.play({}, "a", wait_s=0.5)).result.reward == 4
+
+
 def lead_policy(context):
     if "Sum them" in context:
         if "tool_response" not in context:

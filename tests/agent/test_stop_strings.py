@@ -1,5 +1,6 @@
 """`sampling.stop`, on a real engine."""
 
+from rollouts.analysis.replay.episode import _actions
 from rollouts.models.chat import ChatFormat
 from rollouts.types.pieces import Sampled, Stepped
 from tests import tiny
@@ -27,3 +28,11 @@ def test_a_string_may_end_inside_a_token_or_a_character():
     ids, stops = chat.encode_turn("a本日b"), chat.stop_strings(("日", "im_e"))
     assert stops.end_in(ids[:2], ids[2:]) == 5 and stops.end_in([], ids[:6]) is None
     assert stops.end_in([], ids[-2:]) == 2
+
+
+def test_a_replayed_turn_that_ends_in_a_stop_string_is_not_cut():
+    chat = ChatFormat(tiny.tokenizer())
+    ids = [5, *chat.as_sampled("a</s", is_cut=True)]
+    row = {"token_ids": ids, "versions": [None, 0, 0, 0, 0], "messages": [{"content": ""}] * 2}
+    row |= {"segment_starts": [0], "summary_starts": None, "stop_reason": "terminated"}
+    assert [next(_actions(row, chat, e)).is_cut for e in (("</s",), ())] == [False, True]

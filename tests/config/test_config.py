@@ -80,7 +80,7 @@ def test_ages_default_to_one_another(load):
         ("updates=0", "updates: 0 leaves nothing to do"),
         ("cold_start.chats=['c.jsonl']", "chats has no effect without cold_start.steps"),
         ("tasks.0.count=5", r"tasks\[0\].count is for eval"),
-        ("tasks.0.held_out=0.2", "held_out is for a source with type or graph"),
+        ("tasks.0.held_out=0.2", "held_out is for a source with graph or type"),
         ("tasks=[{graph='g'}, {graph='g', eval=true}]", "Say how many tasks to play"),
         ("tasks=[{graph='g'}, {graph='g', eval=true, count=1, held_out=0.1}]", "same held_out"),
         ("tasks.0.tau=[2, 1]", "tau needs budgets"),
@@ -92,7 +92,7 @@ def test_ages_default_to_one_another(load):
         ("teachers=[{domain='a', model='m'}, {domain='a', model='n'}]", "an earlier one has"),
         (
             "tasks.0.reward=r.py:f",
-            "reward is for a source with agent or file, and this one has env",
+            "agent or file or harbor or verifiers, and this one has env",
         ),
         ("tasks=[{file='f', reward='maths'}]", "nor one of: exact, number, math, tests"),
         ("tasks=[{file='f', reward='math', reward_weights=[1, 2]}]", "one for each reward"),

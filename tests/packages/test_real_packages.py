@@ -24,7 +24,7 @@ MEND = "<think>\nIt rounds.\n</think>\n\nLet me mend it.\n" + call(
     "bash", command="sed -i s,//,/, stats.py"
 )
 COUNTING = """
-import random
+import random, time
 from fastmcp import FastMCP
 from openenv.core.env_server import Action, Environment, Observation, State, create_app
 from openenv.core.env_server.mcp_environment import MCPEnvironment
@@ -44,6 +44,7 @@ class Walk(Environment):
         return Place(left=self.left, metadata={"secret": 1})
 
     def step(self, action):
+        time.sleep(60 * (action.steps < 0))
         self.left -= action.steps
         return Place(left=self.left, done=self.left <= 0, reward=float(self.left == 0))
 
@@ -158,6 +159,13 @@ async def test_an_openenv_server_s_episodes_wait_their_turn_and_are_rebuilt_or_s
 
             failed = (await p.play(row, then_it_dies())).result
     assert "Connection" in failed.reason and failed.keeps_turns
+
+
+async def test_an_openenv_server_that_hangs_fails_the_attempt_with_that_reason(tmp_path):
+    with openenv_server(tmp_path, "counting:walk") as (_, url):
+        async with playing(config := example("openenv/run.toml", url, "env.timeout_s=5")) as p:
+            hung = (await p.play(seeded_row(config), [call("act", steps=-1)])).result
+    assert "gave no answer in 5 s" in hung.reason and hung.keeps_turns
 
 
 async def test_an_openenv_server_s_mcp_tools_are_offered_as_tools(tmp_path):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from rollouts.base.errors import InputError
 from rollouts.simulator.costs import Costs
 from rollouts.simulator.data_path import Links, data_path_costs
 from rollouts.simulator.policies import simulate
@@ -93,6 +94,8 @@ def test_a_fit_finds_the_costs_behind_some_times_and_none_below_zero():
 def test_a_recorded_summary_waits_for_nothing_and_a_rewritten_context_is_no_observation():
     versions = [None] * 5 + [0] * 2 + [None] * 3 + [0] * 4 + [None] * 9 + [0]
     row = {"trajectory_id": "t0", "group_id": "g0", "source": "", "stop_reason": "terminated"}
-    row |= {"versions": versions, "wait_seconds": [0, 7, 8]}
+    row |= {"versions": versions, "wait_seconds": [0, 7, 8], "turn_order": [0, 1, 2]}
     episode = _member(row | {"segment_starts": [0, 14], "summary_starts": [10]}).episode
     assert episode.turns == (WorkloadTurn(2, 3, 7), WorkloadTurn(4, 0, 0), WorkloadTurn(1, 0, 8))
+    with pytest.raises(InputError, match="t0 has branches that ran at once"):
+        _member(row | {"turn_order": [0, 2, 1]})

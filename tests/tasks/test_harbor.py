@@ -11,6 +11,7 @@ from rollouts.base.errors import InputError
 from rollouts.config.file import load_config
 from rollouts.tasks.loading import read_task_files
 from rollouts.types.pieces import GradingProblem
+from tests.agent.gateway.test_agents import agent
 from tests.playing import call, player, playing
 from tests.project import ROOT
 
@@ -98,6 +99,8 @@ async def test_a_task_with_no_image_gets_its_files_and_shows_no_canary(task):
             "FROM a\nWORKDIR /a\nCOPY ../solution .",
             "outside its environment",
         ),
+        ("environment/.dockerignore", "*.key", "a .dockerignore.*sandbox.images"),
+        ("task.toml", "[environment]\nworkdir = '/elsewhere'", "`COPY .*sandbox.images"),
         ("environment/docker-compose.yaml", "", "several containers"),
         ("task.toml", "[environment]\ngpus = 1", "needs a GPU"),
         ("task.toml", "[verifier.env]\nKEY = '${KEY}'", "takes KEY from the host"),
@@ -108,6 +111,13 @@ def test_what_cannot_be_honoured_is_refused_with_the_way_out(task, file, text, m
     (task / file).write_text(text)
     with pytest.raises(InputError, match=message):
         loaded(task)
+
+
+def test_files_are_copied_where_the_dockerfile_says_whatever_the_task_s_workdir(task):
+    (task / "environment/a").write_text("")
+    (task / "environment/Dockerfile").write_text("FROM a\nWORKDIR /srv/data\nCOPY a /srv/data")
+    (task / "task.toml").write_text("[environment]\nworkdir = '/srv'")
+    assert [*loaded(task, "sandbox.images={a='host'}")[1]["harbor"]["files"]] == ["data/a"]
 
 
 @pytest.fixture
@@ -156,6 +166,11 @@ async def test_a_built_image_is_the_root_of_a_harbor_task_and_of_a_row(task, arc
         }
         read = await p.play(row, [call("read_file", path="/srv/repo/notes"), "1"])
     assert read.observations[0] == "from the image"
+    row |= {"test_command": "grep image notes && grep new own"}
+    async with agent(
+        archive.parent, "ask('?'); open('own', 'w').write('new')", "tasks.0.reward=tests"
+    ) as p:
+        assert (r := (await p.play(row, "a")).result) and getattr(r, "reward", r) == 1
     archive.with_name("other.tar").write_text("not an archive")
     with pytest.raises(InputError, match="is no OCI image"):
         loaded(task, f"sandbox.images={{count-errors='{archive.with_name('other.tar')}'}}")

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from rollouts.agent.gateway import wire
 from rollouts.agent.gateway.wire import ChatRequest, ChatResponse, Tokens
+from rollouts.types.tool_schemas import function_tool
 
 Block = dict[str, Any]
 _REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -104,7 +105,7 @@ def _tool(tool: Block) -> Block:
     if "input_schema" not in tool:
         raise wire.refuse_tool(tool.get("type"))
     described = {key: tool[key] for key in ("name", "description") if key in tool}
-    return wire.function_tool(described | {"parameters": tool["input_schema"]})
+    return function_tool(described | {"parameters": tool["input_schema"]})
 
 
 def _chat(message: _Message) -> Iterator[Block]:

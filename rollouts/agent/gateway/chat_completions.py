@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 from rollouts.agent.gateway import wire
 from rollouts.agent.gateway.wire import ChatRequest, ChatResponse, Tokens
+from rollouts.types.tool_schemas import function_tool
 
 
 class _StreamOptions(Struct):
@@ -82,7 +83,7 @@ def _tool(tool: _Tool) -> dict[str, Any]:
     if tool.type not in ("function", "custom"):
         raise wire.refuse_tool(tool.type)
     is_custom = tool.type == "custom"
-    return wire.custom_tool(tool.custom) if is_custom else wire.function_tool(tool.function)
+    return wire.custom_tool(tool.custom) if is_custom else function_tool(tool.function)
 
 
 def _message(value: dict[str, Any]) -> dict[str, Any]:

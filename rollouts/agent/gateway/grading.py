@@ -25,20 +25,22 @@ async def let_finish(
     """Gives empty replies to the `held` requests, and to all that follow, until the agent exits.
 
     Returns what it has paid for those, if it pays for every reply. That must not count, or
-    reaching a limit would be a way to earn.
+    reaching a limit would be a way to earn. The rate is the median over the rounds of replies,
+    since the last round also has whatever it pays at its end.
     """
-    gains: list[float] = []
+    rates, replies = list[float](), 0
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout_s):
-            while held and len(gains) < MAX_EMPTY_REPLIES:
+            while held and replies < MAX_EMPTY_REPLIES:
                 before = agent.reward() or 0.0
-                for number, asked in enumerate(held, len(gains)):
+                for number, asked in enumerate(held, replies):
                     empty = ChatResponse(f"none_{number}", Message("assistant", ""), "length", 0, 0)
                     asked.answer.set_result(empty)
                 count, held = len(held), await _next_request(agent)
-                gains += [((agent.reward() or 0.0) - before) / count] * count
+                rates.append(((agent.reward() or 0.0) - before) / count)
+                replies += count
     await agent.kill()
-    return sorted(gains, key=abs)[(len(gains) - 1) // 2] * len(gains) if gains[1:] else 0.0
+    return sorted(rates, key=abs)[(len(rates) - 1) // 2] * replies if rates[1:] else 0.0
 
 
 async def agent_grade(

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from rollouts.agent.gateway import wire
 from rollouts.agent.gateway.wire import ChatRequest, ChatResponse, Tokens
+from rollouts.types.tool_schemas import function_tool
 
 Item = dict[str, Any]
 _STREAMED = {
@@ -110,7 +111,7 @@ def _tool(tool: Item) -> Item:
     if kind != "function":
         raise wire.refuse_tool(kind)
     keys = ("name", "description", "parameters")
-    return wire.function_tool({key: tool[key] for key in keys if tool.get(key) is not None})
+    return function_tool({key: tool[key] for key in keys if tool.get(key) is not None})
 
 
 def _messages(items: list[Item]) -> list[Item]:

@@ -38,6 +38,8 @@ class Turn:
     action: Action | None = None
     is_complete: bool = False
     """Whether the piece that completes it has been added."""
+    shown_tokens: int = 0
+    """Of a stored turn: those of the piece that led to it."""
     reward: float = 0.0
     sampled_s: float = 0.0
     ended_at: float = field(default_factory=time.monotonic)
@@ -64,8 +66,10 @@ class RequestTree:
             conversation.apply(piece)
             if piece.token_ids and not conversation.branches[piece.branch].has_open_turn:
                 turn = self._begin(piece.branch)
+                turn.shown_tokens = len(piece.token_ids)
                 self._stored[sha256(turn.ids).digest()].append(turn)
-        conversation.usage.lost_tokens = conversation.usage.sampled_tokens
+        usage = conversation.usage
+        usage.lost_tokens, usage.lost_sampled_tokens = usage.tokens, usage.sampled_tokens
 
     @property
     def note(self) -> str:
@@ -136,7 +140,8 @@ class RequestTree:
         turn = alike.popleft()
         if not alike:
             del self._stored[key]
-        self._conversation.usage.lost_tokens -= turn.end - turn.start
+        self._conversation.usage.lost_tokens -= turn.shown_tokens + turn.end - turn.start
+        self._conversation.usage.lost_sampled_tokens -= turn.end - turn.start
         return turn
 
     def _branch(

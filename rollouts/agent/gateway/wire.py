@@ -8,26 +8,15 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from rollouts.base.row_limits import is_too_deep
 from rollouts.types.messages import Call, Message, as_text, read_messages
 from rollouts.types.reasoning import split_reasoning
+from rollouts.types.tool_schemas import function_tool
 
 T = TypeVar("T")
 
 MODEL = "rollover"
 Tokens = Annotated[int, Meta(ge=1, le=2**31)]
 _TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-
-
-class _Schema(Struct):
-    properties: dict[str, dict[str, Any] | bool] | None = None
-    required: list[str] | None = None
-
-
-class _Function(Struct):
-    name: str
-    description: str | None = None
-    parameters: _Schema | bool | None = None
 
 
 class ChatRequest(Struct, frozen=True, kw_only=True):
@@ -117,19 +106,6 @@ def messages_of(values: Sequence[dict[str, Any]]) -> tuple[Message, ...]:
         replace(each, reasoning=as_text(value.get("reasoning") or ""))
         for each, value in zip(messages, values, strict=True)
     )
-
-
-def function_tool(function: Any) -> dict[str, Any]:
-    """A tool for a chat template. A schema of `true` allows anything, and `false` nothing."""
-    given = msgspec.convert(function, _Function).parameters
-    if is_too_deep(function):
-        raise ValueError("it has tools that are nested too deeply")
-    if isinstance(given, bool):
-        function = function | {"parameters": {"type": "object", "properties": {}}}
-    elif given and given.properties:
-        kept = {k: {} if v is True else v for k, v in given.properties.items() if v is not False}
-        function = function | {"parameters": function["parameters"] | {"properties": kept}}
-    return {"type": "function", "function": function}
 
 
 def custom_tool(tool: dict[str, Any]) -> dict[str, Any]:

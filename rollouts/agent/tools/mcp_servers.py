@@ -11,6 +11,7 @@ from rollouts.base.tether import search_path
 from rollouts.config.mcp import McpServer
 from rollouts.types.messages import Call, as_result
 from rollouts.types.tasks import EnvError, Step
+from rollouts.types.tool_schemas import function_tool
 
 T = TypeVar("T")
 
@@ -46,7 +47,10 @@ class McpSession:
             for each in tools
             if each.name in wanted or not wanted
         )
-        return [{"type": "function", "function": each} for each in functions]
+        try:
+            return [*map(function_tool, functions)]
+        except ValueError as error:
+            raise EnvError(f"the MCP server {self.server.name} has a bad tool: {error}") from error
 
     async def call(self, call: Call) -> Step:
         async def called(client: Any) -> str:
@@ -87,11 +91,22 @@ class McpSession:
             async with asyncio.timeout(self._timeout_s):
                 return await work(await asyncio.shield(client))
         except Exception as error:  # the SDK's errors, and its transports', share no other base
-            if self._client is client:
+            if not await self._serves_others(client) and self._client is client:
                 if self._holding and not client.done():
                     self._holding.cancel()
                 await self.close()
             raise EnvError(f"the MCP server {self.server.name} {self._problem(error)}") from error
+
+    async def _serves_others(self, client: asyncio.Future[Any]) -> bool:
+        """Whether a shared session still answers, so that one failed call need not end it."""
+        if not (self.server.shared and client.done()):
+            return False
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                await client.result().list_tools(cache_mode="bypass")
+        except Exception:
+            return False
+        return True
 
     def _problem(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):

@@ -1,7 +1,7 @@
 """Plays a stored episode's actions against a fresh environment."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack
 from itertools import zip_longest
 from math import isclose
@@ -91,7 +91,7 @@ async def _play(
             _compare_ends(result, row)
         else:
             stack.push_async_callback((env := factory.harness_env(start)).close, True)
-            await _compare(env, row, chat)
+            await _compare(env, row, chat, config.sampling.stops)
 
 
 class _StoredTurns:
@@ -120,8 +120,9 @@ def _compare_ends(result: TrajectoryFinished | AttemptFailed, row: dict[str, Any
         raise RunError(f"it earned {then} in the run, and earns {result.reward} now.")
 
 
-def _actions(row: dict[str, Any], chat: ChatFormat) -> Iterator[Action]:
+def _actions(row: dict[str, Any], chat: ChatFormat, stops: Sequence[str]) -> Iterator[Action]:
     end, is_limited = 0, str(row["stop_reason"]).startswith("max_")
+    strings = chat.stop_strings(stops)
     turns = zip(row["messages"][1::2], turn_spans(row), strict=False)
     for number, (message, (segment, span)) in enumerate(turns, 1):
         ids = row["token_ids"][span]
@@ -129,7 +130,7 @@ def _actions(row: dict[str, Any], chat: ChatFormat) -> Iterator[Action]:
             message["content"],
             ids,
             prompt_tokens=span.start - segment,
-            is_cut=ids[-1] not in chat.stop_ids,
+            is_cut=ids[-1] not in chat.stop_ids and not strings.end_in(ids[:-1], ids[-1:]),
             version=row["versions"][span.stop - 1],
             is_thinking=chat.is_thinking(row["token_ids"], span.start),
             read_ids=row["token_ids"][end : span.start] if end > segment else (),
@@ -138,8 +139,10 @@ def _actions(row: dict[str, Any], chat: ChatFormat) -> Iterator[Action]:
         end = span.stop
 
 
-async def _compare(env: AgentEnv, row: dict[str, Any], chat: ChatFormat) -> None:
-    actions = _actions(row, chat)
+async def _compare(
+    env: AgentEnv, row: dict[str, Any], chat: ChatFormat, stops: Sequence[str]
+) -> None:
+    actions = _actions(row, chat, stops)
     texts = [message["content"] for message in row["messages"]]
     for turn, stored in enumerate(texts[::2]):
         what = f"observation {turn} ({f'after turn {turn}' if turn else 'from reset'})"

@@ -14,6 +14,8 @@ from rollouts.config.values import Text
 from rollouts.types.tasks import Task
 
 _ADAPTERS = Path(__file__).parents[2] / "envs/user/gyms.py"
+CAPACITY_WAIT_S = 300.0
+"""How long an episode waits for a free session on an OpenEnv server."""
 
 
 class _GymSource(SeededSource, frozen=True, kw_only=True):

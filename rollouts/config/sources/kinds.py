@@ -51,6 +51,6 @@ def check_keys(entry: dict[str, Any], key: str) -> None:
             if name in _FIELDS:
                 raise InputError(f"{key}: has both {kind} and {name}. Keep one of them.")
             raise InputError(
-                f"{key}.{name} is for a source with {' or '.join(owners)}, and this one has "
-                f"{kind}. Remove it."
+                f"{key}.{name} is for a source with {' or '.join(sorted(owners))}, and this one "
+                f"has {kind}. Remove it."
             )

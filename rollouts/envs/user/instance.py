@@ -30,6 +30,7 @@ from rollouts.base.user_code import describe
 from rollouts.sandbox.hosts.wire import Open
 from rollouts.types.messages import Call, as_result, as_text
 from rollouts.types.tasks import EnvError, Step
+from rollouts.types.tool_schemas import function_tool
 
 KEPT_CHARS = 2000
 
@@ -114,7 +115,10 @@ class Instance:
 
     def _schemas(self, tools: Any) -> str:
         try:
-            schemas = [schema_of(unbound(each)) if callable(each) else each for each in tools]
+            schemas = [
+                schema_of(unbound(each)) if callable(each) else function_tool(each["function"])
+                for each in tools
+            ]
             names = [each["function"]["name"] for each in schemas]
             text = json.dumps(schemas) if schemas else ""
         except (TypeError, KeyError, NameError, ValueError) as error:

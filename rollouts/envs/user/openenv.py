@@ -3,11 +3,14 @@
 import asyncio
 import json
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import aiohttp
 
-CAPACITY_WAIT_S = 300.0
+from rollouts.config.sources.gyms import CAPACITY_WAIT_S
+
 _MCP_ACTIONS = ("Action", "CallToolAction", "ListToolsAction")
 _ACT = "act"
 
@@ -15,12 +18,13 @@ _ACT = "act"
 class OpenEnv:
     def __init__(self, task: dict[str, Any]) -> None:
         self._url, self._reset = task["name"].rstrip("/"), {"seed": task["seed"]} | task["options"]
+        self._timeout_s: float = task["timeout_s"]
         self._http: aiohttp.ClientSession | None = None
         self._reader: asyncio.Task[None] | None = None
 
     async def reset(self, seed: int) -> tuple[str, dict[str, Any]]:
         self._http = self._http or aiohttp.ClientSession(raise_for_status=True)
-        async with self._http.get(f"{self._url}/schema") as response:
+        async with self._in_time(), self._http.get(f"{self._url}/schema") as response:
             schema = (await response.json())["action"]
         observation = _shown((await self._connect(self._http))["observation"])
         fields = {k: v for k, v in schema.get("properties", {}).items() if k != "metadata"}
@@ -53,11 +57,22 @@ class OpenEnv:
         if self._http:
             await self._http.close()
 
+    @asynccontextmanager
+    async def _in_time(self) -> AsyncIterator[None]:
+        """The host's own timeout would end every session that it holds."""
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                yield
+        except TimeoutError:
+            silence = f"gave no answer in {self._timeout_s:g} s (env.timeout_s)"
+            raise TimeoutError(f"{self._url} {silence}") from None
+
     async def _connect(self, http: aiohttp.ClientSession) -> Any:
         """Opens a session and resets it. It waits its turn while the server is full."""
         deadline, wait_s = time.monotonic() + CAPACITY_WAIT_S, 0.05
         while True:
-            self._socket = await http.ws_connect(f"{self._url}/ws", max_msg_size=2**27)
+            async with self._in_time():
+                self._socket = await http.ws_connect(f"{self._url}/ws", max_msg_size=2**27)
             self._replies: asyncio.Queue[str | None] = asyncio.Queue()
             self._reader = asyncio.create_task(self._read())
             try:
@@ -78,9 +93,11 @@ class OpenEnv:
         replies.put_nowait(None)
 
     async def _ask(self, kind: str, data: dict[str, Any]) -> Any:
-        if self._replies.empty():  # or the server has already refused, or gone
-            await self._socket.send_json({"type": kind, "data": data})
-        if not isinstance(text := await self._replies.get(), str):
+        async with self._in_time():
+            if self._replies.empty():  # or the server has already refused, or gone
+                await self._socket.send_json({"type": kind, "data": data})
+            text = await self._replies.get()
+        if not isinstance(text, str):
             raise ConnectionError(f"{self._url} closed the session")
         if (reply := json.loads(text))["type"] == "error":
             raise _Refusal(reply["data"])

@@ -4,6 +4,7 @@ A graph holds the addresses of the weights and the pool, so new weights are copi
 tensors, and all graphs go when that memory is given up.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -63,7 +64,8 @@ class CudaGraphs:
     @staticmethod
     def require_no_sync(work: Callable[[], object]) -> None:
         """Raise if `work` waits for the GPU. Try it first: a failed capture can break CUDA."""
-        torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
         try:
             work()
         finally:

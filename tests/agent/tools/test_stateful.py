@@ -151,6 +151,36 @@ async def test_an_environment_gives_its_own_system_prompt_and_tools(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("function", "shown"),
+    [
+        ({"name": "f", "parameters": {"properties": {"any": True, "none": False}}}, '{"any": {}}'),
+        ({"name": "f", "description": "a\ud800"}, '"a?"'),
+        ({"name": "f", "parameters": {"properties": 1}}, "$.parameters.properties"),
+        ({"name": None}, "$.name"),
+    ],
+)
+async def test_an_environment_s_odd_schema_is_shown_or_fails_the_attempt(tmp_path, function, shown):
+    shop = ENV.replace("[self.buy]", ascii([{"function": function}])).replace("buy(", "call_tool(")
+    async with player(tmp_path, "tasks.0.env=shop.py:Shop", shop=shop) as p:
+        played = await p.play({}, ["done"])
+    assert shown in (played.result.reason if "$" in shown else played.contexts[0])
+
+
+@pytest.mark.slow
+async def test_a_shared_mcp_session_outlives_one_call_s_timeout(tmp_path):
+    slow = STOCK.replace(
+        "stock[item] -= count", "import time; time.sleep(30 * (count == 9)); stock[item] -= count"
+    )
+    settings = "harnesses=[{mcp=[{command='python stock.py', shared=true}]}]", "env.timeout_s=8"
+    async with player(tmp_path, *settings, stock=slow) as p:
+        played = [
+            await p.play({"prompt": "?", "answer": 1}, [call("take", item="nuts", count=n), "1"])
+            for n in (5, 9, 5)
+        ]
+    assert "gave no answer" in played[1].result.reason and played[2].observations[0] == "7"
+
+
 @pytest.mark.slow
 async def test_each_episode_has_its_own_mcp_server_and_a_resumed_one_says_that_it_is_new(tmp_path):
     row = {"prompt": "?", "answer": 7}

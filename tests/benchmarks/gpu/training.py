@@ -70,14 +70,15 @@ def update(rig, trainer):
         assert not trainer.update(batches.pop(), 32 * size).skipped
 
     seconds = median([rig.seconds(work) for _ in range(5)][1:])
-    rig.profile(work)
     pairs = size * size * (1 / 2 + 4 * 3 / 2)
     flops = 8 * 3 * forward_flops(folder, 5 * size, pairs, 4 * size)
     print(
         f"an update of 8 x 4, {size:,} + {size:,} tokens: {seconds:.2f} s, "
         f"{flops / seconds / peak:.0%} of the peak, in {peak_gb(rig):.1f} GB with the engine's",
         *trainer.notices,
+        flush=True,
     )
+    rig.profile(work)
 
 
 def gap(rig, engine, trainer):
