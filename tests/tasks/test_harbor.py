@@ -166,11 +166,9 @@ async def test_a_built_image_is_the_root_of_a_harbor_task_and_of_a_row(task, arc
         }
         read = await p.play(row, [call("read_file", path="/srv/repo/notes"), "1"])
     assert read.observations[0] == "from the image"
-    row |= {"test_command": "grep image notes && grep new own"}
-    async with agent(
-        archive.parent, "ask('?'); open('own', 'w').write('new')", "tasks.0.reward=tests"
-    ) as p:
-        assert (r := (await p.play(row, "a")).result) and getattr(r, "reward", r) == 1
+    row |= {"test_command": "true"}
+    async with agent(archive.parent, "ask('?')", "tasks.0.reward=tests") as p:
+        assert "python3, which the sandbox lacks" in (await p.play(row, "a")).result.reason
     archive.with_name("other.tar").write_text("not an archive")
     with pytest.raises(InputError, match="is no OCI image"):
         loaded(task, f"sandbox.images={{count-errors='{archive.with_name('other.tar')}'}}")
