@@ -26,7 +26,10 @@ from rollouts.base.mailbox import Mailbox
 from rollouts.driver.metrics.scalars import evaluation_scalars
 from rollouts.driver.trainer_link import RunStanding
 from rollouts.scheduler import commands, events
+from rollouts.scheduler.events import TaskMissed
 from rollouts.store.keeping import prune
+from rollouts.store.records import WriterStatus
+from rollouts.types.tasks import Task
 
 MEASURE_INTERVAL_S = 1.0
 STOP_TIMEOUT_S = 3.0
@@ -111,11 +114,12 @@ class Driver:
         for trajectory in coordinator.scheduler.running():
             self._episodes.begin(trajectory)
         self._dispatch([*unanswered, *coordinator.start(self._engines.open())])
-        for loop in (self._control, self._draw, self._measure, self._archive):
+        for loop in (self._control, self._draw, self._measure, self._archive, self._watch_writers):
             supervisor.start(loop())
         supervisor.start(self._training.batches.read_ahead())
         supervisor.start(bound_evaluation_wait(context, self._dispatch))
         end = await self._end
+        coordinator.status.writers = await self._feed.writers()
         coordinator.record_status("ending", self._engines.pool_shares)
         await self._write_last_version()
         return end
@@ -217,8 +221,32 @@ class Driver:
     async def _draw(self) -> None:
         while True:
             draws = await self._draws.take()
+            for draw in draws:
+                if draw.source in self._feed.written:  # it may wait, and must hold up no other
+                    self._context.supervisor.start(self._draw_written(draw))
+            draws = [each for each in draws if each.source not in self._feed.written]
             tasks = await asyncio.gather(*(self._feed.task(e.source, e.index) for e in draws))
             self._dispatch(self._coordinator.tasks_drawn(zip(draws, tasks, strict=True)))
+
+    async def _draw_written(self, draw: commands.DrawTask) -> None:
+        coordinator, drawn = (
+            self._coordinator,
+            await self._feed.draw_written(draw.source, draw.index),
+        )
+        if isinstance(drawn, Task):
+            self._dispatch(coordinator.tasks_drawn([(draw, drawn)]))
+        else:
+            self._dispatch(coordinator.submit([TaskMissed(draw.group, draw.index, drawn)]))
+
+    async def _watch_writers(self) -> None:
+        status = self._coordinator.status
+        while self._feed.written:
+            writers = await self._feed.writers()
+            for name, each in writers.items():
+                if each.problem and not status.writers.get(name, WriterStatus()).problem:
+                    self._progress.warn(f"the writer of {name}: {each.problem}")
+            status.writers = writers
+            await asyncio.sleep(MEASURE_INTERVAL_S)
 
     async def _control(self) -> None:
         def kind(command: _Control) -> object:

@@ -36,6 +36,10 @@ class Synthesizers:
     async def do(self, job: Callable[[Actor], Awaitable[Any]]) -> Any:
         return await next(self._round_robin).do(lambda actor, _: job(actor))
 
+    async def do_for(self, source: int, job: Callable[[Actor], Awaitable[Any]]) -> Any:
+        """Runs a job on the one worker that keeps the state of a source."""
+        return await self._workers[source % len(self._workers)].do(lambda actor, _: job(actor))
+
     async def survey(
         self, store: GraphStore, plan: CrawlPlan, scope: Scope, progress: Progress
     ) -> CrawlReport:

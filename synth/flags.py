@@ -6,6 +6,7 @@ Every command loads this module, so it imports the rest of the package only when
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
@@ -18,8 +19,10 @@ if TYPE_CHECKING:
     from synth.endpoint import ModelOptions
     from synth.graph_job import CrawlPlan
     from synth.site import Split
+    from synth.tasks.difficulty import PolicyOptions
     from synth.tasks.file import TaskRequest
 
+_POLICY_FLAGS = ("samples", "pass_rate", "max_turn_tokens")
 MAX_DEFAULT_WORKERS = 8
 
 
@@ -43,6 +46,14 @@ def _weighted(text: str) -> tuple[str, float]:
         return (name, _AMOUNT(weight)) if equals else (text, 1.0)
     except ValueError:
         raise ArgumentTypeError(f"the weight in {text} is not a number") from None
+
+
+def _band(text: str) -> tuple[float, float]:
+    with suppress(ValueError):
+        least, most = map(float, text.split("-"))
+        if 0 <= least <= most <= 1:
+            return least, most
+    raise ArgumentTypeError(f"write {text} as two shares, the lower first, as in 0.1-0.9")
 
 
 def add_crawl_flags(parser: ArgumentParser) -> None:
@@ -75,7 +86,7 @@ def add_synth_flags(parser: ArgumentParser) -> None:
         "--type": ", ".join([*get_args(TaskType), *ASSIGNMENT_TYPES]),
         "--domain": "a concept's name, for all that is under it",
         "--depth": "of concepts in the graph, such as 2 or 3-5",
-        "--hops": "of browse and navigate tasks, such as 2 or 9-36",
+        "--hops": "of tasks that have several, such as 2 or 9-36",
     }.items():
         mix.add_argument(flag, type=_weighted, action="append", default=[], help=text)
     add(
@@ -87,7 +98,16 @@ def add_synth_flags(parser: ArgumentParser) -> None:
     )
     add("--form", action="append", default=[], help="of assignments, such as matmul or svg")
     add("--eval", action="store_true", help="ask about the held-out concepts, and no others")
+    add("--concept", action="append", default=[], help="a seed for a model's explorers and tasks")
     _add_model_flags(parser)
+    add = parser.add_argument_group(
+        "a policy that plays the drafts", "Its key is read from ROLLOVER_POLICY_KEY."
+    ).add_argument
+    add("--policy-url", metavar="URL", help="an OpenAI-compatible endpoint")
+    add("--policy", metavar="NAME")
+    add("--samples", type=_COUNT, metavar="N", help="episodes for each draft; by default 8")
+    add("--pass-rate", type=_band, metavar="LOW-HIGH", help="to keep; by default 0.1-0.9")
+    add("--max-turn-tokens", type=_COUNT, metavar="N", help="by default the server's limit")
 
 
 def _add_model_flags(parser: ArgumentParser) -> None:
@@ -103,7 +123,7 @@ def plan_of(flags: Namespace) -> "CrawlPlan":
     from synth.graph_job import CrawlPlan
     from synth.web.crawl import Limits
 
-    concepts = tuple(filter(None, (" ".join(each.split()) for each in flags.concept)))
+    concepts = _concepts(flags)
     if flags.search and not (concepts or flags.model_url):
         raise InputError("--search has no effect without a --concept to search for.")
     if not (flags.urls or (concepts and (flags.search or (flags.graph / "data.mdb").exists()))):
@@ -137,7 +157,12 @@ def request_of(flags: Namespace) -> "TaskRequest | AssignmentRequest":
         raise InputError(f"{needs} a --type among {', '.join(ASSIGNMENT_TYPES)}.")
     mix = MixConfig(*map(dict, (flags.type, flags.domain, flags.depth, flags.hops)))
     check_mix(mix, "")
-    return TaskRequest(flags.graph, flags.out, flags.count, flags.seed, mix, part, _model(flags))
+    model, concepts = _model(flags), _concepts(flags)
+    if concepts and not (model and "written" in (mix.types or ["written"])):
+        raise InputError("--concept is for a model's written tasks. For others, use --domain.")
+    return TaskRequest(
+        flags.graph, flags.out, flags.count, flags.seed, mix, part, model, concepts, _policy(flags)
+    )
 
 
 def _request(flags: Namespace, part: "Split") -> "AssignmentRequest":
@@ -148,7 +173,8 @@ def _request(flags: Namespace, part: "Split") -> "AssignmentRequest":
         raise InputError(
             "--type: write assignments to a file of their own, and name both in a config."
         )
-    for name in ("domain", "depth", "hops", "model_url", "model", "budget_tokens"):
+    of_models = ("concept", "model_url", "model", "budget_tokens", "policy_url", "policy")
+    for name in ("domain", "depth", "hops", *of_models, *_POLICY_FLAGS):
         if getattr(flags, name):
             raise InputError(f"--{name.replace('_', '-')} has no effect on assignments. Remove it.")
     if flags.held_out and not flags.graph:
@@ -170,6 +196,25 @@ def _model(flags: Namespace) -> "ModelOptions | None":
         raise InputError("a model needs both --model-url and --model.")
     budget = [flags.budget_tokens] if flags.budget_tokens else []
     return ModelOptions(_url(flags.model_url), flags.model, *budget)
+
+
+def _policy(flags: Namespace) -> "PolicyOptions | None":
+    from synth.tasks.difficulty import PolicyOptions
+
+    given = {name: getattr(flags, name) for name in _POLICY_FLAGS if getattr(flags, name)}
+    if not (flags.policy_url or flags.policy or given):
+        return None
+    if not (flags.policy_url and flags.policy):
+        raise InputError("a policy needs both --policy-url and --policy.")
+    options = PolicyOptions(url=_url(flags.policy_url), name=flags.policy, **given)
+    (least, most), samples = options.pass_rate, options.samples
+    if not any(least <= passed / samples <= most for passed in range(samples + 1)):
+        raise InputError(f"--samples {samples} can give no pass rate from {least} to {most}.")
+    return options
+
+
+def _concepts(flags: Namespace) -> tuple[str, ...]:
+    return tuple(filter(None, (" ".join(each.split()) for each in flags.concept)))
 
 
 def _url(text: str) -> str:

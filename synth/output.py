@@ -32,6 +32,7 @@ class Written(Struct):
     """The parts of the mix that ran out of distinct tasks."""
     notices: list[str]
     model: dict[str, int]
+    policy: dict[str, int] = {}
 
 
 class Output:

@@ -22,7 +22,10 @@ from synth.web.urls import page_of
 
 SUMMARY_CHARS = 100
 _SAYABLE = re.compile(r"\w[\w .+#/'’():-]+|-[\w-]+")  # noqa: RUF001
-_TAKES_THE = re.compile(r"(?!the ).*\b(documentation|docs|manual|reference|guide|wiki|handbook)")
+_TAKES_THE = re.compile(
+    r"(?!the ).*\b(documentation|docs|manual|reference|guide|wiki|handbook"
+    r"|(dictionary|encyclopa?edia)( of .*)?)"
+)
 
 
 class Split(NamedTuple):
@@ -76,7 +79,8 @@ class Site:
         """The name of a concept's site, worded to follow "in", such as "the Python docs"."""
         concepts = self.graph.concepts
         pages = [n for n in self.graph.lineage(number) if concepts[n].kind == "page"]
-        name = re.sub(r"^Welcome to |!$", "", concepts[pages[-1] if pages else number].name)
+        root = re.sub(r"^Welcome to |!$", "", concepts[pages[-1] if pages else number].name)
+        name = self.graph.sites.get(self.page(number)) or root
         return f"the {name}" if _TAKES_THE.fullmatch(name.lower()) else name
 
     def topic(self, number: int) -> str:

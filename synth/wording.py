@@ -6,6 +6,7 @@ from pathlib import Path
 from rollouts.tasks.bundles import bundles_beside
 from synth.graph_job import CrawlReport
 from synth.output import Written
+from synth.tasks.gates import Gate
 
 
 def crawl_summary(report: CrawlReport, folder: Path) -> str:
@@ -34,6 +35,8 @@ def written_text(written: Written, out: Path) -> str:
         "Types": _counts(written.tasks),
         "Ran out of": ", ".join(written.ran_out),
         "Model": _counts(written.model),
+        "Yield": _yield(written),
+        "Policy": _counts(written.policy),
     }
     rejected = [
         f"  {kind}: {', '.join(f'{gate} ({count:,})' for gate, count in gates.items())}"
@@ -42,6 +45,15 @@ def written_text(written: Written, out: Path) -> str:
     short = f"That is all that there is: {total:,} of the {written.asked:,} asked for."
     ending = [*written.notices, *[short] * (total < written.asked)]
     return "\n".join([_table(rows), *["Rejected"] * bool(rejected), *rejected, *ending])
+
+
+def _yield(written: Written) -> str:
+    if not (kept := written.tasks.get("written")):
+        return ""
+    rejected = written.rejections.get("written", {})
+    drafts = kept + sum(rejected.values()) - rejected.get(Gate.NO_MATERIAL, 0)
+    tokens = written.model.get("tokens", 0) // kept
+    return f"{kept:,} of the model's {drafts:,} drafts were kept, at {tokens:,} tokens for each"
 
 
 def _counts(counts: Mapping[str, int]) -> str:

@@ -20,7 +20,7 @@ from rollouts.store.breakdown import Breakdown, added_up
 from rollouts.store.claims import has_driver
 from rollouts.store.keeping import best_version
 from rollouts.store.reader import read_run
-from rollouts.store.records import RunState, Status, Timings, UpdateRecord
+from rollouts.store.records import RunState, Status, Timings, UpdateRecord, WriterStatus
 from rollouts.store.run_dir import RunDir
 from rollouts.types.examples import AgeCounts, LogprobGap
 
@@ -118,6 +118,8 @@ def figures(status: Status) -> dict[str, str]:
         lines["Learning"] = "\n".join(problems)
     if latest := {each.source: each for each in status.evaluations}:
         lines["Evaluation"] = "; ".join(evaluation_line(e, name) for name, e in latest.items())
+    if status.writers:
+        lines["Writers"] = "\n".join(f"{name}: {_writer(e)}" for name, e in status.writers.items())
     if status.masked_tokens:
         lines["Sampled"] += f", of which {status.masked_tokens:,} were too old for the loss"
     if status.unlike_groups:
@@ -149,6 +151,16 @@ def _why(status: Status) -> dict[str, str]:
     if is_running and status.setting_up:
         return {"Waiting": f"for the set-up: {status.setting_up}"}
     return diagnose(status.pace, is_running) if status.pace else {}
+
+
+def _writer(writer: WriterStatus) -> str:
+    line = f"{writer.kept:,} of {writer.drafts:,} drafts kept, for {writer.tokens:,} tokens"
+    if writer.missed:
+        line += (
+            f"; none was ready for {writer.missed:,} draws, which took other tasks if they could"
+        )
+        line += "" if writer.problem else ": the model is slower than the run"
+    return line + f"; {writer.problem}" * bool(writer.problem)
 
 
 def _gap(gaps: Sequence[LogprobGap]) -> str:

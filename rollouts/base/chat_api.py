@@ -1,7 +1,7 @@
-"""Asks a model behind an OpenAI-compatible endpoint for a JSON object.
+"""Asks a model behind an OpenAI-compatible endpoint for a JSON object, or for a turn of a chat.
 
 Requests go to that endpoint alone, never through a proxy or a redirect. They carry the key in
-ROLLOVER_API_KEY, and nothing from the user's OPENAI_* variables.
+one variable, and nothing from the user's OPENAI_* variables.
 """
 
 import asyncio
@@ -10,7 +10,9 @@ import os
 import ssl
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from functools import cache, partial
+from itertools import cycle
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -26,6 +28,10 @@ class ApiError(Exception):
     """The server gave no completion, even after retries."""
 
 
+class RefusedError(ApiError):
+    """The server refused this request as a bad one, as it does when a chat outgrows its context."""
+
+
 class MalformedReplyError(Exception):
     pass
 
@@ -37,17 +43,31 @@ class Completion(NamedTuple):
 
 
 class ChatApi:
-    def __init__(self, url: str, model: str, max_tokens: int, timeout_s: float) -> None:
+    def __init__(
+        self,
+        url: str,
+        model: str,
+        max_tokens: int | None,
+        timeout_s: float,
+        key: str = KEY_VARIABLE,
+    ) -> None:
+        """`key` is the name of the variable that holds the key."""
         self.counts: Counter[str] = Counter()
         self._url = f"{url.rstrip('/').removesuffix('/v1')}/v1"
-        self._settings, self._timeout_s = {"model": model, "max_tokens": max_tokens}, timeout_s
+        self._settings = {"model": model} | ({"max_tokens": max_tokens} if max_tokens else {})
+        self._timeout_s, self._key = timeout_s, key
         self._takes_schemas = True
 
     async def ask(
-        self, prompt: str, kind: type, temperature: float = 0, is_patient: bool = False
+        self,
+        turns: str | Sequence[str],
+        kind: type | None,
+        temperature: float = 0,
+        is_patient: bool = False,
     ) -> Completion:
         """Asks for a reply in the JSON schema of `kind`, or in free text if the server refuses it.
 
+        `turns` is a prompt, or a chat in which the user has the first turn and the last.
         A server that is down or busy is tried `TRIES` times, or until the timeout if `is_patient`.
         """
         import openai  # This takes a second, and most commands never need it.
@@ -69,7 +89,9 @@ class ChatApi:
                 follow_redirects=False, trust_env=False, verify=_tls_context()
             ),
         )
-        body = {"messages": [{"role": "user", "content": prompt}], "temperature": temperature}
+        chat = zip(cycle(("user", "assistant")), [turns] if isinstance(turns, str) else turns)
+        messages = [{"role": role, "content": content} for role, content in chat]
+        body = {"messages": messages, "temperature": temperature}
         try:
             async with client, asyncio.timeout(self._timeout_s * (1 if is_patient else TRIES)):
                 reply = await self._create(client, self._settings | body, kind)
@@ -77,23 +99,24 @@ class ChatApi:
             tokens = int(getattr(reply.usage, "total_tokens", 0) or 0)
         except (openai.APIError, TimeoutError) as error:
             cause = failure if isinstance(error, TimeoutError) else error.__cause__ or error
-            raise ApiError(f"{self._url}: {_error_text(cause)}") from error
+            fault = RefusedError if isinstance(error, openai.BadRequestError) else ApiError
+            raise fault(f"{self._url}: {_error_text(cause)}") from error
         except (AttributeError, TypeError, ValueError) as error:  # The SDK validates no reply.
             raise ApiError(f"{self._url}: its reply is no chat completion: {error}") from error
         self.counts["requests"] += 1
         return Completion(text, tokens)
 
-    async def _create(self, client: Any, body: dict[str, Any], kind: type) -> Any:
+    async def _create(self, client: Any, body: dict[str, Any], kind: type | None) -> Any:
         import openai
 
-        key = "".join(os.environ.get(KEY_VARIABLE, "").split())
+        key = "".join(os.environ.get(self._key, "").split())
         # The SDK fills its default headers from OPENAI_* variables, so all of them are left out.
         headers = {name.title(): openai.omit for name in client.default_headers} | {
             "Authorization": f"Bearer {key}" if key else openai.omit,
             "Content-Type": "application/json",
         }
         create = partial(client.chat.completions.create, **body, extra_headers=headers)
-        if self._takes_schemas:
+        if kind and self._takes_schemas:
             try:
                 return await create(response_format=_response_format(kind))
             except (openai.BadRequestError, openai.UnprocessableEntityError):

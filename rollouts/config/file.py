@@ -1,7 +1,6 @@
 """Reads a run's config file into a `Config` whose paths are absolute."""
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -30,6 +29,7 @@ from rollouts.config.values import (
     built_in_or_code,
     is_verl_file,
     moved_code,
+    server_url,
 )
 from rollouts.scheduler.advantages import ESTIMATORS
 from rollouts.scheduler.config import ScheduleConfig
@@ -89,7 +89,7 @@ def anchor(config: Config, folder: Path) -> Config:
         replace(
             each,
             model=each.model and (each.model if each.url else _model(each.model, folder)),
-            url=each.url and _server_url(each.url, f"teachers[{number}].url"),
+            url=each.url and server_url(each.url, f"teachers[{number}].url"),
         )
         for number, each in enumerate(config.teachers)
     )
@@ -105,7 +105,7 @@ def anchor(config: Config, folder: Path) -> Config:
         ),
         effort=replace(effort, budgets=path(effort.budgets), stage_updates=stage_updates),
         sandbox=_anchor_sandbox(config.sandbox, folder),
-        judge=replace(judge, url=judge.url and _server_url(judge.url, "judge.url")),
+        judge=replace(judge, url=judge.url and server_url(judge.url, "judge.url")),
         tasks=tuple(sources),
         harnesses=tuple(_anchor_harness(e, n, folder) for n, e in enumerate(config.harnesses)),
         teachers=tuple(teachers),
@@ -150,20 +150,13 @@ def _anchor_engine(engine: EngineConfig, folder: Path) -> EngineConfig:
     for key in keys:
         if getattr(engine, key) != getattr(EngineConfig(), key):
             raise InputError(f"engine.{key} {reason}. Remove it.")
-    urls = tuple(_server_url(url, "engine.urls") for url in engine.urls)
+    urls = tuple(server_url(url, "engine.urls") for url in engine.urls)
     if len(set(urls)) < len(urls):
         raise InputError("engine.urls names a server twice. Give each once.")
     python = engine.python
     if python and "/" in python:  # not resolved: a virtual environment's interpreter is a link
         python = os.path.normpath(folder / Path(python).expanduser())
     return replace(engine, urls=urls, python=python)
-
-
-def _server_url(url: str, key: str) -> str:
-    """Checks a server's URL, and removes the /v1 suffix that OpenAI's clients want."""
-    if not re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", url):
-        raise InputError(f'{key}: write {url!r} in the form "http://127.0.0.1:8000".')
-    return url.rstrip("/").removesuffix("/v1")
 
 
 def _anchor_harness(harness: HarnessConfig, number: int, folder: Path) -> HarnessConfig:

@@ -61,3 +61,10 @@ def moved_code(name: str, move: Move) -> str:
         return move(name)
     file, _, attribute = name.rpartition(":")
     return f"{move(file)}:{attribute}" if is_code(name) else name
+
+
+def server_url(url: str, key: str) -> str:
+    """Checks a server's URL, and removes the /v1 suffix that OpenAI's clients want."""
+    if not re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", url):
+        raise InputError(f'{key}: write {url!r} in the form "http://127.0.0.1:8000".')
+    return url.rstrip("/").removesuffix("/v1")

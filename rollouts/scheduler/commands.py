@@ -15,7 +15,7 @@ class _Command(Struct, frozen=True, tag=True):
 
 
 class DrawTask(_Command, frozen=True, tag="DrawTask"):
-    """Fetch task number `index` of a source. Answered by `TaskDrawn`.
+    """Fetch task number `index` of a source. Answered by `TaskDrawn` or `TaskMissed`.
 
     A second draw for the same group takes the place of the first.
     """

@@ -171,6 +171,9 @@ class Scheduler:
             case events.TaskDrawn():
                 if state.phase is not Phase.ENDED:
                     self._intake.receive(event, self._spec, self._emit)
+            case events.TaskMissed():
+                if state.phase is not Phase.ENDED:
+                    self._intake.draw_elsewhere(event, self._emit)
             case events.GroupJudged():
                 if group := self._work.judging.get(event.group):
                     self._judged(group, event)

@@ -38,6 +38,15 @@ class TaskDrawn(_Event, frozen=True, tag="TaskDrawn"):
     task_id: str
 
 
+class TaskMissed(_Event, frozen=True, tag="TaskMissed"):
+    """The source of a draw has no task ready."""
+
+    group: int
+    index: int
+    others: tuple[int, ...]
+    """The sources that can take its place."""
+
+
 class AttemptEvent(_Event, frozen=True):
     """An event about one attempt. It is ignored unless that is the trajectory's current one."""
 
@@ -123,6 +132,7 @@ RunEvent = (
     RunStarted
     | RunResumed
     | TaskDrawn
+    | TaskMissed
     | GroupJudged
     | UpdateFinished
     | EngineJoined

@@ -102,10 +102,15 @@ class Follower:
         size = state.spec.schedule.group_size if source else state.spec.eval.samples
         if is_new:
             intake.add_draw(command.source, command.index, size)
-        intake.draws[command.group].index = command.index
+        draw = intake.draws[command.group]
+        is_moved, draw.source, draw.index = (
+            draw.source != command.source,
+            command.source,
+            command.index,
+        )
         if source:
             source.cursor = max(source.cursor, command.index + 1)
-            source.admitted += size * is_new
+            source.admitted += size * (is_new or is_moved)
             self._work.active += size * is_new
         elif is_new:
             if intake.evaluation is None:

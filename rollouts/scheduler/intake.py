@@ -6,7 +6,7 @@ from rollouts.scheduler.commands import DrawTask, Emit
 from rollouts.scheduler.config import SchedulerSpec
 from rollouts.scheduler.curriculum import TaskRecord
 from rollouts.scheduler.evaluation import Evaluation, EvaluationScore
-from rollouts.scheduler.events import TaskDrawn
+from rollouts.scheduler.events import TaskDrawn, TaskMissed
 from rollouts.scheduler.sources import Source, next_source
 from rollouts.scheduler.work import Group
 
@@ -80,6 +80,18 @@ class Intake(Struct):
             emit(DrawTask(event.group, draw.source, draw.index, reason))
             return
         self.accept(event, spec)
+
+    def draw_elsewhere(self, event: TaskMissed, emit: Emit) -> None:
+        """The source that missed still counts as admitted, so it has no turns to make up later."""
+        draw = self.draws.get(event.group)
+        others = {each: self.sources[each] for each in event.others if each in self.sources}
+        if draw is None or draw.index != event.index or not others:
+            return
+        draw.source = next_source(others, len(draw.members))
+        source = others[draw.source]
+        source.admitted += len(draw.members)
+        draw.index, source.cursor = source.cursor, source.cursor + 1
+        emit(DrawTask(event.group, draw.source, draw.index, "its first source had no task ready"))
 
     def accept(self, event: TaskDrawn, spec: SchedulerSpec) -> None:
         """Makes a group of the draw, to wait for an engine."""

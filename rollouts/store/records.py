@@ -228,6 +228,18 @@ class RunState(StrEnum):
     """Never stored. A reader reports it when the state is `running` and no driver is alive."""
 
 
+class WriterStatus(Struct, kw_only=True):
+    """How a model that writes a source's tasks is doing, since the run last started."""
+
+    kept: int = 0
+    drafts: int = 0
+    tokens: int = 0
+    missed: int = 0
+    """The draws that wanted a task of the model's, and found none ready."""
+    problem: str = ""
+    has_ended: bool = False
+
+
 class Status(Struct, kw_only=True):
     state: RunState = RunState.RUNNING
     reason: str | None = None
@@ -260,6 +272,8 @@ class Status(Struct, kw_only=True):
     resumes: int = 0
     replaced: dict[str, int] = {}
     """How many actors of each kind have died, and been replaced."""
+    writers: dict[str, WriterStatus] = {}
+    """By the name of the source."""
     evaluations: list[EvaluationRecord] = []
     id: str = ""
     """A random id, which labels what the run creates on shared servers."""

@@ -25,7 +25,7 @@ CHANGEABLE_ON_RESUME = (
     *("tasks.*.env", "tasks.*.isolate", "distill.*", "teachers.*.model", "teachers.*.url"),
     *("tasks.*.reward.*", "tasks.*.agent.*", "gateway.*", "judge.*", "sandbox.*", "metrics.*"),
     *("sampling.max_*", "tasks.*.confined", "tasks.*.agent_*", "tasks.*.group_reward"),
-    "eval.max_wait_s",
+    *("eval.max_wait_s", "tasks.*.writer.*"),
 )
 _NEVER_CHANGEABLE = ("train.kind", "sandbox.kind", "train.lora_rank", "train.lora_alpha")
 

@@ -7,7 +7,9 @@ from msgspec import Struct
 
 from rollouts.types.tasks import Task
 
-TaskType = Literal["search", "browse", "compare", "aggregate", "repair", "written", "navigate"]
+TaskType = Literal[
+    "search", "bridge", "browse", "compare", "aggregate", "repair", "written", "navigate"
+]
 AssignmentType = Literal["kernel", "assistant", "research", "web"]
 ASSIGNMENT_TYPES: tuple[AssignmentType, ...] = get_args(AssignmentType)
 FORMS: dict[AssignmentType, tuple[str, ...]] = {
@@ -27,6 +29,8 @@ class SynthesizedRow(Struct, frozen=True, kw_only=True):
     type: TaskType | AssignmentType
     prompt: str
     answer: str = ""
+    aliases: tuple[str, ...] = ()
+    """Other names of the answer, which earn the same."""
     sources: tuple[str, ...] = ()
     concept: str = ""
     """The concept that the task is about. Training and held-out tasks are split by concept."""
@@ -38,6 +42,8 @@ class SynthesizedRow(Struct, frozen=True, kw_only=True):
     """What the scripted solver works from."""
     max_turns: int = 100
     bundle: str = ""
+    pass_rate: float | None = None
+    """The share of a policy's episodes that passed, if it was measured."""
 
 
 _ROW = msgspec.json.Decoder(SynthesizedRow)

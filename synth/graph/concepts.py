@@ -1,7 +1,7 @@
 """What a graph is made of. Every fact, and every edge, names the page that it comes from."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec import Struct
@@ -68,6 +68,8 @@ class Graph:
 
     concepts: Sequence[Concept]
     edges: Sequence[Edge]
+    sites: Mapping[str, str] = field(default_factory=dict)
+    """The name of each page's site, by the page's URL."""
 
     def __post_init__(self) -> None:
         self.children: list[list[Edge]] = [[] for _ in self.concepts]

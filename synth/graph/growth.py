@@ -8,16 +8,15 @@ import asyncio
 import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from rollouts.base.chat_api import MalformedReplyError
-from rollouts.envs.synthesized.library import words_of
+from rollouts.envs.synthesized.library import sentences, words_of
 from synth.endpoint import BudgetSpentError, Endpoint
 from synth.graph.concepts import Concept, Finding, Name
 from synth.graph.taxonomy import name_key
-from synth.quotes import located
 from synth.site import Site
 
 MAX_LEVELS = 4
@@ -25,23 +24,15 @@ STRUCTURAL_RESULTS = 30
 MODEL_RESULTS = 3
 PASSAGE_CHARS = 1200
 MAX_PROPOSALS = 8
+QUOTE_WORDS = 4
 
-PROMPT = """\
-List up to five narrower concepts that are part of a concept, and that some passages explain. Give \
-each one's name, and one sentence that has the name in it, copied exactly. If the concept cannot \
-be divided, list none. Reply with JSON only.
-
-Here are passages about "knots".
-
-## Sailing
-Learn two first. The bowline makes a fixed loop. A cleat hitch holds a boat to the dock.
-
-{{"concepts": [{{"name": "bowline", "quote": "The bowline makes a fixed loop."}}, \
-{{"name": "cleat hitch", "quote": "A cleat hitch holds a boat to the dock."}}]}}
-
-Here are passages about "{name}".
-
-{passages}"""
+_EXAMPLE = (
+    "List up to five narrower concepts that are part of a concept, by the names that some passages "
+    "give them. If the concept cannot be divided, list none. Reply in JSON.\n\n"
+    "Sailing: Learn two first. The bowline makes a fixed loop. A cleat hitch holds a boat.\n\n"
+    "Concept: knots",
+    '{"concepts": ["bowline", "cleat hitch"]}',
+)
 
 
 class ConceptQuery(NamedTuple):
@@ -89,23 +80,18 @@ async def by_structure(lead: ConceptQuery, site: Site, counts: Counter[str]) -> 
     return findings
 
 
-class _Proposal(Struct):
-    name: str
-    quote: str
-
-
 class _Proposals(Struct):
-    concepts: list[_Proposal]
+    concepts: Annotated[list[Annotated[str, Meta(max_length=100)]], Meta(max_length=MAX_PROPOSALS)]
 
 
 def by_model(endpoint: Endpoint) -> Explorer:
     async def explore(lead: ConceptQuery, site: Site, counts: Counter[str]) -> list[Finding]:
         if not (read := _search(site, lead, MODEL_RESULTS)):
             return []
-        passages = "\n\n".join(f"## {each.name}\n{each.text[:PASSAGE_CHARS]}" for each in read)
+        passages = [f"{each.name}: {each.text[:PASSAGE_CHARS]}" for each in read]
+        prompt = "\n\n".join([*passages, f"Concept: {lead.name.text}"])
         try:
-            prompt = PROMPT.format(name=lead.name.text, passages=passages)
-            proposals = (await endpoint.ask(prompt, _Proposals)).concepts[:MAX_PROPOSALS]
+            proposals = (await endpoint.ask([*_EXAMPLE, prompt], _Proposals)).concepts
         except MalformedReplyError:
             counts["malformed replies"] += 1
             return []
@@ -120,14 +106,29 @@ def by_model(endpoint: Endpoint) -> Explorer:
     return explore
 
 
-def _supported(lead: ConceptQuery, proposal: _Proposal, read: list[Concept]) -> Finding | None:
-    """Accept a proposal if its quote is in a passage, and the quote or passage title names it."""
-    name, key = " ".join(proposal.name.split()), name_key(proposal.name)
-    for concept in read if re.search(r"\w", name) and len(name) <= 100 else ():
-        quote = located(proposal.quote, concept.text)
-        if quote and (f" {key} " in f" {name_key(quote)} " or key == name_key(concept.name)):
-            return Finding(lead.name, Name(name, concept.url), quote)
+def _supported(lead: ConceptQuery, proposal: str, read: list[Concept]) -> Finding | None:
+    """Accept a name that is a passage's title, or is in a sentence, which is then its quote."""
+    name, key = " ".join(proposal.split()), name_key(proposal)
+    if titled := next((each for each in read if key == name_key(each.name)), None):
+        return Finding(lead.name, Name(titled.name, titled.url))
+    for concept in read if re.search(r"\w", name) else ():
+        for sentence in sentences(concept.text):
+            if f" {key} " in f" {name_key(sentence)} " and len(sentence.split()) >= QUOTE_WORDS:
+                return Finding(lead.name, Name(name, concept.url), sentence)
     return None
+
+
+async def reached_from(seeds: Sequence[str], site: Site, endpoint: Endpoint) -> set[int]:
+    """Grows the seeds without storing anything. Returns the entries found, and their relatives."""
+    growth, concepts = Growth(list(map(Name, seeds)), by_model(endpoint)), site.graph.concepts
+    while growth.leads:
+        await growth.explore(site)
+    keys = {name_key(each.child.text) for each in growth.findings}
+    urls = {each.child.url for each in growth.findings} - {""}
+    found = [
+        n for n, each in enumerate(concepts) if each.url in urls or name_key(each.name) in keys
+    ]
+    return site.graph.below(found) | {e.target for each in found for e in concepts[each].mentions}
 
 
 def _search(site: Site, lead: ConceptQuery, limit: int) -> list[Concept]:

@@ -17,6 +17,7 @@ from msgspec.msgpack import decode, encode
 
 from rollouts.base.errors import InputError, RunError
 from synth.graph.concepts import Concept, Edge, Finding, Graph
+from synth.graph.naming import site_names
 from synth.web.crawl import Visit
 from synth.web.pages import Page, digest
 
@@ -31,6 +32,17 @@ class Crawls(Struct):
     finished: int = 0
     """The count of finished crawls, which is also the number of the next or interrupted one."""
     seeds: list[str] = []
+
+
+class _Title(Struct):
+    title: str
+
+
+class _Titled(Struct):
+    """The part of a `Visit` that names its site."""
+
+    url: str
+    summary: _Title | None = None
 
 
 class GraphStore:
@@ -83,7 +95,8 @@ class GraphStore:
             return list(map(msgspec.msgpack.Decoder(kind).decode, values))
 
         with self._database.begin() as transaction:
-            return Graph(read("concepts", Concept), read("edges", Edge))
+            titles = {e.url: e.summary.title for e in read("visits", _Titled) if e.summary}
+            return Graph(read("concepts", Concept), read("edges", Edge), site_names(titles))
 
     @contextmanager
     def rebuilding(self) -> Iterator["GraphDraft"]:

@@ -13,6 +13,7 @@ from synth.endpoint import Endpoint, ModelOptions
 from synth.graph.store import read_graph
 from synth.output import Output, Written, writing
 from synth.site import Site, Split
+from synth.tasks.difficulty import Policy, PolicyOptions
 from synth.tasks.stream import Stream, WriterContext
 
 
@@ -24,23 +25,40 @@ class TaskRequest(NamedTuple):
     mix: MixConfig = MixConfig()
     part: Split = Split()
     model: ModelOptions | None = None
+    concepts: tuple[str, ...] = ()
+    policy: PolicyOptions | None = None
 
 
 def write_tasks(asked: TaskRequest, progress: Progress) -> Written:
     """Write the tasks. The file appears only once complete, and not at all if there are none."""
     progress.activity = "reading the graph"
     endpoint = Endpoint(asked.model, asked.graph) if asked.model else None
-    context = WriterContext(Site(read_graph(asked.graph)), endpoint)
-    stream = Stream(context, asked.mix, asked.part)
+    policy = Policy(asked.policy) if asked.policy else None
+    context = WriterContext(Site(read_graph(asked.graph)), endpoint, policy)
+
+    async def write(output: Output) -> tuple[Stream, int]:
+        if asked.concepts:
+            progress.activity = "exploring the seed concepts"
+            await context.explore(asked.concepts)
+        stream = Stream(context, asked.mix, asked.part)
+        return stream, await _fill(output, stream, asked.seed)
+
     with writing(asked, progress) as output:
-        multi_hop = asyncio.run(_fill(output, stream, asked.seed))
+        stream, multi_hop = asyncio.run(write(output))
     rejections = {
         str(kind): {str(gate): times for gate, times in gates.most_common()}
         for kind, gates in sorted(stream.rejections.items())
     }
     tasks, costs = dict(output.tasks), dict(endpoint.counts if endpoint else {})
     return Written(
-        asked.tasks, tasks, multi_hop, rejections, [*stream.ran_out], stream.notices, costs
+        asked.tasks,
+        tasks,
+        multi_hop,
+        rejections,
+        [*stream.ran_out],
+        stream.notices,
+        costs,
+        dict(policy.counts if policy else {}),
     )
 
 

@@ -30,6 +30,12 @@ class Gate(StrEnum):
     UNNOTICED = "no hidden test notices the fault"
     MALFORMED = "a malformed reply"
     UNSUPPORTED = "the source does not support it"
+    NO_QUESTION = "no clear question"
+    OTHER_ANSWER = "a blind solver finds another answer"
+    KNOWN = "it needs no source"
+    NEEDLESS_SOURCE = "a source is not needed"
+    TOO_EASY = "too easy for the policy"
+    TOO_HARD = "too hard for the policy"
 
 
 class RejectedError(Exception):

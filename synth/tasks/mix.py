@@ -5,24 +5,34 @@ from difflib import get_close_matches
 from itertools import product
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from rollouts.base.errors import InputError
 from rollouts.config.sources.synthesized import MixConfig, span_of
 from rollouts.envs.synthesized.library import normal
+from rollouts.sandbox.bubblewrap import sandbox_problem
 from rollouts.types.synthesized import TaskType
 from synth.site import Site, Split
 
 DEFAULT_TYPES: dict[TaskType, float] = {
-    "search": 25,
-    "browse": 45,
-    "compare": 15,
-    "aggregate": 10,
+    "search": 20,
+    "bridge": 52,
+    "browse": 5,
+    "compare": 13,
+    "aggregate": 5,
     "repair": 5,
 }
+WRITTEN_WEIGHT = 25
+FULL_BRIDGE_SUBJECTS = 500
 DEFAULT_HOPS: dict[TaskType, dict[str, float]] = {
+    "bridge": {"2": 9, "3": 1},
+    "written": {"1": 1, "2": 1},
     "browse": {"2-3": 6, "4-8": 3, "9-36": 1},
     "navigate": {"1": 3, "2": 4, "3": 2, "4": 1},
 }
 _POSSIBLE_HOPS: dict[TaskType, range] = {"browse": range(2, 1000), "navigate": range(1, 7)}
+_SHORT_HOPS: dict[TaskType, range] = {"bridge": range(2, 4), "written": range(1, 3)}
+"""These types take what they can of the stated hops, or else their default."""
 
 
 class Cell(NamedTuple):
@@ -30,6 +40,45 @@ class Cell(NamedTuple):
     hops: range
     weight: float
     subjects: list[int]
+
+    @property
+    def name(self) -> str:
+        hops = "-".join(map(str, dict.fromkeys((self.hops[0], self.hops[-1]))))
+        return f"{self.type} ({hops} hops)" if self.type in DEFAULT_HOPS else self.type
+
+
+def default_types(mix: MixConfig, has_model: bool, notices: list[str]) -> dict[TaskType, float]:
+    types = dict(DEFAULT_TYPES)
+    if has_model:
+        types["written"] = WRITTEN_WEIGHT
+    if mix.hops and not short_hops("bridge", mix.hops):  # only trails are that long
+        types["browse"] += types.pop("bridge")
+    if problem := sandbox_problem():
+        del types["repair"]
+        notices.append(f"There are no repair tasks, because {problem}")
+    return types
+
+
+def without_model(mix: MixConfig) -> MixConfig | None:
+    """The structural part of a mix, or None if it has only written tasks."""
+    if "written" not in mix.types:
+        return mix
+    types = {kind: weight for kind, weight in mix.types.items() if kind != "written"}
+    return (
+        replace(mix, types=types, hops=mix.hops if _takes(types, mix.hops) else {})
+        if types
+        else None
+    )
+
+
+def _takes(types: Iterable[TaskType], hops: Mapping[str, float]) -> bool:
+    return any(e in _POSSIBLE_HOPS or (e in _SHORT_HOPS and short_hops(e, hops)) for e in types)
+
+
+def by_supply(cell: Cell) -> Cell:
+    """A cell of the default mix. A site with few bridges gets fewer, or a run would repeat them."""
+    supply = len(cell.subjects) / FULL_BRIDGE_SUBJECTS if cell.type == "bridge" else 1
+    return cell._replace(weight=cell.weight * min(1, supply))
 
 
 def cells_of(
@@ -42,6 +91,8 @@ def cells_of(
     everything = range(len(site.graph.concepts))
     domains = [(_domain(site, name), weight) for name, weight in mix.domains.items()]
     depths = [(_at_depth(site, span_of(key)), weight) for key, weight in mix.depths.items()]
+    if mix.hops and not _takes(mix.types, mix.hops):
+        raise InputError("hops: a bridge task has 2 or 3, and a written one 1 or 2.")
     for kind, share in mix.types.items():
         usable = [each for each in subjects(kind) if site.is_in(part, each)]
         choices = product(domains or [(everything, 1)], depths or [(everything, 1)])
@@ -54,6 +105,9 @@ def cells_of(
 def _hops(kind: TaskType, stated: Mapping[str, float]) -> list[tuple[range, float]]:
     if kind not in DEFAULT_HOPS:
         return [(range(1, 2), 1.0)]
+    if kind in _SHORT_HOPS:
+        spans = short_hops(kind, stated) or short_hops(kind, DEFAULT_HOPS[kind])
+        return [(span, weight / sum(each for _, each in spans)) for span, weight in spans]
     weights, possible = stated or DEFAULT_HOPS[kind], _POSSIBLE_HOPS[kind]
     for key in weights:
         if not (span_of(key)[0] in possible and span_of(key)[-1] in possible):
@@ -62,6 +116,12 @@ def _hops(kind: TaskType, stated: Mapping[str, float]) -> list[tuple[range, floa
                 "one hop has the type search."
             )
     return [(span_of(key), weight / sum(weights.values())) for key, weight in weights.items()]
+
+
+def short_hops(kind: TaskType, stated: Mapping[str, float]) -> list[tuple[range, float]]:
+    """The stated spans of hops, cut to what a `bridge` or a `written` task can have."""
+    fitting = (([n for n in _SHORT_HOPS[kind] if n in span_of(k)], w) for k, w in stated.items())
+    return [(range(hops[0], hops[-1] + 1), weight) for hops, weight in fitting if hops]
 
 
 def _domain(site: Site, name: str) -> Container[int]:

@@ -1,20 +1,22 @@
 """Scripted solvers. They use the agent's own tools, and see nothing but the replies.
 
-Those of `search`, `browse`, `compare` and `aggregate` work the answer out from the clues. Those of
-`repair`, `written` and `navigate` are told it, and show that the tools reach it and the grader
-takes it.
+Most work the answer out from the clues. Those of `repair`, `written` and `navigate` are told it,
+and show that the tools reach it and the grader takes it.
 """
 
+import re
 from contextlib import suppress
 from typing import TypeVar
 
 from rollouts.envs.synthesized.browsing import MORE
-from rollouts.envs.synthesized.library import own_text, passages_with, plain, targets
+from rollouts.envs.synthesized.library import PART_OF, own_text, passages_with, plain, targets
 from rollouts.types.synthesized import SynthesizedRow
 from rollouts.types.tasks import Environment, Exchange, Step
 from synth.graph.quantities import quantities
 from synth.tasks.clues import links_by, phrase_of
 from synth.tasks.compare import answer_of
+from synth.tasks.hops import INDEX, Hop
+from synth.tasks.traits import traits_of
 
 T = TypeVar("T")
 
@@ -30,6 +32,8 @@ async def solve(row: SynthesizedRow, env: Environment) -> list[Exchange] | None:
     ways = {
         "described": solver.described,
         "trail": solver.trail,
+        "facts": solver.facts,
+        "checked": solver.checked,
         "shared": solver.shared,
         "quoted": solver.quoted,
         "route": solver.route,
@@ -62,6 +66,56 @@ class _Solver:
             linked = links_by(clue, screen) or links_by(clue, await self._find(phrase_of(clue)))
             title, screen = await self._open(_only(linked))
         await self._do(f"answer {title}")
+
+    async def facts(self) -> None:
+        definition, *clues = self._row.clues
+        number, title = await self._defined(definition)
+        for clue in clues:
+            number, title = await self._citing(number, title, Hop.of(clue))
+        await self._do(f"answer {title}")
+
+    async def _defined(self, definition: str) -> tuple[int, str]:
+        """The entry whose summary, among the results of a search, has the start of a definition."""
+        lines = (await self._do(f"search {definition}")).split("\n")
+        start = " ".join(definition.split()[:3])
+        for number in [targets(each)[0] for each in lines if start in each]:
+            title, screen = await self._open(number)
+            if re.search(rf"{re.escape(definition)}(?:\.|$)", plain(screen), re.MULTILINE):
+                return number, title
+        raise _StuckError
+
+    async def _citing(self, cited: int, name: str, hop: Hop) -> tuple[int, str]:
+        """The first entry, among the results for a name, that cites it as the hop says."""
+        seen = {cited}
+        for query in hop.queries(name):
+            for number in [e for e in targets(await self._do(f"search {query}")) if e not in seen]:
+                seen.add(number)
+                title, screen = await self._open(number)
+                if hop._replace(fact="").allows(traits_of(title, screen)):
+                    text = await self._rest(screen)
+                    if hop.fits(title, own_text(text), cited) and await self._is_under(
+                        hop.chapter, text
+                    ):
+                        return number, title
+        raise _StuckError
+
+    async def _is_under(self, chapter: str, text: str) -> bool:
+        while chapter and (last := text.rpartition("\n")[2]).startswith(PART_OF):
+            if (parent := plain(last).removeprefix(PART_OF)) == chapter or INDEX.search(parent):
+                return parent == chapter
+            _, screen = await self._open(targets(last)[0])
+            text = await self._do(f"find {PART_OF}") if screen.endswith(MORE) else screen
+        return not chapter
+
+    async def checked(self) -> None:
+        title, *labels, evidence = self._row.clues
+        text = await self._read(title)
+        for label in labels:
+            linked = re.findall(rf"{re.escape(label)} \[#(\d+)\]", text)
+            _, screen = await self._open(int(_only(linked[:1])))
+            text = await self._rest(screen)
+        if evidence in plain(text) and self._row.answer in evidence:
+            await self._do(f"answer {self._row.answer}")
 
     async def shared(self) -> None:
         one, other = [targets(await self._read(title)) for title in self._row.clues]
@@ -107,10 +161,14 @@ class _Solver:
         return await self._open(_only(targets(await self._do(f"search {title}"))[:1]))
 
     async def _read(self, title: str) -> str:
-        _, text = await self._look_up(title)
+        _, screen = await self._look_up(title)
+        return own_text(await self._rest(screen))
+
+    async def _rest(self, text: str) -> str:
+        """The whole text of the open entry, from its first screen on."""
         while text.endswith(MORE):
             text = text.removesuffix(MORE) + await self._do("more")
-        return own_text(text)
+        return text
 
     async def _where(self, query: str, phrase: str) -> tuple[str, str]:
         """The title of the first search result that contains the phrase, and the passage."""

@@ -3,9 +3,11 @@
 A cell of the mix is chosen first, and retries stay within it, so rejections do not skew the mix.
 """
 
+import asyncio
 from collections import Counter, defaultdict, deque
-from collections.abc import AsyncGenerator, Callable
-from functools import cache
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import AsyncExitStack, aclosing
+from functools import cache, partial
 from random import Random
 from typing import NamedTuple
 
@@ -20,12 +22,15 @@ from rollouts.sandbox.bubblewrap import sandbox_problem
 from rollouts.tasks.bundles import bundle_name
 from rollouts.types.synthesized import SynthesizedRow, TaskType
 from rollouts.types.tasks import Exchange, Task
-from synth.endpoint import BudgetSpentError, Endpoint
+from synth.endpoint import CONNECTIONS, BudgetSpentError, Endpoint
+from synth.graph.growth import reached_from
 from synth.site import Site, Split
+from synth.tasks.bridge import BridgeWriter
 from synth.tasks.browse import BrowseWriter
 from synth.tasks.compare import AggregateWriter, CompareWriter
+from synth.tasks.difficulty import Policy
 from synth.tasks.gates import Gate, Novelty, RejectedError, require
-from synth.tasks.mix import DEFAULT_HOPS, DEFAULT_TYPES, Cell, cells_of
+from synth.tasks.mix import Cell, by_supply, cells_of, default_types
 from synth.tasks.navigate import NavigateWriter
 from synth.tasks.repair import RepairWriter
 from synth.tasks.search import SearchWriter
@@ -38,10 +43,14 @@ MAX_TRIES = 200
 TRIES_PER_SUBJECT = 12
 """The attempts that each subject gets when writing a file, after which its cell is exhausted."""
 TURNS_OVER_SOLVER = 4
+MAX_OUT_OF_BAND = 100
+"""A cell ends once a policy has found this many drafts in a row too easy or too hard."""
+BUDGET_SPENT = "The model's budget is spent."
 
-_ONE_TRY: tuple[TaskType, ...] = ("search", "written")
+_FEWER_TRIES: dict[TaskType, int] = {"search": 1, "written": 1, "bridge": 4}
 _WRITERS: dict[TaskType, Callable[[Site], Writer]] = {
     "search": SearchWriter,
+    "bridge": BridgeWriter,
     "browse": BrowseWriter,
     "compare": CompareWriter,
     "aggregate": AggregateWriter,
@@ -55,13 +64,27 @@ class WrittenTask(NamedTuple):
     bundle: bytes
     solution: list[Exchange]
 
+    def for_run(self) -> tuple[Task, bytes]:
+        row = self.row
+        task = Task(row.id, msgspec.json.encode(row).decode(), f"{row.type} in {row.topic}")
+        return task, self.bundle
+
 
 class WriterContext:
     """What all the streams of one site share."""
 
-    def __init__(self, site: Site, endpoint: Endpoint | None = None) -> None:
+    def __init__(
+        self, site: Site, endpoint: Endpoint | None = None, policy: Policy | None = None
+    ) -> None:
+        self.policy = policy
+        self._explored: set[int] | None = None
         self.site, self.endpoint, self.built_in = site, endpoint, SynthesizedEnvs()
         self.writer = cache(self._writer)
+
+    async def explore(self, concepts: Sequence[str]) -> None:
+        """Keeps the model's tasks to the entries that its explorers reach from these seeds."""
+        assert self.endpoint
+        self._explored = await reached_from(concepts, self.site, self.endpoint)
 
     def _writer(self, kind: TaskType) -> Writer:
         if kind == "repair" and (problem := sandbox_problem()):
@@ -69,8 +92,8 @@ class WriterContext:
         if kind != "written":
             return _WRITERS[kind](self.site)
         if self.endpoint:
-            return ModelWriter(self.site, self.endpoint)
-        raise InputError("written tasks come from `rollover synth`, with --model-url and --model.")
+            return ModelWriter(self.site, self.endpoint, self._explored)
+        raise InputError("written tasks need a model. Name one with --model-url and --model.")
 
 
 class Stream:
@@ -81,10 +104,16 @@ class Stream:
         self.notices: list[str] = []
         self.ran_out: dict[str, None] = {}
         self._context, self._part, self._max_turns = context, part, max_turns
-        stated, mix = mix.types, replace(mix, types=mix.types or self._default_types())
+        stated, mix = (
+            mix.types,
+            replace(
+                mix, types=mix.types or default_types(mix, bool(context.endpoint), self.notices)
+            ),
+        )
         self._cells = list(
             cells_of(context.site, mix, lambda e: context.writer(e).subjects(), part)
         )
+        self._cells = [cell if stated else by_supply(cell) for cell in self._cells]
         for kind in sorted(stated.keys() - {cell.type for cell in self._cells}):
             self.notices.append(f"The graph has nothing for {kind} tasks.")
 
@@ -95,14 +124,15 @@ class Stream:
             [place] = rng.choices(range(len(cells)), [cell.weight for cell in cells])
             cell = cells.pop(place)
             for _ in range(min(MAX_TRIES, TRIES_PER_SUBJECT * len(cell.subjects))):
-                if made := await self._try(cell, rng.choice(cell.subjects), rng):
-                    return made
+                try:
+                    return await self._draft(cell, rng.choice(cell.subjects), rng)
+                except RejectedError as rejected:
+                    self.rejections[cell.type][rejected.gate] += 1
         raise self.no_task_error()
 
     async def task(self, seed: int) -> tuple[Task, bytes]:
         """Draw one task, and return it as a run's `Task` with its bundle."""
-        row, bundle, _ = await self.draw(seed)
-        return Task(row.id, msgspec.json.encode(row).decode(), f"{row.type} in {row.topic}"), bundle
+        return (await self.draw(seed)).for_run()
 
     def no_task_error(self) -> InputError:
         """The error that explains why the stream has produced no task."""
@@ -114,40 +144,69 @@ class Stream:
     async def distinct(self, seed: int) -> AsyncGenerator[WrittenTask]:
         """Yield distinct tasks until none is left. A cell tries all subjects before repeating."""
         rng, novelty = Random(seed), defaultdict[TaskType, Novelty](Novelty)
-        turns = [(cell, _turns(cell, rng)) for cell in self._cells]
-        while turns:
-            [place] = rng.choices(range(len(turns)), [cell.weight for cell, _ in turns])
-            (cell, waiting), made = turns[place], None
-            try:
-                while waiting and not made:
-                    if isinstance(writer := self._context.writer(cell.type), ModelWriter):
-                        await writer.ask_ahead(waiting)
-                    made = await self._try(cell, waiting.popleft(), rng, novelty[cell.type])
-            except BudgetSpentError:
-                self.notices.append("The model's budget is spent.")
-            if made:
-                yield made
-            else:
-                del turns[place]
-                hops = f" of {cell.hops[0]} to {cell.hops[-1]} hops" * (cell.type in DEFAULT_HOPS)
-                self.ran_out[f"{cell.type}{hops}"] = None
+        async with AsyncExitStack() as stack:
+            cells = [
+                (cell, await stack.enter_async_context(aclosing(tasks)))
+                for cell in self._cells
+                for tasks in [self._tasks_of(cell, Random(rng.random()), novelty[cell.type])]
+            ]
+            while cells:
+                [place] = rng.choices(range(len(cells)), [cell.weight for cell, _ in cells])
+                cell, tasks = cells[place]
+                if made := await anext(tasks, None):
+                    yield made
+                else:
+                    del cells[place]
+                    self.ran_out[cell.name] = None
 
-    async def _try(
-        self, cell: Cell, subject: int, rng: Random, novelty: Novelty | None = None
-    ) -> WrittenTask | None:
+    async def _tasks_of(
+        self, cell: Cell, rng: Random, novelty: Novelty
+    ) -> AsyncGenerator[WrittenTask]:
+        """Drafts that wait for a model are made several at once, and judged in their order."""
+        waiting, drafts = _turns(cell, rng), deque[asyncio.Future[WrittenTask]]()
+        ahead = CONNECTIONS if cell.type == "written" or self._context.policy else 1
+        out_of_band = 0
+        try:
+            while (waiting or drafts) and out_of_band < MAX_OUT_OF_BAND:
+                while waiting and len(drafts) < ahead:
+                    drafts.append(
+                        asyncio.ensure_future(
+                            self._draft(cell, waiting.popleft(), Random(rng.random()))
+                        )
+                    )
+                    await asyncio.sleep(0)
+                    # Most subjects have no material for two pages. They must not fill the window.
+                    if drafts[-1].done() and _has_no_material(drafts[-1]):
+                        self.rejections[cell.type][Gate.NO_MATERIAL] += 1
+                        drafts.pop()
+                if not drafts:
+                    return
+                try:
+                    made = await drafts.popleft()
+                    novelty.admit(made.row)
+                except RejectedError as rejected:
+                    self.rejections[cell.type][rejected.gate] += 1
+                    out_of_band += rejected.gate in (Gate.TOO_EASY, Gate.TOO_HARD)
+                except BudgetSpentError:
+                    self.notices += [BUDGET_SPENT] * (BUDGET_SPENT not in self.notices)
+                    waiting.clear()
+                else:
+                    out_of_band = 0
+                    yield made
+        finally:
+            for each in drafts:
+                each.cancel()
+            await asyncio.gather(*drafts, return_exceptions=True)
+
+    async def _draft(self, cell: Cell, subject: int, rng: Random) -> WrittenTask:
+        """Writes a task, and solves it. Raises `RejectedError` if it fails a gate."""
         context, site = self._context, self._context.site
         order = TaskOrder(subject, rng.choice(cell.hops), Random(rng.random()), self._part)
-        try:
-            row, bundle = await context.writer(cell.type).write(order)
-            row = replace(row, bundle=bundle_name(bundle), max_turns=10**6)
-            solution = await solve(row, context.built_in.environment(row, bundle)) or []
-            require(solution, Gate.SOLVER)
-            require(len(solution) <= (self._max_turns or len(solution)), Gate.TOO_LONG)
-            if novelty:
-                novelty.admit(row)
-        except RejectedError as rejected:
-            self.rejections[cell.type][rejected.gate] += 1
-            return None
+        row, bundle = await context.writer(cell.type).write(order)
+        row = replace(row, bundle=bundle_name(bundle), max_turns=10**6)
+        solution = await solve(row, context.built_in.environment(row, bundle)) or []
+        require(solution, Gate.SOLVER)
+        require(len(solution) <= (self._max_turns or len(solution)), Gate.TOO_LONG)
         row = replace(
             row,
             id=f"{row.type}-{derive_seed(row.prompt, row.bundle, bits=48):012x}",
@@ -155,20 +214,19 @@ class Stream:
             topic=site.topic(subject),
             max_turns=_turn_limit(row, len(solution)),
         )
+        if context.policy:
+            environment = partial(context.built_in.environment, row, bundle)
+            row = replace(row, pass_rate=await context.policy.pass_rate(environment))
         return WrittenTask(row, bundle, solution)
 
-    def _default_types(self) -> dict[TaskType, float]:
-        types = dict(DEFAULT_TYPES)
-        if self._context.endpoint:
-            types["written"] = types["search"]
-        if problem := sandbox_problem():
-            del types["repair"]
-            self.notices.append(f"There are no repair tasks, because {problem}")
-        return types
+
+def _has_no_material(draft: asyncio.Future[WrittenTask]) -> bool:
+    error = draft.exception()
+    return isinstance(error, RejectedError) and error.gate is Gate.NO_MATERIAL
 
 
 def _turns(cell: Cell, rng: Random) -> deque[int]:
-    rounds = 1 if cell.type in _ONE_TRY else TRIES_PER_SUBJECT
+    rounds = _FEWER_TRIES.get(cell.type, TRIES_PER_SUBJECT)
     return deque(rng.sample(cell.subjects, len(cell.subjects)) * rounds)
 
 

@@ -1,98 +1,135 @@
-"""Tasks whose question a model writes about one entry. Its answer and quote are verified."""
+"""Tasks whose question a model writes, about one page or two. Every answer is checked.
 
-import asyncio
+A question about two pages begins as one about its subject. The subject's name then gives way to a
+description of it, which only an entry on another page can resolve.
+"""
+
 import re
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Container, Iterable
+from contextlib import suppress
 
-from msgspec import Struct
-
-from rollouts.base.chat_api import MalformedReplyError
-from rollouts.envs.synthesized.library import sentences
+from rollouts.envs.synthesized.browsing import RESULTS, results
+from rollouts.envs.synthesized.library import normal
 from rollouts.types.synthesized import SynthesizedRow
-from synth.endpoint import CONNECTIONS, BudgetSpentError, Endpoint
-from synth.quotes import located
-from synth.site import Site
+from synth.endpoint import Endpoint
+from synth.site import Site, first_sentence
+from synth.tasks.answer_checks import Claim, check_answer, check_need, check_wording
+from synth.tasks.cloze import GAP
 from synth.tasks.gates import Gate, RejectedError, keep_answer_out, mentions, require
+from synth.tasks.material import Citation, Material
+from synth.tasks.spans import Evidence, Span
+from synth.tasks.steps import Steps
+from synth.tasks.traits import ASIDES, head_nouns, traits_of
 from synth.tasks.writer import TaskDraft, TaskOrder, sources
 
-PASSAGE_CHARS = range(80, 1500)
-MAX_ANSWER_WORDS = 4
-
-PROMPT = """\
-Write one question that a user might ask, which a passage answers in one to four words. Name the \
-passage's subject in it, and do not refer to the passage. Give the answer, and the sentence that \
-has the answer in it, copied exactly. Reply with JSON only.
-
-This is what a gardening guide says about sorrel:
-
-A hardy herb. Its leaves taste sour because of oxalic acid. Sow it in spring.
-
-{{"question": "What makes the leaves of sorrel sour?", "answer": "oxalic acid", \
-"quote": "Its leaves taste sour because of oxalic acid."}}
-
-This is what {home} says about {name}:
-
-{passage}"""
-
-_NEEDS_THE_PASSAGE = re.compile(r"\b(passage|excerpt|the text|above)\b", re.IGNORECASE)
-_GUESSABLE = {"yes", "no", "true", "false", "none"}
-
-
-class _Question(Struct):
-    question: str
-    answer: str
-    quote: str
+NOUNS = 2
+CITATIONS = 2
+"""How many citations of a subject are tried."""
 
 
 class ModelWriter:
-    def __init__(self, site: Site, endpoint: Endpoint) -> None:
-        self._site, self._endpoint = site, endpoint
-        self._replies: dict[int, _Question | BaseException] = {}
+    def __init__(self, site: Site, endpoint: Endpoint, among: Container[int] | None = None) -> None:
+        self._site, self._steps, self._among = site, Steps(endpoint), among
+        self._material = Material(site)
 
     def subjects(self) -> Iterable[int]:
-        concepts = enumerate(self._site.graph.concepts)
-        return (
-            n for n, e in concepts if len(e.text) in PASSAGE_CHARS and self._site.is_nameable(n)
-        )
-
-    async def ask_ahead(self, subjects: Iterable[int]) -> None:
-        """Prefetch replies for the next few subjects at once, unless the first has one already."""
-        if (batch := list(islice(subjects, CONNECTIONS))) and batch[0] not in self._replies:
-            replies = await asyncio.gather(*map(self._ask, batch), return_exceptions=True)
-            for subject, reply in zip(batch, replies, strict=True):
-                if not isinstance(reply, BudgetSpentError):  # reservations run high: retry
-                    self._replies[subject] = reply
-
-    async def _ask(self, subject: int) -> _Question:
-        concept, home = self._site.graph.concepts[subject], self._site.home(subject)
-        asked = PROMPT.format(home=home, name=concept.name, passage=concept.text)
-        try:
-            return await self._endpoint.ask(asked, _Question)
-        except MalformedReplyError:
-            raise RejectedError(Gate.MALFORMED) from None
+        subjects = self._material.subjects()
+        return subjects if self._among is None else filter(self._among.__contains__, subjects)
 
     async def write(self, order: TaskOrder) -> TaskDraft:
-        site, concept = self._site, self._site.graph.concepts[order.subject]
-        reply = self._replies.pop(order.subject, None) or await self._ask(order.subject)
-        if isinstance(reply, BaseException):
-            raise reply
-        prompt, answer = " ".join(reply.question.split()), reply.answer.strip().removesuffix(".")
-        is_question = prompt.endswith("?") and not _NEEDS_THE_PASSAGE.search(prompt)
-        is_short = 0 < len(answer.split()) <= MAX_ANSWER_WORDS and answer.lower() not in _GUESSABLE
-        require(is_question and is_short, Gate.MALFORMED)
-        quoted = sentences(located(reply.quote, concept.text) or "")
-        evidence = next((each for each in quoted if mentions(each, answer)), "")
-        require(evidence, Gate.UNSUPPORTED)
-        keep_answer_out(prompt, answer)
-        is_about_it = mentions(prompt, concept.name.rpartition(".")[2])
-        require(is_about_it and site.library.count(evidence) == 1, Gate.ONE_ANSWER)
+        subject, rng = order.subject, order.rng
+        if order.hops == 1:
+            evidence = rng.choice(self._material.evidence(subject))
+            claim, _ = await self.claim(subject, evidence)
+            await check_answer(self._steps, claim)
+            await check_need(self._steps, claim)
+            return self._draft(claim, [subject], evidence)
+        cited = self._material.citations(subject)
+        require(cited, Gate.NO_MATERIAL)
+        *others, last = rng.sample(cited, min(CITATIONS, len(cited)))
+        for citation in others:
+            with suppress(RejectedError):
+                return await self._through(citation, subject)
+        return await self._through(last, subject)
+
+    async def claim(self, subject: int, evidence: Evidence) -> tuple[Claim, Span]:
+        """The model's question about a sentence. Its wording is checked, and its answer is not."""
+        titles, spans = self._site.titles, {each.text: each for each in evidence.spans}
+        title = titles[subject]
+        span = spans[await self._steps.choice(title, evidence.sentence, [*spans])]
+        statement, openings = span.cloze
+        if "{noun}" in openings:
+            noun = "" if span.target is None else await self._noun(span.target)
+            openings = openings.replace(
+                "(Which|What) {noun}", f"(Which|What) {noun}" if noun else "What"
+            )
+        question = await self._steps.question(title, statement, openings)
+        linked = [] if span.target is None else [titles[span.target]]
+        aliases = tuple(each for each in linked if normal(each) != normal(span.text))
+        claim = Claim(question, span.text, (f"{title}: {evidence.passage}",), aliases)
+        check_wording(claim, title, statement)
+        return claim, span
+
+    async def _noun(self, number: int) -> str:
+        """What kind of thing an entry is. The model is asked only if its form does not say."""
+        entry, concept = self._site.library.entries[number], self._site.graph.concepts[number]
+        definition = ASIDES.sub("", first_sentence(concept))
+        if noun := traits_of(entry.title, entry.text).noun:
+            return noun if re.fullmatch(r"[a-z -]+", noun) else ""
+        nouns = head_nouns(definition)[:NOUNS]
+        return await self._steps.noun(entry.title, definition, nouns) if nouns else ""
+
+    async def _through(self, citation: Citation, subject: int) -> TaskDraft:
+        """Puts a description from the citing entry in the place of the subject's name."""
+        site, steps, (source, link, passage, evidence) = self._site, self._steps, citation
+        name, noun = site.titles[subject], await self._noun(subject)
+        require(noun, Gate.NO_MATERIAL)
+        inner, span = await self.claim(subject, evidence)
+        described = f"the {noun} that {link.cloze.statement.replace(f' {GAP}', '')[:-1]}"
+        outer = Claim(
+            f"What is {described}?", link.text, (f"{site.titles[source]}: {passage}",), (name,)
+        )
+        # The question's pattern has put the name right after its opening, with at most an article.
+        named = rf"(?<= )(?:the )?{re.escape(name)}(?: {noun}\b)?(?=[ ?])"
+        question, count = re.subn(named, lambda _: described, inner.question)
+        require(count == 1 and not mentions(question, link.text), Gate.NO_QUESTION)
+        claim = inner._replace(question=question, passages=outer.passages + inner.passages)
+        keep_answer_out(question, claim.answer)
+        self._hide_from_search(claim, source)
+        await check_answer(steps, claim)
+        await check_answer(steps, outer)
+        # Alone, the subject's passage would have just one thing to guess. So it comes among others.
+        first, *rest = self._material.look_alikes(subject, span) or [""]
+        without_first = [*filter(None, (first, *inner.passages, *rest))]
+        await check_need(steps, claim, [outer.passages, without_first])
+        return self._draft(claim, [source, subject], evidence, link.text)
+
+    def _hide_from_search(self, claim: Claim, source: int) -> None:
+        site, prompt = self._site, self._prompt(claim, source)
+        found = [
+            n
+            for query in (prompt, site.titles[source])
+            for n in site.library.search(query, 2 * RESULTS)
+        ]
+        pages = [site.pages.entries[each].text for each in site.pages.search(prompt, 1)]
+        shown = (results(site.library, found), *pages)
+        require(not any(mentions(each, claim.answer) for each in shown), Gate.ONE_SEARCH)
+
+    def _prompt(self, claim: Claim, first: int) -> str:
+        question = claim.question[0].lower() + claim.question[1:]
+        return f"According to {self._site.home(first)}, {question}"
+
+    def _draft(self, claim: Claim, read: list[int], evidence: Evidence, *labels: str) -> TaskDraft:
+        site, prompt = self._site, self._prompt(claim, read[0])
+        keep_answer_out(prompt, claim.answer)
         row = SynthesizedRow(
             type="written",
             prompt=prompt,
-            answer=answer,
-            sources=sources(site, [order.subject]),
-            form="quoted",
-            clues=(evidence,),
+            answer=claim.answer,
+            aliases=claim.aliases,
+            sources=sources(site, read),
+            hops=len(read),
+            form="checked",
+            clues=(site.titles[read[0]], *labels, evidence.sentence),
         )
         return TaskDraft(row, site.bundle)

@@ -73,6 +73,8 @@ class _Timeline:
         match each:
             case commands.DrawTask(group=self._group):
                 yield f"task {each.index} of {self._source} asked for: {each.reason}"
+            case events.TaskMissed(group=self._group):
+                yield "that was of another source, which had no task ready"
             case events.TaskDrawn(group=self._group):
                 yield f"task {each.task_id} drawn"
             case commands.JudgeGroup(group=self._group):

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from rollouts.base.errors import InputError
 from rollouts.config.sources.common import SourceConfig
-from rollouts.config.values import Move, PositiveFloat, Text, absolute
+from rollouts.config.values import Move, PositiveFloat, Text, absolute, server_url
+from rollouts.scheduler.config import Positive
 from rollouts.types.synthesized import FORMS, MAX_DIFFICULTY, AssignmentType, TaskType
 
 
@@ -21,6 +22,15 @@ class MixConfig(Struct, frozen=True):
     domains: dict[str, PositiveFloat] = {}
     depths: dict[str, PositiveFloat] = {}
     hops: dict[str, PositiveFloat] = {}
+
+
+class WriterConfig(Struct, frozen=True, kw_only=True):
+    """The model that writes a graph's `written` tasks during a run."""
+
+    url: Text
+    model: Text
+    budget_tokens: Positive = 1_000_000
+    concepts: tuple[Text, ...] = ()
 
 
 class SynthesizedSource(SourceConfig, frozen=True, kw_only=True):
@@ -39,6 +49,7 @@ class SynthesizedSource(SourceConfig, frozen=True, kw_only=True):
 class GraphSource(SynthesizedSource, frozen=True, kw_only=True, tag="graph"):
     graph: Text
     mix: MixConfig = MixConfig()
+    writer: WriterConfig | None = None
 
     @property
     def origin(self) -> str:
@@ -46,7 +57,18 @@ class GraphSource(SynthesizedSource, frozen=True, kw_only=True, tag="graph"):
 
     def anchored(self, folder: Path, key: str) -> Self:
         check_mix(self.mix, f"{key}.mix.")
-        return super().anchored(folder, key)
+        writer, types = self.writer, self.mix.types
+        if "written" in types and not writer:
+            raise InputError(f"{key}: written tasks need writer.url and writer.model. Set them.")
+        if writer and types and "written" not in types:
+            raise InputError(f"{key}.writer has no effect. Give written a weight in mix.types.")
+        if writer and self.eval:
+            raise InputError(
+                f"{key}.writer: an evaluation needs the same tasks each time. Write them to a "
+                "file, with `rollover synth --eval`."
+            )
+        writer = writer and replace(writer, url=server_url(writer.url, f"{key}.writer.url"))
+        return replace(super().anchored(folder, key), writer=writer)
 
 
 class AssignmentSource(SynthesizedSource, frozen=True, kw_only=True, tag="type"):
@@ -77,8 +99,12 @@ def check_mix(mix: MixConfig, prefix: str) -> None:
         for key in weights:
             if not span_of(key):
                 raise InputError(f"{prefix}{name}: write {key!r} as a number, or as in 4-8.")
-    if mix.hops and mix.types and not mix.types.keys() & {"browse", "navigate"}:
-        raise InputError(f"{prefix}hops is for browse and navigate tasks. Remove it.")
+    if (
+        mix.hops
+        and mix.types
+        and not mix.types.keys() & {"bridge", "browse", "navigate", "written"}
+    ):
+        raise InputError(f"{prefix}hops is for bridge, browse, navigate and written tasks.")
 
 
 def check_assignments(kind: AssignmentType, forms: Sequence[str], has_graph: bool) -> None:

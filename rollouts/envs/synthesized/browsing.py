@@ -94,4 +94,11 @@ def is_right(given: str, row: SynthesizedRow) -> bool:
         return value == Decimal(row.answer)
     if row.form.startswith("order"):
         return list(map(normal, given.split(","))) == list(map(normal, row.answer.split(",")))
+    if row.form == "checked":
+        return phrase_key(given) in map(phrase_key, (row.answer, *row.aliases))
     return normal(given) == normal(row.answer)
+
+
+def phrase_key(phrase: str) -> str:
+    """An answer that is a phrase of a sentence may come with its article, or without."""
+    return re.sub(r"^(?:an?|the) ", "", normal(phrase))

@@ -1,0 +1,57 @@
+"""An entry's definition, as words that can stand for its name in a question."""
+
+import re
+from typing import Literal, NamedTuple
+
+from synth.site import Site, first_sentence
+from synth.tasks.traits import ASIDES, FUNCTION_WORDS, has_senses
+
+WORDS = range(3, 36)
+
+_KINDS = "module|function|command|view|catalog|extension"
+_AFTER_NAME = r"(?:(?P<dash>[—–-]) |(?P<is>is) (?=an? |the )|(?=[a-z]+[^sui]s ))"  # noqa: RUF001
+_NAMED = re.compile(rf"(?:the (?:\w+ )?|an? )?\0+(?:\(\))?(?: (?:{_KINDS}))? {_AFTER_NAME}")
+"""A sentence that begins with its subject's name, for which null characters stand."""
+_OBJECT = r"(?:the|an?|all|one|whether|how|information|True)\b"
+_NO_VERB = rf"(?i:{FUNCTION_WORDS}|if|see|also|unlike|while|after|given|this|just|only)\b"
+_DOES = re.compile(rf"(?!{_NO_VERB})[A-Za-z][a-z]+[^su]s {_OBJECT}")
+_TO_DO = re.compile(rf"(?!{_NO_VERB})[A-Za-z][a-z]+(?<!ed)(?<!ing) {_OBJECT}")
+_CLAUSE = re.compile(r"(?:(?! (?:that|which|whose|where) ).)*\b(?:is|are|can|has|have|may|must)\b")
+_LEANS_ON_CONTEXT = re.compile(
+    r"[“”]|\b(?:[Tt]hese|following|above|below|Section|Chapter)\b"
+    r"|^(?:See|Like|Same|Similar|Part of)"
+)
+
+
+class Definition(NamedTuple):
+    words: str
+    grammar: Literal["does", "to do", "is"]
+
+    def phrase(self, noun: str) -> str:
+        is_word = re.match(r"[A-Z][a-z]* ", self.words)
+        words = self.words[0].lower() + self.words[1:] if is_word else self.words
+        link = {"does": "that", "to do": "used to", "is": "described as"}[self.grammar]
+        return f"the {noun or 'thing'} {link} “{words}”"
+
+
+def definition_of(site: Site, number: int) -> Definition | None:
+    """None unless the entry's first sentence says what the entry is or does."""
+    concept = site.graph.concepts[number]
+    sentence = ASIDES.sub("", first_sentence(concept))
+    named = _NAMED.match(
+        sentence.lower().replace(concept.name.lower(), "\0" * len(concept.name), 1)
+    )
+    words = sentence[named.end() if named else 0 :].removesuffix(".")
+    is_whole = (sentence.endswith(".") or (named and named["dash"])) and len(words.split()) in WORDS
+    if not is_whole or _LEANS_ON_CONTEXT.search(words) or has_senses(concept.text):
+        return None
+    if named and not named["dash"]:
+        return Definition(words, "is" if named["is"] else "does")
+    if named or concept.kind == "term":
+        grammar: Literal["does", "to do", "is"]
+        grammar = "does" if _DOES.match(words) else "to do" if _TO_DO.match(words) else "is"
+        is_prose = grammar == "is" and not named and _CLAUSE.match(words)
+        return None if is_prose else Definition(words, grammar)
+    # Under a heading, a first sentence with a main verb is prose, and defines nothing.
+    is_phrase = concept.kind == "page" and re.match("(?:An?|The) ", words)
+    return Definition(words, "is") if is_phrase and not _CLAUSE.match(words) else None
