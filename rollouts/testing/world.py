@@ -225,8 +225,16 @@ class World:
         require(is_same, "a restored scheduler decides as the original does")
         return decided
 
+    def _misses(self, draw: do.DrawTask) -> bool:
+        """Now and then, a later training source has no task ready, and the first stands in."""
+        sources = self._spec.sources
+        is_trained = not (sources[0].eval or sources[draw.source].eval)
+        return is_trained and draw.source > 0 and draw.index % 11 == 10
+
     def _reply_to(self, command: do.Command) -> saw.Event | None:
         match command:
+            case do.DrawTask() if self._misses(command):
+                return saw.TaskMissed(command.group, command.index, (0,))
             case do.DrawTask():
                 task = command.index % (self._spec.sources[command.source].tasks or 10**9)
                 return saw.TaskDrawn(command.group, command.index, f"task-{task}")

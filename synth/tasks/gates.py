@@ -54,8 +54,9 @@ def mentions(text: str, name: str) -> bool:
 
 
 def keep_answer_out(prompt: str, answer: str) -> None:
-    """Reject a prompt that contains the answer, or the last part of a dotted answer."""
-    is_said = normal(answer) in prompt.casefold() or mentions(prompt, answer.rpartition(".")[2])
+    """Reject a prompt that contains the answer, or the last part of a dotted name."""
+    last = answer.rpartition(".")[2]
+    is_said = normal(answer) in prompt.casefold() or (not last.isdigit() and mentions(prompt, last))
     require(not is_said, Gate.ANSWER_IN_PROMPT)
 
 

@@ -1,18 +1,22 @@
 """Retrieves the material of a model's task: what an entry states, and the entries that cite it."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
+from rollouts.envs.synthesized.library import sentences, words_of
 from synth.site import Site
 from synth.tasks.gates import ANSWER_SHARE, mentions
 from synth.tasks.spans import Evidence, Span, evidence_in
-from synth.tasks.traits import has_senses
+from synth.tasks.traits import ASIDES, has_senses, traits_of
 
 FIRST_SENTENCES = 4
 """How many of an entry's usable sentences are asked about. Later ones stray from its subject."""
 COMMON_SPAN = 10
+LEAST_OF_A_KIND = 10
+"""A word names a kind of thing once this many of a site's entries are defined by it."""
 RETRIEVED = 200
 RELATED = 3
 LOOK_ALIKES = 3
@@ -37,7 +41,19 @@ class Material:
                 self._by_openings[span.cloze.openings].append((number, sentence))
                 spans[span.text] += 1
         most = max(COMMON_SPAN, ANSWER_SHARE * spans.total())
+        nouns = Counter(
+            traits_of(e.title, e.text).noun.rpartition(" ")[2] for e in site.library.entries
+        )
+        self._kinds = {noun for noun, count in nouns.items() if count >= LEAST_OF_A_KIND}
         self._common = {text for text, count in spans.items() if count > most}
+
+    def kinds(self, number: int) -> tuple[str, list[str]]:
+        """An entry's opening, and the words in it that may say what kind of thing the entry is."""
+        entry, text = self._site.library.entries[number], self._site.graph.concepts[number].text
+        opening = " ".join(sentences(ASIDES.sub("", text).lstrip(". "))[:2])
+        if re.fullmatch(r"[a-z -]+", noun := traits_of(entry.title, entry.text).noun):
+            return opening, [noun]
+        return opening, [*dict.fromkeys(filter(self._kinds.__contains__, words_of(opening)))]
 
     def subjects(self) -> Iterable[int]:
         return filter(self.evidence, range(len(self._stated)))

@@ -37,7 +37,8 @@ _SETTING = re.compile(r"(\S+) \((boolean|integer|string|enum|floating point)\)")
 _VAGUE = re.compile(
     r".*(?:ly|ed|ing|[^s]s|ble)|term|name|word|way|set|part|version|kind|type|form|thing|means|one"
     r"|variant|extension|abbreviation|synonym|alias|shortcut|instance|example|number|value|object"
-    r"|be|often|general|standard|common|simple|small|large|new|old|early|special|single|particular"
+    r"|be|superset|subset|dialect|successor|predecessor|implementation|project"
+    r"|often|general|standard|common|simple|small|large|new|old|early|special|single|particular"
 )
 _FAMILIES = {"method": "function", "exception": "class", "view": "catalog", "table": "catalog"}
 _STATED = {
@@ -75,17 +76,6 @@ def traits_of(title: str, entry: str) -> Traits:
     is_declared = bool(noun) and not _genus(opening)
     words = words_of(title if is_declared else f"{title} {' '.join(lines)[:300]}")
     return Traits(noun, frozenset(words), text)
-
-
-def head_nouns(definition: str) -> list[str]:
-    """The words that end a noun phrase, one of which may say what the subject is."""
-    ends = rf"\b([a-z]{{3,}})(?=[.,;]| \(| (?:{FUNCTION_WORDS}|[a-z]+ed)\b)"
-    found = re.findall(ends, definition)
-    return [
-        e
-        for e in dict.fromkeys(found)
-        if not (_VAGUE.fullmatch(e) or re.fullmatch(FUNCTION_WORDS, e))
-    ]
 
 
 def has_senses(text: str) -> bool:

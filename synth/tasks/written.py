@@ -12,17 +12,16 @@ from rollouts.envs.synthesized.browsing import RESULTS, results
 from rollouts.envs.synthesized.library import normal
 from rollouts.types.synthesized import SynthesizedRow
 from synth.endpoint import Endpoint
-from synth.site import Site, first_sentence
+from synth.site import Site
 from synth.tasks.answer_checks import Claim, check_answer, check_need, check_wording
 from synth.tasks.cloze import GAP
 from synth.tasks.gates import Gate, RejectedError, keep_answer_out, mentions, require
 from synth.tasks.material import Citation, Material
 from synth.tasks.spans import Evidence, Span
 from synth.tasks.steps import Steps
-from synth.tasks.traits import ASIDES, head_nouns, traits_of
 from synth.tasks.writer import TaskDraft, TaskOrder, sources
 
-NOUNS = 2
+NOUNS = 3
 CITATIONS = 2
 """How many citations of a subject are tried."""
 
@@ -72,12 +71,10 @@ class ModelWriter:
 
     async def _noun(self, number: int) -> str:
         """What kind of thing an entry is. The model is asked only if its form does not say."""
-        entry, concept = self._site.library.entries[number], self._site.graph.concepts[number]
-        definition = ASIDES.sub("", first_sentence(concept))
-        if noun := traits_of(entry.title, entry.text).noun:
-            return noun if re.fullmatch(r"[a-z -]+", noun) else ""
-        nouns = head_nouns(definition)[:NOUNS]
-        return await self._steps.noun(entry.title, definition, nouns) if nouns else ""
+        opening, kinds = self._material.kinds(number)
+        if len(kinds) > 1:
+            return await self._steps.noun(self._site.titles[number], opening, kinds[:NOUNS])
+        return "".join(kinds)
 
     async def _through(self, citation: Citation, subject: int) -> TaskDraft:
         """Puts a description from the citing entry in the place of the subject's name."""
@@ -92,12 +89,16 @@ class ModelWriter:
         # The question's pattern has put the name right after its opening, with at most an article.
         named = rf"(?<= )(?:the )?{re.escape(name)}(?: {noun}\b)?(?=[ ?])"
         question, count = re.subn(named, lambda _: described, inner.question)
+        if "{noun}" in span.cloze.openings:  # two relations in one sentence are hard to follow
+            first = link.cloze.statement.replace(GAP, f"a{'n' * (noun[0] in 'aeio')} {noun}")
+            question = f"{first} {re.sub(named, f'that {noun}', inner.question)}"
         require(count == 1 and not mentions(question, link.text), Gate.NO_QUESTION)
         claim = inner._replace(question=question, passages=outer.passages + inner.passages)
         keep_answer_out(question, claim.answer)
         self._hide_from_search(claim, source)
-        await check_answer(steps, claim)
+        # The solver takes one hop at a time, as an agent does.
         await check_answer(steps, outer)
+        await check_answer(steps, inner)
         # Alone, the subject's passage would have just one thing to guess. So it comes among others.
         first, *rest = self._material.look_alikes(subject, span) or [""]
         without_first = [*filter(None, (first, *inner.passages, *rest))]
@@ -116,7 +117,7 @@ class ModelWriter:
         require(not any(mentions(each, claim.answer) for each in shown), Gate.ONE_SEARCH)
 
     def _prompt(self, claim: Claim, first: int) -> str:
-        question = claim.question[0].lower() + claim.question[1:]
+        question = re.sub(r"^(?:Wh[a-z]+|In) ", lambda word: word[0].lower(), claim.question)
         return f"According to {self._site.home(first)}, {question}"
 
     def _draft(self, claim: Claim, read: list[int], evidence: Evidence, *labels: str) -> TaskDraft:

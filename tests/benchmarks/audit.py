@@ -59,6 +59,8 @@ async def _audit(file):
     async def revealed(row):
         """By the best of several searches. A comparison's names are in its prompt anyway."""
         queries = [row.prompt, " ".join(row.clues), row.clues[0], row.clues[-1]]
+        if row.type == "written":  # its last clue is the sentence that has the answer
+            queries = [row.prompt, row.clues[0]]
         shown = [(await env(row).step(f"search {each}")).observation for each in queries]
         return holds(re.sub(r"\[#\d+\]", "", "\n".join(shown)), row.answer)
 

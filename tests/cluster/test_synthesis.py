@@ -1,5 +1,6 @@
 """From a site to a run, through the commands."""
 
+import asyncio
 import json
 import shutil
 import time
@@ -11,7 +12,8 @@ from launch import main
 from synth.graph.store import read_graph
 from tests import tiny
 from tests.project import ROOT
-from tests.sites import handbook, serve
+from tests.sites import handbook, serve, survey
+from tests.synth import gliders
 
 
 @pytest.mark.slow
@@ -85,3 +87,38 @@ def test_a_row_without_an_env_needs_an_answer_or_its_bundle(project, row, messag
     project.write_tasks([row])
     assert message in project.run('tasks=[{file = "tasks.jsonl"}]', code=2).stderr
     assert not project.run_dir.exists()
+
+
+@pytest.mark.slow
+def test_a_run_trains_on_while_its_writer_fails_and_takes_its_tasks_once_it_works(
+    project, address, tmp_path
+):
+    with serve(gliders.pages()) as site:
+        asyncio.run(survey(tmp_path / "graph", site.url))
+    model = tiny.save_model(tmp_path / "long", max_position_embeddings=1500)
+    with serve(lambda _: (401, {}, "no such key")) as down, serve(gliders.model()) as up:
+        project.config.write_text(
+            f"""
+            updates = 2
+            model.name = "{model}"
+            sampling = {{ max_turn_tokens = 4, max_turns = 5 }}
+            schedule = {{ groups_per_update = 4, group_size = 2 }}
+            [[tasks]]
+            graph = "graph"
+            mix.types.written = 1
+            writer = {{ url = "{down.url}", model = "m" }}
+            [[tasks]]
+            file = "tasks.jsonl"
+            env = "{ROOT}/tests/cluster/envs.py:Letters"
+            """
+        )
+        project.run(address=address)
+        assert {row["source"] for row in project.rows()} == {"tasks.jsonl"}
+        shown = " ".join(project.output("status", project.run_dir).split())
+        assert "which took other tasks" in shown and "status 401: no such key" in shown
+        project.resume("updates=8", f"tasks.0.writer.url={up.url}", address=address)
+    tasks = [json.loads(row["task"]) for row in project.rows() if row["source"] == "graph"]
+    assert tasks and {each["type"] for each in tasks} == {"written"}
+    writer = project.status()["writers"]["graph"]
+    assert writer["kept"] and not writer["problem"]
+    project.output("replay", project.run_dir)

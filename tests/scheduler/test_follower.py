@@ -92,5 +92,5 @@ def test_the_tags_of_stored_records_stay_whatever_their_classes_are_called():
         *("CancelTrajectory", "JudgeGroup", "ReleaseTrajectory", "SettleTrajectory", "EndRun"),
         *("PauseEngines", "StartUpdate", "LoadWeights", "RecordLimit", "RecordEvaluation"),
         *("Prompted", "Sampled", "Stepped", "SummaryAsked", "Rewritten", "Filed", "Booked"),
-        *("Cancelled", "Responded", "Noted", "Answered", "Forwarded"),
+        *("Cancelled", "Responded", "Noted", "Answered", "Forwarded", "TaskMissed"),
     }

@@ -1,8 +1,7 @@
-"""Seed concepts, web search, and the explorers and writers that a model drives."""
+"""Seed concepts, web search, and the explorers that a model drives."""
 
 import asyncio
 import json
-import re
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -11,7 +10,8 @@ from msgspec import Struct
 from rollouts.base.errors import InputError, RunError
 from synth.endpoint import BudgetSpentError, Endpoint, ModelOptions
 from synth.graph.store import read_graph
-from tests.sites import handbook, page, serve, survey, synthesize
+from tests.sites import page, serve, survey, synthesize
+from tests.synth.gliders import completion, pages, prompt_of
 
 PAGES = {
     "/": page("Garden", "/water", "/soil"),
@@ -26,17 +26,6 @@ PAGES = {
 
 class Number(Struct):
     value: int
-
-
-def completion(content, tokens=50):
-    text = content if isinstance(content, str) else json.dumps(content)
-    return json.dumps(
-        {"choices": [{"message": {"content": text}}], "usage": {"total_tokens": tokens}}
-    )
-
-
-def prompt_of(seen):
-    return json.loads(seen.body)["messages"][0]["content"]
 
 
 def edges(folder):
@@ -72,25 +61,15 @@ async def test_a_web_search_brings_pages_but_only_from_where_a_crawl_may_go(tmp_
 
 
 async def test_a_model_s_claims_are_kept_only_where_the_source_supports_them(tmp_path):
-    def claims(*pairs):
-        return {"concepts": [{"name": name, "quote": quote} for name, quote in pairs]}
-
     drip = "drip lines are irrigation that wastes little"
     replies = {
-        "irrigation": claims(
-            ("Drip lines", drip),
-            ("Sprinklers", "Sprinklers throw water through the air."),
-            ("Canals", "Irrigation brings water to plants."),
-            ("soil", "Good soil needs less irrigation than sand does."),
-        ),
-        "Drip lines": "```json\n"
-        + json.dumps(claims(("emitter", "An emitter is the outlet"), ("Irrigation", drip)))
-        + "\n```",
+        "irrigation": {"concepts": ["Drip lines", "Sprinklers", "Canals", "soil"]},
+        "Drip lines": f"```json\n{json.dumps({'concepts': ['emitter', 'Irrigation']})}\n```",
         "emitter": "I cannot say.",
     }
 
     def model(seen):
-        return completion(replies[re.findall('about "(.*?)"', prompt_of(seen))[-1]])
+        return completion(replies[prompt_of(seen).rpartition("Concept: ")[2]])
 
     with serve(PAGES) as site, serve(model) as server:
         options = {"concepts": ("irrigation",), "model": ModelOptions(server.url, "m")}
@@ -101,7 +80,7 @@ async def test_a_model_s_claims_are_kept_only_where_the_source_supports_them(tmp
         assert report.graph["edges that would close a cycle"] == 1
         await survey(tmp_path, site.url, **options)
         await survey(tmp_path, site.url)
-        assert len(server.requests) == 3 and grown < edges(tmp_path)
+        assert len(server.requests) == 4 and grown < edges(tmp_path)
     [topic] = [each for each in read_graph(tmp_path).concepts if each.name == "Drip lines"]
     assert (topic.definition, topic.url) == (f"D{drip[1:]}.", f"{site.url}water")
 
@@ -111,11 +90,11 @@ async def test_an_endpoint_is_retried_and_kept_within_its_budget(tmp_path, monke
     script = [(400, {}, "no schemas"), (503, {"Retry-After": "0"}, "")]
     with serve(lambda _: script.pop(0) if script else completion({"value": 1}, 400)) as server:
         endpoint = Endpoint(ModelOptions(f"{server.url}v1/", "m", 1300), tmp_path)
-        assert await endpoint.ask("first", Number) == Number(1)
-        asked = (endpoint.ask(str(each), Number) for each in range(9))
+        assert await endpoint.ask(["first"], Number) == Number(1)
+        asked = (endpoint.ask([str(each)], Number) for each in range(9))
         answers = await asyncio.gather(*asked, return_exceptions=True)
         assert sum(isinstance(each, BudgetSpentError) for each in answers) == 7
-        assert await endpoint.ask("first", Number) == Number(1)
+        assert await endpoint.ask(["first"], Number) == Number(1)
     assert endpoint.counts == {"tokens": 1200, "requests": 3, "retries": 2, "cached replies": 1}
     assert ["response_format" in json.loads(e.body) for e in server.requests[:2]] == [True, False]
     assert {(e.path, e.headers["authorization"]) for e in server.requests} == {
@@ -128,47 +107,15 @@ async def test_an_endpoint_is_retried_and_kept_within_its_budget(tmp_path, monke
 )
 async def test_an_endpoint_that_cannot_work_ends_the_command(tmp_path, reply, message):
     with serve(lambda _: reply) as server, pytest.raises(RunError, match=message):
-        await Endpoint(ModelOptions(server.url, "m"), tmp_path).ask("?", Number)
+        await Endpoint(ModelOptions(server.url, "m"), tmp_path).ask(["?"], Number)
     assert len(server.requests) == 1
 
 
 @pytest.fixture(scope="module")
 def graph(tmp_path_factory):
-    with serve(handbook()[0]) as site:
+    with serve(pages()) as site:
         asyncio.run(survey(folder := tmp_path_factory.mktemp("graph"), site.url))
     return folder
-
-
-def test_a_model_s_questions_pass_the_same_gates(graph, tmp_path):
-    def model(seen):
-        name = re.findall(r"says about (.*):", prompt_of(seen))[-1]
-        quote = re.search(r"When the (.*) is worn, use (\w+) instead\.", prompt_of(seen))
-        if not quote:
-            return completion("")
-        good = {
-            "question": f"What replaces {name} once its {quote[1]} has worn?",
-            "answer": quote[2],
-            "quote": quote[0],
-        }
-        faults = [
-            {},
-            {"answer": "Nothing"},
-            {"quote": f"Always use {quote[2]} in place of it."},
-            {"question": f"Does {quote[2]} replace {name}?"},
-            {"question": "What should be used instead?"},
-            {"answer": 5},
-        ]
-        return completion(good | faults[sum(name.encode()) % len(faults)])
-
-    with serve(model) as server:
-        options = {"mix": {"types": {"written": 1}}, "model": ModelOptions(server.url, "m", 7000)}
-        written, rows = synthesize(graph, tmp_path / "tasks.jsonl", 100, **options)
-    assert written.notices == ["The model's budget is spent."] and len(rows) >= 5
-    assert all(row["prompt"].startswith(f"What replaces {row['concept']} once") for row in rows)
-    assert written.rejections["written"].keys() >= {
-        *("a malformed reply", "the source does not support it"),
-        *("the answer is in the prompt", "more than one answer"),
-    }
 
 
 @pytest.mark.slow
@@ -180,7 +127,7 @@ def test_the_replies_of_a_real_server_s_random_model_are_all_rejected_and_counte
     options = ModelOptions(url, "m", 6000)
     with serve(PAGES) as site:
         report = asyncio.run(survey(tmp_path / "g", site.url, concepts=("soil",), model=options))
-    assert report.model["requests"] == 1 and report.model["tokens"] > 300
+    assert report.model["requests"] == 1 and report.model["tokens"] > 100
     assert report.growth["atomic"] == 1
-    with pytest.raises(InputError, match=r"a malformed reply \(\d+\).*budget is spent"):
+    with pytest.raises(InputError, match=r"no task of that mix: .* \(\d+\).*budget is spent"):
         synthesize(graph, tmp_path / "t.jsonl", 1, {"types": {"written": 1}}, model=options)

@@ -142,12 +142,16 @@ def test_asking_for_too_many_writes_what_there_is_and_says_so(graph, out, capsys
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--type=riddle", "use one of search, browse"),
+        ("--type=riddle", "use one of search, bridge"),
         ("--type=written", "with --model-url"),
         ("--domain=Pump", "Did you mean 'Pumps'"),
         ("--hops=9-2", "as in 4-8"),
         ("--hops=1", "a browse task has 2 to"),
-        ("--hops=3 --type=search", "is for browse and navigate"),
+        ("--hops=3 --type=search", "is for bridge, browse"),
+        ("--hops=9 --type=bridge", "a bridge task has 2 or 3"),
+        ("--concept=pumps", "is for a model's written tasks"),
+        ("--samples=4", "both --policy-url and --policy"),
+        ("--samples=1 --policy=p --policy-url=http://127.0.0.1", "can give no pass rate"),
         ("--eval", "needs --held-out"),
         ("--model=m", "both --model-url and --model"),
         ("--out=tasks.csv", "name a .jsonl file"),
