@@ -75,7 +75,7 @@ _FORMS: dict[str, tuple[str, str]] = {
         "(Which|What) platform does",
     ),
     rf"{_PHRASE}from {_THE}": ("{name} comes from {gap}", "Where does"),
-    rf"{_PHRASE}for {_THE}": ("{name} was made for {gap}", f"{_WHICH} was"),
+    rf"(?=an? ){_PHRASE}for {_THE}": ("{name} was made for {gap}", f"{_WHICH} was"),
     rf"(?:{_SELF} )?(?:will |may )?raises? {_THE}": (
         "{name} raises {gap}{condition}",
         "(Which|What) exception does",

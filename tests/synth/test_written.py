@@ -6,6 +6,7 @@ import re
 import threading
 
 import pytest
+from msgspec.structs import replace
 
 from cluster.actors.synthesis import SynthesisActor
 from launch import main
@@ -133,6 +134,7 @@ def test_seed_concepts_and_the_budget_bound_what_is_written(graph):
         ),
         ("A glider designed by Ana Roe and Bob Doe.", {}),
         ("A wing for the glider designed by Ana Roe.", {}),
+        ("The country code for El Salvador.", {}),
         ("X was not designed by Ana Roe.", {}),
         ("Its rival was designed by Ana Roe.", {}),
     ],
@@ -148,6 +150,9 @@ def test_a_checked_answer_may_have_an_article_or_be_its_entry_s_title():
     )
     given = ("the OSF", "open foundation.", "OSF or MIT", "Open")
     assert [is_right(each, row) for each in given] == [True, True, False, False]
+    numbers = [("4", "4.0"), ("100,000", "100000"), ("3.1", "3.10"), ("40", "4.0")]
+    right = [is_right(given, replace(row, answer=answer)) for given, answer in numbers]
+    assert right == [True, True, False, False]
 
 
 def test_a_written_row_of_the_first_release_is_still_solved(graph):

@@ -100,5 +100,6 @@ def is_right(given: str, row: SynthesizedRow) -> bool:
 
 
 def phrase_key(phrase: str) -> str:
-    """An answer that is a phrase of a sentence may come with its article, or without."""
-    return re.sub(r"^(?:an?|the) ", "", normal(phrase))
+    """A phrase may come with its article or without, and a whole number with ".0" or commas."""
+    bare = re.sub(r"^(?:an?|the) ", "", normal(phrase))
+    return re.sub(r"^(\d+)\.0+$", r"\1", re.sub(r"(?<=\d),(?=\d{3}\b)", "", bare))
