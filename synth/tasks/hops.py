@@ -11,7 +11,7 @@ from rollouts.envs.synthesized.library import own_text, targets, words_of
 from synth.site import Site
 from synth.tasks.gates import mentions
 from synth.tasks.relations import RELATIONS, could_state, relations_of
-from synth.tasks.traits import Traits, has_senses, traits_of
+from synth.tasks.traits import Traits, has_senses, has_synonyms, traits_of
 
 MAX_CITERS = 150
 """An entry that more cite than this is too common to lead to any one of them."""
@@ -105,6 +105,8 @@ class Hops:
         concept = site.graph.concepts[number]
         is_fit = self.cites[number] and concept.definition and len(entry.text) <= MAX_ENTRY_CHARS
         if not (is_fit and self._is_nameable(number)) or has_senses(entry.text):
+            return []
+        if has_synonyms(concept.text):
             return []
         labels = {concept.text[each.start : each.end]: each.target for each in concept.mentions}
         stated = {

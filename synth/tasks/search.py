@@ -39,7 +39,9 @@ class SearchWriter:
         if said := re.match(rf"{own}(?: [—–-] (.*)| ([a-z]{{2,}}s\b.*))", clue, re.I):  # noqa: RUF001
             clue, forms = (said[1], forms) if said[1] else (said[2], _DOES)
         is_cut = said is None and concept.kind != "term" and clue == first_sentence(concept)
-        is_whole = not (is_cut or _LEANS_ON_CONTEXT.match(clue) or re.search("[“”]|:$", clue))
+        is_whole = not (
+            is_cut or _LEANS_ON_CONTEXT.match(clue) or re.search(r"[“”]|:$|\bby [A-Z]$", clue)
+        )
         require(is_whole and len(clue.split()) in CLUE_WORDS, Gate.NO_MATERIAL)
         require(site.library.count(clue) == 1, Gate.ONE_ANSWER)
         form = order.rng.choice(forms)

@@ -78,6 +78,12 @@ def traits_of(title: str, entry: str) -> Traits:
     return Traits(noun, frozenset(words), text)
 
 
+def has_synonyms(text: str) -> bool:
+    """Whether several signatures share the entry. A question about it then has several answers."""
+    called = (_SIGNATURE.fullmatch(each) for each in text.split("\n")[:2])
+    return len({each[1] for each in called if each}) > 1
+
+
 def has_senses(text: str) -> bool:
     """Whether an entry has numbered senses, as in a dictionary. It is then about several things."""
     return bool(re.search(r"^2\. ", text, re.MULTILINE))

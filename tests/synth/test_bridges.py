@@ -8,7 +8,7 @@ import pytest
 from rollouts.base.errors import InputError
 from synth.graph.naming import site_names
 from synth.tasks.relations import relations_of
-from synth.tasks.traits import traits_of
+from synth.tasks.traits import has_synonyms, traits_of
 from tests.benchmarks.audit import audit
 from tests.sites import serve, survey, synthesize
 from tests.synth.gliders import LANDS, TRAINERS, entry, pages
@@ -91,6 +91,12 @@ def test_a_relation_is_taken_only_where_it_is_the_subject_s_own(text, relations)
 )
 def test_an_entry_says_what_it_is(title, text, noun):
     assert traits_of(title, text).noun == noun
+
+
+def test_an_entry_for_several_functions_is_told_from_one_with_several_signatures():
+    assert has_synonyms("x.round(n)\nx.floor()\nRounds.") and not has_synonyms(
+        "f(a)\nf(a, b)\nAdds."
+    )
 
 
 @pytest.mark.parametrize(
