@@ -23,6 +23,7 @@ from tests.analysis.browser import chromium, opened
 from tests.simulator.workloads import long_tailed
 from tests.store.feeding import CONFIG, METRICS, Feeder, new_store
 
+TRANSCRIPTS = 'select[aria-label="Trajectory"]'
 HOSTILE = "</script><img src=x onerror=alert(1)><script>alert(2)</script><!-- ${data} $$ \u202e"
 SHOWN = HOSTILE.replace("\u202e", r"\u202e")
 COLOURS = {"sampling": (0, 114, 178), "tool call": (230, 159, 0), "queued": (86, 180, 233)}
@@ -120,9 +121,9 @@ def tips(page, card):
 def test_a_run_s_text_stays_text_and_each_token_has_its_version(report, run_dir):
     with report(run_dir) as page:
         assert page.locator("h1").text_content() == "<b>run real"
-        assert page.locator("#summary dd").last.text_content() == SHOWN
+        assert SHOWN in page.locator("#summary dd").all_text_contents()
         assert page.locator("#tokens").text_content() == f"Page: {SHOWN}\né<b>{SHOWN}"
-        runs = page.locator(".drawn").all()
+        runs = page.locator("#tokens .drawn").all()
         assert [(e.get_attribute("data-version"), e.text_content()) for e in runs] == [
             ("0", "é<b>"),
             ("1", SHOWN),
@@ -130,7 +131,7 @@ def test_a_run_s_text_stays_text_and_each_token_has_its_version(report, run_dir)
         runs[0].locator("span").nth(2).hover()
         said = page.locator("#token").text_content()
         assert said == "version 0, age 1 at the trainer, log-probability -0.25"
-        page.select_option("select", "t4")
+        page.select_option(TRANSCRIPTS, "t4")
         assert page.locator("#fate").text_content() == f"failed; ended: {SHOWN}"
         assert (page.locator("script").count(), page.locator("img, b").count()) == (2, 0)
 
@@ -153,7 +154,7 @@ def test_the_timeline_draws_what_a_trajectory_did_and_opens_its_transcript(repor
                 said == f"t0 of g0, on {SHOWN} of source: trained from version 1; {kind} for 0:10"
             )
         canvas.click(position=place(5, lane=2))
-        assert page.locator("select").input_value() == "t2"
+        assert page.locator(TRANSCRIPTS).input_value() == "t2"
 
         canvas.drag_to(canvas, source_position=place(22), target_position=place(28))
         zoomed = Image.open(io.BytesIO(canvas.screenshot())).convert("RGB")
@@ -196,7 +197,7 @@ def test_a_run_with_nothing_in_it_and_one_from_an_earlier_release_have_pages(rep
         assert "No update has been made" in page.locator("#reward").text_content()
     with report(stored.run_dir) as page:
         assert "stored without a timeline" in page.locator("#timeline").text_content()
-        assert page.locator(".drawn").count() and tips(page, "age")
+        assert page.locator("#tokens .drawn").count() and tips(page, "age")
 
 
 @pytest.mark.slow
@@ -227,11 +228,14 @@ def test_a_simulated_run_s_page_says_so_and_says_what_it_sampled(
 def test_a_named_trajectory_is_shown_whole(report, run_dir, monkeypatch):
     monkeypatch.setattr(transcripts, "MAX_TOKENS", 20)
     with report(run_dir) as page:
-        page.select_option("select", "t0")
+        page.select_option(TRANSCRIPTS, "t0")
         assert "--show t0 has all" in page.locator(".remark").text_content()
     monkeypatch.setattr(census, "TRANSCRIPTS", 0)
     with report(run_dir, "--show", "t0") as page:
-        assert (page.locator("option").count(), page.locator(".remark").count()) == (1, 0)
+        assert (page.locator(f"{TRANSCRIPTS} option").count(), page.locator(".remark").count()) == (
+            1,
+            0,
+        )
 
 
 def test_bad_input_is_named_and_writes_nothing(rollover, run_dir, tmp_path):

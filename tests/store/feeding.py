@@ -1,6 +1,7 @@
 """A coordinator and a store, to be fed by hand."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 from rollouts.agent.reports import PieceAdded
@@ -35,7 +36,8 @@ class Feeder:
                 self.obey(self.coordinator.tasks_drawn([(command, Task("task", '{"a": 1}'))]))
             elif isinstance(command, commands.LoadWeights):
                 self.tell(events.WeightsLoaded(command.engine, command.version))
-                asyncio.run(self.coordinator.archive())
+                with ThreadPoolExecutor(1) as apart:  # a browser's loop may run in this thread
+                    apart.submit(asyncio.run, self.coordinator.archive()).result()
             elif isinstance(command, commands.StartUpdate):
                 with self.coordinator.view() as view:
                     by_member = (

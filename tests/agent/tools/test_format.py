@@ -67,7 +67,7 @@ async def test_an_episode_s_tokens_are_the_template_s_own_rendering(tmp_path, fa
     async with player(tmp_path, "harnesses=[{tools=['bash']}]", template=template(family)) as p:
         calls, tools = (
             (Call.of("bash", {"command": "echo hi"}),),
-            list((await p.factory.harness_tools["harness 0"].schemas()).values()),
+            [e.schema for e in (await p.factory.harness_tools["harness 0"].offered()).values()],
         )
         said = [Message("user", "Q"), Message("assistant", "", calls), Message("tool", "hi")]
         whole = p.chat.render(said, tools)
