@@ -133,7 +133,8 @@ def test_a_run_s_text_stays_text_and_each_token_has_its_version(report, run_dir)
         assert said == "version 0, age 1 at the trainer, log-probability -0.25"
         page.select_option(TRANSCRIPTS, "t4")
         assert page.locator("#fate").text_content() == f"failed; ended: {SHOWN}"
-        assert (page.locator("script").count(), page.locator("img, b").count()) == (2, 0)
+        assert (page.locator("script").count(), page.locator("img").count()) == (2, 0)
+        assert page.locator("b").all_text_contents() == ["t2", "t3"]  # the siblings' own labels
 
 
 @pytest.mark.slow

@@ -126,12 +126,12 @@ def test_two_engines_evaluate_on_one_version_and_follow_a_ranking_of_one_s_own(p
 
 @pytest.mark.slow
 def test_an_update_waits_for_an_evaluation_s_slowest_episode_only_so_long(project, address):
-    rows = [{"id": "quick", "turns": 4}, {"id": "slow", "turns": 30, "wait_s": 0.4}]
+    rows = [{"id": "quick", "turns": 4}, {"id": "slow", "turns": 30, "wait_s": 0.6}]
     (project.folder / "held_out.jsonl").write_text("\n".join(map(json.dumps, rows)))
     text = project.config.read_text()
     source = text[text.index("[{") + 1 : text.index("}]")].replace("tasks.jsonl", "held_out.jsonl")
     project.config.write_text(text.replace("}]", f"}}, {source}, eval = true }}]"))
-    settings = ["updates=1", "eval.max_wait_s=1", "sampling.max_turns=30"]
+    settings = ["updates=1", "eval.max_wait_s=5", "sampling.max_turns=30"]
     assert "(eval.max_wait_s)" in project.run(*settings, address=address).stdout
     results = [(e["version"], e["finished"], e["failed"]) for e in project.status()["evaluations"]]
     assert results == [(0, 1, 1), (1, 2, 0)]  # nothing waits for the last

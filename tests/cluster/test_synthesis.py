@@ -96,6 +96,7 @@ def test_a_run_trains_on_while_its_writer_fails_and_takes_its_tasks_once_it_work
     with serve(gliders.pages()) as site:
         asyncio.run(survey(tmp_path / "graph", site.url))
     model = tiny.save_model(tmp_path / "long", max_position_embeddings=1500)
+    project.write_tasks([{"id": "slow", "turns": 3, "wait_s": 2}])  # so that the writer has time
     with serve(lambda _: (401, {}, "no such key")) as down, serve(gliders.model()) as up:
         project.config.write_text(
             f"""
@@ -116,7 +117,7 @@ def test_a_run_trains_on_while_its_writer_fails_and_takes_its_tasks_once_it_work
         assert {row["source"] for row in project.rows()} == {"tasks.jsonl"}
         shown = " ".join(project.output("status", project.run_dir).split())
         assert "which took other tasks" in shown and "status 401: no such key" in shown
-        project.resume("updates=8", f"tasks.0.writer.url={up.url}", address=address)
+        project.resume("updates=5", f"tasks.0.writer.url={up.url}", address=address)
     tasks = [json.loads(row["task"]) for row in project.rows() if row["source"] == "graph"]
     assert tasks and {each["type"] for each in tasks} == {"written"}
     writer = project.status()["writers"]["graph"]

@@ -72,7 +72,8 @@ class Rescorer:
 
     def _response(self, trajectory: Trajectory) -> str:
         ids, texts = trajectory.token_ids, [each["content"] for each in trajectory.messages]
-        if trajectory.turns == 1:  # a single turn needs no tokenizer
+        # A single turn needs a tokenizer only to drop special tokens, which are in brackets.
+        if trajectory.turns == 1 and not (set("<[") & set(texts[1]) and self._model.exists()):
             return texts[1]
         turns: list[tuple[Sequence[int] | str, Sequence[int] | str]] = []
         end = 0
