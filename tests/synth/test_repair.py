@@ -62,7 +62,8 @@ def tasks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repair")
     with serve({"/": MANUAL}) as site:
         asyncio.run(survey(folder / "graph", site.url))
-    _, rows = synthesize(folder / "graph", folder / "t.jsonl", 20, {"types": {"repair": 1}})
+    mix = {"types": {"repair": 1}}  # Few slips are noticed: this seed finds one in each module.
+    _, rows = synthesize(folder / "graph", folder / "t.jsonl", 20, mix, seed=2)
     assert audit(folder / "t.jsonl")["solved"] == 1
     return {
         row["clues"][0].partition(":")[0]: (
