@@ -26,7 +26,6 @@ from rollouts.base.mailbox import Mailbox
 from rollouts.driver.metrics.scalars import evaluation_scalars
 from rollouts.driver.trainer_link import RunStanding
 from rollouts.scheduler import commands, events
-from rollouts.scheduler.events import TaskMissed
 from rollouts.store.keeping import prune
 from rollouts.store.records import WriterStatus
 from rollouts.types.tasks import Task
@@ -229,14 +228,12 @@ class Driver:
             self._dispatch(self._coordinator.tasks_drawn(zip(draws, tasks, strict=True)))
 
     async def _draw_written(self, draw: commands.DrawTask) -> None:
-        coordinator, drawn = (
-            self._coordinator,
-            await self._feed.draw_written(draw.source, draw.index),
-        )
+        coordinator = self._coordinator
+        drawn = await self._feed.draw_written(draw.source, draw.index)
         if isinstance(drawn, Task):
             self._dispatch(coordinator.tasks_drawn([(draw, drawn)]))
         else:
-            self._dispatch(coordinator.submit([TaskMissed(draw.group, draw.index, drawn)]))
+            self._dispatch(coordinator.submit([events.TaskMissed(draw.group, draw.index, drawn)]))
 
     async def _watch_writers(self) -> None:
         status = self._coordinator.status

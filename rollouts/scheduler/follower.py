@@ -103,11 +103,8 @@ class Follower:
         if is_new:
             intake.add_draw(command.source, command.index, size)
         draw = intake.draws[command.group]
-        is_moved, draw.source, draw.index = (
-            draw.source != command.source,
-            command.source,
-            command.index,
-        )
+        is_moved = draw.source != command.source
+        draw.source, draw.index = command.source, command.index
         if source:
             source.cursor = max(source.cursor, command.index + 1)
             source.admitted += size * (is_new or is_moved)

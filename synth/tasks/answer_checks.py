@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rollouts.envs.synthesized.browsing import phrase_key
+from rollouts.envs.synthesized.browsing import is_one_of
 from rollouts.envs.synthesized.library import words_of
 from synth.tasks.cloze import GAP
 from synth.tasks.gates import Gate, keep_answer_out, mentions, require
@@ -23,7 +23,7 @@ class Claim(NamedTuple):
     aliases: tuple[str, ...] = ()
 
     def is_answer(self, given: str) -> bool:
-        return phrase_key(given) in map(phrase_key, (self.answer, *self.aliases))
+        return is_one_of(given, self.answer, *self.aliases)
 
 
 def check_wording(claim: Claim, subject: str, statement: str) -> None:

@@ -11,6 +11,7 @@ from synth.tasks.traits import ASIDES, FUNCTION_WORDS
 
 GAP = "___"
 MAX_WORDS = 20
+YEAR = re.compile(r"(?:1\d|20)\d\d")
 
 
 class Cloze(NamedTuple):
@@ -92,7 +93,7 @@ _CONDITION = re.compile(r" (?:if|when) [^,;()]+(?=\.$)")
 def cloze(name: str, before: str, answer: str, after: str) -> Cloze | None:
     """None if it is not clear that the sentence says this of the subject."""
     before = re.sub(r" \([^()]*\)| <[^<>]*>", "", ASIDES.sub("", before)).replace(name, "\0", 1)
-    is_year = re.fullmatch(r"(?:1\d|20)\d\d", answer)
+    is_year = YEAR.fullmatch(answer)
     before += _YEAR if is_year else _RAISED * bool(re.match(r" (?:is|will be) raised\.", after))
     condition = found[0] if (found := _CONDITION.match(after)) else ""
     for pattern, (form, openings) in _PATTERNS.items():

@@ -9,11 +9,11 @@ from rollouts.base.chat_api import ApiError, ChatApi, RefusedError
 from rollouts.base.errors import RunError
 from rollouts.types.tasks import Environment
 from synth.tasks.gates import Gate, require
+from synth.tasks.solver import PASS_REWARD
 
 KEY_VARIABLE = "ROLLOVER_POLICY_KEY"
 TIMEOUT_S = 1800.0
 EPISODES_AT_ONCE = 32
-PASS_REWARD = 0.999
 
 
 class PolicyOptions(Struct, frozen=True, kw_only=True):

@@ -20,6 +20,8 @@ from synth.tasks.traits import traits_of
 
 T = TypeVar("T")
 
+PASS_REWARD = 0.999
+
 
 class _StuckError(Exception):
     pass
@@ -41,7 +43,7 @@ async def solve(row: SynthesizedRow, env: Environment) -> list[Exchange] | None:
     }
     with suppress(_StuckError):
         await ways.get(form, solver.compared)()
-    return solver.exchanges if solver.step.terminated and solver.reward > 0.999 else None
+    return solver.exchanges if solver.step.terminated and solver.reward > PASS_REWARD else None
 
 
 class _Solver:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rollouts.envs.synthesized.library import sentences
 from synth.graph.concepts import Concept
-from synth.tasks.cloze import Cloze, cloze
+from synth.tasks.cloze import YEAR, Cloze, cloze
 from synth.tasks.traits import ASIDES, FUNCTION_WORDS
 
 SENTENCE_WORDS = range(3, 61)
@@ -15,10 +15,9 @@ PASSAGE_CHARS = 600
 
 _NAME = r"(?:[A-Z][a-z]+|[A-Z]\.)(?: (?:[A-Z][a-z]+|[A-Z]\.|of(?= [A-Z])))+"
 _UNITS = r"[kKMGT]i?[Bb]|[kMG]Hz|ms|[kcm]?[gm]|%|(?:milli|kilo|mega)?[a-z]{3,7}s"
-_YEAR = re.compile(r"(?:1\d|20)\d\d")
 _PHRASE = re.compile(
     rf"(?<=[a-z,] ){_NAME}"
-    rf"|(?<=[Ii]n ){_YEAR.pattern}\b"
+    rf"|(?<=[Ii]n ){YEAR.pattern}\b"
     r"|(?<=version )\d+(?:\.\d+)+"
     r"|(?:(?<=default is )|(?<=efaults to )|(?<=default value is ))\d+(?:\.\d+)?(?=\.$|[.,] )"
     rf"|(?<= )\d[\d,]*(?:\.\d+)? ?(?:{_UNITS})\b"

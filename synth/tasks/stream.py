@@ -104,16 +104,12 @@ class Stream:
         self.notices: list[str] = []
         self.ran_out: dict[str, None] = {}
         self._context, self._part, self._max_turns = context, part, max_turns
-        stated, mix = (
-            mix.types,
-            replace(
-                mix, types=mix.types or default_types(mix, bool(context.endpoint), self.notices)
-            ),
+        stated = mix.types
+        types = stated or default_types(mix, bool(context.endpoint), self.notices)
+        cells = cells_of(
+            context.site, replace(mix, types=types), lambda e: context.writer(e).subjects(), part
         )
-        self._cells = list(
-            cells_of(context.site, mix, lambda e: context.writer(e).subjects(), part)
-        )
-        self._cells = [cell if stated else by_supply(cell) for cell in self._cells]
+        self._cells = list(cells if stated else map(by_supply, cells))
         for kind in sorted(stated.keys() - {cell.type for cell in self._cells}):
             self.notices.append(f"The graph has nothing for {kind} tasks.")
 

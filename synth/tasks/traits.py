@@ -71,9 +71,9 @@ class Traits(NamedTuple):
 def traits_of(title: str, entry: str) -> Traits:
     text = plain(own_text(entry))
     lines = text.split("\n")[:OPENING_LINES]
-    opening = next(iter(sentences(lines[0])), "")
-    noun = "" if has_senses(text) else _declared(title, lines) or _genus(opening)
-    is_declared = bool(noun) and not _genus(opening)
+    genus = _genus(next(iter(sentences(lines[0])), ""))
+    noun = "" if has_senses(text) else _declared(title, lines) or genus
+    is_declared = bool(noun) and not genus
     words = words_of(title if is_declared else f"{title} {' '.join(lines)[:300]}")
     return Traits(noun, frozenset(words), text)
 

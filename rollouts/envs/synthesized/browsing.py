@@ -95,11 +95,15 @@ def is_right(given: str, row: SynthesizedRow) -> bool:
     if row.form.startswith("order"):
         return list(map(normal, given.split(","))) == list(map(normal, row.answer.split(",")))
     if row.form == "checked":
-        return phrase_key(given) in map(phrase_key, (row.answer, *row.aliases))
+        return is_one_of(given, row.answer, *row.aliases)
     return normal(given) == normal(row.answer)
 
 
-def phrase_key(phrase: str) -> str:
+def is_one_of(given: str, *phrases: str) -> bool:
+    return _phrase_key(given) in map(_phrase_key, phrases)
+
+
+def _phrase_key(phrase: str) -> str:
     """A phrase may come with its article or without, and a whole number with ".0" or commas."""
     bare = re.sub(r"^(?:an?|the) ", "", normal(phrase))
     return re.sub(r"^(\d+)\.0+$", r"\1", re.sub(r"(?<=\d),(?=\d{3}\b)", "", bare))
