@@ -1,11 +1,12 @@
 """What the parts share: the card's measured limits, models with random weights, and timing."""
 
 import time
+from collections import Counter
 from functools import cached_property
 from statistics import median
 
 import torch
-from torch.profiler import profile
+from torch.profiler import ProfilerActivity, profile
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
 
@@ -58,14 +59,16 @@ class Rig:
 
     def profile(self, work):
         if self.options.profile:
-            with profile() as trace:
+            with profile(activities=[ProfilerActivity.__members__[self.device.type.upper()]]) as on:
                 seconds = self.seconds(work)
-            order = (
-                "self_device_time_total" if self.device.type == "cuda" else "self_cpu_time_total"
-            )
-            table = trace.key_averages().table(order, 14, max_name_column_width=44)
-            lines = (line[:46] + line[-72:] * (len(line) > 118) for line in table.splitlines())
-            print(*lines, f"{seconds * 1e3:.1f} ms on the clock", sep="\n")
+            spent, calls = Counter(), Counter()
+            for event in on.profiler.kineto_results.events():  # `key_averages` would take minutes
+                if event.device_type().name == self.device.type.upper():
+                    spent[event.name()] += event.duration_ns() / 1e6
+                    calls[event.name()] += 1
+            for name, ms in spent.most_common(30):
+                print(f"{ms:8.1f} ms {calls[name]:6} x {name[:140]}")
+            print(f"{spent.total():.1f} ms in kernels, of {seconds * 1e3:.1f}", flush=True)
 
     @cached_property
     def limits(self):
