@@ -20,8 +20,10 @@ from tests.packages.test_real_packages import AGENTS, VERIFIERS, in_its_environm
 from tests.project import ROOT, Project
 
 AGENT_NAMES = ("mini_swe_agent", "openai_agents", "anthropic")
-# A small model solves none of these tasks, and a batch with no signal would make no update.
-SETTINGS = ("train.entropy_weight=0.001", "schedule.policy=sync", "sampling.max_turns=3")
+SETTINGS = ("schedule.policy=sync", "sampling.max_turns=3")
+# A small model solves few of these tasks, and equal rewards would make no update. So the baseline
+# is a constant.
+ADVANTAGE = "def advantage(reward, others):\n    return reward - 0.5\n"
 
 
 def settings_of(name, folder, stack):
@@ -52,7 +54,9 @@ def run(name, folder):
         ROOT / "examples" / (f"agents/{name}.toml" if name in AGENT_NAMES else f"{name}/run.toml")
     )
     with ExitStack() as stack:
-        command = project.run_command(*SETTINGS, *settings_of(name, folder, stack))
+        (folder / "baseline.py").write_text(ADVANTAGE)
+        advantage = f"train.advantage={folder}/baseline.py:advantage"
+        command = project.run_command(*SETTINGS, advantage, *settings_of(name, folder, stack))
         driver = psutil.Popen(command, stdout=subprocess.DEVNULL)
         project.until(driver, lambda status: status["sampled_tokens"] > 0)
         kill([driver, *driver.children(recursive=True)])

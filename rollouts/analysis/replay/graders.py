@@ -72,8 +72,7 @@ class Rescorer:
 
     def _response(self, trajectory: Trajectory) -> str:
         ids, texts = trajectory.token_ids, [each["content"] for each in trajectory.messages]
-        # A single turn needs a tokenizer only to drop special tokens, which are in brackets.
-        if trajectory.turns == 1 and not (set("<[") & set(texts[1]) and self._model.exists()):
+        if trajectory.turns == 1 and not self._model.exists():  # so there is no tokenizer
             return texts[1]
         turns: list[tuple[Sequence[int] | str, Sequence[int] | str]] = []
         end = 0

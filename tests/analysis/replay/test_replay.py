@@ -1,14 +1,20 @@
 """Reading, grading, playing and training again, on a real stored run that none of them changes."""
 
+import asyncio
 import json
 import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 import launch
+from rollouts.analysis.replay.graders import Rescorer
 from rollouts.runs import Trajectory, read_batches, read_trajectories
+from rollouts.store.reader import read_run
 from rollouts.store.rows import SCHEMA
+from rollouts.store.run_dir import RunDir
+from tests import tiny
 from tests.project import contents
 
 GRADERS = """
@@ -83,6 +89,25 @@ def test_rescoring_takes_a_function_of_any_known_shape(replay, stored, name):
     assert [(row["trajectory_id"], row["raw_reward"], row["new_reward"]) for row in rows] == [
         (each.trajectory_id, each.reward, each.turns) for each in finished
     ]
+
+
+def test_a_single_turn_is_rescored_without_its_special_tokens(stored):
+    row = next(each for each in read_trajectories("run") if each.turns == 1)
+    reply = tiny.tokenizer().encode("<|im_start|>42")
+    prompt = row.versions.count(None)
+    row = replace(
+        row,
+        token_ids=[*row.token_ids[:prompt], *reply],
+        versions=[None] * prompt + [0] * len(reply),
+        messages=[row.messages[0], {"role": "assistant", "content": "<|im_start|>42"}],
+    )
+
+    def verl(data_source, solution_str, ground_truth, extra_info=None):
+        return float(solution_str)
+
+    run_dir = RunDir(stored.run_dir)
+    with read_run(run_dir) as view, asyncio.Runner() as loop:
+        assert Rescorer(verl, view.config(), run_dir.checkpoint(0), loop).grade([row]) == [42]
 
 
 def test_a_grade_that_fails_is_counted_and_is_not_a_zero(replay):
