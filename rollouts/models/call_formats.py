@@ -196,6 +196,14 @@ def _function(name: str, tools: Sequence[Any]) -> Any:
     return next((each["function"] for each in tools if each["function"]["name"] == name), {})
 
 
+def is_as_offered(call: Call, tools: Sequence[Any]) -> bool:
+    """Whether the call is of one of the tools, with every argument that it requires."""
+    function = _function(call.name, tools)
+    required = (function.get("parameters") or {}).get("required")
+    names = map(str, required if isinstance(required, list) else ())
+    return bool(function) and json.loads(call.arguments).keys() >= set(names)
+
+
 def _schemas(name: str, tools: Sequence[Any]) -> Mapping[str, Any]:
     """The JSON schemas of the named tool's parameters, by parameter name."""
     return (_function(name, tools).get("parameters") or {}).get("properties") or {}

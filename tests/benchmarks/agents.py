@@ -8,6 +8,7 @@ It needs `make install-slow`. It exits with 1 if a stored token is lost, or a ru
 import subprocess
 import sys
 import time
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from tests.packages.test_real_packages import AGENTS, VERIFIERS, in_its_environm
 from tests.project import ROOT, Project
 
 AGENT_NAMES = ("mini_swe_agent", "openai_agents", "anthropic")
+TOKENS_AT_KILL = 60
 SETTINGS = ("schedule.policy=sync", "sampling.max_turns=3")
 # A small model solves few of these tasks, and equal rewards would make no update. So the baseline
 # is a constant.
@@ -58,7 +60,7 @@ def run(name, folder):
         advantage = f"train.advantage={folder}/baseline.py:advantage"
         command = project.run_command(*SETTINGS, advantage, *settings_of(name, folder, stack))
         driver = psutil.Popen(command, stdout=subprocess.DEVNULL)
-        project.until(driver, lambda status: status["sampled_tokens"] > 0)
+        project.until(driver, lambda status: status["sampled_tokens"] >= TOKENS_AT_KILL)
         kill([driver, *driver.children(recursive=True)])
         driver.wait()
         time.sleep(1)
@@ -71,8 +73,8 @@ def run(name, folder):
     status = project.status()
     print(
         f"| {name} | {sum(map(len, before.values()))} | {lost} | {status['ledger']['trained']} | "
-        f"{status['ledger']['failed']} | {status['version']} | {status['stop_reasons']} | "
-        f"{[len(e.segment_starts) for e in rows]} | {[e.notes for e in rows if e.notes]}",
+        f"{status['ledger']['failed']} | {status['version']} | "
+        f"{Counter(note for each in rows for note in each.notes or ()) or ''}",
         flush=True,
     )
     return not lost and status["version"] == 1
@@ -81,7 +83,8 @@ def run(name, folder):
 if __name__ == "__main__":
     names = sys.argv[2:] or [*AGENT_NAMES, "harbor", "openenv", "verifiers", "mcp"]
     print(
-        "| example | tokens at the kill | trajectories that lost any | trained | failed | version |"
+        "| example | tokens at the kill | trajectories that lost any | trained | failed |",
+        "version | notes |",
     )
     results = [run(each, Path(sys.argv[1], each).resolve()) for each in names]
     sys.exit(not all(results))

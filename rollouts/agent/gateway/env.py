@@ -20,11 +20,14 @@ from rollouts.agent.gateway.wire import ChatRequest, ChatResponse
 from rollouts.agent.tools.format import ToolFormat
 from rollouts.agent.transcript import Transcript
 from rollouts.config.schema import Config
-from rollouts.models.call_formats import MalformedCallError
+from rollouts.models.call_formats import MalformedCallError, is_as_offered
 from rollouts.types.actions import Action, Grade
 from rollouts.types.messages import Message
 from rollouts.types.pieces import Piece
 from rollouts.types.tasks import EnvError, FinalError
+
+_BY_SIGNAL = 128
+"""The sandbox gives a signal's number above this, as a shell does."""
 
 
 class OutsideAgent:
@@ -46,6 +49,8 @@ class OutsideAgent:
         self._last: Turn | None = None  # the last that was answered
         self._limit: StopReason | None = None
         self._is_context_full = False
+        self._flaw = ""  # of the last reply
+        self._note = ""
         self._held: list[PendingRequest] = []  # those that came after the limit
 
     async def play(self, conversation: Conversation, pieces: list[Piece]) -> StopReason:
@@ -96,13 +101,18 @@ class OutsideAgent:
         return self._limit
 
     def _check_exit(self, status: int) -> None:
-        """At a limit any status is fine."""
-        is_at_limit = self._limit or self._is_context_full
-        if status and not is_at_limit:
+        """Any status is fine at a limit, and any but a signal's after a flawed reply.
+
+        That is the model's doing. As a failure it would never be trained against.
+        """
+        if self._flaw and 0 < status < _BY_SIGNAL:
+            self._note = f"the agent exited with {status} after a reply that {self._flaw}"
+        is_excused = self._limit or self._is_context_full or self._note
+        if status and not is_excused:
             raise EnvError(f"the agent exited with {status}{self._agent.log_tail()}")
         if not self._turns:
             raise EnvError(f"the agent ended without a request{self._agent.log_tail()}")
-        if self._weight is not None and not is_at_limit and self._agent.reward() is None:
+        if self._weight is not None and not is_excused and self._agent.reward() is None:
             raise FinalError(
                 "no reward: the agent wrote none to the file that ROLLOVER_REWARD names"
             )
@@ -144,7 +154,9 @@ class OutsideAgent:
         self._tree.note_reply(question, shown, turn)
         is_cut = turn.action.is_cut and not answer.stop
         self._transcript.add([answer.message], replace(turn.action, is_cut=is_cut))
-        self._last = turn
+        self._last, self._flaw = turn, "was cut off" * is_cut
+        if not all(is_as_offered(each, question.tools) for each in answer.message.calls):
+            self._flaw = "called an unknown tool, or left out an argument"
         asked.answer.set_result(answer)
 
     def _response(self, question: ChatRequest, action: Action, name: str) -> ChatResponse:
@@ -180,6 +192,5 @@ class OutsideAgent:
             conversation.add(self._tree.completion(turn, Grade()))
         turns[-1].reward = (weight or 0.0) * (paid or 0.0) - conversation.reward
         last, has_exited = self._tree.completion(turns[-1], grade), stop is StopReason.TERMINATED
-        conversation.add(
-            replace(last, observation=unseen, terminated=has_exited, note=self._tree.note)
-        )
+        note = "; ".join(filter(None, [self._tree.note, self._note]))
+        conversation.add(replace(last, observation=unseen, terminated=has_exited, note=note))

@@ -116,6 +116,28 @@ async def test_an_agent_s_failure_is_the_attempt_s(tmp_path, code, reason, retry
     assert (reason in result.reason, result.retryable) == (True, retryable)
 
 
+@pytest.mark.parametrize(
+    ("reply", "end", "note"),
+    [
+        ("x" * 200, "exit(1)", "with 1 after a reply that was cut off"),
+        (call("halve", n=1), "exit(2)", "with 2 after a reply that called an unknown tool"),
+        (call("double", m=1), "exit(1)", "left out an argument"),
+        (call("double", n=1), "exit(1)", None),
+        ("x" * 200, "os.kill(os.getpid(), 9)", None),
+    ],
+    ids=["cut", "unknown", "no argument", "sound", "killed"],
+)
+async def test_an_agent_that_gives_up_at_a_flawed_reply_is_graded(tmp_path, reply, end, note):
+    schema = {"type": "object", "required": ["n"]}
+    tools = [{"type": "function", "function": {"name": "double", "parameters": schema}}]
+    async with agent(tmp_path, f"ask('1', tools={tools}, max_tokens=150); {end}") as p:
+        played = await p.play({}, [reply])
+    if note:
+        assert played.result.reward == 0 and note in played.pieces[-1].note
+    else:
+        assert "the agent exited with" in played.result.reason
+
+
 async def test_at_a_limit_the_agent_and_its_children_are_ended(tmp_path):
     code = "os.system('sleep 733 &')\nwhile True: ask('1'); earn(1)"
     async with agent(tmp_path, code, "sampling.max_turns=2") as p:
