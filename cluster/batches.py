@@ -5,15 +5,15 @@ holds no transaction open when it does.
 """
 
 import asyncio
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from msgspec.structs import replace
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from cluster.actors.trainer import Parcels
+from cluster.actors.trainer import Parcels, ScoreParcels
 from cluster.nodes import this_node
 from rollouts.base.mailbox import Mailbox
 from rollouts.config.schema import Config
@@ -33,6 +33,8 @@ from rollouts.store.trajectories import batches_of
 from rollouts.trainer.shares import added_tokens, shares_of
 from rollouts.types.examples import Example, ScoreRequest, Segment
 from rollouts.types.trajectory import Batch
+
+T = TypeVar("T")
 
 PARCEL_TOKENS = 200_000
 """A share travels in objects of about this many tokens, each of which is copied in milliseconds."""
@@ -73,7 +75,7 @@ class BatchReader:
             await asyncio.sleep(0)
         return examples, score_requests
 
-    async def batch(self, command: StartUpdate, scored: Mapping[int, list[float]]) -> Batch:
+    async def batch(self, command: StartUpdate, scored: Mapping[int, bytes]) -> Batch:
         """The batch as a user's own trainer gets it."""
         rows = []
         for member in command.members:
@@ -112,15 +114,27 @@ async def put_shares(
     for tokens in added_tokens(examples):
         work.append(tokens)
         await asyncio.sleep(0)
-    return [await _put(share) for share in shares_of(examples, work, ranks, minibatches)]
+    return [await _put(share, share) for share in shares_of(examples, work, ranks, minibatches)]
 
 
-async def _put(examples: Sequence[Example]) -> Parcels:
-    parcels: Parcels = []
+async def put_score_requests(
+    requests: Mapping[Segment, ScoreRequest], ranks: int
+) -> list[ScoreParcels]:
+    """Each teacher's requests go to one rank, so that no other loads it."""
+    shares = [
+        [(key, each) for key, each in requests.items() if each.teacher % ranks == rank]
+        for rank in range(ranks)
+    ]
+    return [await _put(share, [each.example for _, each in share]) for share in shares]
+
+
+async def _put(items: Sequence[T], examples: Sequence[Example]) -> list[Awaitable[list[T]]]:
+    """Each item is about as large as the example at its place."""
+    parcels: list[Awaitable[list[T]]] = []
     start = tokens = 0
     for end, example in enumerate(examples, 1):
         tokens += len(example.token_ids)
         if tokens >= PARCEL_TOKENS or end == len(examples):
-            parcels.append(await asyncio.to_thread(ray.put, [*examples[start:end]]))
+            parcels.append(await asyncio.to_thread(ray.put, [*items[start:end]]))
             start, tokens = end, 0
     return parcels

@@ -7,7 +7,7 @@ So any trainer can do any job, and each trajectory affects the weights exactly o
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from cluster.actors.trainer import Parcels
-from cluster.batches import BatchReader, committed_examples, put_shares
+from cluster.batches import BatchReader, committed_examples, put_score_requests, put_shares
 from cluster.checkpointing import Checkpoints
 from cluster.context import Dispatch, DriverContext
 from cluster.feed import TaskFeed
@@ -34,6 +34,7 @@ from rollouts.driver.metrics.scalars import detailed_scalars, run_scalars, updat
 from rollouts.driver.trainer_link import RunStanding
 from rollouts.models.files import copy_model, require_weights, shard_file
 from rollouts.scheduler.commands import StartUpdate
+from rollouts.store.batch import scores_by_trajectory
 from rollouts.store.stored_config import settings_of
 from rollouts.trainer.cold_start.batches import SftBatches
 from rollouts.trainer.micro_batches import MicroBatches, OutOfMemory
@@ -137,9 +138,7 @@ class Training:
         coordinator, train = context.coordinator, context.config.train
         examples, score_requests = await self.batches.examples(command)
         scores = await self._score(score_requests) if score_requests else {}
-        scored: dict[int, list[float]] = {}
-        for (trajectory, _), logprobs in sorted(scores.items()):
-            scored.setdefault(trajectory, []).extend(logprobs)
+        scored = scores_by_trajectory(scores)
         context.progress.activity = f"training on {len(command.members)} trajectories"
         if context.own_trainer:
             prepared_s = time.monotonic() - began
@@ -227,7 +226,7 @@ class Training:
         to_checkpoint = ranks if is_due and context.published.is_used else None
         return _Step(metrics, ended - began, threads, tokens, to_checkpoint)
 
-    async def _offer(self, command: StartUpdate, scored: Mapping[int, list[float]]) -> float:
+    async def _offer(self, command: StartUpdate, scored: Mapping[int, bytes]) -> float:
         context, began = self._context, time.monotonic()
         assert context.own_trainer
         batch = await self.batches.batch(command, scored)
@@ -238,20 +237,14 @@ class Training:
 
     async def _score(
         self, score_requests: Mapping[Segment, ScoreRequest]
-    ) -> dict[Segment, list[float]]:
-        """Gets the teachers' log-probabilities. Each teacher is only ever loaded on one rank."""
+    ) -> dict[Segment, Sequence[float]]:
         self._context.progress.activity = f"teachers score {len(score_requests)} contexts"
+        shares = await put_score_requests(score_requests, self._context.config.trainer_ranks)
 
-        async def job(ranks: RankActors) -> list[dict[Segment, list[float]]]:
-            size = len(ranks.members)
+        async def job(ranks: RankActors) -> list[dict[Segment, Sequence[float]]]:
             return await ranks.each(
                 lambda rank, actor, slot: actor.score.remote(
-                    {
-                        key: each
-                        for key, each in score_requests.items()
-                        if each.teacher % size == rank
-                    },
-                    self._teachers(slot, weights=True),
+                    shares[rank], self._teachers(slot, weights=True)
                 )
             )
 

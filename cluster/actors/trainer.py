@@ -3,9 +3,11 @@
 import asyncio
 import gc
 import time
+from array import array
 from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import AsyncExitStack, nullcontext
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec.structs import replace
 from ray.util import get_node_ip_address
@@ -24,6 +26,8 @@ from rollouts.types.memory_plan import MemoryPlan
 
 Parcels = list[Awaitable[list[Example]]]
 """References to the objects that together hold one rank's share of a batch."""
+ScoreParcels = list[Awaitable[list[tuple[Segment, ScoreRequest]]]]
+T = TypeVar("T")
 
 
 class TrainerActor:
@@ -85,16 +89,16 @@ class TrainerActor:
         )
 
     async def score(
-        self, score_requests: Mapping[Segment, ScoreRequest], teachers: Mapping[int, RemoteDir]
-    ) -> dict[Segment, list[float]]:
+        self, requests: ScoreParcels, teachers: Mapping[int, RemoteDir]
+    ) -> dict[Segment, Sequence[float]]:
         from rollouts.models.loading import empty_caches
 
         scores = await self._teachers.score(
-            score_requests, lambda number: fetched(teachers[number])
+            dict(await _fetched_share(requests)), lambda number: fetched(teachers[number])
         )
         if self._config.train.kind == "own":
             empty_caches()
-        return scores
+        return {key: array("f", each) for key, each in scores.items()}
 
     async def load(
         self,
@@ -222,5 +226,5 @@ class TrainerActor:
         return notices
 
 
-async def _fetched_share(parcels: Parcels) -> list[Example]:
-    return [example for parcel in await asyncio.gather(*parcels) for example in parcel]
+async def _fetched_share(parcels: list[Awaitable[list[T]]]) -> list[T]:
+    return [each for parcel in await asyncio.gather(*parcels) for each in parcel]

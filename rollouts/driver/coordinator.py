@@ -188,7 +188,7 @@ class Coordinator:
         metrics: StepMetrics,
         train_s: float,
         threads: int,
-        teacher_logprobs: Mapping[int, list[float]] | None = None,
+        teacher_logprobs: Mapping[int, bytes] | None = None,
         micro_batch_tokens: int | None = None,
         is_saved: bool = False,
     ) -> tuple[UpdateRecord, list[Command]]:

@@ -70,7 +70,7 @@ def record_reward(
     )
 
 
-def record_teacher_logprobs(edit: Edit, teacher_logprobs: Mapping[int, list[float]]) -> None:
+def record_teacher_logprobs(edit: Edit, teacher_logprobs: Mapping[int, bytes]) -> None:
     for trajectory, logprobs in teacher_logprobs.items():
         _change(edit, trajectory, teacher_logprobs=logprobs)
 

@@ -4,6 +4,8 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 from msgspec.structs import replace
@@ -98,6 +100,14 @@ def score_requests_of(
     return score_requests
 
 
+def scores_by_trajectory(scores: Mapping[Segment, Sequence[float]]) -> dict[int, bytes]:
+    """Joins the teachers' log-probabilities of each trajectory's segments, as a record has them."""
+    return {
+        trajectory: b"".join(np.asarray(scores[each], "<f4").tobytes() for each in segments)
+        for trajectory, segments in groupby(sorted(scores), key=itemgetter(0))
+    }
+
+
 def segment_examples(row: Trajectory, oldest_version: int = 0) -> list[Example]:
     """Returns an example for each segment of a row with a token of `oldest_version` or later."""
     examples = []
@@ -137,7 +147,7 @@ def examples_again(
     return [each for each in examples if each.targets]
 
 
-def batch_of(view: View, update: StartUpdate, taught: Mapping[int, list[float]]) -> Batch:
+def batch_of(view: View, update: StartUpdate, taught: Mapping[int, bytes]) -> Batch:
     """Builds an update's batch. Its rows are still pending, but have their final loss masks."""
     trajectories, max_context = [], view.status().max_context
     for member in update.members:
@@ -146,7 +156,7 @@ def batch_of(view: View, update: StartUpdate, taught: Mapping[int, list[float]])
             trained_at=update.version,
             oldest_in_loss=update.oldest_version if member.in_loss else None,
             max_context=max_context,
-            teacher_logprobs=taught.get(member.trajectory, []),
+            teacher_logprobs=taught.get(member.trajectory, b""),
         )
         row = stored_row(view, member.trajectory, record)
         trajectories.append(Trajectory(**decoded(row)))

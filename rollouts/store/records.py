@@ -77,8 +77,9 @@ class TrajectoryRecord(Struct, kw_only=True):
     """Once trained: the oldest version whose tokens were in the loss."""
     max_context: int = 0
     """Once trained: how many tokens of each segment could be in the loss. 0 means no limit."""
-    teacher_logprobs: list[float] = []
-    """Once distilled: the teacher's log-probability of each token in the loss."""
+    teacher_logprobs: bytes | list[float] = b""
+    """Once distilled: the teacher's log-probability of each token in the loss. They are written as
+    little-endian float32, and a store may also have them as a list."""
     judgement: str | None = None
     """As JSON: its group's rubric, and the comparisons that it was in."""
     reward_code: str | None = None

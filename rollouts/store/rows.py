@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, pairwise
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from msgspec import to_builtins
 
@@ -125,7 +126,8 @@ def stored_row(view: View, trajectory: int, record: TrajectoryRecord) -> dict[st
         grading.function_parts if record.function_parts is None else record.function_parts
     )
     parts = grading.parts | of_functions
-    taught = iter(record.teacher_logprobs)
+    scores = record.teacher_logprobs
+    taught = iter(np.frombuffer(scores, "<f4").tolist() if isinstance(scores, bytes) else scores)
     return content | {
         "trajectory_id": f"t{trajectory}",
         "group_id": f"g{record.group}",

@@ -8,6 +8,8 @@ import sys
 import msgspec
 import pyarrow.parquet as pq
 import pytest
+from msgspec import msgpack
+from msgspec.structs import replace
 
 from rollouts.analysis.replay.decisions import replay
 from rollouts.analysis.replay.story import story
@@ -15,10 +17,12 @@ from rollouts.analysis.status import status_json, status_text
 from rollouts.base.errors import InputError, RunError
 from rollouts.scheduler import commands
 from rollouts.simulator.recorded import read_recording
+from rollouts.store.batch import scores_by_trajectory
 from rollouts.store.claims import claim_new, has_driver
 from rollouts.store.database import open_database
 from rollouts.store.export import export
 from rollouts.store.records import JournalEntry, RunState, Timings
+from rollouts.store.rows import stored_row
 from rollouts.store.run_dir import RunDir
 from rollouts.store.tables import key
 from rollouts.store.writer import create_store
@@ -215,3 +219,13 @@ def test_pruning_keeps_the_first_checkpoint_and_the_newest_committed_ones(tmp_pa
     run_dir.prune(5, keep=2)
     run_dir.remove_uncommitted(5, parts=0)
     assert sorted(path.name for path in run_dir.checkpoints.iterdir()) == ["v0", "v4", "v5"]
+
+
+@pytest.mark.parametrize("stored_as", [[-0.25], scores_by_trajectory({(0, 0): [-0.25]})[0]])
+def test_a_teacher_s_scores_are_read_from_either_form(tmp_path, stored_as):
+    with new_store(tmp_path) as store:
+        Feeder(store).sample(0)
+        with store.view() as view:
+            record = replace(view.trajectory(0), oldest_in_loss=0, teacher_logprobs=stored_as)
+            record = msgpack.decode(msgpack.encode(record), type=type(record))
+            assert stored_row(view, 0, record)["teacher_logprobs"] == [None, None, -0.25]

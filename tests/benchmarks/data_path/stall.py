@@ -3,23 +3,29 @@
     python -m tests.benchmarks.data_path.stall FOLDER
 
 The store, the coordinator and Ray are real. The trajectories are random, and nothing trains them.
+A teacher is a Ray task that gives back the sampler's log-probabilities.
 """
 
 import asyncio
 import random
 import sys
 import time
+from array import array
+from itertools import chain, product
 from pathlib import Path
 
+import ray
 from msgspec.structs import replace
 
-from cluster.batches import BatchReader, put_shares
+from cluster.batches import BatchReader, put_score_requests, put_shares
 from cluster.connection import private_ray
 from cluster.run import short_collections
 from rollouts.agent.reports import PieceAdded
+from rollouts.config.schema import TeacherConfig
 from rollouts.driver.coordinator import Coordinator
 from rollouts.scheduler import commands, events
 from rollouts.scheduler.config import ScheduleConfig
+from rollouts.store.batch import scores_by_trajectory
 from rollouts.trainer.packing import pack
 from rollouts.types.pieces import Prompted, Sampled, Stepped
 from rollouts.types.tasks import Task
@@ -60,16 +66,30 @@ async def timed(name, work):
     return task.result()
 
 
-async def measure(folder, trajectories):
+@ray.remote(num_cpus=0)
+def teacher(parcels):
+    requests = chain.from_iterable(ray.get(parcels))
+    return {key: array("f", each.example.logprobs) for key, each in requests}
+
+
+async def scored_by_teachers(requests):
+    [parcels] = await put_score_requests(requests, 1)
+    return scores_by_trajectory(await teacher.remote(parcels))
+
+
+async def measure(folder, trajectories, distils):
     schedule = ScheduleConfig(groups_per_update=trajectories // GROUP_SIZE, group_size=GROUP_SIZE)
     config = replace(CONFIG, schedule=schedule)
+    if distils:
+        tasks = (replace(config.tasks[0], domain="all"),)
+        config = replace(config, tasks=tasks, teachers=(TeacherConfig(domain="all", model="m"),))
     with new_store(folder, config) as store:
         command = fill(coordinator := Coordinator(config, store), trajectories)
 
         async def commit():
-            coordinator.update_finished(command, METRICS, 0.0, 1)
+            coordinator.update_finished(command, METRICS, 0.0, 1, scored)
 
-        print(f"{trajectories:,} trajectories")
+        print(f"{trajectories:,} trajectories{', distilled' * distils}")
         reader = BatchReader(coordinator, config)
 
         async def read_ahead():
@@ -81,9 +101,10 @@ async def measure(folder, trajectories):
             reading.cancel()
 
         await timed("read, before the update", read_ahead())
-        by_segment, _ = await timed("select the targets", reader.examples(command))
+        by_segment, requests = await timed("select the targets", reader.examples(command))
         examples = [*by_segment.values()]
         assert sum(len(each.token_ids) for each in examples) == TOKENS
+        scored = await timed("score", scored_by_teachers(requests)) if distils else {}
         await timed("send", put_shares(examples, RANKS))
         await timed("commit", commit())
         await timed("archive", coordinator.archive())
@@ -94,6 +115,6 @@ async def measure(folder, trajectories):
 
 if __name__ == "__main__":
     with private_ray(), short_collections():
-        for count in (80, 400, 2000):
-            (folder := Path(sys.argv[1], str(count))).mkdir(parents=True)
-            asyncio.run(measure(folder, count))
+        for count, distils in product((80, 400, 2000), (False, True)):
+            (folder := Path(sys.argv[1], f"{count}, {distils}")).mkdir(parents=True)
+            asyncio.run(measure(folder, count, distils))
