@@ -55,6 +55,9 @@ def quantities(text: str) -> list[Quantity]:
 
 def _parameters(signature: re.Match[str]) -> list[Quantity]:
     """Count a signature's parameters. Empty if it is variadic or its commas are ambiguous."""
+    name = re.findall(r"\w+(?=\()", signature[0])[0]
+    if not signature["list"] and re.search(rf"\b{name} ?\([^)]", signature.string):
+        return []  # a heading's "f()" only says that f is a function
     listed = re.sub(r"'[^']*'|\"[^\"]*\"", "x", signature["list"])
     if re.search(r"[][(){}<>…]|\.\.\.|(?:^|, )\*\*?\w", listed):
         return []

@@ -1,9 +1,10 @@
 """Writes tasks that compare or add up facts from several pages."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from decimal import Decimal
-from functools import cache
+from functools import cache, partial
 from itertools import combinations
 
 from rollouts.envs.synthesized.browsing import RESULTS, SCREEN_CHARS, results
@@ -11,6 +12,7 @@ from rollouts.envs.synthesized.library import own_text, targets
 from rollouts.types.synthesized import SynthesizedRow
 from synth.graph.quantities import (
     DEFAULT,
+    IN_PROSE,
     PARAMETERS,
     VERSION_ADDED,
     VERSION_DEPRECATED,
@@ -20,11 +22,14 @@ from synth.graph.quantities import (
 from synth.site import Site
 from synth.tasks import gates
 from synth.tasks.gates import Gate, RejectedError, require
+from synth.tasks.traits import FUNCTION_WORDS, traits_of
 from synth.tasks.writer import TaskDraft, TaskOrder, listed, sources, spoken_alike
 
 MAX_ENTRY_CHARS = 4 * SCREEN_CHARS
 CANDIDATES = (3, 4, 4, 5, 5)
 TRIES = 40
+ENOUGH_FACTS = 30
+"""Where so many entries state another fact, their numbers of parameters are not compared."""
 
 _QUESTIONS = {
     VERSION_ADDED: {
@@ -67,16 +72,27 @@ class Facts:
     """The quantities that a site states, indexed by concept and by each concept's ancestors."""
 
     def __init__(self, site: Site) -> None:
-        self._site = site
+        self._site, self._marks = site, cache(partial(_marks, site))
         self.of: dict[int, list[Quantity]] = {}
         self._holders: dict[tuple[str, str, int], list[tuple[int, Quantity]]] = defaultdict(list)
         for number, concept in enumerate(site.graph.concepts):
             stated = {e.text.replace("\n", ": ") for e in concept.facts if e.kind == "quantity"}
             if stated and site.is_nameable(number) and len(concept.text) <= MAX_ENTRY_CHARS:
-                self.of[number] = [e for e in quantities(concept.text) if e.text in stated]
+                # A section's default is that of something in it.
+                self.of[number] = [
+                    each
+                    for each in quantities(concept.text)
+                    if each.text in stated
+                    and (each.attribute, concept.kind) != (DEFAULT, "section")
+                ]
                 for each in self.of[number]:
                     for ancestor in site.graph.lineage(number):
                         self._holders[each.attribute, each.unit, ancestor].append((number, each))
+
+    def leave_out_parameters(self) -> None:
+        others = {n: [e for e in own if e.attribute != PARAMETERS] for n, own in self.of.items()}
+        if sum(map(bool, others.values())) >= ENOUGH_FACTS:
+            self.of = {number: own for number, own in others.items() if own}
 
     def draft(self, order: TaskOrder, forms: list[str]) -> TaskDraft:
         site, rng = self._site, order.rng
@@ -128,6 +144,8 @@ class Facts:
         held = {order.subject: own}
         for ancestor in site.graph.lineage(order.subject):
             near = self._holders[own.attribute, own.unit, ancestor]
+            if not own.unit and own.attribute in IN_PROSE:  # or they would have nothing in common
+                near = [e for e in near if self._marks(e[0]) & self._marks(order.subject)]
             for number, other in order.rng.sample(near, min(TRIES, len(near))):
                 fits = {"least": other.value > own.value, "most": other.value < own.value}
                 is_apart = all(
@@ -143,6 +161,14 @@ class Facts:
         return held
 
 
+def _marks(site: Site, number: int) -> set[tuple[str, str]]:
+    """Two entries share one if they are of a kind, and have a word of their names in common."""
+    entry = site.library.entries[number]
+    noun, words = traits_of(entry.title, entry.text).noun, re.split(r"[\W_]+", entry.title.lower())
+    kind = noun.rpartition(" ")[2]
+    return {(kind, e) for e in words if len(e) > 2 and not re.fullmatch(FUNCTION_WORDS, e)}
+
+
 def answer_of(form: str, values: dict[str, tuple[Decimal, ...]]) -> str:
     if form == "total":
         return f"{sum((value[0] for value in values.values()), Decimal()).normalize():f}"
@@ -153,6 +179,7 @@ def answer_of(form: str, values: dict[str, tuple[Decimal, ...]]) -> str:
 class CompareWriter:
     def __init__(self, site: Site) -> None:
         self._facts = Facts(site)
+        self._facts.leave_out_parameters()
 
     def subjects(self) -> Iterable[int]:
         return self._facts.of

@@ -16,10 +16,9 @@ from synth.site import Site, Split
 
 DEFAULT_TYPES: dict[TaskType, float] = {
     "search": 20,
-    "bridge": 52,
+    "bridge": 57,
     "browse": 5,
     "compare": 13,
-    "aggregate": 5,
     "repair": 5,
 }
 WRITTEN_WEIGHT = 25
@@ -75,10 +74,25 @@ def _takes(types: Iterable[TaskType], hops: Mapping[str, float]) -> bool:
     return any(e in _POSSIBLE_HOPS or (e in _SHORT_HOPS and short_hops(e, hops)) for e in types)
 
 
-def by_supply(cell: Cell) -> Cell:
-    """A cell of the default mix. A site with few bridges gets fewer, or a run would repeat them."""
-    supply = len(cell.subjects) / FULL_BRIDGE_SUBJECTS if cell.type == "bridge" else 1
-    return cell._replace(weight=cell.weight * min(1, supply))
+def by_supply(cells: list[Cell]) -> list[Cell]:
+    """The default mix's cells. A site with few bridges gets fewer, or a run would repeat them."""
+    kept = [
+        each._replace(weight=each.weight * min(1, len(each.subjects) / FULL_BRIDGE_SUBJECTS))
+        if each.type == "bridge"
+        else each
+        for each in cells
+    ]
+    return filled_by_search(kept, sum(each.weight for each in cells))
+
+
+def filled_by_search(cells: list[Cell], total: float) -> list[Cell]:
+    """Gives `search`, which is plentiful, the weight that is missing, so no other type grows."""
+    own = sum(each.weight for each in cells if each.type == "search")
+    missing = total - sum(each.weight for each in cells)
+    return [
+        e._replace(weight=e.weight * (1 + missing / own)) if e.type == "search" and own else e
+        for e in cells
+    ]
 
 
 def cells_of(

@@ -1,51 +1,69 @@
-"""Writes one-hop search tasks: find the concept that a sentence describes."""
+"""Writes one-hop search tasks: find the entry that a definition, or an opening sentence, fits."""
 
 import re
 from collections.abc import Iterable
+from functools import cache
 
 from rollouts.types.synthesized import SynthesizedRow
-from synth.graph.concepts import Concept
 from synth.site import Site, first_sentence
+from synth.tasks.definitions import Definition, definition_of
 from synth.tasks.gates import Gate, keep_answer_out, require
+from synth.tasks.traits import has_synonyms, traits_of
 from synth.tasks.writer import TaskDraft, TaskOrder, sources
 
 CLUE_WORDS = range(5, 31)
+ENOUGH_DEFINITIONS = 500
+"""A site with fewer is also asked about the opening sentences of its other entries."""
 
-_DESCRIBED: tuple[str, ...] = (
-    "Which {noun} does {home} describe as “{clue}”?",
-    "I remember that one {noun} in {home} begins “{clue}”. What is it called?",
-    "What is the name of the {noun} in {home} whose description begins “{clue}”?",
+_QUESTIONS = {
+    "does": (
+        "In {home}, {which} {clue}?",
+        "I am looking in {home} for the {noun} that {clue}. What is it called?",
+    ),
+    "to do": (
+        "In {home}, {which} is used to {clue}?",
+        "I need something to {clue}. According to {home}, {which} does that?",
+    ),
+    "is": ("Which {noun} does {home} describe as {clue}?",),
+    "is a": ("What does {home} call {clue}?", "In {home}, what is the name for {clue}?"),
+    "begins": (
+        "I remember that one {noun} in {home} begins {clue}. What is it called?",
+        "What is the name of the {noun} in {home} whose description begins {clue}?",
+    ),
+}
+_LEANS_ON_CONTEXT = re.compile(
+    r"^(?:\(|(?:See|Like|Same|Similar|Also|However|For example|Note|If so)\b)|[“”]|:$|\bby [A-Z]$"
 )
-_DOES = (
-    "According to {home}, what “{clue}”?",
-    "I am looking in {home} for the {noun} that “{clue}”. What is it called?",
-)
-_LEANS_ON_CONTEXT = re.compile(r"\(|(See|Like|Same|Similar|Also|However|For example|Note|If so)\b")
 
 
 class SearchWriter:
     def __init__(self, site: Site) -> None:
         self._site = site
+        self._definition = cache(lambda number: definition_of(site, number))
 
     def subjects(self) -> Iterable[int]:
         concepts = enumerate(self._site.graph.concepts)
-        return (n for n, each in concepts if each.definition and self._site.is_nameable(n))
+        named = [
+            number
+            for number, each in concepts
+            if each.definition and self._site.is_nameable(number) and not has_synonyms(each.text)
+        ]
+        defined = [each for each in named if self._definition(each)]
+        return defined if len(defined) >= ENOUGH_DEFINITIONS else named
 
     async def write(self, order: TaskOrder) -> TaskDraft:
         site, number = self._site, order.subject
-        concept = site.graph.concepts[number]
-        clue, forms = first_sentence(concept).removesuffix("."), _DESCRIBED
-        own = rf"(?:The |An? )?{re.escape(concept.name)}(?:\(\))?(?: (?:module|function|command))?"
-        if said := re.match(rf"{own}(?: [—–-] (.*)| ([a-z]{{2,}}s\b.*))", clue, re.I):  # noqa: RUF001
-            clue, forms = (said[1], forms) if said[1] else (said[2], _DOES)
-        is_cut = said is None and concept.kind != "term" and clue == first_sentence(concept)
-        is_whole = not (
-            is_cut or _LEANS_ON_CONTEXT.match(clue) or re.search(r"[“”]|:$|\bby [A-Z]$", clue)
-        )
-        require(is_whole and len(clue.split()) in CLUE_WORDS, Gate.NO_MATERIAL)
+        concept, definition = site.graph.concepts[number], self._definition(number)
+        clue = definition.words if definition else self._opening(number)
+        require(len(clue.split()) in CLUE_WORDS, Gate.NO_MATERIAL)
         require(site.library.count(clue) == 1, Gate.ONE_ANSWER)
-        form = order.rng.choice(forms)
-        prompt = form.format(noun=_noun(concept), home=site.home(number), clue=clue)
+        noun = self._noun(number, definition)
+        prompt = order.rng.choice(_QUESTIONS[_form(definition)]).format(
+            noun=noun or "entry",
+            which=f"which {noun}" if noun else "what",
+            home=site.home(number),
+            clue=definition.quoted if definition else f"“{clue}”",
+        )
         keep_answer_out(prompt, concept.name)
         row = SynthesizedRow(
             type="search",
@@ -57,11 +75,22 @@ class SearchWriter:
         )
         return TaskDraft(row, site.bundle)
 
+    def _opening(self, number: int) -> str:
+        concept = self._site.graph.concepts[number]
+        clue = (sentence := first_sentence(concept)).removesuffix(".")
+        is_whole = concept.kind == "term" or clue != sentence
+        require(is_whole and not _LEANS_ON_CONTEXT.search(clue), Gate.NO_MATERIAL)
+        return clue
 
-def _noun(concept: Concept) -> str:
-    if concept.kind != "term":
-        return concept.kind
-    written = concept.text.partition("\n")[0]
-    if keyword := re.match("(class|exception|type|struct) ", written):
-        return keyword[1]
-    return "function" if re.search(r"\w\(", written) else "entry"
+    def _noun(self, number: int, definition: Definition | None) -> str:
+        entry, kind = self._site.library.entries[number], self._site.graph.concepts[number].kind
+        if definition or kind == "term":
+            return traits_of(entry.title, entry.text).noun
+        return kind
+
+
+def _form(definition: Definition | None) -> str:
+    if not definition:
+        return "begins"
+    is_thing = definition.has_article and not definition.words.lower().startswith("the name")
+    return "is a" if is_thing else definition.grammar

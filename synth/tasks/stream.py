@@ -30,7 +30,7 @@ from synth.tasks.browse import BrowseWriter
 from synth.tasks.compare import AggregateWriter, CompareWriter
 from synth.tasks.difficulty import Policy
 from synth.tasks.gates import Gate, Novelty, RejectedError, require
-from synth.tasks.mix import Cell, by_supply, cells_of, default_types
+from synth.tasks.mix import Cell, by_supply, cells_of, default_types, filled_by_search
 from synth.tasks.navigate import NavigateWriter
 from synth.tasks.repair import RepairWriter
 from synth.tasks.search import SearchWriter
@@ -109,7 +109,7 @@ class Stream:
         cells = cells_of(
             context.site, replace(mix, types=types), lambda e: context.writer(e).subjects(), part
         )
-        self._cells = list(cells if stated else map(by_supply, cells))
+        self._is_stated, self._cells = bool(stated), [*cells] if stated else by_supply([*cells])
         for kind in sorted(stated.keys() - {cell.type for cell in self._cells}):
             self.notices.append(f"The graph has nothing for {kind} tasks.")
 
@@ -141,19 +141,20 @@ class Stream:
         """Yield distinct tasks until none is left. A cell tries all subjects before repeating."""
         rng, novelty = Random(seed), defaultdict[TaskType, Novelty](Novelty)
         async with AsyncExitStack() as stack:
-            cells = [
-                (cell, await stack.enter_async_context(aclosing(tasks)))
-                for cell in self._cells
+            cells, total = [*self._cells], sum(cell.weight for cell in self._cells)
+            streams = [
+                await stack.enter_async_context(aclosing(tasks))
+                for cell in cells
                 for tasks in [self._tasks_of(cell, Random(rng.random()), novelty[cell.type])]
             ]
             while cells:
-                [place] = rng.choices(range(len(cells)), [cell.weight for cell, _ in cells])
-                cell, tasks = cells[place]
-                if made := await anext(tasks, None):
+                [place] = rng.choices(range(len(cells)), [cell.weight for cell in cells])
+                if made := await anext(streams[place], None):
                     yield made
                 else:
-                    del cells[place]
-                    self.ran_out[cell.name] = None
+                    del streams[place]
+                    self.ran_out[cells.pop(place).name] = None
+                    cells = cells if self._is_stated else filled_by_search(cells, total)
 
     async def _tasks_of(
         self, cell: Cell, rng: Random, novelty: Novelty

@@ -7,6 +7,7 @@ import pytest
 
 from rollouts.base.errors import InputError
 from synth.graph.naming import site_names
+from synth.tasks.mix import Cell, by_supply, filled_by_search
 from synth.tasks.relations import relations_of
 from synth.tasks.traits import has_synonyms, traits_of
 from tests.benchmarks.audit import audit
@@ -111,3 +112,30 @@ def test_an_entry_for_several_functions_is_told_from_one_with_several_signatures
 )
 def test_a_site_is_named_by_its_titles(titles, name):
     assert {*site_names({f"http://h/{path}": e for path, e in titles.items()}).values()} == {name}
+
+
+def test_the_weight_that_bridges_cannot_fill_goes_to_search_alone():
+    kinds = {"search": 20, "bridge": 60, "browse": 20}
+    cells = [Cell(kind, range(1, 2), weight, [0] * 50) for kind, weight in kinds.items()]
+    assert [each.weight for each in by_supply(cells)] == pytest.approx([74, 6, 20])
+    assert [each.weight for each in filled_by_search(cells[::2], 100)] == [80, 20]
+
+
+@pytest.mark.parametrize(
+    ("text", "asked"),
+    [
+        (
+            "A trainer with a wooden frame.",
+            "(call|is the name for) “a trainer with a wooden frame”",
+        ),
+        ("A trainer that was built by A. Maker.", None),
+    ],
+)
+def test_a_search_asks_for_the_name_of_what_is_defined(tmp_path, text, asked):
+    mix = {"types": {"search": 1}, "domains": {TRAINER: 1}}
+    if asked:
+        [row] = write(tmp_path, {TRAINER: text}, **mix)
+        assert re.search(asked, row["prompt"]) and row["answer"] == TRAINER
+    else:
+        with pytest.raises(InputError, match="no task of that mix"):
+            write(tmp_path, {TRAINER: text}, **mix)

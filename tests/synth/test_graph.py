@@ -70,6 +70,7 @@ def test_headings_and_definitions_become_concepts_with_their_own_text():
         ("<h2>History<span>[<a href='?edit'>edit</a>]</span></h2>", "History", ""),
         ("<h2><button>2.3 Tutorial - Testing</button></h2>", "Tutorial - Testing", ""),
         ("<h3>int size(a)</h3>Counts.<button>Copy</button>", "size", "int size(a)\nCounts."),
+        ("<dl><dt id=x>ON<br>OFF<dd>It holds.</dl>", "ON | OFF", "ON | OFF\nIt holds."),
         ("<dl><dt id=Oops>exception Oops<dd>It failed.</dl>", "Oops", "exception Oops\nIt failed."),
         ("<h2>Sums</h2><pre>>>> 1+1<br>2</pre>", "Sums", ">>> 1+1\n2"),
     ],
@@ -191,3 +192,8 @@ async def test_the_export_has_every_concept_and_the_place_of_every_fact(tmp_path
     texts = {row["url"]: row["text"] for row in tables["pages"]}
     assert len(tables["facts"]) > 1000
     assert all(texts[e["url"]][e["start"] : e["end"]] == e["text"] for e in tables["facts"])
+
+
+def test_a_heading_s_empty_parentheses_are_no_count_of_parameters():
+    assert quantities("key_id()\nkey_id(bytea) returns text") == []
+    assert [each.value for each in quantities("key_id()\nThe same as key_id().")] == [(0,)]

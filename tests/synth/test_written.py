@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from cluster.actors.synthesis import SynthesisActor
 from launch import main
+from rollouts.analysis.status import _writer as status_of_writer
 from rollouts.base.errors import InputError
 from rollouts.config.schema import Config
 from rollouts.config.sources.synthesized import GraphSource, MixConfig, WriterConfig
@@ -216,6 +217,18 @@ async def test_a_draw_never_waits_for_the_model_and_gets_its_tasks_once_it_recov
     later = [await actor.ready_task(0, seed, bundles) for seed in (*range(14), 13)]
     assert later[:10] == tasks and later[-1] == later[-2]
     assert "written" in {each.topic.split()[0] for each in later}
+
+
+async def test_draws_go_on_while_the_model_is_slow_and_status_says_so(graph):
+    may_answer, answer, bundles = threading.Event(), model(), graph.parent / "bundles"
+    with serve(lambda seen: may_answer.wait(60) and answer(seen)) as server:
+        actor = actor_of(graph, server.url, {"written": 9, "search": 1}, budget_tokens=3000)
+        tasks = [await actor.ready_task(0, seed, bundles) for seed in range(10)]
+        line = status_of_writer(await actor.writer_status(0))
+        may_answer.set()
+        assert (await until(actor, lambda e: "budget is spent" in e.problem)).kept
+    assert {each.topic.split()[0] for each in tasks} == {"search"}
+    assert line.startswith("0 of 0 drafts kept") and line.endswith("slower than the run")
 
 
 async def test_a_source_with_nothing_but_a_model_s_nonsense_has_no_task_and_says_why(graph):
