@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from rollouts.base.chat_api import ApiError, ChatApi, RefusedError
 from rollouts.base.errors import RunError
+from rollouts.types.reasoning import after_reasoning
 from rollouts.types.tasks import Environment
 from synth.tasks.gates import Gate, require
 from synth.tasks.solver import PASS_REWARD
@@ -73,4 +74,4 @@ class Policy:
                 return None
             raise RunError(f"{error}. Check --policy-url, --policy and {KEY_VARIABLE}.") from error
         self.counts["tokens"] += tokens
-        return text.rpartition("</think>")[2].partition("<think>")[0].strip()
+        return after_reasoning(text).strip()
