@@ -7,6 +7,8 @@ import subprocess
 from contextlib import contextmanager
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from rollouts.base.errors import InputError
 from rollouts.config.file import load_config
@@ -111,6 +113,19 @@ async def test_a_verifiers_environment_plays_and_grades_its_episode():
         assert (await p.play(row, [], played.added[:2])).result == played.result
 
 
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("1 / 0", "ZeroDivisionError"), ("float('nan')", "finite")]
+)
+async def test_a_verifiers_reward_that_breaks_fails_the_attempt(tmp_path, fault, reason):
+    text = (ROOT / "examples/verifiers/backwards.py").read_text()
+    (file := tmp_path / "backwards.py").write_text(text.replace(".ratio()", f".ratio() * {fault}"))
+    config = example(
+        "verifiers/run.toml", f"tasks.0.python={VERIFIERS}", f"tasks.0.verifiers={file}"
+    )
+    async with playing(config) as p:
+        assert reason in (await p.play(first_row(config), ["enots"])).result.reason
+
+
 def test_a_python_without_verifiers_is_refused_with_the_way_out():
     with pytest.raises(InputError, match=r"No module named 'verifiers'.*python -m venv"):
         read_task_files(example("verifiers/run.toml", "tasks.0.python=python"))
@@ -166,6 +181,29 @@ async def test_an_openenv_server_that_hangs_fails_the_attempt_with_that_reason(t
         async with playing(config := example("openenv/run.toml", url, "env.timeout_s=5")) as p:
             hung = (await p.play(seeded_row(config), [call("act", steps=-1)])).result
     assert "gave no answer in 5 s" in hung.reason and hung.keeps_turns
+
+
+@pytest.mark.parametrize(
+    "nonsense",
+    ["<html>", "[1]", '{"type": "x", "data": {"observation": {}, "reward": "lots"}}'],
+)
+async def test_a_server_that_answers_nonsense_fails_the_attempt_with_its_words(nonsense):
+    async def schema(request):
+        return web.json_response({"action": {}})
+
+    async def session(request):
+        await (socket := web.WebSocketResponse()).prepare(request)
+        for reply in ('{"type": "observation", "data": {"observation": {"a": "Go."}}}', nonsense):
+            await socket.receive()
+            await socket.send_str(reply)
+        return socket
+
+    (app := web.Application()).add_routes([web.get("/schema", schema), web.get("/ws", session)])
+    async with TestServer(app, host="127.0.0.1") as server:
+        config = example("openenv/run.toml", f"tasks.0.openenv={server.make_url('')}")
+        async with playing(config) as p:
+            failed = (await p.play(seeded_row(config), [call("act")])).result
+    assert f"did not answer as OpenEnv does: {nonsense}" in failed.reason and failed.keeps_turns
 
 
 async def test_an_openenv_server_s_mcp_tools_are_offered_as_tools(tmp_path):

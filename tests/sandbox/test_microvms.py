@@ -3,8 +3,10 @@
 import pytest
 
 from rollouts.config.schema import SandboxConfig
+from rollouts.sandbox.images import image_flaw
 from rollouts.sandbox.microvms import MicroVms
 from rollouts.sandbox.protocol import SandboxError
+from rollouts.types.problems import Image
 
 pytestmark = pytest.mark.slow
 
@@ -17,6 +19,14 @@ async def test_the_network_is_off_and_the_lifetime_outlasts_a_command(agentenv):
     plain, online = (each.made for each in agentenv.machines.values())
     assert (plain.internet, online.internet, online.template_id) == (False, True, "mine")
     assert plain.timeout > CONFIG.timeout_s
+
+
+async def test_a_task_s_image_is_the_template_that_the_config_gives_it(agentenv):
+    config = SandboxConfig(kind="e2b", template="usual", images={"a:1": "of-a", "b:1": "host"})
+    for name in ("a:1", "b:1"):
+        await MicroVms(config, "run").create(name, image=Image(name))
+    assert [each.made.template_id for each in agentenv.machines.values()] == ["of-a", "usual"]
+    assert '"c:1" = "its-template"' in image_flaw(Image("c:1"), config)
 
 
 async def test_a_dead_worker_s_sandboxes_are_reaped_and_only_ours(agentenv):

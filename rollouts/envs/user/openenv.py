@@ -8,11 +8,18 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 import aiohttp
+import msgspec
 
 from rollouts.config.sources.gyms import CAPACITY_WAIT_S
 
 _MCP_ACTIONS = ("Action", "CallToolAction", "ListToolsAction")
 _ACT = "act"
+
+
+class _Result(msgspec.Struct):
+    observation: dict[str, Any]
+    reward: float | bool | None = None
+    done: bool | None = False
 
 
 class OpenEnv:
@@ -26,13 +33,13 @@ class OpenEnv:
         self._http = self._http or aiohttp.ClientSession(raise_for_status=True)
         async with self._in_time(), self._http.get(f"{self._url}/schema") as response:
             schema = (await response.json())["action"]
-        observation = _shown((await self._connect(self._http))["observation"])
+        observation = _shown((await self._connect(self._http)).observation)
         fields = {k: v for k, v in schema.get("properties", {}).items() if k != "metadata"}
         needed, self._is_mcp = schema.get("required", []), schema.get("title") in _MCP_ACTIONS
         is_text = len(needed) == 1 and fields[needed[0]].get("type") == "string"
         self._text_field = needed[0] if is_text and not self._is_mcp else None
         if self._is_mcp:
-            listed = (await self._ask("step", {"type": "list_tools"}))["observation"]["tools"]
+            listed = (await self._ask("step", {"type": "list_tools"})).observation["tools"]
             tools = [_tool(e["name"], e["description"], e["input_schema"]) for e in listed]
         else:
             kept = {key: schema[key] for key in ("type", "required", "$defs") if key in schema}
@@ -67,7 +74,7 @@ class OpenEnv:
             silence = f"gave no answer in {self._timeout_s:g} s (env.timeout_s)"
             raise TimeoutError(f"{self._url} {silence}") from None
 
-    async def _connect(self, http: aiohttp.ClientSession) -> Any:
+    async def _connect(self, http: aiohttp.ClientSession) -> _Result:
         """Opens a session and resets it. It waits its turn while the server is full."""
         deadline, wait_s = time.monotonic() + CAPACITY_WAIT_S, 0.05
         while True:
@@ -92,16 +99,19 @@ class OpenEnv:
             replies.put_nowait(message.data)
         replies.put_nowait(None)
 
-    async def _ask(self, kind: str, data: dict[str, Any]) -> Any:
+    async def _ask(self, kind: str, data: dict[str, Any]) -> _Result:
         async with self._in_time():
             if self._replies.empty():  # or the server has already refused, or gone
                 await self._socket.send_json({"type": kind, "data": data})
             text = await self._replies.get()
         if not isinstance(text, str):
             raise ConnectionError(f"{self._url} closed the session")
-        if (reply := json.loads(text))["type"] == "error":
-            raise _Refusal(reply["data"])
-        return reply["data"]
+        try:
+            if (reply := json.loads(text))["type"] == "error":
+                raise _Refusal(reply["data"])
+            return msgspec.convert(reply["data"], _Result)
+        except (ValueError, LookupError, TypeError) as error:
+            raise ValueError(f"{self._url} did not answer as OpenEnv does: {text:.200}") from error
 
     async def _act(self, action: dict[str, Any]) -> tuple[str, float, bool]:
         try:
@@ -110,9 +120,9 @@ class OpenEnv:
             if error.code != "VALIDATION_ERROR":
                 raise
             return f"Error: {error}", 0.0, False
-        observation = result["observation"]
+        observation = result.observation
         text = _tool_result(observation) if self._is_mcp else _shown(observation)
-        return text, result.get("reward") or 0.0, result.get("done", False)
+        return text, float(result.reward or 0), bool(result.done)
 
 
 class _Refusal(Exception):

@@ -196,7 +196,10 @@ async def test_each_episode_has_its_own_mcp_server_and_a_resumed_one_says_that_i
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "reason"),
-    [("time.sleep(99)", "gave no answer in 8 s"), ("os._exit(1)", "Connection closed")],
+    [
+        ("time.sleep(99)", "gave no answer in 8 s"),
+        ("os._exit(1)", "Connection closed"),
+    ],
 )
 async def test_an_mcp_server_that_hangs_or_dies_fails_only_the_attempt(tmp_path, fault, reason):
     broken = STOCK.replace("stock[item] -= count", f"import os, time; count and {fault}")
@@ -206,6 +209,19 @@ async def test_an_mcp_server_that_hangs_or_dies_fails_only_the_attempt(tmp_path,
         assert reason in result.reason and result.keeps_turns
         again = await p.play({"prompt": "?", "answer": 1}, [call("take", item="nuts"), "1"])
     assert again.observations[0] == "17"
+
+
+@pytest.mark.slow
+async def test_an_mcp_server_that_answers_nonsense_fails_the_attempt(tmp_path):
+    babbler = """
+        import json, sys
+        for line in sys.stdin:
+            reply = {"jsonrpc": "2.0", "id": json.loads(line).get("id"), "result": {"a": 1}}
+            print(json.dumps(reply), flush=True)
+    """
+    async with player(tmp_path, "harnesses=[{mcp=['python stock.py']}]", stock=babbler) as p:
+        result = (await p.play({"prompt": "?"}, ["1"])).result
+    assert "stock.py failed: ValidationError" in result.reason
 
 
 @pytest.mark.slow
