@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.actors.trainer import Parcels, ScoreParcels
-from cluster.nodes import this_node
+from cluster.nodes import put, this_node
 from rollouts.base.mailbox import Mailbox
 from rollouts.config.schema import Config
 from rollouts.driver.coordinator import Coordinator
@@ -135,6 +135,6 @@ async def _put(items: Sequence[T], examples: Sequence[Example]) -> list[Awaitabl
     for end, example in enumerate(examples, 1):
         tokens += len(example.token_ids)
         if tokens >= PARCEL_TOKENS or end == len(examples):
-            parcels.append(await asyncio.to_thread(ray.put, [*items[start:end]]))
+            parcels.append(await asyncio.to_thread(put, [*items[start:end]]))
             start, tokens = end, 0
     return parcels

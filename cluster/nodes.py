@@ -5,8 +5,10 @@ import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
+import psutil
 import ray
 from ray._private.state import available_resources_per_node
 from ray.util import placement_group, placement_group_table, remove_placement_group
@@ -19,6 +21,8 @@ from ray.util.scheduling_strategies import (
 from cluster.placement import Node, NodePlan, Share
 from rollouts.base.errors import RunError
 from rollouts.base.tether import NO_GPUS
+
+_NODE_DIED = "Ray has died on this node, which holds the run."
 
 RESERVE_TIMEOUT_S = 15.0
 
@@ -41,6 +45,27 @@ def this_node() -> str:
     return str(ray.get_runtime_context().get_node_id())
 
 
+def put(value: object) -> Any:
+    """`ray.put`, which would end this process without a word if its node's Ray had died."""
+    if (raylet := _raylet(this_node())) and not _is_alive(raylet):
+        raise RunError(_NODE_DIED)
+    return ray.put(value)
+
+
+@cache
+def _raylet(node: str) -> psutil.Process | None:
+    """None if it cannot be seen, as from another container."""
+    processes = psutil.process_iter(["cmdline"])
+    return next((e for e in processes if f"--node_id={node}" in (e.info["cmdline"] or ())), None)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+
+
 def has_had_gpus() -> bool:
     """Counts dead nodes too, so that a model waits for a new GPU instead of moving to a CPU."""
     return any(each["Resources"].get("GPU") for each in ray.nodes())
@@ -51,7 +76,7 @@ def usable_nodes(known: dict[str, Node]) -> dict[str, Node]:
     driver_node, free = this_node(), available_resources_per_node()
     alive = {each["NodeID"]: each["Resources"] for each in ray.nodes() if each["Alive"]}
     if driver_node not in alive:
-        raise RunError("Ray has died on this node, which holds the run.")
+        raise RunError(_NODE_DIED)
     nodes = {name: node for name, node in known.items() if name in alive}
     for name in sorted(alive.keys() - known.keys(), key=lambda name: (name != driver_node, name)):
         cpus, gpus = (int(free.get(name, {}).get(kind, 0)) for kind in ("CPU", "GPU"))
