@@ -35,6 +35,8 @@ class Model(Struct, frozen=True, kw_only=True):
     """The size of one token's KV."""
     attention_flops: NonNegativeFloat
     """The FLOPs for one token to attend to one other, summed over all layers."""
+    layers: Positive = 32
+    """At most so many ranks share the writing of a checkpoint's weights."""
 
 
 GPUS = {
@@ -50,6 +52,7 @@ def _grouped_query(parameters: float, active: float, layers: int, heads: int, kv
         active_parameters=active,
         kv_bytes=2 * layers * kv * 128 * WEIGHT_BYTES,
         attention_flops=4 * layers * heads * 128,
+        layers=layers,
     )
 
 
@@ -62,6 +65,7 @@ MODELS = {
         active_parameters=3e9,
         kv_bytes=27 * (512 + 64) * WEIGHT_BYTES,
         attention_flops=2 * 27 * 16 * (192 + 128),
+        layers=27,
     ),
 }
 
@@ -140,7 +144,7 @@ def derive_costs(gpu: Gpu, model: Model, cluster: Cluster, engines: int, colocat
         train_token_s=6 * model.active_parameters / train_flops,
         train_pair_s=3 * model.attention_flops / train_flops,
         load_s=1.0 + weights / link,
-        **data_path_costs(model.parameters, weights, links, trainers, all_gpus),
+        **data_path_costs(model.parameters, model.layers, weights, links, trainers, all_gpus),
     )
 
 

@@ -25,12 +25,20 @@ class Links(NamedTuple):
 
 
 def data_path_costs(
-    parameters: float, weight_bytes: float, links: Links, trainer_gpus: int, all_gpus: int
+    parameters: float,
+    layers: int,
+    weight_bytes: float,
+    links: Links,
+    trainer_gpus: int,
+    all_gpus: int,
 ) -> dict[str, float]:
     """The fields of `Costs` that are transport."""
     trainer_nodes, nodes = (ceil(each / links.gpus_per_node) for each in (trainer_gpus, all_gpus))
     gather_rate = links.network_bytes_per_s if trainer_nodes > 1 else GPU_LINK_BYTES_PER_S
     gathered_s = (1 - 1 / trainer_gpus) / gather_rate  # for each byte
+    writers = min(trainer_gpus, layers)
+    receivers = ceil(writers / links.gpus_per_node) if trainer_nodes > 1 else writers
+    copied_s = 1 / writers / links.host_bytes_per_s
     is_sent = trainer_nodes > 1
     written_rate = min(links.disk_bytes_per_s, links.network_bytes_per_s)
     return {
@@ -39,7 +47,7 @@ def data_path_costs(
         "publish_s": weight_bytes * max(gathered_s, 1 / links.host_bytes_per_s),
         # The other nodes pass chunks along a chain, so their number adds no time.
         "stage_s": (nodes > trainer_nodes) * weight_bytes / links.network_bytes_per_s,
-        # Ranks gather the float32 weights, and each copies the layers that it will write.
-        "snapshot_s": 4 * parameters * (gathered_s + 1 / trainer_gpus / links.host_bytes_per_s),
+        # Each rank is sent the float32 layers that it will write, and copies them to the host.
+        "snapshot_s": 4 * parameters * (gathered_s / receivers + copied_s),
         "checkpoint_s": CHECKPOINT_BYTES * parameters / written_rate,
     }

@@ -30,7 +30,7 @@ from rollouts.models.loading import HOST
 from rollouts.models.lora import adapter_weights
 from rollouts.models.published import WeightFiles, named_weights, published_dtype
 from rollouts.models.untrained import INDEX_FILE, UntrainedParts
-from rollouts.trainer.ranks import Ranks, as_shard_of, local_shard, own_rows, whole
+from rollouts.trainer.ranks import Ranks, as_shard_of, local_shard, own_rows, whole, whole_of_own
 
 
 class TrainerState:
@@ -206,10 +206,10 @@ def _by_layer(model: PreTrainedModel) -> list[dict[str, Tensor]]:
 
 def _own_layers(model: PreTrainedModel, ranks: Ranks) -> dict[str, Tensor]:
     """Gathers the layers that this rank writes."""
-    own = {}
-    for number, layer in enumerate(_by_layer(model)):
-        for name, tensor in layer.items():
-            gathered = whole(tensor.detach())
-            if number % ranks.size == ranks.own:
-                own[name] = gathered.to(HOST, copy=True)
+    own: dict[str, Tensor] = {}
+    layers = [{n: e.detach() for n, e in each.items()} for each in _by_layer(model)]
+    layers += [{}] * (-len(layers) % ranks.size)
+    for start in range(0, len(layers), ranks.size):
+        gathered = whole_of_own(layers[start : start + ranks.size], ranks)
+        own |= {name: each.to(HOST, copy=True) for name, each in gathered.items()}
     return {name: e.contiguous() for name, e in revert_weight_conversion(model, own).items()}

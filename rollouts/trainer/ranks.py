@@ -5,7 +5,8 @@ Each rank is given its own share of a batch. Gradients are summed.
 
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, TypeVar, cast
 
@@ -114,6 +115,27 @@ def join(ranks: Ranks, host: str, meeting: tuple[str, int], listener: socket.soc
 def whole(tensor: Tensor) -> Tensor:
     """Gather a sharded tensor in full. Every rank must call it."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def whole_of_own(groups: Sequence[Mapping[str, Tensor]], ranks: Ranks) -> dict[str, Tensor]:
+    """The tensors of `groups[ranks.own]` in full. Every rank must call it, with a group for each.
+
+    A shard goes to one rank only, and all ranks receive at once. Shards are in float32.
+    """
+    sharded = [{n: e for n, e in each.items() if isinstance(e, DTensor)} for each in groups]
+    sent = [[each.to_local().flatten() for each in group.values()] for group in sharded]
+    if not (shards := [*chain(*sent)]):
+        return dict(groups[ranks.own])
+    own, senders = sharded[ranks.own], [Ranks(each, ranks.size) for each in range(ranks.size)]
+    sizes = [[len(own_rows(e, r)) * e.shape[1:].numel() for e in own.values()] for r in senders]
+    received = shards[0].new_empty(sum(chain(*sizes)))
+    counts = [sum(map(len, each)) for each in sent]
+    distributed.all_to_all_single(received, torch.cat(shards), [*map(sum, sizes)], counts)
+    parts = received.split_with_sizes([*chain(*sizes)])
+    return dict(groups[ranks.own]) | {
+        name: torch.cat(parts[place :: len(own)]).view(each.shape)
+        for place, (name, each) in enumerate(own.items())
+    }
 
 
 def local_shard(tensor: Tensor) -> Tensor:

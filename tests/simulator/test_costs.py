@@ -64,9 +64,15 @@ def test_a_checkpoint_that_would_take_over_a_twentieth_of_the_run_is_not_begun(r
 def test_a_version_crosses_the_network_once_for_nodes_with_ranks_and_again_for_the_others(
     trainer_gpus, all_gpus, publish_s, stage_s
 ):
-    costs = data_path_costs(25e9, 50e9, Links(50e9, 25e9, 2e9, 8), trainer_gpus, all_gpus)
+    costs = data_path_costs(25e9, 32, 50e9, Links(50e9, 25e9, 2e9, 8), trainer_gpus, all_gpus)
     assert (costs["publish_s"], costs["stage_s"]) == pytest.approx((publish_s, stage_s))
     assert costs["checkpoint_s"] == 150
+
+
+@pytest.mark.parametrize(("gpus", "snapshot_s"), [(1, 2), (16, 2), (64, 1 - 1 / 64 + 1 / 16)])
+def test_the_nodes_that_write_a_checkpoint_s_layers_receive_them_at_once(gpus, snapshot_s):
+    costs = data_path_costs(25e9, 32, 50e9, Links(50e9, 25e9, 2e9, 8), gpus, gpus)
+    assert costs["snapshot_s"] == pytest.approx(snapshot_s)
 
 
 def test_a_full_batch_makes_a_turn_wait(run):
