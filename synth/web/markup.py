@@ -99,8 +99,8 @@ class _Reader:
 
     def _open_block(self, node: LexborNode, tag: str) -> Callable[[], None] | None:
         if self._is_one_line:
-            is_in_call = self._text.count("(") > self._text.count(")")
-            is_next_term = (tag, self._kind) == ("br", "term") and not is_in_call
+            breaks_term = (tag, self._kind) == ("br", "term")
+            is_next_term = breaks_term and self._text.count("(") <= self._text.count(")")
             self._write(" | " if (tag in ("td", "th") or is_next_term) and self._text else " ")
             return None
         self._end_block()
