@@ -91,16 +91,30 @@ def test_a_row_without_an_env_needs_an_answer_or_its_bundle(project, row, messag
 
 @pytest.mark.slow
 def test_a_run_trains_on_while_its_writer_fails_and_takes_its_tasks_once_it_works(
-    project, address, tmp_path
+    project, address, background, tmp_path
 ):
+    def run_until(command, condition):
+        driver = background(command)
+        project.until(driver, condition)
+        driver.terminate()
+        driver.wait(60)
+
+    def has_trained_on_a_refusal(status):
+        writer = status["writers"].get("graph", {})
+        return status["version"] > 1 and writer.get("missed") and "401" in writer["problem"]
+
+    def has_played_what_was_written(status):
+        played = "graph" in status["by_source"]
+        return played and status["writers"]["graph"]["kept"]
+
     with serve(gliders.pages()) as site:
         asyncio.run(survey(tmp_path / "graph", site.url))
     model = tiny.save_model(tmp_path / "long", max_position_embeddings=1500)
-    project.write_tasks([{"id": "slow", "turns": 3, "wait_s": 2}])  # so that the writer has time
+    project.write_tasks([{"id": "plain", "turns": 3, "wait_s": 0.2}])
     with serve(lambda _: (401, {}, "no such key")) as down, serve(gliders.model()) as up:
         project.config.write_text(
             f"""
-            updates = 2
+            updates = 10000
             model.name = "{model}"
             sampling = {{ max_turn_tokens = 4, max_turns = 5 }}
             schedule = {{ groups_per_update = 4, group_size = 2 }}
@@ -113,11 +127,12 @@ def test_a_run_trains_on_while_its_writer_fails_and_takes_its_tasks_once_it_work
             env = "{ROOT}/tests/cluster/envs.py:Letters"
             """
         )
-        project.run(address=address)
+        run_until(project.run_command(address=address), has_trained_on_a_refusal)
         assert {row["source"] for row in project.rows()} == {"tasks.jsonl"}
         shown = " ".join(project.output("status", project.run_dir).split())
         assert "which took other tasks" in shown and "status 401: no such key" in shown
-        project.resume("updates=5", f"tasks.0.writer.url={up.url}", address=address)
+        resume = project.resume_command(f"tasks.0.writer.url={up.url}", address=address)
+        run_until(resume, has_played_what_was_written)
     tasks = [json.loads(row["task"]) for row in project.rows() if row["source"] == "graph"]
     assert tasks and {each["type"] for each in tasks} == {"written"}
     writer = project.status()["writers"]["graph"]
