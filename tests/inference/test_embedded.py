@@ -97,6 +97,25 @@ def test_a_group_s_prompt_is_prefilled_once(model, length):
     assert len({tuple(context) for context in bench.context.values()}) == 4
 
 
+def test_the_pool_is_asked_only_about_what_the_device_lacks(model, monkeypatch):
+    bench, asked = Bench(model), []
+    monkeypatch.setattr(
+        bench.pool, "holds", lambda keys, holds=bench.pool.holds: asked.append(keys) or holds(keys)
+    )
+
+    def turn(streams, tokens):
+        asked.clear()
+        for stream in streams:
+            bench.ask(stream, tokens)
+        bench.run()
+        return len(asked)
+
+    assert turn("abcd", text(150)) == 2  # about the first one's full blocks, and its last block
+    assert [turn("abcd", text(length, seed=length)) for length in (1, 30, 200)] == [0, 0, 0]
+    bench.update(model, 1)
+    assert turn("a", text(5)) and bench.kv.restored_bytes and not bench.kv.recomputed_tokens
+
+
 @pytest.mark.parametrize("across_updates", ["keep", "recompute"])
 def test_a_pause_at_every_token_and_other_company_change_no_sample(model, across_updates):
     alone = Bench(model)
@@ -105,8 +124,10 @@ def test_a_pause_at_every_token_and_other_company_change_no_sample(model, across
     paused = Bench(model, across_updates=across_updates)
     paused.ask("a", text(20), max_tokens=30)
     paused.ask("b", text(9, seed=1), max_tokens=30)
+    turn = paused.engine._batcher.turns["a"]
     for version in range(1, 31):
-        paused.take(paused.engine.step())
+        while turn.length < 20 + version:  # on a GPU, a step may only wait for KV to come back
+            paused.take(paused.engine.step())
         paused.update(model, version)
     assert paused.context["a"] == alone.context["a"]
     assert paused.versions("a") == list(range(30))

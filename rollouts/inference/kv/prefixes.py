@@ -76,7 +76,7 @@ class PrefixCache:
             return None
         lost: set[Key] = set()
         while True:  # retry without each entry that turns out to be gone
-            hit, is_shared = self._best_hit(chain, tokens, lost)
+            hit, is_shared = self._best_hit(owner, chain, tokens, lost)
             if not self._fits(hit.shared, len(tokens)):
                 return None
             prefix = Prefix(version, [], [], [chain[0], *hit.shared], hit.length)
@@ -160,9 +160,11 @@ class PrefixCache:
         return needed <= self._table.available
 
     def _best_hit(
-        self, chain: list[Key], tokens: Sequence[int], lost: set[Key]
+        self, owner: str, chain: list[Key], tokens: Sequence[int], lost: set[Key]
     ) -> tuple[Hit, bool]:
         """The best hit worth restoring, and whether its off-device part is in shared memory."""
+        if self._is_resident(owner, chain, tokens):
+            return longest_hit(chain, tokens, self.state_pages, self._on_device), True
         held: dict[Key, bool] = {}
         hit = longest_hit(chain, tokens, self.state_pages, partial(self._known, lost, held))
         if not (routes := [held[key] for key in hit.shared + hit.copied if key in held]):
@@ -172,6 +174,15 @@ class PrefixCache:
         if self.rates.beats_prefill(hit.length - near.length, shared, sent, messages=2):
             return hit, not sent
         return near, True
+
+    def _is_resident(self, owner: str, chain: list[Key], tokens: Sequence[int]) -> bool:
+        """Whether the device has all that the owner left, or else all of `tokens` but the last.
+
+        Then the pool is not asked for more: a GPU would stand idle while the answer came.
+        """
+        left = self._retained[owner].length if owner in self._retained else 0
+        hit = hit_at(min(left or len(tokens), len(tokens) - 1), chain, tokens, self.state_pages)
+        return all(self._table.find(key) is not None for key in hit.shared + hit.copied)
 
     def _on_device(self, keys: Sequence[Key]) -> set[Key]:
         return {key for key in keys if self._table.find(key) is not None}

@@ -53,6 +53,7 @@ def main():
         words = [__package__, part, "--here", *flags]
         if part in TESTS:
             words = ["pytest", "-q", "--tb=short", "-m", "not exhaustive", *TESTS[part].split()]
+            words += ["-k", "not vllm and not a_server_s"]  # these start servers on the CPU
         failed += [part] * bool(subprocess.run([sys.executable, "-m", *words]).returncode)
     sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
 
