@@ -8,7 +8,7 @@ from msgspec import Struct
 from rollouts.types.tasks import Task
 
 TaskType = Literal[
-    "search", "bridge", "browse", "compare", "aggregate", "repair", "written", "navigate"
+    "search", "bridge", "mention", "browse", "compare", "aggregate", "repair", "written", "navigate"
 ]
 AssignmentType = Literal["kernel", "assistant", "research", "web"]
 ASSIGNMENT_TYPES: tuple[AssignmentType, ...] = get_args(AssignmentType)

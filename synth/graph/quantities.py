@@ -4,11 +4,14 @@ import re
 from decimal import Decimal
 from typing import NamedTuple
 
+from synth.graph.phrases import ASIDES, SUBJECT
+
 VERSION_ADDED = "version added"
 VERSION_DEPRECATED = "version deprecated"
 DEFAULT = "default value"
 PARAMETERS = "parameters"
-IN_PROSE = (VERSION_ADDED, VERSION_DEPRECATED, DEFAULT)
+YEAR = "year"
+IN_PROSE = (VERSION_ADDED, VERSION_DEPRECATED, DEFAULT, YEAR)
 
 _NUMBER = r"(?P<number>(?:\d{1,3}(?:,\d{3})+|\d{1,15})(?:\.\d{1,9})?)"
 _UNIT = r"(?: ?(?P<unit>[^\W\d_]{1,12}|%))?"
@@ -23,6 +26,15 @@ _PATTERNS = {
     "": rf"^{_LABEL}(?::? \||:) {_NUMBER}{_UNIT}\.?$",
 }
 _COMPILED = {name: re.compile(pattern, re.MULTILINE) for name, pattern in _PATTERNS.items()}
+_MADE = (
+    "(?i:developed|designed|invented|written|created|produced|built|introduced|released|launched"
+    "|published|founded)"
+)
+_DATED = re.compile(
+    rf"(?:{SUBJECT}|[^.]+\. (?:It was (?:first |originally )?|(?:First |Originally )?(?=[A-Z])))"
+    rf"(?P<said>{_MADE}(?: (?:by|at|for)(?: (?:the|and|of|at|for|[A-Z&][^ ]*))+?)?,? "
+    r"in (?:[A-Z][a-z]+ )?(?P<year>(?:1[6-9]|20)\d\d))(?=[.,;]? |\.?$)(?! (?:and|or|to) \d)"
+)
 _SIGNATURE = re.compile(r"[\w.*: ]*\w\((?P<list>[^\n]*)\)(?: ?(?:→|->) [^\n]+)?$", re.MULTILINE)
 
 
@@ -32,6 +44,10 @@ class Quantity(NamedTuple):
     value: tuple[Decimal, ...]
     """One number, or the parts of a version."""
     text: str
+
+    @property
+    def written(self) -> str:
+        return f"{'.'.join(map(str, self.value))} {self.unit}".strip()
 
 
 def quantities(text: str) -> list[Quantity]:
@@ -50,7 +66,18 @@ def quantities(text: str) -> list[Quantity]:
             found.setdefault(attribute, []).append(quantity)
     if signature and not _SIGNATURE.match(text, signature.end() + 1):
         found[PARAMETERS] = _parameters(signature)
+    if YEAR not in found:
+        found[YEAR] = _year(text)
     return [each[0] for each in found.values() if len(each) == 1]
+
+
+def _year(text: str) -> list[Quantity]:
+    """The year in which a definition says that its subject was made, if it has no earlier one."""
+    opening = ASIDES.sub("", text.partition("\n")[0])
+    years = re.findall(r"\b(?:1[6-9]|20)\d\d\b", opening)
+    if not (years and (found := _DATED.match(opening)) and found["year"] == min(years)):
+        return []
+    return [Quantity(YEAR, "", (Decimal(found["year"]),), found["said"])]
 
 
 def _parameters(signature: re.Match[str]) -> list[Quantity]:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from rollouts.envs.synthesized.browsing import is_one_of
 from rollouts.envs.synthesized.library import words_of
+from synth.graph.phrases import FUNCTION_WORDS
 from synth.tasks.cloze import GAP
 from synth.tasks.gates import Gate, keep_answer_out, mentions, require
 from synth.tasks.steps import Steps
-from synth.tasks.traits import FUNCTION_WORDS
 
 _IRREGULAR = {"wrote": "write", "written": "write", "built": "build", "made": "make"}
 _DIRECTED = ("of", "to", "on", "for", "from", "after")

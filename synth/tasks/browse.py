@@ -61,7 +61,8 @@ class BrowseWriter:
         prompt = self._prompt(trail[0], clues, rng)
         gates.keep_answer_out(prompt, site.titles[answer])
         self._require_every_clue(trail, clues)
-        queries = [prompt, site.titles[trail[0]], *map(phrase_of, clues[-2:])]
+        start, phrases = site.titles[trail[0]], [*map(phrase_of, clues)]
+        queries = [prompt, start, " ".join([start, *phrases]), *phrases[-2:]]
         gates.hide_from_search(site, answer, queries)
         gates.hide_from_page_search(site, answer, prompt)
         row = SynthesizedRow(

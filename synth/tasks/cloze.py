@@ -7,7 +7,7 @@ asks well only once that is "Kestrel was designed by ___." It does not see what 
 import re
 from typing import NamedTuple
 
-from synth.tasks.traits import ASIDES, FUNCTION_WORDS
+from synth.graph.phrases import ASIDES, FUNCTION_WORDS
 
 GAP = "___"
 MAX_WORDS = 20

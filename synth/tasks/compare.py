@@ -10,19 +10,21 @@ from itertools import combinations
 from rollouts.envs.synthesized.browsing import RESULTS, SCREEN_CHARS, results
 from rollouts.envs.synthesized.library import own_text, targets
 from rollouts.types.synthesized import SynthesizedRow
+from synth.graph.phrases import FUNCTION_WORDS
 from synth.graph.quantities import (
     DEFAULT,
     IN_PROSE,
     PARAMETERS,
     VERSION_ADDED,
     VERSION_DEPRECATED,
+    YEAR,
     Quantity,
     quantities,
 )
 from synth.site import Site
 from synth.tasks import gates
 from synth.tasks.gates import Gate, RejectedError, require
-from synth.tasks.traits import FUNCTION_WORDS, traits_of
+from synth.tasks.traits import traits_of
 from synth.tasks.writer import TaskDraft, TaskOrder, listed, sources, spoken_alike
 
 MAX_ENTRY_CHARS = 4 * SCREEN_CHARS
@@ -41,6 +43,11 @@ _QUESTIONS = {
         "least": "According to {home}, which was deprecated first: {any}?",
         "most": "According to {home}, which was deprecated most recently: {any}?",
         "order": "Going by {home}, in what order were {all} deprecated, earliest first?",
+    },
+    YEAR: {
+        "least": "According to {home}, which came first: {any}?",
+        "most": "According to {home}, which is the most recent: {any}?",
+        "order": "Going by {home}, in what order did {all} appear, oldest first?",
     },
     PARAMETERS: {
         "least": "Counting optional ones, which takes the fewest parameters in {home}: {any}?",
@@ -73,6 +80,7 @@ class Facts:
 
     def __init__(self, site: Site) -> None:
         self._site, self._marks = site, cache(partial(_marks, site))
+        self._peers = cache(self._find_peers)
         self.of: dict[int, list[Quantity]] = {}
         self._holders: dict[tuple[str, str, int], list[tuple[int, Quantity]]] = defaultdict(list)
         for number, concept in enumerate(site.graph.concepts):
@@ -143,9 +151,7 @@ class Facts:
         site, wanted = self._site, order.rng.choice(CANDIDATES)
         held = {order.subject: own}
         for ancestor in site.graph.lineage(order.subject):
-            near = self._holders[own.attribute, own.unit, ancestor]
-            if not own.unit and own.attribute in IN_PROSE:  # or they would have nothing in common
-                near = [e for e in near if self._marks(e[0]) & self._marks(order.subject)]
+            near = self._peers(own.attribute, own.unit, ancestor, self._marks(order.subject, own))
             for number, other in order.rng.sample(near, min(TRIES, len(near))):
                 fits = {"least": other.value > own.value, "most": other.value < own.value}
                 is_apart = all(
@@ -160,13 +166,27 @@ class Facts:
         require(len(held) >= min(CANDIDATES), Gate.NO_MATERIAL)
         return held
 
+    def _find_peers(
+        self, attribute: str, unit: str, ancestor: int, marks: frozenset[str]
+    ) -> list[tuple[int, Quantity]]:
+        return [e for e in self._holders[attribute, unit, ancestor] if marks & self._marks(*e)]
 
-def _marks(site: Site, number: int) -> set[tuple[str, str]]:
-    """Two entries share one if they are of a kind, and have a word of their names in common."""
+
+def _marks(site: Site, number: int, quantity: Quantity) -> frozenset[str]:
+    """Two entries are worth comparing if they share one of these.
+
+    Years are compared within a kind. For versions and bare defaults, the names must also begin or
+    end alike.
+    """
+    if quantity.unit or quantity.attribute not in IN_PROSE:
+        return frozenset(["any"])
     entry = site.library.entries[number]
-    noun, words = traits_of(entry.title, entry.text).noun, re.split(r"[\W_]+", entry.title.lower())
-    kind = noun.rpartition(" ")[2]
-    return {(kind, e) for e in words if len(e) > 2 and not re.fullmatch(FUNCTION_WORDS, e)}
+    kind = traits_of(entry.title, entry.text).noun.rpartition(" ")[2]
+    if quantity.attribute == YEAR:
+        return frozenset(filter(None, [kind]))
+    words = re.split(r"[\W_]+", entry.title.lower())
+    ends = (e for e in (words[0], words[-1]) if len(e) > 2 and not re.fullmatch(FUNCTION_WORDS, e))
+    return frozenset(f"{kind} {each}" for each in ends)
 
 
 def answer_of(form: str, values: dict[str, tuple[Decimal, ...]]) -> str:

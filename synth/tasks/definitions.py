@@ -5,8 +5,9 @@ from collections import Counter
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
+from synth.graph.phrases import ASIDES, FUNCTION_WORDS
 from synth.site import Site, first_sentence
-from synth.tasks.traits import ASIDES, FUNCTION_WORDS, has_senses
+from synth.tasks.traits import has_senses
 
 WORDS = range(3, 36)
 LEAST_VERB_USES = 3
@@ -21,14 +22,16 @@ _DOES = re.compile(rf"(?!{_NO_VERB})[A-Za-z][a-z]+[^su]s {_OBJECT}")
 _TO_DO = re.compile(rf"(?!{_NO_VERB})[A-Za-z][a-z]+(?<!ed)(?<!ing) {_OBJECT}")
 _CLAUSE = re.compile(r"(?:(?! (?:that|which|whose|where) ).)*\b(?:is|are|can|has|have|may|must)\b")
 _THIS = re.compile(
-    rf"Th(?:is|e) (?:{_KINDS}|method|class|parameter|option|form) (?=[a-z]+[^sui]s )"
+    rf"Th(?:is|e) (?:{_KINDS}|method|class|parameter|variable|setting|option|form) "
+    r"(?=[a-z]+[^sui]s )"
 )
 _ENDS_IN_AN_INITIAL = re.compile(
-    r"(?:\bby [A-Z]|\b(?:[A-Za-z]\.)+[A-Za-z]|\b(?:Dr|Mr|Prof|St|vs))$"
+    r"(?:\bby (?:[A-Z]\w* )*[A-Z]|\b(?:[A-Za-z]\.)+[A-Za-z]|\b(?:Dr|Mr|Prof|St|vs))$"
 )
+_POINTER = re.compile(r" \(see [^()]*\)$")
 _LEANS_ON_CONTEXT = re.compile(
-    r"[“”]|\b(?:[Tt]hese|following|above|below|Section|Chapter)\b"
-    r"|^(?:See|Like|Same|Similar|Part of)"
+    r"[“”]|\b(?:[Tt]hese|following|above|below|Section|Chapter|(?:by the|this) module)\b"
+    r"|^(?:\(|(?:See|Like|Same|Similar|Part of|Also|However|For example|Note|If so)\b)|:$"
 )
 
 
@@ -47,8 +50,15 @@ class Definition(NamedTuple):
         return bool(re.match(r"(?i)(?:an?|the|any) ", self.words))
 
     def phrase(self, noun: str) -> str:
+        if self.grammar == "is" and self.has_article:  # it has its own noun
+            return self.quoted
         link = {"does": "that", "to do": "used to", "is": "described as"}[self.grammar]
         return f"the {noun or 'thing'} {link} {self.quoted}"
+
+
+def stands_alone(words: str) -> bool:
+    """Whether a sentence needs nothing around it. One that ends in an initial was cut short."""
+    return not (_LEANS_ON_CONTEXT.search(words) or _ENDS_IN_AN_INITIAL.search(words))
 
 
 def definition_of(site: Site, number: int) -> Definition | None:
@@ -58,11 +68,9 @@ def definition_of(site: Site, number: int) -> Definition | None:
     named = _NAMED.match(
         sentence.lower().replace(concept.name.lower(), "\0" * len(concept.name), 1)
     )
-    words = sentence[named.end() if named else 0 :].removesuffix(".")
+    words = _POINTER.sub("", sentence[named.end() if named else 0 :].removesuffix("."))
     is_whole = (sentence.endswith(".") or (named and named["dash"])) and len(words.split()) in WORDS
-    if not is_whole or _LEANS_ON_CONTEXT.search(words) or has_senses(concept.text):
-        return None
-    if _ENDS_IN_AN_INITIAL.search(words):  # so the sentence goes on
+    if not (is_whole and stands_alone(words)) or has_senses(concept.text):
         return None
     if concept.kind == "term" and (this := _THIS.match(words)):
         return Definition(words[this.end() :], "does")
@@ -73,6 +81,7 @@ def definition_of(site: Site, number: int) -> Definition | None:
         grammar = "does" if _DOES.match(words) else "to do" if _TO_DO.match(words) else "is"
         first = words.split()[0].lower()
         is_called = bool(named) or "(" in concept.text.partition("\n")[0]
+        is_called |= concept.name.startswith("-")
         if grammar == "is" and first in _verbs(site) and words.split()[1] not in ("of", "for"):
             grammar = "does" if re.search("[^su]s$", first) else "to do" if is_called else "is"
         is_prose = grammar == "is" and not named and _CLAUSE.match(words)

@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from itertools import chain
 
 from rollouts.envs.synthesized.browsing import RESULTS, results
-from rollouts.envs.synthesized.library import normal, words_of
+from rollouts.envs.synthesized.library import normal, plain, words_of
 from rollouts.types.synthesized import SynthesizedRow
 from synth.site import Site
 
@@ -66,6 +66,13 @@ def hide_from_search(site: Site, answer: int, queries: Iterable[str]) -> None:
         found = site.library.search(query, 2 * RESULTS)
         is_shown = answer in found or mentions(results(site.library, found), site.titles[answer])
         require(not is_shown, Gate.ONE_SEARCH)
+
+
+def hide_text_from_search(site: Site, answer: str, queries: Sequence[str]) -> None:
+    """The same for an answer that is no entry. Nor may the first query's best page have it."""
+    shown = [results(site.library, site.library.search(each, 2 * RESULTS)) for each in queries]
+    shown += [site.pages.entries[each].text for each in site.pages.search(queries[0], 1)]
+    require(not any(mentions(plain(each), answer) for each in shown), Gate.ONE_SEARCH)
 
 
 def hide_from_page_search(site: Site, answer: int, prompt: str) -> None:

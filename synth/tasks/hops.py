@@ -3,14 +3,14 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from rollouts.envs.synthesized.browsing import SCREEN_CHARS
 from rollouts.envs.synthesized.library import own_text, targets, words_of
 from synth.site import Site
 from synth.tasks.gates import mentions
-from synth.tasks.relations import RELATIONS, could_state, relations_of
+from synth.tasks.relations import RELATIONS, Stated, could_state, relations_of
 from synth.tasks.traits import Traits, has_senses, has_synonyms, traits_of
 
 MAX_CITERS = 150
@@ -57,9 +57,7 @@ class Hop(NamedTuple):
 
     def phrase(self, it: str) -> str:
         """The entry as a noun phrase, where `it` is the entry that it cites."""
-        if self.relation:
-            return f"the {self._what or 'thing'} that {RELATIONS[self.relation].predicate} {it}"
-        return f"the {self._what} whose description mentions {it}"
+        return f"the {self._what or 'thing'} that {RELATIONS[self.relation].predicate} {it}"
 
     def question(self, it: str) -> str:
         which = f"which {self._what}" if self.noun else "what"
@@ -86,7 +84,18 @@ class Hops:
         self._kinds = Counter(each.noun for each in self._traits)
         self._above = cache(lambda n: {site.titles[each] for each in site.graph.lineage(n)})
         self._is_nameable = cache(site.is_nameable)
-        self.to = cache(self._find)
+        self.to, self.stated = cache(self._find), cache(self._stated)
+
+    def _stated(self, number: int) -> list[Stated]:
+        """An entry's relations, each to an entry on another page whose name the link bears."""
+        entry = self._site.library.entries[number]
+        named = self._named(number)
+        return [
+            each
+            for each in (relations_of(entry.title, entry.text) if named else ())
+            if named.get(each.label) == each.target
+            and (each.relation != "returns" or self.noun(each.target) == "class")
+        ]
 
     def noun(self, number: int) -> str:
         noun = self._traits[number].noun
@@ -108,16 +117,10 @@ class Hops:
             return []
         if has_synonyms(concept.text):
             return []
-        labels = {concept.text[each.start : each.end]: each.target for each in concept.mentions}
-        stated = {
-            e.target: e.relation for e in relations_of(entry.title, entry.text) if e.label in labels
-        }
+        stated = {each.target: each.relation for each in self.stated(number)}
         found: dict[int, Hop] = {}
-        for label, cited in labels.items():
-            is_apart = site.page(cited) != site.page(number) and self._is_nameable(cited)
-            if cited in found or not is_apart or len(self._cited_by[cited]) > MAX_CITERS:
-                continue
-            if set(words_of(label)).isdisjoint(words_of(site.titles[cited])):
+        for cited in dict.fromkeys(self._named(number).values()):
+            if len(self._cited_by[cited]) > MAX_CITERS:
                 continue
             others = self._cited_by[cited] - {number}
             for hop in self._descriptions(number, stated.get(cited, "")):
@@ -128,9 +131,23 @@ class Hops:
                     break
         return [*found.items()]
 
+    def _named(self, number: int) -> dict[str, int]:
+        """The entries on other pages that an entry cites by their names, by the links' labels."""
+        site, concept = self._site, self._site.graph.concepts[number]
+        labels = {concept.text[each.start : each.end]: each.target for each in concept.mentions}
+        return {
+            label: cited
+            for label, cited in labels.items()
+            if site.page(cited) != site.page(number)
+            and self._is_nameable(cited)
+            and not set(words_of(label)).isdisjoint(words_of(site.titles[cited]))
+        }
+
     def _descriptions(self, number: int, relation: str) -> Iterator[Hop]:
         """The hops that fit an entry, the vaguest first."""
         site, noun = self._site, self.noun(number)
+        if not noun and relation and RELATIONS[relation].is_implied:
+            relation = ""
         if noun or relation:
             yield Hop(relation, noun)
         if noun or site.graph.concepts[number].kind != "term":
@@ -139,8 +156,8 @@ class Hops:
                 is_named = title == site.graph.concepts[chapter].name and not INDEX.search(title)
                 if is_named and parts <= MAX_CHAPTER_PARTS:
                     yield Hop(relation if noun else "", noun or SECTION, "", title)
-        for fact in self._traits[number].facts if noun and not relation else ():
-            yield Hop("", noun, fact)
+        for fact in self._traits[number].facts if noun else ():
+            yield Hop(relation, noun, fact)
 
     def _any_fits(self, hop: Hop, numbers: Iterable[int]) -> bool:
         entries = self._site.library.entries
@@ -150,3 +167,9 @@ class Hops:
             and (not hop.relation or could_state(hop.relation, entries[each].text))
             for each in numbers
         )
+
+
+@lru_cache(maxsize=1)
+def hops_of(site: Site) -> Hops:
+    """The one `Hops` that a site's writers share."""
+    return Hops(site)

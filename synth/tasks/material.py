@@ -7,10 +7,11 @@ from itertools import islice
 from typing import NamedTuple
 
 from rollouts.envs.synthesized.library import sentences, words_of
+from synth.graph.phrases import ASIDES
 from synth.site import Site
 from synth.tasks.gates import ANSWER_SHARE, mentions
 from synth.tasks.spans import Evidence, Span, evidence_in
-from synth.tasks.traits import ASIDES, has_senses, traits_of
+from synth.tasks.traits import has_senses, traits_of
 
 FIRST_SENTENCES = 4
 """How many of an entry's usable sentences are asked about. Later ones stray from its subject."""

@@ -16,8 +16,9 @@ from synth.site import Site, Split
 
 DEFAULT_TYPES: dict[TaskType, float] = {
     "search": 20,
-    "bridge": 57,
-    "browse": 5,
+    "bridge": 55,
+    "mention": 3,
+    "browse": 4,
     "compare": 13,
     "repair": 5,
 }
@@ -25,12 +26,17 @@ WRITTEN_WEIGHT = 25
 FULL_BRIDGE_SUBJECTS = 500
 DEFAULT_HOPS: dict[TaskType, dict[str, float]] = {
     "bridge": {"2": 9, "3": 1},
+    "mention": {"2": 9, "3": 1},
     "written": {"1": 1, "2": 1},
     "browse": {"2-3": 6, "4-8": 3, "9-36": 1},
     "navigate": {"1": 3, "2": 4, "3": 2, "4": 1},
 }
 _POSSIBLE_HOPS: dict[TaskType, range] = {"browse": range(2, 1000), "navigate": range(1, 7)}
-_SHORT_HOPS: dict[TaskType, range] = {"bridge": range(2, 4), "written": range(1, 3)}
+_SHORT_HOPS: dict[TaskType, range] = {
+    "bridge": range(2, 4),
+    "mention": range(2, 4),
+    "written": range(1, 3),
+}
 """These types take what they can of the stated hops, or else their default."""
 
 
@@ -51,7 +57,7 @@ def default_types(mix: MixConfig, has_model: bool, notices: list[str]) -> dict[T
     if has_model:
         types["written"] = WRITTEN_WEIGHT
     if mix.hops and not short_hops("bridge", mix.hops):  # only trails are that long
-        types["browse"] += types.pop("bridge")
+        types["browse"] += types.pop("bridge") + types.pop("mention")
     if problem := sandbox_problem():
         del types["repair"]
         notices.append(f"There are no repair tasks, because {problem}")
@@ -133,7 +139,7 @@ def _hops(kind: TaskType, stated: Mapping[str, float]) -> list[tuple[range, floa
 
 
 def short_hops(kind: TaskType, stated: Mapping[str, float]) -> list[tuple[range, float]]:
-    """The stated spans of hops, cut to what a `bridge` or a `written` task can have."""
+    """The stated spans of hops, cut to what a task of this type can have."""
     fitting = (([n for n in _SHORT_HOPS[kind] if n in span_of(k)], w) for k, w in stated.items())
     return [(range(hops[0], hops[-1] + 1), weight) for hops, weight in fitting if hops]
 

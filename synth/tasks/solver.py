@@ -16,6 +16,7 @@ from synth.graph.quantities import quantities
 from synth.tasks.clues import links_by, phrase_of
 from synth.tasks.compare import answer_of
 from synth.tasks.hops import INDEX, Hop
+from synth.tasks.relations import RELATIONS, relations_of
 from synth.tasks.traits import traits_of
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ async def solve(row: SynthesizedRow, env: Environment) -> list[Exchange] | None:
         "described": solver.described,
         "trail": solver.trail,
         "facts": solver.facts,
+        "onward": solver.onward,
         "checked": solver.checked,
         "shared": solver.shared,
         "quoted": solver.quoted,
@@ -75,6 +77,21 @@ class _Solver:
         for clue in clues:
             number, title = await self._citing(number, title, Hop.of(clue))
         await self._do(f"answer {title}")
+
+    async def onward(self) -> None:
+        title, (relation, asked) = self._row.clues[0], self._row.clues[1].split("|")
+        title, text = await self._object_of(title, await self._read(title), relation)
+        if asked in RELATIONS:
+            answer, _ = await self._object_of(title, text, asked)
+        else:
+            answer = _only([e.written for e in quantities(plain(text)) if e.attribute == asked])
+        await self._do(f"answer {answer}")
+
+    async def _object_of(self, title: str, text: str, relation: str) -> tuple[str, str]:
+        """The title and the text of the entry to which this one states the relation."""
+        linked = [each.target for each in relations_of(title, text) if each.relation == relation]
+        title, screen = await self._open(_only(linked))
+        return title, own_text(await self._rest(screen))
 
     async def _defined(self, definition: str) -> tuple[int, str]:
         """The entry whose summary, among the results of a search, has the start of a definition."""

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from rollouts.envs.synthesized.library import sentences
 from synth.graph.concepts import Concept
+from synth.graph.phrases import ASIDES, FUNCTION_WORDS
 from synth.tasks.cloze import YEAR, Cloze, cloze
-from synth.tasks.traits import ASIDES, FUNCTION_WORDS
 
 SENTENCE_WORDS = range(3, 61)
 MAX_ANSWER_WORDS = 5

@@ -47,10 +47,11 @@ MAX_OUT_OF_BAND = 100
 """A cell ends once a policy has found this many drafts in a row too easy or too hard."""
 BUDGET_SPENT = "The model's budget is spent."
 
-_FEWER_TRIES: dict[TaskType, int] = {"search": 1, "written": 1, "bridge": 4}
+_FEWER_TRIES: dict[TaskType, int] = {"search": 1, "written": 1, "bridge": 4, "mention": 4}
 _WRITERS: dict[TaskType, Callable[[Site], Writer]] = {
     "search": SearchWriter,
     "bridge": BridgeWriter,
+    "mention": partial(BridgeWriter, by_mention=True),
     "browse": BrowseWriter,
     "compare": CompareWriter,
     "aggregate": AggregateWriter,

@@ -5,27 +5,24 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from rollouts.envs.synthesized.library import own_text, plain, sentences, words_of
+from synth.graph.phrases import ASIDES, FUNCTION_WORDS, PARTICIPLE
 from synth.graph.quantities import (
     DEFAULT,
     PARAMETERS,
     VERSION_ADDED,
     VERSION_DEPRECATED,
+    YEAR,
     quantities,
 )
 
 OPENING_LINES = 4
-FUNCTION_WORDS = (
-    "a|an|the|of|for|in|on|at|to|by|from|with|without|as|or|and|but|that|which|who|whose|where|when"
-    "|is|are|was|were|it|its|into|over|under|between|within|like|such|used|written|built|made|run"
-)
 
-ASIDES = re.compile(r"^(?:(?:\([^()]*\)|/[^/]*/|\[[^]]*\]),? )*")
-"""What a dictionary puts before a definition: other names, and how the word is said."""
 _WORD = rf"(?!(?:{FUNCTION_WORDS})\b)[\w/+-]+"
 _GENUS = re.compile(
-    rf"{ASIDES.pattern}An? (?:(?:kind|type) of )?((?:{_WORD} ){{0,4}}?(?=[a-z-]+\b){_WORD})"
-    r"(?=\.$| (?:that|which|for|from|by|with|in|whose|where|used|written"
-    r"|[a-z]{3,}ed (?:by|at|in|on))\b)"
+    rf"{ASIDES.pattern}(?:An?|The) (?:(?:kind|type) of )?"
+    rf"((?:{_WORD},? ){{0,5}}?(?=[a-z-]+\b){_WORD})"
+    r"(?=\.$|,? (?:that|which|for|from|by|with|in|whose|where|used|written"
+    rf"|{PARTICIPLE} (?:by|at|in|on|as|to))\b)"
 )
 _COMPOUND = re.compile(r"\b(?:programming|operating|file|database|text|data) \w+$")
 _NAMED_KINDS = "module|view|catalog|table|function|command|statement|extension|program|pragma"
@@ -33,11 +30,13 @@ _SAID = re.compile(rf"The (?:({_NAMED_KINDS}) \0|\0 ({_NAMED_KINDS})) |This (mod
 """A sentence that says what its subject is. A null character stands for the title."""
 _KEYWORD = re.compile(r"(class|exception|struct|type) ([\w.]+)")
 _SIGNATURE = re.compile(r"(?:[\w.]+ \**)*([\w.]+)\(.*\)(?: ?(?:→|->) .+)?")
+_BARE_NAME = re.compile(r"([\w.]*\w)")
 _SETTING = re.compile(r"(\S+) \((boolean|integer|string|enum|floating point)\)")
 _VAGUE = re.compile(
-    r".*(?:ly|ed|ing|[^s]s|ble)|term|name|word|way|set|part|version|kind|type|form|thing|means|one"
+    rf"{PARTICIPLE}|.*(?:ly|ed|ing|[^s]s|ble)"
+    r"|term|name|word|way|set|part|version|kind|type|form|thing|means|one"
     r"|variant|extension|abbreviation|synonym|alias|shortcut|instance|example|number|value|object"
-    r"|be|superset|subset|dialect|successor|predecessor|implementation|project"
+    r"|be|first|last|same|original|superset|subset|dialect|successor|predecessor|implementation|project"
     r"|often|general|standard|common|simple|small|large|new|old|early|special|single|particular"
 )
 _FAMILIES = {"method": "function", "exception": "class", "view": "catalog", "table": "catalog"}
@@ -45,6 +44,7 @@ _STATED = {
     VERSION_ADDED: "that was added in version {}",
     VERSION_DEPRECATED: "that was deprecated in version {}",
     DEFAULT: "that defaults to {}",
+    YEAR: "from {}",
 }
 
 
@@ -65,7 +65,8 @@ class Traits(NamedTuple):
         head, own = noun.rpartition(" ")[2], self.noun.rpartition(" ")[2]
         is_akin = _FAMILIES.get(head, head) == _FAMILIES.get(own, own) and head != "exception"
         fits = not noun or head == own or is_akin or head in self.words
-        return fits and (not fact or fact in self.facts)
+        is_dated_so = fact.startswith("from ") and fact.removeprefix("from ") in self.text
+        return fits and (not fact or is_dated_so or fact in self.facts)
 
 
 def traits_of(title: str, entry: str) -> Traits:
@@ -79,9 +80,9 @@ def traits_of(title: str, entry: str) -> Traits:
 
 
 def has_synonyms(text: str) -> bool:
-    """Whether several signatures share the entry. A question about it then has several answers."""
-    called = (_SIGNATURE.fullmatch(each) for each in text.split("\n")[:2])
-    return len({each[1] for each in called if each}) > 1
+    """Whether several names share the entry. A question about it then has several answers."""
+    declared = (_SIGNATURE.fullmatch(e) or _BARE_NAME.fullmatch(e) for e in text.split("\n")[:2])
+    return len({each[1] for each in declared if each}) > 1
 
 
 def has_senses(text: str) -> bool:
@@ -117,9 +118,8 @@ def _genus(sentence: str) -> str:
 def _facts(text: str) -> tuple[str, ...]:
     facts = []
     for each in quantities(text):
-        value = f"{'.'.join(map(str, each.value))} {each.unit}".strip()
         if each.attribute in _STATED:
-            facts.append(_STATED[each.attribute].format(value))
+            facts.append(_STATED[each.attribute].format(each.written))
         elif each.attribute != PARAMETERS:
-            facts.append(f"whose {each.attribute} is {value}")
+            facts.append(f"whose {each.attribute} is {each.written}")
     return tuple(facts)

@@ -147,8 +147,8 @@ def test_sandboxed_code_reaches_nothing_of_the_host_and_is_held_to_limits(tmp_pa
 def test_a_real_site_gives_tasks_of_every_type_that_stand_an_audit(name, tmp_path):
     with serve_folder(DOCS[name]) as url:
         asyncio.run(survey(tmp_path / "graph", url))
-    written, _ = synthesize(tmp_path / "graph", tmp_path / "tasks.jsonl", 300)
-    assert len(written.tasks) == (5 if name == "python" else 4) and written.multi_hop > 100
+    written, _ = synthesize(tmp_path / "graph", tmp_path / "tasks.jsonl", 750)
+    assert len(written.tasks) == (6 if name == "python" else 4) and written.multi_hop > 100
     synthesize(tmp_path / "graph", tmp_path / "more.jsonl", 60, {"types": {"aggregate": 1}})
     for found in map(audit, (tmp_path / "tasks.jsonl", tmp_path / "more.jsonl")):
         assert found["solved"] == 1 and found["answer in the prompt"] == 0

@@ -147,7 +147,7 @@ def test_asking_for_too_many_writes_what_there_is_and_says_so(graph, out, capsys
         ("--domain=Pump", "Did you mean 'Pumps'"),
         ("--hops=9-2", "as in 4-8"),
         ("--hops=1", "a browse task has 2 to"),
-        ("--hops=3 --type=search", "is for bridge, browse"),
+        ("--hops=3 --type=search", "is for bridge, mention, browse"),
         ("--hops=9 --type=bridge", "a bridge task has 2 or 3"),
         ("--concept=pumps", "is for a model's written tasks"),
         ("--samples=4", "both --policy-url and --policy"),

@@ -102,9 +102,11 @@ def check_mix(mix: MixConfig, prefix: str) -> None:
     if (
         mix.hops
         and mix.types
-        and not mix.types.keys() & {"bridge", "browse", "navigate", "written"}
+        and not mix.types.keys() & {"bridge", "mention", "browse", "navigate", "written"}
     ):
-        raise InputError(f"{prefix}hops is for bridge, browse, navigate and written tasks.")
+        raise InputError(
+            f"{prefix}hops is for bridge, mention, browse, navigate and written tasks."
+        )
 
 
 def check_assignments(kind: AssignmentType, forms: Sequence[str], has_graph: bool) -> None:

@@ -96,7 +96,10 @@ def is_right(given: str, row: SynthesizedRow) -> bool:
         return list(map(normal, given.split(","))) == list(map(normal, row.answer.split(",")))
     if row.form == "checked":
         return is_one_of(given, row.answer, *row.aliases)
-    return normal(given) == normal(row.answer)
+    names = (row.answer, *row.aliases)
+    if re.fullmatch(r"-[a-z]", normal(given)):  # the option -f is not -F
+        return any(each in given for each in names)
+    return normal(given) in map(normal, names)
 
 
 def is_one_of(given: str, *phrases: str) -> bool:
