@@ -59,5 +59,10 @@ def test_a_job_that_kills_every_actor_ends_the_run_with_the_reason(address, monk
 @pytest.mark.slow
 def test_a_frozen_actor_is_replaced_and_a_busy_one_is_not_and_neither_sees_a_gpu(address):
     ways, replaced = iter(["stopped", "deadlocked", "computing"]), {}
-    result = outcome(lambda actor, _: actor.spend.remote(next(ways)), replaced, silence_s=2)
+
+    async def job(actor, _):
+        await actor.__ray_ready__.remote()  # until its first answer, it has minutes to start in
+        return await actor.spend.remote(next(ways))
+
+    result = outcome(job, replaced, silence_s=2)
     assert (result, replaced) == (("computing", ""), {"mortal": 2})
