@@ -23,7 +23,8 @@ DEFAULT_TYPES: dict[TaskType, float] = {
     "repair": 5,
 }
 WRITTEN_WEIGHT = 25
-FULL_BRIDGE_SUBJECTS = 500
+FULL_BRIDGE_SUBJECTS = 2500
+"""About a quarter of these pass the gates."""
 DEFAULT_HOPS: dict[TaskType, dict[str, float]] = {
     "bridge": {"2": 9, "3": 1},
     "mention": {"2": 9, "3": 1},

@@ -195,7 +195,7 @@ def test_a_site_is_named_by_its_titles(titles, name):
 
 def test_the_weight_that_bridges_cannot_fill_goes_to_search_alone():
     kinds = {"search": 20, "bridge": 60, "browse": 20}
-    cells = [Cell(kind, range(1, 2), weight, [0] * 50) for kind, weight in kinds.items()]
+    cells = [Cell(kind, range(1, 2), weight, [0] * 250) for kind, weight in kinds.items()]
     assert [each.weight for each in by_supply(cells)] == pytest.approx([74, 6, 20])
     assert [each.weight for each in filled_by_search(cells[::2], 100)] == [80, 20]
 
