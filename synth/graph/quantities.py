@@ -26,6 +26,7 @@ _PATTERNS = {
     "": rf"^{_LABEL}(?::? \||:) {_NUMBER}{_UNIT}\.?$",
 }
 _COMPILED = {name: re.compile(pattern, re.MULTILINE) for name, pattern in _PATTERNS.items()}
+_YEAR = r"(?:1[6-9]|20)\d\d"
 _MADE = (
     "(?i:developed|designed|invented|written|created|produced|built|introduced|released|launched"
     "|published|founded)"
@@ -33,7 +34,7 @@ _MADE = (
 _DATED = re.compile(
     rf"(?:{SUBJECT}|[^.]+\. (?:It was (?:first |originally )?|(?:First |Originally )?(?=[A-Z])))"
     rf"(?P<said>{_MADE}(?: (?:by|at|for)(?: (?:the|and|of|at|for|[A-Z&][^ ]*))+?)?,? "
-    r"in (?:[A-Z][a-z]+ )?(?P<year>(?:1[6-9]|20)\d\d))(?=[.,;]? |\.?$)(?! (?:and|or|to) \d)"
+    rf"in (?:[A-Z][a-z]+ )?(?P<year>{_YEAR}))(?=[.,;]? |\.?$)(?! (?:and|or|to) \d)"
 )
 _SIGNATURE = re.compile(r"[\w.*: ]*\w\((?P<list>[^\n]*)\)(?: ?(?:→|->) [^\n]+)?$", re.MULTILINE)
 
@@ -74,7 +75,7 @@ def quantities(text: str) -> list[Quantity]:
 def _year(text: str) -> list[Quantity]:
     """The year in which a definition says that its subject was made, if it has no earlier one."""
     opening = ASIDES.sub("", text.partition("\n")[0])
-    years = re.findall(r"\b(?:1[6-9]|20)\d\d\b", opening)
+    years = re.findall(rf"\b{_YEAR}\b", opening)
     if not (years and (found := _DATED.match(opening)) and found["year"] == min(years)):
         return []
     return [Quantity(YEAR, "", (Decimal(found["year"]),), found["said"])]

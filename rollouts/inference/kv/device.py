@@ -87,10 +87,12 @@ class DevicePool:
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         """Copy blocks within the pool. All sources are read before any target is written."""
+        if not sources:
+            return
         self._after_copies([*sources, *targets])
         if len(sources) == 1:  # as each turn begins, and it needs no index on the device
             self._memory[targets[0]].copy_(self._memory[sources[0]])
-        elif sources:
+        else:
             self._memory[self._index(targets)] = self._memory[self._index(sources)]
 
     def clear(self, blocks: Sequence[int]) -> None:
